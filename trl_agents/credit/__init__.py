@@ -1,0 +1,5 @@
+"""Credit for each step of an episode, from comparing it with the other episodes of its group. Needs no torch."""
+
+from trl_agents.credit.assign import assign_credit
+
+__all__ = ["assign_credit"]

@@ -1,0 +1,83 @@
+"""The trie of a group's histories, on which SHADOW's weights are computed."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_agents.episodes import Episode
+
+Indices = NDArray[np.int64]
+
+NONE = -1
+
+
+@dataclass(frozen=True)
+class HistoryTrie:
+    """A node is a class of states with one history H(s): the same observations, action sets, actions and rewards.
+
+    The state after a truncated episode is a node that nothing leaves. Terminated episodes all end in one state, which
+    is unlike any other and needs no node.
+
+    Attributes:
+        step_nodes: The node at which each step was taken, episode after episode.
+        parents: Each node's parent, or NONE for a first state.
+        arrivals: The id of the action that led to each node.
+        buckets: Nodes that look alike share a bucket.
+        transitions: One row (node, action id, outcome id) for each distinct transition. Two outcomes are the same when
+            they pay the same reward and lead to states that look alike.
+    """
+
+    step_nodes: Indices
+    parents: Indices
+    arrivals: Indices
+    buckets: Indices
+    transitions: Indices
+
+    def stochastic_transitions(self) -> int:
+        """How many (history, action) pairs had more than one outcome, which a deterministic environment rules out."""
+        return sum(count > 1 for count in Counter(map(tuple, self.transitions[:, :2].tolist())).values())
+
+
+def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> HistoryTrie:
+    """Index a group's states. They look alike if their observations and, with `compare_actions`, action sets agree."""
+    looks: dict[Hashable, int] = {}
+    action_ids: dict[Hashable, int] = {}
+    outcome_ids: dict[Hashable, int] = {}
+    bucket_ids: dict[Hashable, int] = {}
+    node_ids: dict[Hashable, int] = {}
+    nodes: list[tuple[int, int, int]] = []
+    transitions: dict[tuple[int, int, int], None] = {}
+    step_nodes = []
+
+    def enter(parent: int, action: int, reward: float, seen: str, admissible: Sequence[str]) -> tuple[int, int]:
+        look = _number(looks, (seen, frozenset(admissible)))
+        node = _number(node_ids, (parent, action, reward, look))
+        if node == len(nodes):
+            nodes.append((parent, action, _number(bucket_ids, look if compare_actions else seen)))
+        return node, look
+
+    for episode in episodes:
+        states = [(_key(step.state_key, step.observation), step.actions) for step in episode.steps]
+        last = episode.steps[-1]
+        states.append((_key(last.next_state_key, last.next_observation), last.next_actions))
+        node, _ = enter(NONE, NONE, 0.0, *states[0])
+        for step, after in zip(episode.steps, states[1:], strict=True):
+            step_nodes.append(node)
+            action = _number(action_ids, step.action)
+            child, look = (NONE, NONE) if step.terminated else enter(node, action, step.reward, *after)
+            transitions[node, action, _number(outcome_ids, (step.reward, look))] = None
+            node = child
+
+    parents, arrivals, buckets = np.array(nodes, dtype=np.int64).T
+    return HistoryTrie(np.array(step_nodes), parents, arrivals, buckets, np.array(list(transitions)))
+
+
+def _key(state_key: str | None, observation: str) -> str:
+    return observation if state_key is None else state_key
+
+
+def _number(ids: dict[Hashable, int], key: Hashable) -> int:
+    return ids.setdefault(key, len(ids))

@@ -1,0 +1,128 @@
+"""The credit methods. Each is one function from a group of episodes to its `Credit`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trl_agents.checks import check_choice, check_range
+from trl_agents.credit.histories import HistoryTrie, Indices, build_trie
+from trl_agents.credit.shadow import Floats, discounted_sums, separated_pairs, state_values, step_advantages
+from trl_agents.episodes import Episode
+
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class CreditSettings:
+    """The arguments of `assign_credit`, which documents them."""
+
+    method: str
+    gamma: float
+    gae_lambda: float
+    dca_weight: float
+    separate_states: bool
+    scale_rewards: str
+    step_advantage_weight: float
+    format_penalty: float
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, METHODS)
+        check_choice("scale_rewards", self.scale_rewards, ("none", "group"))
+        check_choice("separate_states", self.separate_states, (True, False))
+        for name in ("gamma", "gae_lambda"):
+            check_range(name, getattr(self, name), 0, 1)
+        for name in ("dca_weight", "step_advantage_weight", "format_penalty"):
+            check_range(name, getattr(self, name))
+
+
+@dataclass(frozen=True)
+class Credit:
+    """A group's credit, one entry for each step, episode after episode, and counts of what the method found."""
+
+    value: Floats
+    step_advantage: Floats
+    episode_advantage: Floats
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+    """GAE on values averaged over states that look alike and behave alike, plus the episode term."""
+    trie = build_trie(episodes, compare_actions=settings.separate_states)
+    separated = separated_pairs(trie) if settings.separate_states else np.empty((0, 2), dtype=np.int64)
+    values = state_values(trie, separated, _discounted_returns(episodes, settings.gamma), settings.dca_weight)
+    by_episode = np.split(values, np.cumsum(_lengths(episodes))[:-1])
+    advantages = [
+        step_advantages(_rewards(episode), episode_values, settings.gamma, settings.gae_lambda)
+        for episode, episode_values in zip(episodes, by_episode, strict=True)
+    ]
+    episode_term = grpo(episodes, settings).episode_advantage
+    return Credit(values, np.concatenate(advantages), episode_term, _pair_counts(trie, separated))
+
+
+def gigpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+    """Eq. 2: the discounted return against those of all steps with the same observation, plus the episode term."""
+    trie = build_trie(episodes, compare_actions=False)
+    anchors = trie.buckets[trie.step_nodes]
+    returns = _discounted_returns(episodes, settings.gamma)
+    sizes = np.bincount(anchors)[anchors]
+    values = np.bincount(anchors, returns)[anchors] / sizes
+    advantages = returns - values
+    if settings.scale_rewards == "group":
+        advantages /= np.sqrt(np.bincount(anchors, advantages**2)[anchors] / np.maximum(sizes - 1, 1)) + _EPSILON
+    return Credit(values, advantages, grpo(episodes, settings).episode_advantage)
+
+
+def grpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+    """Eq. 1: each episode's undiscounted return against the group's mean."""
+    totals = _totals(episodes)
+    return _against(np.full_like(totals, totals.mean()), episodes, settings)
+
+
+def rloo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+    """Each episode's undiscounted return against the mean of the others. A lone episode gets no advantage."""
+    totals = _totals(episodes)
+    others = (totals.sum() - totals) / (len(totals) - 1) if len(totals) > 1 else totals
+    return _against(others, episodes, settings)
+
+
+METHODS: dict[str, Callable[[Sequence[Episode], CreditSettings], Credit]] = {
+    "shadow": shadow,
+    "gigpo": gigpo,
+    "grpo": grpo,
+    "rloo": rloo,
+}
+
+
+def _against(baselines: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+    totals, lengths = _totals(episodes), _lengths(episodes)
+    advantages = totals - baselines
+    if settings.scale_rewards == "group" and len(totals) > 1:
+        advantages /= totals.std(ddof=1) + _EPSILON
+    return Credit(np.repeat(baselines, lengths), np.zeros(sum(lengths)), np.repeat(advantages, lengths))
+
+
+def _pair_counts(trie: HistoryTrie, separated: Indices) -> dict[str, int]:
+    visits = np.bincount(trie.step_nodes, minlength=len(trie.parents))
+    alike = np.bincount(trie.buckets[trie.step_nodes])
+    return {
+        "lookalike_pairs": int((alike * (alike - 1) // 2).sum()),
+        "separated_pairs": int(visits[separated].prod(axis=1).sum()),
+        "stochastic_transitions": trie.stochastic_transitions(),
+    }
+
+
+def _rewards(episode: Episode) -> Floats:
+    return np.array([step.reward for step in episode.steps], dtype=np.float64)
+
+
+def _discounted_returns(episodes: Sequence[Episode], gamma: float) -> Floats:
+    return np.concatenate([discounted_sums(_rewards(episode), gamma) for episode in episodes])
+
+
+def _totals(episodes: Sequence[Episode]) -> Floats:
+    return np.array([episode.total_reward for episode in episodes], dtype=np.float64)
+
+
+def _lengths(episodes: Sequence[Episode]) -> list[int]:
+    return [len(episode.steps) for episode in episodes]

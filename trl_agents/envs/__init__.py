@@ -1,0 +1,6 @@
+"""Environments: the protocol and the built-in suites. Needs no torch."""
+
+from trl_agents.envs.babyai import BabyAI
+from trl_agents.envs.protocol import Environment
+
+__all__ = ["BabyAI", "Environment"]

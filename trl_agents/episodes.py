@@ -1,0 +1,140 @@
+"""The vocabulary: what environments, policies, credit and trainers hand to each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+TokenIds = tuple[int, ...]
+Ending = Literal["success", "failure", "step_limit", "truncated"]
+
+
+@dataclass(frozen=True)
+class TimeStep:
+    """What an environment returns from `reset` and `step`.
+
+    Attributes:
+        observation: What the agent sees now.
+        actions: The admissible actions.
+        reward: The reward for the action that led here.
+        terminated: The episode reached a final state.
+        truncated: The environment cut the episode off.
+        success: The task is solved.
+        score: The benchmark's own graded score, if it has one.
+        goal: The task in words. Set by `reset`.
+        rules: The environment's standing instructions. Set by `reset`.
+        free_form: Actions outside `actions` are accepted too.
+        state_key: Compared in place of a noisy observation when states are grouped.
+        privileged: Text that the policy never sees.
+        expert_action: What an expert would do here. The policy never sees it.
+    """
+
+    observation: str
+    actions: Sequence[str] = ()
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    success: bool = False
+    score: float | None = None
+    goal: str = ""
+    rules: str = ""
+    free_form: bool = False
+    state_key: str | None = None
+    privileged: str | None = None
+    expert_action: str | None = None
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that the policy may know at one step. A prompt builder turns it into a prompt.
+
+    Attributes:
+        history: Earlier (observation, action) pairs, oldest first. The action is "" where a reply had none.
+        action_mode: "generate" or "choose", which ask for different replies.
+    """
+
+    goal: str
+    observation: str
+    actions: tuple[str, ...] = ()
+    rules: str = ""
+    history: tuple[tuple[str, str], ...] = ()
+    free_form: bool = False
+    action_mode: str = "generate"
+
+
+class ParsedAction(NamedTuple):
+    """The action found in a reply ("" for none), and whether the reply kept to the format."""
+
+    action: str
+    well_formed: bool = True
+
+
+@dataclass(frozen=True)
+class Query:
+    """A prompt and the replies to score after it: the sampled one, or one for each admissible action."""
+
+    prompt: TokenIds
+    replies: tuple[TokenIds, ...]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What the model sampled, in the token ids that the loss is taken on.
+
+    Attributes:
+        chosen: The index of the sampled reply in `query.replies`.
+        logps: Log-probabilities at sampling time: of each token in "generate", of each action in "choose".
+    """
+
+    query: Query
+    chosen: int
+    logps: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A policy's answer to one situation."""
+
+    action: str
+    well_formed: bool = True
+    prompt: str = ""
+    completion: str = ""
+    prompt_shortened: bool = False
+    draw: Draw | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One transition: what was seen, what was decided and what came of it."""
+
+    observation: str
+    actions: tuple[str, ...]
+    decision: Decision
+    reward: float
+    terminated: bool
+    truncated: bool
+    next_observation: str
+    next_actions: tuple[str, ...]
+    state_key: str | None = None
+    next_state_key: str | None = None
+
+    @property
+    def action(self) -> str:
+        return self.decision.action
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task. The episodes of a `group` had the same task, and are compared with each other."""
+
+    group: int | str
+    index: int | str
+    steps: tuple[Step, ...]
+    task_id: str = ""
+    goal: str = ""
+    success: bool = False
+    score: float | None = None
+    ending: Ending | None = None
+
+    @property
+    def total_reward(self) -> float:
+        return sum(step.reward for step in self.steps)
