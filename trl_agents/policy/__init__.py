@@ -1,0 +1,1 @@
+"""From a situation to an action: prompts, parsing, sampling and scoring."""

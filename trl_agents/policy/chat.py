@@ -1,0 +1,87 @@
+"""Text to token ids and back, through a model's chat template."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from trl_agents.episodes import TokenIds
+
+Messages = Sequence[Mapping[str, str]]
+
+# Stands in for a message's content. It is made of private-use characters, which no template writes or trims.
+_SLOT = "\ue000{}\ue001"
+_SLOTS = re.compile(_SLOT.format(r"(\d+)"))
+
+
+class ChatFormat:
+    """A tokenizer and its chat template. Only the template can write control tokens: content always stays text.
+
+    Attributes:
+        end_id: The token that ends the model's turn.
+        stop_ids: All tokens that end a reply.
+        reply_opening: The thinking tags that the template has already written on the model's behalf, if any.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        eos_ids: Iterable[int] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise ValueError(
+                f"The tokenizer of {tokenizer.name_or_path!r} has no chat template. Use an instruction-tuned model, "
+                "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
+            )
+        self._tokenizer = tokenizer
+        self._template_kwargs = dict(template_kwargs or {})
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_tokens = {*added, *tokenizer.all_special_tokens}
+
+        end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer)
+        self.end_id: int = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
+        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *eos_ids} - {None})
+
+        system, user = ({"role": role, "content": _SLOT.format(i)} for i, role in enumerate(["system", "user"]))
+        try:
+            self._has_system_role = system["content"] in self._render([system, user])
+        except TemplateError:
+            self._has_system_role = False
+        tail = self._render([user]).rpartition(user["content"])[2]
+        self.reply_opening = "".join(tail.partition("<think>")[1:])
+
+    def encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
+        """Return the text and the token ids of a chat, up to where the model's reply begins."""
+        if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
+            system, first, *rest = messages
+            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        text = self._render(messages)
+        if not any(token in message["content"] for message in messages for token in self._control_tokens):
+            return text, self._encode(text, as_text=False)
+
+        frame = self._render([{**message, "content": _SLOT.format(i)} for i, message in enumerate(messages)])
+        ids: TokenIds = ()
+        for i, piece in enumerate(_SLOTS.split(frame)):
+            is_slot = i % 2 == 1
+            ids += self._encode(messages[int(piece)]["content"] if is_slot else piece, as_text=is_slot)
+        return text, ids
+
+    def encode_reply(self, text: str) -> TokenIds:
+        """A whole reply. Its end marker keeps an action that is a prefix of another from being favoured."""
+        return (*self._encode(text, as_text=True), self.end_id)
+
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in ids if token not in self.stop_ids])
+
+    def _render(self, messages: Messages) -> str:
+        return self._tokenizer.apply_chat_template(
+            list(messages), tokenize=False, add_generation_prompt=True, **self._template_kwargs
+        )
+
+    def _encode(self, text: str, as_text: bool) -> TokenIds:
+        encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
+        return tuple(encoded["input_ids"])

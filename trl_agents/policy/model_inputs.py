@@ -1,0 +1,28 @@
+"""Keyword arguments for a transformers model's forward pass."""
+
+import inspect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trl_agents.episodes import TokenIds
+
+
+def left_padded(sequences: Sequence[TokenIds], device: torch.device) -> dict[str, Tensor]:
+    """Inputs for rows of uneven length that all end in the last column."""
+    width = max(map(len, sequences))
+    ids = torch.tensor([(0,) * (width - len(row)) + row for row in sequences], device=device)
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
+
+
+def cache_keyword(model: nn.Module) -> str:
+    """What this model calls its key-value cache, in its inputs and its outputs. transformers has renamed it."""
+    # Adapters and other wrappers pass keywords on to the first module that names the cache.
+    for module in model.modules():
+        parameters = inspect.signature(type(module).forward).parameters
+        for name in ("cache", "cache_params", "past_key_values"):
+            if name in parameters:
+                return name
+    raise TypeError(f"{type(model).__name__} takes no key-value cache, which sampling needs.")

@@ -1,0 +1,67 @@
+"""Token sequences merged into a trie, so that a shared prefix is computed once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_agents.episodes import Query
+
+ROOT = -1
+
+
+class PrefixTree:
+    """A trie of tokens. Nodes are numbered as they are added, so a parent always comes before its children."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.depths: list[int] = []
+        self.children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:
+        """Add a sequence below `parent`, and return its nodes."""
+        path = []
+        for token in tokens:
+            node = self.children.setdefault((parent, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
+            path.append(node)
+            parent = node
+        return path
+
+    def add_query(self, query: Query) -> list[int]:
+        """Add a query, and return the node that predicts each token of its replies, reply after reply."""
+        end = self.add(query.prompt)[-1]
+        # A reply's last token predicts nothing that is scored, so it is never fed to the model.
+        return [node for reply in query.replies for node in (end, *self.add(reply[:-1], end))]
+
+    def ancestors(self) -> NDArray[np.bool_]:
+        """The attention mask: [i, j] is true if j is i or one of its ancestors."""
+        mask = np.eye(len(self), dtype=np.bool_)
+        for node, parent in enumerate(self.parents):
+            if parent != ROOT:
+                mask[node, :node] = mask[parent, :node]
+        return mask
+
+
+def pack(queries: Iterable[Query], max_queries: int, max_tokens: int) -> Iterator[Sequence[Query]]:
+    """Cut the distinct queries into forward passes, with like prompts together.
+
+    A pass has at most `max_queries` queries and `max_tokens` distinct tokens. A longer query gets a pass of its own.
+    """
+    tree, members = PrefixTree(), list[Query]()
+    for query in sorted(set(queries), key=lambda query: (query.prompt, query.replies)):
+        tree.add_query(query)
+        if members and (len(members) == max_queries or len(tree) > max_tokens):
+            yield members
+            tree, members = PrefixTree(), []
+            tree.add_query(query)
+        members.append(query)
+    if members:
+        yield members

@@ -1,0 +1,82 @@
+"""The default prompt, and the bound on any prompt's length."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from trl_agents.episodes import Situation, TokenIds
+from trl_agents.policy.chat import ChatFormat
+
+PromptBuilder = Callable[[Situation], str | Sequence[Mapping[str, str]]]
+
+_REPLY_FORMATS = {
+    "generate": (
+        "First reason briefly between <think> and </think>. Then give exactly one action between <action> and"
+        " </action>."
+    ),
+    "choose": "Reply with one action.",
+}
+_CUT_MARK = " [...] "
+
+
+def default_prompt(situation: Situation) -> list[dict[str, str]]:
+    """Write the chat for one step. What changes least comes first, so that the steps of a group share a prefix."""
+    lines = [f"Goal: {situation.goal}"] if situation.goal else []
+    if situation.actions:
+        # Only a model that writes its own action can go beyond the list.
+        open_list = situation.free_form and situation.action_mode == "generate"
+        separator = "\n" if any("," in action for action in situation.actions) else ", "
+        lines.append(f"{'Suggested actions' if open_list else 'Actions'}: {separator.join(situation.actions)}")
+    for observation, action in situation.history:
+        lines += [f"Earlier observation: {observation}", f"Your action: {action or '(none)'}"]
+    lines.append(f"Observation: {situation.observation}")
+    system = "\n".join(filter(None, [situation.rules, _REPLY_FORMATS[situation.action_mode]]))
+    return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: TokenIds
+    shortened: bool = False
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Turns situations into prompts of at most `max_length` tokens."""
+
+    chat: ChatFormat
+    builder: PromptBuilder
+    max_length: int
+
+    def __call__(self, situation: Situation) -> Prompt:
+        """If the prompt is too long, drop the oldest history first, then the middle of the observation."""
+        for dropped in range(len(situation.history) + 1):
+            prompt = self._build(replace(situation, history=situation.history[dropped:]), shortened=dropped > 0)
+            if len(prompt.ids) <= self.max_length:
+                return prompt
+
+        best = self._keeping(situation, 0)
+        if len(best.ids) > self.max_length:
+            raise ValueError(
+                f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {len(situation.actions)} "
+                f"actions alone take {len(best.ids)} tokens ({len(prompt.ids)} with the observation). Raise it."
+            )
+        fits, too_long = 0, len(situation.observation)
+        while too_long - fits > 1:
+            middle = (fits + too_long) // 2
+            prompt = self._keeping(situation, middle)
+            if len(prompt.ids) <= self.max_length:
+                fits, best = middle, prompt
+            else:
+                too_long = middle
+        return best
+
+    def _keeping(self, situation: Situation, characters: int) -> Prompt:
+        text, tail = situation.observation, characters // 2
+        observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
+        return self._build(replace(situation, history=(), observation=observation), shortened=True)
+
+    def _build(self, situation: Situation, shortened: bool) -> Prompt:
+        built = self.builder(situation)
+        messages = [{"role": "user", "content": built}] if isinstance(built, str) else built
+        return Prompt(*self.chat.encode_prompt(messages), shortened)

@@ -1,0 +1,69 @@
+"""Sampling replies token by token, each from a random stream of its own."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trl_agents.episodes import Draw, Query, TokenIds
+from trl_agents.policy.model_inputs import cache_keyword, left_padded
+
+
+def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: bool) -> Tensor:
+    """Draw one index for each row of `logps`.
+
+    The Gumbel-max trick is used because rounding that depends on the batch almost never changes its winner.
+    """
+    if logps.isnan().any():
+        raise FloatingPointError("The model's log-probabilities are NaN. Lower `learning_rate`, or avoid fp16.")
+    if greedy:
+        return logps.argmax(-1)
+    uniform = torch.stack([torch.rand(logps.shape[-1], generator=g, device=g.device) for g in generators])
+    return (logps - (-uniform.to(logps.device).log()).log()).argmax(-1)
+
+
+@torch.no_grad()
+def sample_replies(
+    model: nn.Module,
+    prompts: Sequence[TokenIds],
+    seeds: Sequence[int],
+    temperature: float,
+    max_tokens: int,
+    is_complete: Callable[[Sequence[int]], bool],
+) -> list[Draw]:
+    """Sample one reply to each prompt. Identical prompts are prefilled once, and finished replies leave the batch."""
+    device = next(model.parameters()).device
+    generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+    distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+    inputs = left_padded(list(distinct), device)
+    past, keyword = None, cache_keyword(model)
+    tokens: list[list[int]] = [[] for _ in prompts]
+    logps: list[list[float]] = [[] for _ in prompts]
+    live = list(range(len(prompts)))
+    # For each live reply, its row in the last forward pass.
+    rows = [distinct[prompt] for prompt in prompts]
+
+    while live:
+        output = model(**inputs, **{keyword: past}, use_cache=True, logits_to_keep=1)
+        distributions = (output.logits[rows, -1].float() / (temperature or 1.0)).log_softmax(-1)
+        drawn = draw_indices(distributions, [generators[i] for i in live], greedy=temperature == 0)[:, None]
+        for i, token, logp in zip(live, drawn.tolist(), distributions.gather(1, drawn).tolist(), strict=True):
+            tokens[i] += token
+            logps[i] += logp
+
+        going = [k for k, i in enumerate(live) if len(tokens[i]) < max_tokens and not is_complete(tokens[i])]
+        sources = [rows[k] for k in going]
+        past = output[keyword]
+        if going and sources != list(range(len(output.logits))):
+            past.reorder_cache(torch.tensor(sources, device=device))
+        inputs = {
+            "input_ids": drawn[going],
+            "attention_mask": nn.functional.pad(inputs["attention_mask"][sources], (0, 1), value=1),
+            "position_ids": inputs["position_ids"][sources, -1:] + 1,
+        }
+        live, rows = [live[k] for k in going], list(range(len(going)))
+
+    return [
+        Draw(Query(prompt, (tuple(reply),)), 0, tuple(reply_logps))
+        for prompt, reply, reply_logps in zip(prompts, tokens, logps, strict=True)
+    ]

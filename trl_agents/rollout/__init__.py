@@ -1,0 +1,1 @@
+"""Playing episodes: a policy and a pool of environments."""

@@ -1,0 +1,28 @@
+"""What a set of episodes says about the policy that played them."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import get_args
+
+from trl_agents.episodes import Ending, Episode
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Means over the episodes, or over their steps for what concerns prompts and replies."""
+    decisions = [step.decision for episode in episodes for step in episode.steps]
+    metrics = {
+        "success_rate": fmean(episode.success for episode in episodes),
+        "reward": fmean(episode.total_reward for episode in episodes),
+        "episode_length": len(decisions) / len(episodes),
+        "malformed_rate": fmean(not decision.well_formed for decision in decisions),
+        "prompts/shortened_rate": fmean(decision.prompt_shortened for decision in decisions),
+    }
+    if any(episode.score is not None for episode in episodes):
+        # An episode that never got as far as a score must not raise the mean by dropping out of it.
+        metrics["score"] = fmean(episode.score or 0.0 for episode in episodes)
+    for ending in get_args(Ending):
+        metrics[f"ended/{ending}"] = fmean(episode.ending == ending for episode in episodes)
+    if draws := [decision.draw for decision in decisions if decision.draw]:
+        metrics["prompts/mean_length"] = fmean(len(draw.query.prompt) for draw in draws)
+        metrics["completions/mean_length"] = fmean(len(draw.query.replies[draw.chosen]) for draw in draws)
+    return metrics

@@ -1,0 +1,126 @@
+"""The settings that all agent trainers share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.utils import is_torch_bf16_gpu_available
+from trl import GRPOConfig
+
+from trl_agents.checks import check_choice, check_count, check_range
+from trl_agents.trainers.inherited_options import refuse_unsupported_options
+
+
+def option(default: Any, text: str) -> Any:
+    """A config field whose one description is also its `--help`."""
+    return field(default=default, metadata={"help": text})
+
+
+def has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
+@dataclass
+class AgentConfig(GRPOConfig):
+    """`GRPOConfig` for multi-step episodes. An inherited option either works or, when set, is refused by name."""
+
+    tasks_per_rollout: int = option(16, "Tasks in one rollout, over all ranks.")
+    updates_per_rollout: int | None = option(
+        None, "Optimizer steps in one pass over a rollout. 4 unless this or `samples_per_update` is set."
+    )
+    samples_per_update: int | None = option(
+        None, "Most step samples in one optimizer step, over all ranks. Longer rollouts then get more updates."
+    )
+    max_rollouts: int | None = option(
+        None, "Stop after this many rollouts. With neither this nor `max_steps`, `num_train_epochs` decides."
+    )
+    max_episode_steps: int = option(50, "An episode is cut off after this many steps.")
+    history_length: int = option(2, "Earlier observations and actions shown in each prompt.")
+    max_prompt_length: int = option(
+        2048, "Most tokens in a prompt. The oldest history goes first, then the middle of the observation."
+    )
+    action_mode: str = option(
+        "generate", "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one."
+    )
+    eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
+    share_prefixes: bool = option(True, "Compute a prefix that several prompts or actions share only once.")
+    max_packed_tokens: int = option(
+        2048, "Most distinct tokens in a scoring pass. A sample that is longer gets a pass of its own."
+    )
+    trainable_layers: int | None = option(
+        None, "Train only this many of the model's last layers, which makes an update cheaper. All weights if unset."
+    )
+    save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
+
+    # Inherited, with another default or a sharper meaning.
+    num_generations: int = option(8, "Episodes for each task of a rollout.")
+    num_generations_eval: int | None = option(None, "Episodes for each task in evaluation. 1 if unset.")
+    per_device_train_batch_size: int = option(
+        8, "Most step samples in one forward pass of an update. Identical samples count once."
+    )
+    per_device_eval_batch_size: int = option(64, "Most prompts in one forward pass while episodes are played.")
+    scale_rewards: str = option("none", "'group' divides advantages by their standard deviation in the group.")
+    disable_dropout: bool = option(True, "Turn dropout off, so that the sampled and the trained policy are the same.")
+
+    def __post_init__(self) -> None:
+        refuse_unsupported_options(self)
+        self._check_values()
+        self._fit_to_hardware()
+
+        # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks stand-ins.
+        groups = self.num_generations, self.num_generations_eval
+        self.num_generations, self.num_generations_eval, self.steps_per_generation = 2, 1, 2
+        super().__post_init__()
+        self.num_generations, self.num_generations_eval = groups
+        self.generation_batch_size = self.steps_per_generation = None
+
+    def _check_values(self) -> None:
+        check_choice("action_mode", self.action_mode, ("generate", "choose"))
+        for name in (
+            "tasks_per_rollout",
+            "num_generations",
+            "num_iterations",
+            "max_episode_steps",
+            "max_prompt_length",
+            "max_completion_length",
+            "max_packed_tokens",
+            "per_device_train_batch_size",
+            "per_device_eval_batch_size",
+        ):
+            check_count(name, getattr(self, name))
+        for name in (
+            "updates_per_rollout",
+            "samples_per_update",
+            "max_rollouts",
+            "trainable_layers",
+            "num_generations_eval",
+        ):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if self.max_steps != -1:
+            check_count("max_steps", self.max_steps)
+        check_count("history_length", self.history_length, least=0)
+        for name in ("eval_temperature", "beta", "epsilon", "entropy_coef", "learning_rate"):
+            check_range(name, getattr(self, name))
+        for name in ("temperature", "num_train_epochs"):
+            check_range(name, getattr(self, name), low=1e-6)
+        if self.epsilon_high is not None:
+            check_range("epsilon_high", self.epsilon_high)
+        if self.delta is not None:
+            check_range("delta", self.delta, low=1)
+        if self.updates_per_rollout and self.samples_per_update:
+            raise ValueError(
+                f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "
+                f"{self.samples_per_update}, but each decides the other. Set only one."
+            )
+
+    def _fit_to_hardware(self) -> None:
+        """TRL's defaults assume a recent GPU. On a CPU, bf16 and activation checkpointing only cost time."""
+        self.use_cpu: bool = self.use_cpu or not has_accelerator()
+        self.bf16: bool | None = self.bf16
+        if self.bf16 is None and (self.use_cpu or not is_torch_bf16_gpu_available()):
+            self.bf16 = False
+        # transformers 5.23 renamed this option.
+        names = [name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(self, name)]
+        if self.use_cpu and all(getattr(self, name) is None for name in names):
+            setattr(self, names[0], False)

@@ -1,0 +1,77 @@
+"""Which options of `GRPOConfig` the agent trainers honour. The others are refused by name, never ignored."""
+
+from dataclasses import MISSING, Field, fields
+from typing import Any
+
+from transformers import TrainingArguments
+from trl import GRPOConfig
+
+# Of the options that TRL adds, only these are let through, so that one added by a later release is refused too.
+_HONOURED = {
+    "beta",
+    "cast_lm_head_to_fp32",
+    "chat_template_kwargs",
+    "delta",
+    "disable_dropout",
+    "entropy_coef",
+    "epsilon",
+    "epsilon_high",
+    "max_completion_length",
+    "model_init_kwargs",
+    "num_generations",
+    "num_generations_eval",
+    "num_iterations",
+    "scale_rewards",
+    "shuffle_dataset",
+    "temperature",
+    "trust_remote_code",
+    "use_bias_correction_kl",
+}
+
+# Options of `TrainingArguments` that mean nothing here, and TRL's for which there is better advice than the default.
+_REFUSED = {
+    "Batch sizes are derived: set `tasks_per_rollout`, and `updates_per_rollout` or `samples_per_update`.": (
+        "gradient_accumulation_steps generation_batch_size steps_per_generation auto_find_batch_size"
+    ),
+    "Tasks are read straight from the dataset, with no data loader.": (
+        "dataloader_drop_last dataloader_num_workers dataloader_persistent_workers dataloader_prefetch_factor"
+        " dataloader_multiprocessing_context dataloader_in_order train_sampling_strategy length_column_name"
+        " ignore_data_skip remove_unused_columns"
+    ),
+    "Evaluation plays episodes and collects no logits.": (
+        "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps"
+        " include_for_metrics batch_eval_metrics bf16_full_eval fp16_full_eval"
+    ),
+    "The loss is the policy's own, averaged over a whole update on all ranks.": (
+        "loss_type label_smoothing_factor label_names neftune_noise_alpha average_tokens_across_devices"
+    ),
+    "Replies are sampled from the distribution that is trained, shaped by `temperature` alone.": (
+        "top_p top_k min_p repetition_penalty generation_kwargs"
+    ),
+    "Prompts and replies are saved under `rollouts/` in the output folder.": "log_completions log_completions_hub_repo",
+    "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
+    "Replies are sampled with transformers.": "use_vllm",
+    "It has no tested path here.": "fsdp fsdp_config parallelism_config use_liger_kernel liger_kernel_config",
+}
+_ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}
+
+
+def refuse_unsupported_options(config: GRPOConfig) -> None:
+    """Raise if an inherited option that would have no effect was moved from its default."""
+    general = {field.name for field in fields(TrainingArguments)}
+    for field in fields(GRPOConfig):
+        honoured = field.name in _HONOURED or (field.name in general and field.name not in _ADVICE)
+        value = getattr(config, field.name)
+        if not honoured and not _is_default(field, value):
+            advice = _ADVICE.get(field.name, "")
+            raise ValueError(
+                f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "
+                f"{advice}".strip()
+            )
+
+
+def _is_default(field: Field, value: Any) -> bool:
+    default = field.default if field.default_factory is MISSING else field.default_factory()
+    # A config that is copied or parsed has had some of its defaults resolved, such as "auto" to None or None to [].
+    unset = value is None or (not value and not default)
+    return unset or value == default or (field.name == "pad_to_multiple_of" and value == 128)

@@ -1,0 +1,87 @@
+"""SHADOW: a clipped policy gradient on credit from states that look alike and behave alike."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from trl_agents.credit.assign import credit_episodes
+from trl_agents.episodes import Episode
+from trl_agents.policy.scoring import Scores
+from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
+from trl_agents.trainers.batching import MicroBatch, Sample
+from trl_agents.trainers.policy_loss import action_units, clipped_loss, token_units
+from trl_agents.trainers.shadow_config import ShadowConfig
+
+logger = logging.getLogger(__name__)
+
+_TITLE = "SHADOW: Dynamic-Aware Credit Assignment Against Long-Horizon Tasks"
+_CITATION = f"""@inproceedings{{liu2026shadow,
+    title        = {{{{{_TITLE}}}}},
+    author       = {{Yuze Liu and Chaochao Lu and Chao Yang}},
+    booktitle    = {{Proceedings of the AAAI Conference on Artificial Intelligence}},
+    year         = 2026,
+}}"""
+
+
+@dataclass(frozen=True)
+class CreditedSample(Sample):
+    advantage: float
+
+
+class ShadowTrainer(AgentTrainer):
+    """Trains an agent with SHADOW, or with GiGPO, GRPO or RLOO as `credit_method` says.
+
+    It takes the arguments of `AgentTrainer`, with a `ShadowConfig` as `args`.
+    """
+
+    config_class = ShadowConfig
+    method_name = "SHADOW"
+    paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
+
+    args: ShadowConfig
+    _warned_of_randomness = False
+
+    def learn_from(self, episodes: Sequence[Episode]) -> Lesson:
+        credit = credit_episodes(episodes, self.args.credit_settings())
+        advantages = credit.columns["advantage"]
+        draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
+        by_token = self.args.action_mode == "generate"
+        samples = [
+            CreditedSample(draw, len(draw.logps) if by_token else 1, advantage)
+            for draw, advantage in zip(draws, advantages.tolist(), strict=True)
+        ]
+
+        if credit.counts.get("stochastic_transitions") and not self._warned_of_randomness:
+            self._warned_of_randomness = True
+            logger.warning(
+                "The same history and action led to different outcomes. SHADOW assumes a deterministic environment, "
+                "and takes chance for a difference between states. Seed the environment from its task, or set "
+                "`state_key` if only the text is noisy. `credit/stochastic_transitions` counts these cases."
+            )
+        metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
+        metrics["credit/advantage_std"] = float(advantages.std())
+        metrics["credit/zero_advantage_rate"] = float(np.isclose(advantages, 0).mean())
+        return Lesson(samples, credit.columns, metrics)
+
+    def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
+        args, by_token = self.args, self.args.action_mode == "generate"
+        # In "choose" the temperature divides the sums, not each token's logits.
+        temperature = args.temperature if by_token else 1.0
+        references: Sequence[Scores | None] = [None] * len(batch.queries)
+        if args.beta:
+            with self.reference_model() as reference_model:
+                references = self.score_queries(reference_model, batch.queries, temperature=temperature)
+        scores = self.score_queries(model, batch.queries, temperature=temperature, with_entropy=by_token)
+
+        to_units = token_units if by_token else action_units
+        units, advantages = [], []
+        for samples, current, reference in zip(batch.samples, scores, references, strict=True):
+            for sample in samples:
+                assert isinstance(sample, CreditedSample)
+                units.append(to_units(sample.draw, current, reference, args))
+                advantages.append(sample.advantage)
+        return clipped_loss(units, advantages, args)
