@@ -2,5 +2,6 @@
 
 from trl_agents.envs.babyai import BabyAI
 from trl_agents.envs.protocol import Environment
+from trl_agents.envs.webshop import WebShop
 
-__all__ = ["BabyAI", "Environment"]
+__all__ = ["BabyAI", "Environment", "WebShop"]

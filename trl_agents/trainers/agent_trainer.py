@@ -13,7 +13,7 @@ from datasets import Dataset
 from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
-from transformers.trainer_utils import TrainOutput, get_last_checkpoint
+from transformers.trainer_utils import TrainOutput
 
 from trl_agents.envs.protocol import EnvironmentFactory
 from trl_agents.episodes import Episode, Query
@@ -121,6 +121,7 @@ class AgentTrainer(GRPOSeam, ABC):
         self._action_parser = action_parser or parse_action
         episodes_here = -(-args.tasks_per_rollout * args.num_generations // self.accelerator.num_processes)
         at_once = max(episodes_here, args.per_device_eval_batch_size)
+        self.environment_factory = environment_factory
         self._roller = Roller(environment_factory, args.max_episode_steps, args.history_length, at_once)
         # Decided when the first episodes are played: the check needs the model's weights in one piece.
         self._share_prefixes: bool | None = None if args.share_prefixes else False
@@ -136,25 +137,28 @@ class AgentTrainer(GRPOSeam, ABC):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in the output folder."""
-        output_dir = Path(self.args.output_dir)
-        checkpoint = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        if str(checkpoint).lower() == "true":
-            checkpoint = get_last_checkpoint(output_dir)
-            if checkpoint is None:
-                raise ValueError(f"`resume_from_checkpoint` is set, but {output_dir} holds no checkpoint.")
-        if not checkpoint and run_files.holds_a_run(output_dir):
-            raise FileExistsError(
-                f"{output_dir} already holds a run. Choose another `output_dir`, or go on with that run by setting "
-                "`resume_from_checkpoint` to True."
-            )
-        self.progress.restart(run_files.read_rollout_count(Path(str(checkpoint))) if checkpoint else 0)
-        planned = self.progress.plan.rollouts
-        if planned is not None and self.progress.rollouts >= planned:
-            raise ValueError(f"{checkpoint} has had all {planned} rollouts. Raise `max_rollouts` to train on.")
+        checkpoint, rollouts = self.check_start(resume_from_checkpoint)
+        self.progress.restart(rollouts)
         try:
-            return super().train(str(checkpoint) if checkpoint else None, **kwargs)
+            return super().train(checkpoint, **kwargs)
         finally:
             self._roller.close()
+
+    def check_start(self, resume_from_checkpoint: str | Path | bool | None = None) -> tuple[str | None, int]:
+        """Raise what `train` would raise on starting. Return the checkpoint to resume, and the rollouts it has had."""
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        checkpoint = run_files.starting_checkpoint(Path(self.args.output_dir), resume)
+        # Or a fast rank's first files would look like another run to a slow one.
+        self.accelerator.wait_for_everyone()
+        if checkpoint is None:
+            return None, 0
+        rollouts, steps = run_files.read_position(checkpoint)
+        if self.progress.plan.expected_steps(rollouts, steps, 1) <= steps:
+            raise ValueError(
+                f"{checkpoint} has had {rollouts} rollouts and {steps} steps, which is the whole run. Raise "
+                "`max_rollouts` or `max_steps` to train on."
+            )
+        return str(checkpoint), rollouts
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
@@ -225,7 +229,7 @@ class AgentTrainer(GRPOSeam, ABC):
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            run_files.write_agent_file(folder, self.args, self.progress.rollouts)
+            run_files.write_agent_file(folder, self.args, self.progress.rollouts, self.state.global_step)
         super().save_model(output_dir, _internal_call)
 
     def _roll_out(self) -> None:

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint
+
 from trl_agents.trainers.agent_config import AgentConfig
 
 ROLLOUT_FOLDER = "rollouts"
@@ -20,27 +23,46 @@ _ACTING_SETTINGS = (
 )
 
 
-def write_agent_file(folder: Path, args: AgentConfig, rollouts: int) -> None:
-    """Record how the saved model was made to act, and how many rollouts it has learnt from."""
+def write_agent_file(folder: Path, args: AgentConfig, rollouts: int, steps: int) -> None:
+    """Record how the saved model was made to act, and how far it was trained."""
     settings = {name: getattr(args, name) for name in _ACTING_SETTINGS}
-    content = {"format_version": FORMAT_VERSION, "rollouts": rollouts, **settings}
+    content = {"format_version": FORMAT_VERSION, "rollouts": rollouts, "steps": steps, **settings}
     (folder / AGENT_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_rollout_count(checkpoint: Path) -> int:
+def read_position(checkpoint: Path) -> tuple[int, int]:
+    """The rollouts and the optimizer steps behind a checkpoint."""
     path = checkpoint / AGENT_FILE
     try:
         content = json.loads(path.read_bytes())
-        version, rollouts = int(content["format_version"]), int(content["rollouts"])
+        version, rollouts, steps = (int(content[name]) for name in ("format_version", "rollouts", "steps"))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"Cannot resume from {checkpoint}: its {AGENT_FILE} is missing or damaged.") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
-    return rollouts
+    return rollouts, steps
+
+
+def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> Path | None:
+    """The checkpoint that a run starts from, or None for a new run, which must not be mixed with an earlier one."""
+    # From the command line, True and False arrive as text.
+    if not resume or str(resume).lower() == "false":
+        if holds_a_run(output_dir):
+            raise FileExistsError(
+                f"{output_dir} already holds a run. Choose another `output_dir`, or go on from that run's newest "
+                "checkpoint by setting `resume_from_checkpoint` to True."
+            )
+        return None
+    checkpoint = get_last_checkpoint(output_dir) if str(resume).lower() == "true" else resume
+    if checkpoint is None:
+        raise ValueError(f"`resume_from_checkpoint` is set, but {output_dir} holds no checkpoint.")
+    if not Path(str(checkpoint), TRAINER_STATE_NAME).is_file():
+        raise ValueError(f"Cannot resume from {checkpoint}: it has no {TRAINER_STATE_NAME}. Name a whole checkpoint.")
+    return Path(str(checkpoint))
 
 
 def holds_a_run(folder: Path) -> bool:
-    patterns = (f"{ROLLOUT_FOLDER}/*.parquet", "checkpoint-*")
+    patterns = (f"{ROLLOUT_FOLDER}/*.parquet", "checkpoint-*", AGENT_FILE)
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 

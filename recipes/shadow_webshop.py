@@ -1,0 +1,85 @@
+"""SHADOW on WebShop: the paper's settings on a GPU, a small preset on a CPU.
+
+accelerate launch recipes/shadow_webshop.py [--data_dir FOLDER] [--use_peft] [--config FILE.yaml] [--any_setting VALUE]
+"""
+
+from dataclasses import dataclass, field
+
+from trl import ModelConfig, get_peft_config
+
+from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents.envs import WebShop
+from trl_agents.recipes import first_tasks, model_init_kwargs, parse_recipe, short_errors, train_and_report
+
+COMMON = dict(output_dir="outputs/shadow_webshop", lr_scheduler_type="constant", gae_lambda=0.0, dca_weight=30.0)
+PAPER = COMMON | dict(
+    model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
+    tasks_per_rollout=16,
+    num_generations=8,
+    max_rollouts=150,
+    samples_per_update=64,
+    max_episode_steps=15,
+    max_prompt_length=4096,
+    max_completion_length=512,
+    max_packed_tokens=8192,
+    learning_rate=1e-6,
+    weight_decay=0.01,
+    delta=3.0,
+    beta=0.01,
+    use_bias_correction_kl=False,
+    entropy_coef=0.001,
+    save_total_limit=2,
+)
+CPU = COMMON | dict(
+    model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
+    demo_shop=True,
+    pages="compact",
+    reward="score",
+    eval_tasks=24,
+    action_mode="choose",
+    tasks_per_rollout=2,
+    num_generations=16,
+    max_rollouts=10,
+    max_episode_steps=6,
+    history_length=0,
+    max_completion_length=48,
+    max_packed_tokens=768,
+    temperature=3.0,
+    entropy_coef=0.01,
+    learning_rate=3e-5,
+    trainable_layers=8,
+    logging_steps=4,
+)
+LORA = dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0)
+
+
+@dataclass
+class ShopOptions:
+    data_dir: str | None = field(default=None, metadata={"help": "A folder with the real shop's files."})
+    demo_shop: bool = field(default=False, metadata={"help": "Without --data_dir: the built-in shop, no download."})
+    pages: str = field(default="original", metadata={"help": "'original' or 'compact'."})
+    reward: str = field(default="success", metadata={"help": "'success' (10 or 0) or 'score' (graded)."})
+    eval_tasks: int | None = field(default=None, metadata={"help": "Held-out goals to measure on. All if unset."})
+
+
+def main() -> None:
+    options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, lora=LORA)
+    if options.demo_shop and options.data_dir is None:
+        shop = WebShop.demo(pages=options.pages, reward=options.reward)
+    else:
+        shop = WebShop(options.data_dir, pages=options.pages, reward=options.reward)
+    config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
+    trainer = ShadowTrainer(
+        model=model.model_name_or_path,
+        args=config,
+        environment_factory=shop,
+        train_dataset=shop.tasks("train"),
+        eval_dataset=first_tasks(shop.tasks("validation"), options.eval_tasks),
+        peft_config=get_peft_config(model),
+    )
+    train_and_report(trainer, first_tasks(shop.tasks("test"), options.eval_tasks), noun_source=shop.noun_source)
+
+
+if __name__ == "__main__":
+    with short_errors():
+        main()

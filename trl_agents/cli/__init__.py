@@ -1,0 +1,18 @@
+"""The `trl-agents` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from trl_agents import __version__
+from trl_agents.cli import demo
+from trl_agents.cli.errors import short_errors
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="trl-agents", description="Train LLM agents on long, sparse-reward tasks.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo.add_command(commands)
+    options = parser.parse_args(argv)
+    with short_errors():
+        options.run(options)

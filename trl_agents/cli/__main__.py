@@ -1,0 +1,3 @@
+from trl_agents.cli import main
+
+main()

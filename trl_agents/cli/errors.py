@@ -1,0 +1,20 @@
+"""How commands and recipes report a mistake in their input."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+TRACEBACK_VARIABLE = "TRL_AGENTS_TRACEBACK"
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End with the message alone for a wrong value, a missing file and the like. Other errors keep their traceback."""
+    try:
+        yield
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise
+        notes = getattr(error, "__notes__", [])
+        sys.exit("\n".join([f"Error: {error}", *notes, f"(Set {TRACEBACK_VARIABLE}=1 to see the traceback.)"]))

@@ -1,0 +1,87 @@
+"""The experiment that the demo and the recipes run: measure, train, measure again, and save."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from trl_agents.checks import check_count
+from trl_agents.policy.protocol import random_policy
+from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.roller import Roller, assign_tasks
+from trl_agents.seeding import derive_seed
+from trl_agents.trainers.agent_trainer import AgentTrainer
+
+_RANDOM_EPISODES_PER_TASK = 8
+
+
+def first_tasks(tasks: Dataset, count: int | None) -> Dataset:
+    """The first `count` tasks, or all of them if there are fewer or `count` is None."""
+    if count is None:
+        return tasks
+    check_count("eval_tasks", count)
+    return tasks.select(range(min(count, len(tasks))))
+
+
+def train_and_report(
+    trainer: AgentTrainer, test_tasks: Dataset, started: float | None = None, **notes: Any
+) -> dict[str, Any]:
+    """Train and save the model. Print held-out results before and after, and write them to `results.json`.
+
+    Args:
+        started: The `time.perf_counter()` from which the run's duration is counted. By default, now.
+        notes: Further entries for the file.
+    """
+    started = time.perf_counter() if started is None else started
+    args = trainer.args
+    say = print if trainer.is_world_process_zero() else lambda *_, **__: None
+    trainer.check_start()
+
+    say(f"Playing {len(test_tasks)} held-out tasks before training.", flush=True)
+    stages = {"random": _random_baseline(trainer, test_tasks), "before": _measure(trainer, test_tasks, "before")}
+    trainer.train()
+    # Saved first, so that nothing that goes wrong later can cost the model.
+    trainer.save_model()
+    trainer.save_state()
+    stages["after"] = _measure(trainer, test_tasks, "after")
+
+    results = {
+        f"{label}_{stage}": metrics[name]
+        for label, name in (("success", "success_rate"), ("score", "score"))
+        for stage, metrics in stages.items()
+        if name in metrics
+    }
+    results |= {
+        "test_tasks": len(test_tasks),
+        "rollouts": trainer.progress.rollouts,
+        "seed": args.seed,
+        "seconds": round(time.perf_counter() - started, 1),
+        **notes,
+    }
+    if trainer.is_world_process_zero():
+        Path(args.output_dir, "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
+    say(f"\n{f'On {len(test_tasks)} held-out tasks':<24}success   score")
+    for stage, label in (("random", "random policy"), ("before", "before training"), ("after", "after training")):
+        score = f"{stages[stage]['score']:8.2f}" if "score" in stages[stage] else ""
+        say(f"  {label:<22}{stages[stage]['success_rate']:7.2f}{score}")
+    say(f"\nThis took {results['seconds']:.0f} s. The model and results.json are in {args.output_dir}.")
+    return results
+
+
+def _measure(trainer: AgentTrainer, tasks: Dataset, stage: str) -> dict[str, float]:
+    prefix = f"test_{stage}"
+    metrics = trainer.evaluate(tasks, metric_key_prefix=prefix)
+    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}
+
+
+def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
+    seed = derive_seed(trainer.args.seed, "random policy")
+    roller = Roller(trainer.environment_factory, trainer.args.max_episode_steps, history_length=0)
+    try:
+        assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
+        return episode_metrics(roller.play(assignments, random_policy))
+    finally:
+        roller.close()

@@ -1,0 +1,107 @@
+"""A recipe's command line: TRL's parser, with defaults that depend on the hardware."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import yaml
+from trl import ModelConfig, TrlParser, get_quantization_config
+
+from trl_agents.trainers.agent_config import has_accelerator
+from trl_agents.trainers.run_files import unused_folder
+
+# Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
+_ALTERNATIVES = ({"updates_per_rollout", "samples_per_update"}, {"max_steps", "max_rollouts", "num_train_epochs"})
+
+
+def parse_recipe(
+    classes: Sequence[type],
+    gpu: Mapping[str, Any],
+    cpu: Mapping[str, Any],
+    lora: Mapping[str, Any],
+    argv: Sequence[str] | None = None,
+) -> tuple[Any, ...]:
+    """Parse flags into one instance of each dataclass. Flags beat `--config FILE.yaml`, which beats the presets.
+
+    Args:
+        gpu: The defaults where there is a GPU.
+        cpu: The defaults where there is none.
+        lora: Further defaults, with `--use_peft`.
+    """
+    parser = TrlParser(list(classes), allow_abbrev=False)
+    parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
+    parser.add_argument(
+        "--preset", choices=("gpu", "cpu"), help="Which defaults to start from. The hardware decides if unset."
+    )
+    flags = list(sys.argv[1:] if argv is None else argv)
+    given = _given(parser, flags)
+    from_file = _read_config(Path(given["config"]), parser) if "config" in given else {}
+    given = from_file | given
+
+    on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
+    preset = dict(cpu if given.get("preset", "cpu" if on_cpu else "gpu") == "cpu" else gpu)
+    if given.get("use_peft"):
+        preset |= lora
+    for names in _ALTERNATIVES:
+        if names & given.keys():
+            preset = {name: value for name, value in preset.items() if name not in names}
+    if not given.get("resume_from_checkpoint"):
+        preset["output_dir"] = unused_folder(preset["output_dir"])
+    elif "output_dir" not in given:
+        raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
+
+    if on_cpu and "preset" not in given and os.environ.get("RANK", "0") == "0":
+        print("No GPU in use, so this runs a small CPU preset. `--preset gpu` gives the full settings.", flush=True)
+    if on_cpu:
+        _use_all_cores()
+    parser.set_defaults_with_config(**preset | from_file)
+    # The last item holds `--config` and `--preset`, which belong to no dataclass.
+    return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False)[: len(classes)])
+
+
+def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
+    """What TRL's model flags ask of `from_pretrained`."""
+    options = {
+        "revision": model.model_revision,
+        "dtype": model.dtype,
+        "attn_implementation": model.attn_implementation,
+        "quantization_config": get_quantization_config(model),
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:
+    """The values of just those flags that are there."""
+    unset = object()
+    namespace = argparse.Namespace(**dict.fromkeys(vars(parser.parse_args([])), unset))
+    return {name: value for name, value in vars(parser.parse_args(flags, namespace)).items() if value is not unset}
+
+
+def _read_config(path: Path, parser: TrlParser) -> dict[str, Any]:
+    try:
+        # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
+        settings = yaml.safe_load(io.BytesIO(path.read_bytes())) or {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold lines of the form `name: value`.")
+    os.environ.update({name: str(value) for name, value in settings.pop("env", {}).items()})
+    if unknown := sorted(map(str, settings.keys() - vars(parser.parse_args([])).keys())):
+        raise ValueError(f"{path} has unknown settings: {', '.join(unknown)}. See `--help` for the names.")
+    # YAML leaves `1e-6` and a quoted "false" as text. Read text as the same flag would be read.
+    texts = [f"--{name}={value}" for name, value in settings.items() if isinstance(value, str)]
+    return settings | _given(parser, texts)
+
+
+def _use_all_cores() -> None:
+    """`accelerate launch` gives a process one thread unless it is told otherwise, even if it is the only process."""
+    launched_alone = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("WORLD_SIZE", "1") == "1"
+    if launched_alone and os.environ.get("OMP_NUM_THREADS") == "1":
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        torch.set_num_threads(min(allowed or 1, psutil.cpu_count(logical=False) or 1))

@@ -1,0 +1,92 @@
+"""One shopper's session."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trl_agents.envs.protocol import SUCCESS_REWARD
+from trl_agents.envs.webshop.catalogue import Product, as_strings
+from trl_agents.envs.webshop.goals import NO_PRICE_CAP
+from trl_agents.envs.webshop.nouns import TitleNouns
+from trl_agents.envs.webshop.pages import Location, page_at
+from trl_agents.envs.webshop.queries import suggest_queries
+from trl_agents.envs.webshop.score import Goal, purchase_score
+from trl_agents.envs.webshop.search import SearchIndex
+from trl_agents.episodes import TimeStep
+
+_ACTION = re.compile(r"(search|click)\[(.+)\]", re.DOTALL)
+_RULES = (
+    "You are buying something in an online shop. Use search[words] to search and click[name] to click. Open a product"
+    " that fits the goal, click the options that the goal asks for, then click[buy now]."
+)
+
+
+@dataclass(frozen=True)
+class Shop:
+    """What all sessions share, and none of them changes."""
+
+    products: Mapping[str, Product]
+    index: SearchIndex
+    nouns: TitleNouns
+
+
+class WebShopEnvironment:
+    def __init__(self, shop: Shop, reward: str, pages: str) -> None:
+        self._shop = shop
+        self._graded = reward == "score"
+        self._compact = pages == "compact"
+
+    def reset(
+        self,
+        instruction: str,
+        asin: str,
+        attributes: Sequence[str] | None = (),
+        options: Sequence[Mapping[str, str]] | None = (),
+        price_cap: float | None = None,
+        **_: Any,
+    ) -> TimeStep:
+        """Start on a goal. `asin` is a product that meets it, and stands for the type of thing that is wanted."""
+        if asin not in self._shop.products:
+            raise ValueError(f"The task's `asin` is {asin!r}, which is not in this shop.")
+        if not all(isinstance(option, Mapping) and "value" in option for option in options or ()):
+            raise ValueError(f'The task\'s `options` is {options!r}. Use a list of {{"name": ..., "value": ...}}.')
+        self._goal = Goal(
+            self._shop.products[asin],
+            as_strings(attributes),
+            [(option.get("name") or "", option["value"]) for option in options or ()],
+            NO_PRICE_CAP if price_cap is None else float(price_cap),
+        )
+        self._instruction = instruction
+        self._searches = [f"search[{query}]" for query in suggest_queries(instruction)]
+        self._go(Location())
+        return self._time_step(goal=instruction, rules=_RULES)
+
+    def step(self, action: str) -> TimeStep:
+        """A search works on every page. An action that cannot be taken leaves the page as it is."""
+        if self._here.bought:
+            raise RuntimeError("The episode ended with a purchase. Call `reset` to start another.")
+        if match := _ACTION.match(action.strip()):
+            argument = match[2].lower()
+            if match[1] == "search":
+                self._go(Location(results=tuple(self._shop.index.search(argument))))
+            elif argument in self._page.links:
+                self._go(self._page.links[argument])
+
+        if not (self._here.bought and self._here.product):
+            return self._time_step()
+        chosen = [value for _, value in self._here.chosen]
+        score = purchase_score(self._goal, self._here.product, chosen, self._shop.nouns)
+        reward = score if self._graded else SUCCESS_REWARD * (score == 1)
+        return self._time_step(score, reward=reward, terminated=True, success=score == 1)
+
+    def _go(self, location: Location) -> None:
+        self._here, self._page = location, page_at(location)
+
+    def _time_step(self, score: float = 0.0, **outcome: Any) -> TimeStep:
+        on_search_page = self._here.results is None
+        header = [] if self._compact else ["WebShop"] * on_search_page + ["Instruction:", self._instruction]
+        fields = filter(None, (field.strip() for field in [*header, *self._page.fields]))
+        actions = self._searches if on_search_page else [f"click[{name}]" for name in self._page.links]
+        observation = ("\n" if self._compact else " [SEP] ").join(fields)
+        return TimeStep(observation, tuple(actions), score=score, free_form=on_search_page, **outcome)

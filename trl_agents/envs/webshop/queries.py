@@ -1,0 +1,21 @@
+"""Searches to offer a policy that picks its actions from a list. They use nothing but the instruction's words."""
+
+import re
+
+_OPENING = re.compile(
+    r"^(?:(?:hello|hi|please)\W+)*(?:find me|find|get me|buy me|show me|search for|i(?: am|'m)? looking for|i need"
+    r"|i want|i(?: would|'d) like)\s+(?:to (?:buy|find|get|order)\s+)?(?:(?:an?|some)\s+)?"
+)
+_PRICE = re.compile(r",? and price lower than [\d.]+ dollars\W*$")
+_OPTIONS = re.compile(r" with (?:(?! with )[^:,])+: .*")
+_OPTION_NAME = re.compile(r"(?:^ with|, and) [^:,]+:")
+_DETAILS = re.compile(r" (?:with|for|that|which) .*")
+
+
+def suggest_queries(instruction: str) -> list[str]:
+    """Up to three queries, from the broadest to the most exact: the product, with its details, with its options."""
+    text = " ".join(re.sub(r"[\[\]]", " ", instruction.lower()).split())
+    request = _OPENING.sub("", _PRICE.sub("", text)) or text
+    product = _OPTIONS.sub("", request)
+    queries = [_DETAILS.sub("", product), product, product + _OPTION_NAME.sub("", request[len(product) :])]
+    return list(dict.fromkeys(query.strip(" .,") or "product" for query in queries))
