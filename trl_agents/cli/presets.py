@@ -1,7 +1,6 @@
 """A recipe's command line: TRL's parser, with defaults that depend on the hardware."""
 
 import argparse
-import io
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -86,7 +85,8 @@ def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:
 def _read_config(path: Path, parser: TrlParser) -> dict[str, Any]:
     try:
         # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
-        settings = yaml.safe_load(io.BytesIO(path.read_bytes())) or {}
+        content = path.read_bytes()
+        settings, written = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
@@ -94,9 +94,9 @@ def _read_config(path: Path, parser: TrlParser) -> dict[str, Any]:
     os.environ.update({name: str(value) for name, value in settings.pop("env", {}).items()})
     if unknown := sorted(map(str, settings.keys() - vars(parser.parse_args([])).keys())):
         raise ValueError(f"{path} has unknown settings: {', '.join(unknown)}. See `--help` for the names.")
-    # YAML leaves `1e-6` and a quoted "false" as text. Read text as the same flag would be read.
-    texts = [f"--{name}={value}" for name, value in settings.items() if isinstance(value, str)]
-    return settings | _given(parser, texts)
+    # YAML takes `1e-6` for text and `save_strategy: no` for a boolean. Read each value as its flag would be read.
+    plain = [name for name, value in settings.items() if not isinstance(value, list | dict | None)]
+    return settings | _given(parser, [f"--{name}={written[name]}" for name in plain])
 
 
 def _use_all_cores() -> None:

@@ -1,6 +1,8 @@
 """What the trainers ask of an environment."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from trl_agents.episodes import TimeStep
@@ -20,3 +22,33 @@ class Environment(Protocol):
 
 
 EnvironmentFactory = Callable[[], Environment]
+
+
+def checked(result: object, source: str) -> TimeStep:
+    """Check what an environment returned before it can spoil a rollout, and make its actions a tuple."""
+    if not isinstance(result, TimeStep):
+        raise TypeError(f"{source} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`.")
+    listed = isinstance(result.actions, Iterable) and not isinstance(result.actions, str)
+    actions = list(result.actions) if listed else []
+    requirements = {
+        "observation": (isinstance(result.observation, str), "a string"),
+        "goal": (isinstance(result.goal, str), "a string"),
+        "rules": (isinstance(result.rules, str), "a string"),
+        "state_key": (isinstance(result.state_key, str | None), "a string or None"),
+        "actions": (listed and all(isinstance(a, str) and a for a in actions), "a list of non-empty strings"),
+        "reward": (_is_finite(result.reward), "a finite number"),
+        "score": (result.score is None or _is_finite(result.score), "a finite number or None"),
+    }
+    for name, (met, requirement) in requirements.items():
+        if not met:
+            raise ValueError(f"{source} returned the {name} {getattr(result, name)!r:.80}. It must be {requirement}.")
+    # A set's order differs from process to process, and a repeat would count twice in "choose".
+    ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
+    return replace(result, actions=tuple(dict.fromkeys(ordered)))
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except TypeError:
+        return False

@@ -46,8 +46,8 @@ class ChoosePolicy:
         for situation in situations:
             if not situation.actions:
                 raise ValueError(
-                    f'`action_mode` is "choose", but the environment lists no actions at {situation.observation!r:.80}.'
-                    ' Set `actions` in each TimeStep, or use "generate".'
+                    f"The environment lists no actions at {situation.observation!r:.80}, so there is nothing to "
+                    'choose. Set `actions` in each TimeStep, or use `action_mode="generate"`.'
                 )
         prompts = [self._prompt(replace(situation, action_mode="choose")) for situation in situations]
         queries = [
@@ -88,7 +88,9 @@ class GeneratePolicy:
         for start in range(0, len(order), self.batch_size):
             batch = order[start : start + self.batch_size]
             ids, batch_seeds = [prompts[i].ids for i in batch], [seeds[i] for i in batch]
-            replies = sample_replies(self.model, ids, batch_seeds, self.temperature, self.max_tokens, self._is_complete)
+            replies = sample_replies(
+                self.model, ids, batch_seeds, self.temperature, self.max_tokens, self._is_complete
+            )
             draws.update(zip(batch, replies, strict=True))
         return [self._decide(situation, prompts[i], draws[i]) for i, situation in enumerate(situations)]
 

@@ -1,12 +1,11 @@
 """Plays many episodes in step with each other, so that the policy sees them as a batch."""
 
 import copy
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trl_agents.envs.protocol import Environment, EnvironmentFactory
+from trl_agents.envs.protocol import Environment, EnvironmentFactory, checked
 from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
 from trl_agents.policy.protocol import Policy
 from trl_agents.rollout.stopwatch import Stopwatch
@@ -84,7 +83,9 @@ class Roller:
             if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
                 raise TypeError(f"`environment_factory` returned {environment!r:.80}, which lacks `reset` or `step`.")
             if any(environment is other for other in self._pool):
-                raise ValueError("`environment_factory` returned the same object twice. Each call must make a new one.")
+                raise ValueError(
+                    "`environment_factory` returned the same object twice. Each call must make a new one."
+                )
             self._pool.append(environment)
 
 
@@ -161,17 +162,4 @@ class _Game:
         except Exception as error:
             error.add_note(f"{where} raised this after {len(self._steps)} steps.")
             raise
-        if not isinstance(result, TimeStep):
-            raise TypeError(f"{where} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`.")
-        if not isinstance(result.observation, str):
-            raise TypeError(f"{where} returned the observation {result.observation!r:.80}. It must be a string.")
-        if not isinstance(result.state_key, str | None):
-            raise TypeError(f"{where} returned the state_key {result.state_key!r:.80}. It must be a string.")
-        actions = list(result.actions)
-        if isinstance(result.actions, str) or not all(isinstance(action, str) and action for action in actions):
-            raise TypeError(f"{where} returned the actions {result.actions!r:.80}. List non-empty strings.")
-        if not math.isfinite(result.reward):
-            raise ValueError(f"{where} returned the reward {result.reward}. It must be finite.")
-        # A set's order differs from process to process, and a repeat would count twice in "choose".
-        ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
-        return replace(result, actions=tuple(dict.fromkeys(ordered)))
+        return checked(result, where)

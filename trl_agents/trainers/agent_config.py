@@ -66,6 +66,10 @@ class AgentConfig(GRPOConfig):
         refuse_unsupported_options(self)
         self._check_values()
         self._fit_to_hardware()
+        # `Trainer` would go by the evaluation loss, and there is none.
+        self.metric_for_best_model: str | None
+        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
+            self.metric_for_best_model = "success_rate"
 
         # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks stand-ins.
         groups = self.num_generations, self.num_generations_eval

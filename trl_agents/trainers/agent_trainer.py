@@ -270,7 +270,9 @@ class AgentTrainer(GRPOSeam, ABC):
         if args.action_mode == "choose":
             shared = bool(self._share_prefixes)
             return ChoosePolicy(model, prompter, temperature, batch_size, shared, args.max_packed_tokens)
-        return GeneratePolicy(model, prompter, self._action_parser, temperature, batch_size, args.max_completion_length)
+        return GeneratePolicy(
+            model, prompter, self._action_parser, temperature, batch_size, args.max_completion_length
+        )
 
 
 def _check_tasks(name: str, tasks: object) -> None:

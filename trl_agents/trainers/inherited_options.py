@@ -48,12 +48,15 @@ _REFUSED = {
     "Replies are sampled from the distribution that is trained, shaped by `temperature` alone.": (
         "top_p top_k min_p repetition_penalty generation_kwargs"
     ),
-    "Prompts and replies are saved under `rollouts/` in the output folder.": "log_completions log_completions_hub_repo",
+    "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions log_completions_hub_repo",
     "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
     "Replies are sampled with transformers.": "use_vllm",
     "It has no tested path here.": "fsdp fsdp_config parallelism_config use_liger_kernel liger_kernel_config",
 }
 _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}
+
+# What parsing or copying a config makes of some defaults.
+_RESOLVED = [("auto", 128), ("no", False)]
 
 
 def refuse_unsupported_options(config: GRPOConfig) -> None:
@@ -72,6 +75,4 @@ def refuse_unsupported_options(config: GRPOConfig) -> None:
 
 def _is_default(field: Field, value: Any) -> bool:
     default = field.default if field.default_factory is MISSING else field.default_factory()
-    # A config that is copied or parsed has had some of its defaults resolved, such as "auto" to None or None to [].
-    unset = value is None or (not value and not default)
-    return unset or value == default or (field.name == "pad_to_multiple_of" and value == 128)
+    return value is None or value == default or (not value and not default) or (default, value) in _RESOLVED

@@ -5,6 +5,7 @@ checkpoints and the Hub. Its batching assumes one completion for each prompt, so
 """
 
 import copy
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -24,6 +25,7 @@ from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch
 from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.progress import RolloutProgress
+from trl_agents.trainers.run_files import AGENT_FILE
 
 
 class GRPOSeam(GRPOTrainer):
@@ -117,6 +119,8 @@ class GRPOSeam(GRPOTrainer):
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         with self._uploading_only_the_model():
             self.create_model_card(model_name=self.hub_model_id.split("/")[-1] if self.hub_model_id else None)
+            if self.args.should_save:
+                shutil.copy(Path(checkpoint_folder, AGENT_FILE), self.args.output_dir)
             super()._push_from_checkpoint(checkpoint_folder)
 
     @contextmanager

@@ -1,0 +1,89 @@
+"""A tiny random model, and a trainer around it, for tests that need no download."""
+
+import zlib
+
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import ParsedAction, ShadowConfig, ShadowTrainer
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Adam and gradient clipping would hide a wrongly scaled loss.
+PLAIN_SGD = dict(optim="sgd", learning_rate=0.05, max_grad_norm=0.0, lr_scheduler_type="constant")
+
+
+def tiny_tokenizer(template=CHAT_TEMPLATE):
+    """One token for each byte."""
+    vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|start|>", "<|end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=template)
+
+
+def tiny_model(kind="llama", attention="sdpa", **overrides):
+    sizes = dict(vocab_size=258, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+    settings = dict(num_key_value_heads=2, initializer_range=0.1, bos_token_id=256, eos_token_id=257)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **sizes | settings | overrides)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def scrambling_parser(reply, actions):
+    """A random model writes no tags. This makes an action of whatever it does write."""
+    code = zlib.crc32(reply.encode())
+    return ParsedAction(actions[code % len(actions)], well_formed=code % 5 > 0)
+
+
+def make_trainer(output_dir, trainer_options=None, **settings):
+    defaults = dict(
+        action_mode="choose",
+        tasks_per_rollout=2,
+        num_generations=4,
+        max_episode_steps=4,
+        max_completion_length=6,
+        history_length=1,
+        # Sums over a random model's tokens are far apart, and would leave nothing to chance.
+        temperature=30.0 if settings.get("action_mode", "choose") == "choose" else 0.8,
+        max_rollouts=1,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    config = ShadowConfig(str(output_dir), **defaults | settings)
+    options = dict(
+        model=tiny_model(),
+        processing_class=tiny_tokenizer(),
+        environment_factory=Corridor,
+        train_dataset=corridor_tasks(),
+        eval_dataset=corridor_tasks((1, 2)),
+        action_parser=scrambling_parser if config.action_mode == "generate" else None,
+    )
+    return ShadowTrainer(args=config, **options | (trainer_options or {}))
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def weight_change(trainer, **options):
+    before = weights(trainer.model)
+    trainer.train(**options)
+    return weights(trainer.model) - before
+
+
+def assert_same_change(change, expected):
+    assert expected.norm() > 1e-3
+    assert (change - expected).norm() <= 1e-4 * expected.norm()
+
+
+def saved_rows(output_dir):
+    return Dataset.from_parquet(sorted(map(str, output_dir.glob("rollouts/*"))), cache_dir=str(output_dir / "_cache"))

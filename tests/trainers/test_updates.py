@@ -1,0 +1,114 @@
+"""The weight update is the right one, however the work is cut up."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests.tiny import (
+    PLAIN_SGD,
+    assert_same_change,
+    make_trainer,
+    saved_rows,
+    tiny_model,
+    tiny_tokenizer,
+    weight_change,
+    weights,
+)
+from tests.trainers.two_ranks import CASES, train_case
+from trl_agents import ShadowTrainer
+
+MODES = ["choose", "generate"]
+ALL_TERMS = PLAIN_SGD | dict(beta=0.5, entropy_coef=0.1, updates_per_rollout=2)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_two_updates_do_not_depend_on_micro_batches_or_packing(tmp_path, mode, lora):
+    variants = [
+        dict(per_device_train_batch_size=1, share_prefixes=False),
+        dict(per_device_train_batch_size=3, per_device_eval_batch_size=3),
+        dict(per_device_train_batch_size=64),
+        dict(per_device_train_batch_size=64, max_packed_tokens=300, gradient_checkpointing=True),
+    ]
+    changes = []
+    for i, variant in enumerate(variants):
+        options = {"peft_config": LoraConfig(r=4, lora_alpha=32, task_type="CAUSAL_LM") if lora else None}
+        trainer = make_trainer(tmp_path / str(i), options, action_mode=mode, **ALL_TERMS, **variant)
+        changes.append(weight_change(trainer))
+        assert trainer.state.global_step == 2 and trainer.state.log_history[1]["kl"] > 0
+    for change in changes[1:]:
+        assert_same_change(change, changes[0])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_update_equals_one_worked_out_from_plain_forward_passes(tmp_path, monkeypatch, mode):
+    episodes, learn_from = [], ShadowTrainer.learn_from
+    monkeypatch.setattr(ShadowTrainer, "learn_from", lambda self, e: episodes.extend(e) or learn_from(self, e))
+    settings = dict(updates_per_rollout=1, num_iterations=3, epsilon=0.01, epsilon_high=0.02, delta=1.03)
+    trainer = make_trainer(tmp_path, action_mode=mode, **ALL_TERMS | settings | {"learning_rate": 0.3})
+    change = weight_change(trainer)
+    assert any(line.get("clip_ratio/region_mean") for line in trainer.state.log_history)
+
+    model, start, temperature = tiny_model(), tiny_model().requires_grad_(False), trainer.args.temperature
+    draws = [step.decision.draw for episode in episodes for step in episode.steps]
+
+    def policy(model, draw):
+        """Log-probabilities [units, choices], and each unit's choice."""
+        prompt, replies = draw.query.prompt, draw.query.replies
+        logits = [model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1] for reply in replies]
+        if mode == "generate":
+            return (logits[0] / temperature).log_softmax(-1), torch.tensor(replies[0])[:, None]
+        sums = [x.log_softmax(-1)[range(len(reply)), reply].sum() for x, reply in zip(logits, replies, strict=True)]
+        return (torch.stack(sums) / temperature).log_softmax(-1)[None], torch.tensor([[draw.chosen]])
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    for _ in range(3):
+        losses = []
+        for draw, advantage in zip(draws, saved_rows(tmp_path)["advantage"], strict=True):
+            (new, taken), (old, _) = policy(model, draw), policy(start, draw)
+            ratio = (new - old).gather(1, taken)[:, 0].exp()
+            gain = torch.minimum(ratio.clamp(max=1.03) * advantage, ratio.clamp(0.99, 1.02) * advantage)
+            kl = (new.exp() * (new - old)).sum(-1) if mode == "choose" else (1 / ratio + ratio.log() - 1) * ratio
+            losses.append(-gain + 0.5 * kl + 0.1 * (new.exp() * new).sum(-1))
+        optimizer.zero_grad()
+        torch.cat(losses).mean().backward()
+        optimizer.step()
+    assert_same_change(change, weights(model) - weights(start))
+
+
+def test_the_loss_gets_the_sampled_ids_even_where_their_text_would_encode_differently(tmp_path, monkeypatch):
+    batches, loss_terms = [], ShadowTrainer.loss_terms
+    monkeypatch.setattr(ShadowTrainer, "loss_terms", lambda s, m, b: batches.append(b) or loss_terms(s, m, b))
+    trainer = make_trainer(tmp_path, action_mode="generate", updates_per_rollout=1, epsilon=1e-4)
+    trainer.train()
+    tokenizer, replies = tiny_tokenizer(), [query.replies[0] for batch in batches for query in batch.queries]
+    assert any(tuple(tokenizer.encode(tokenizer.decode(reply))) != reply for reply in replies)
+    assert trainer.state.log_history[0]["clip_ratio/region_mean"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_ranks_play_the_same_episodes_and_make_the_same_update(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    shared |= dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    command = [sys.executable, "-m", "tests.trainers.two_ranks", str(tmp_path / "two")]
+    ranks = [subprocess.Popen(command, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+    for case in CASES:
+        change, metrics = train_case(tmp_path / "one", case)
+        their_change, their_metrics = torch.load(tmp_path / "two" / case / "result.pt")
+        assert_same_change(their_change, change)
+        assert their_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-6)
+        assert saved_rows(tmp_path / "two" / case).to_list() == saved_rows(tmp_path / "one" / case).to_list()
