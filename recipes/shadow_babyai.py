@@ -23,6 +23,7 @@ GPU = COMMON | dict(
     delta=3.0,
     entropy_coef=0.03,
     save_total_limit=2,
+    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6),
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -43,8 +44,8 @@ CPU = COMMON | dict(
     learning_rate=3e-5,
     trainable_layers=8,
     logging_steps=4,
+    with_peft=dict(trainable_layers=None, learning_rate=2e-4),
 )
-LORA = dict(lora_r=64, lora_alpha=64, learning_rate=3e-6)
 
 
 @dataclass
@@ -56,7 +57,7 @@ class LevelOptions:
 
 
 def main() -> None:
-    options, config, model = parse_recipe((LevelOptions, ShadowConfig, ModelConfig), gpu=GPU, cpu=CPU, lora=LORA)
+    options, config, model = parse_recipe((LevelOptions, ShadowConfig, ModelConfig), gpu=GPU, cpu=CPU)
     babyai = BabyAI(options.level, options.actions, options.captions)
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     trainer = ShadowTrainer(

@@ -29,6 +29,7 @@ PAPER = COMMON | dict(
     use_bias_correction_kl=False,
     entropy_coef=0.001,
     save_total_limit=2,
+    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0),
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -39,7 +40,7 @@ CPU = COMMON | dict(
     action_mode="choose",
     tasks_per_rollout=2,
     num_generations=16,
-    max_rollouts=10,
+    max_rollouts=12,
     max_episode_steps=6,
     history_length=0,
     max_completion_length=48,
@@ -49,8 +50,8 @@ CPU = COMMON | dict(
     learning_rate=3e-5,
     trainable_layers=8,
     logging_steps=4,
+    with_peft=dict(trainable_layers=None, learning_rate=2e-4),
 )
-LORA = dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0)
 
 
 @dataclass
@@ -63,7 +64,7 @@ class ShopOptions:
 
 
 def main() -> None:
-    options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, lora=LORA)
+    options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU)
     if options.demo_shop and options.data_dir is None:
         shop = WebShop.demo(pages=options.pages, reward=options.reward)
     else:

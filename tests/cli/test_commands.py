@@ -24,7 +24,7 @@ def no_gpu_and_a_scratch_folder(tmp_path, monkeypatch):
 def parse(*flags, recipe="shadow_webshop.py"):
     script = runpy.run_path(str(RECIPES / recipe))
     classes = (script["ShopOptions"], ShadowConfig, ModelConfig)
-    return parse_recipe(classes, script["PAPER"], script["CPU"], script["LORA"], flags)
+    return parse_recipe(classes, script["PAPER"], script["CPU"], flags)
 
 
 def test_the_demo_reports_and_saves(tmp_path, saved_model, capsys):

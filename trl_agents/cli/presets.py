@@ -23,15 +23,13 @@ def parse_recipe(
     classes: Sequence[type],
     gpu: Mapping[str, Any],
     cpu: Mapping[str, Any],
-    lora: Mapping[str, Any],
     argv: Sequence[str] | None = None,
 ) -> tuple[Any, ...]:
     """Parse flags into one instance of each dataclass. Flags beat `--config FILE.yaml`, which beats the presets.
 
     Args:
         gpu: The defaults where there is a GPU.
-        cpu: The defaults where there is none.
-        lora: Further defaults, with `--use_peft`.
+        cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`.
     """
     parser = TrlParser(list(classes), allow_abbrev=False)
     parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
@@ -45,8 +43,9 @@ def parse_recipe(
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
     preset = dict(cpu if given.get("preset", "cpu" if on_cpu else "gpu") == "cpu" else gpu)
+    with_peft = preset.pop("with_peft", {})
     if given.get("use_peft"):
-        preset |= lora
+        preset |= with_peft
     for names in _ALTERNATIVES:
         if names & given.keys():
             preset = {name: value for name, value in preset.items() if name not in names}

@@ -48,7 +48,7 @@ class AgentConfig(GRPOConfig):
         2048, "Most distinct tokens in a scoring pass. A sample that is longer gets a pass of its own."
     )
     trainable_layers: int | None = option(
-        None, "Train only this many of the model's last layers, which makes an update cheaper. All weights if unset."
+        None, "Train only the model's last layers, at most this many, for cheaper updates. All weights if unset."
     )
     save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
 
@@ -73,7 +73,8 @@ class AgentConfig(GRPOConfig):
 
         # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks stand-ins.
         groups = self.num_generations, self.num_generations_eval
-        self.num_generations, self.num_generations_eval, self.steps_per_generation = 2, 1, 2
+        self.num_generations, self.num_generations_eval = 2, 1
+        self.steps_per_generation: int | None = 2
         super().__post_init__()
         self.num_generations, self.num_generations_eval = groups
         self.generation_batch_size = self.steps_per_generation = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, is_peft_model
 from datasets import Dataset
 from peft import PeftConfig
 from torch import Tensor, nn
@@ -97,6 +97,8 @@ class AgentTrainer(GRPOSeam, ABC):
             )
         if action_parser and args.action_mode == "choose":
             raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
+        if args.trainable_layers and (peft_config or is_peft_model(model)):
+            raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
         _check_tasks("train_dataset", train_dataset)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:

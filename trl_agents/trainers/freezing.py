@@ -7,8 +7,6 @@ from transformers import PreTrainedModel
 def freeze_all_but_last_layers(model: PreTrainedModel, count: int) -> None:
     """Freeze everything outside the last `count` decoder layers, so that the backward pass stops there."""
     depth = model.config.get_text_config().num_hidden_layers
-    if count > depth:
-        raise ValueError(f"`trainable_layers` is {count}, but the model has {depth} layers.")
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
     if not stacks:
         raise ValueError(f"`trainable_layers` is set, but {type(model).__name__} has no list of layers. Unset it.")

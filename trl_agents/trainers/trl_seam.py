@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainerControl
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl import GRPOTrainer
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
@@ -35,7 +35,9 @@ class GRPOSeam(GRPOTrainer):
     method_name: ClassVar[str]
     paper: ClassVar[dict[str, str]]
 
-    def __init__(self, model: str | PreTrainedModel, args: AgentConfig, train_dataset: Any, **kwargs: Any) -> None:
+    control: TrainerControl
+
+    def __init__(self, model: Any, args: AgentConfig, train_dataset: Any, **kwargs: Any) -> None:
         self._name, self._paper = self.method_name, self.paper
         self._tag_names = ["trl", "trl-agents", self.method_name.lower()]
 
@@ -71,7 +73,7 @@ class GRPOSeam(GRPOTrainer):
 
     def accumulate_gradients(self, model: nn.Module, batches: list[MicroBatch]) -> Tensor:
         """Run `compute_loss` and its backward pass on each micro-batch, and return the summed loss."""
-        losses = []
+        losses: list[Tensor] = []
         for batch in batches:
             last = len(losses) == len(batches) - 1
             # DeepSpeed takes its optimizer step inside `backward` whenever this is set.
