@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import gather_object, is_peft_model
+from accelerate.utils import gather_object
 from datasets import Dataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
@@ -97,7 +97,7 @@ class AgentTrainer(GRPOSeam, ABC):
             )
         if action_parser and args.action_mode == "choose":
             raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
-        if args.trainable_layers and (peft_config or is_peft_model(model)):
+        if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
             raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
         _check_tasks("train_dataset", train_dataset)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
