@@ -1,20 +1,28 @@
 """The commands that users run, as they run them, with the real SmolLM2-135M-Instruct."""
 
+import contextlib
 import json
 import os
 import shutil
 import site
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.reflection.examples import request
 from tests.tiny import saved_rows
+from trl_agents import RICOLConfig, RICOLTrainer
+from trl_agents.envs import WebShop
+from trl_agents.reflection import EndpointCritic, LocalCritic, ScriptedCritic
 
 pytestmark = pytest.mark.slow
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROJECT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 
@@ -70,3 +78,47 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
     assert Path(where.strip()).is_relative_to(packages)
     output = run(tmp_path / "env/bin/trl-agents", "demo", "--max_rollouts", 1, "--eval_tasks", 2, cwd=tmp_path)
     assert "after training" in output and (tmp_path / "outputs/demo/model.safetensors").is_file()
+
+
+def test_ricol_trains_on_the_real_shop(tmp_path, reference_data):
+    shop = WebShop(reference_data / "webshop", pages="compact")
+    settings = dict(tasks_per_rollout=2, max_episode_steps=3, history_length=0, max_rollouts=1, updates_per_rollout=3)
+    config = RICOLConfig(str(tmp_path), target="ratio", trainable_layers=4, logging_steps=1, **settings)
+    trainer = RICOLTrainer(MODEL, config, shop.tasks("train"), critic=ScriptedCritic(), environment_factory=shop)
+    trainer.train()
+    first, *_ = lines = trainer.state.log_history[:3]
+    assert all(0 < line["grad_norm"] < float("inf") for line in lines)
+    assert first["feedback/expert_prob_with"] > first["feedback/expert_prob_without"]
+    assert max(map(len, saved_rows(tmp_path)["target"])) >= 12
+
+
+@pytest.fixture
+def served_model(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [BIN / "transformers", "serve", MODEL, "--host", "127.0.0.1", "--port", port, "--device", "cpu"]
+    with (tmp_path / "server.log").open("w") as log:
+        server = subprocess.Popen([*map(str, command), "--dtype", "float32"], stdout=log, stderr=log)
+    try:
+        for _ in range(600):
+            assert server.poll() is None, (tmp_path / "server.log").read_text()
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_a_served_critic_answers_as_the_same_model_does_in_process(served_model):
+    chats = []
+    for place in ("a hall", "a cellar"):
+        chats.append([{"role": "user", "content": f"I am in {place}. Name one thing that I might see."}])
+    served = EndpointCritic(MODEL, served_model, max_new_tokens=12, api_key_env="NO_KEY_IS_NEEDED")
+    local = LocalCritic(MODEL, max_new_tokens=12)
+    replies = served.replies(chats)
+    assert all(replies), served.last_problem
+    assert replies == local.replies(chats)
+    assert (served([request()]), served.last_problem) == (local([request()]), local.last_problem)

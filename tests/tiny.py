@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.worlds import Corridor, corridor_tasks
-from trl_agents import ParsedAction, ShadowConfig, ShadowTrainer
+from trl_agents import ParsedAction, RICOLTrainer, ShadowTrainer
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -42,13 +42,17 @@ def scrambling_parser(reply, actions):
     return ParsedAction(actions[code % len(actions)], well_formed=code % 5 > 0)
 
 
-def make_trainer(output_dir, trainer_options=None, **settings):
+def patchy_critic(requests):
+    """Has no feedback on some steps, and different feedback on steps that share a prompt."""
+    return [None if r.seed % 4 == 0 else f"HINT {len(r.steps)} {r.success}" for r in requests]
+
+
+def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, **settings):
     defaults = dict(
         action_mode="choose",
         tasks_per_rollout=2,
         num_generations=4,
         max_episode_steps=4,
-        max_completion_length=6,
         history_length=1,
         # Sums over a random model's tokens are far apart, and would leave nothing to chance.
         temperature=30.0 if settings.get("action_mode", "choose") == "choose" else 0.8,
@@ -58,7 +62,9 @@ def make_trainer(output_dir, trainer_options=None, **settings):
         disable_tqdm=True,
         use_cpu=True,
     )
-    config = ShadowConfig(str(output_dir), **defaults | settings)
+    if settings.get("action_mode") == "generate":
+        defaults["max_completion_length"] = 6
+    config = trainer_class.config_class(str(output_dir), **defaults | settings)
     options = dict(
         model=tiny_model(),
         processing_class=tiny_tokenizer(),
@@ -67,7 +73,11 @@ def make_trainer(output_dir, trainer_options=None, **settings):
         eval_dataset=corridor_tasks((1, 2)),
         action_parser=scrambling_parser if config.action_mode == "generate" else None,
     )
-    return ShadowTrainer(args=config, **options | (trainer_options or {}))
+    return trainer_class(args=config, **options | (trainer_options or {}))
+
+
+def make_ricol_trainer(output_dir, critic, trainer_options=None, **settings):
+    return make_trainer(output_dir, {"critic": critic, **(trainer_options or {})}, RICOLTrainer, **settings)
 
 
 def weights(model):

@@ -24,8 +24,8 @@ class TimeStep:
         rules: The environment's standing instructions. Set by `reset`.
         free_form: Actions outside `actions` are accepted too.
         state_key: Compared in place of a noisy observation when states are grouped.
-        privileged: Text that the policy never sees.
-        expert_action: What an expert would do here. The policy never sees it.
+        privileged: Text for a critic. The policy never sees it.
+        expert_action: What an expert would do here, for a critic. The policy never sees it.
     """
 
     observation: str
@@ -104,7 +104,10 @@ class Decision:
 
 @dataclass(frozen=True)
 class Step:
-    """One transition: what was seen, what was decided and what came of it."""
+    """One transition: what was seen, what was decided and what came of it.
+
+    `privileged` and `expert_action` describe the state in which the step was taken.
+    """
 
     observation: str
     actions: tuple[str, ...]
@@ -116,6 +119,9 @@ class Step:
     next_actions: tuple[str, ...]
     state_key: str | None = None
     next_state_key: str | None = None
+    privileged: str | None = None
+    expert_action: str | None = None
+    situation: Situation | None = None
 
     @property
     def action(self) -> str:
@@ -131,6 +137,7 @@ class Episode:
     steps: tuple[Step, ...]
     task_id: str = ""
     goal: str = ""
+    rules: str = ""
     success: bool = False
     score: float | None = None
     ending: Ending | None = None

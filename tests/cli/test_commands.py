@@ -55,6 +55,14 @@ def test_recipes_train_in_both_modes(tmp_path, saved_model, monkeypatch, capsys,
     assert set(saved_rows(folder)["well_formed"]) == {mode == "choose"}
 
 
+def test_the_ricol_recipe_says_that_it_used_an_expert(tmp_path, saved_model, monkeypatch, capsys):
+    flags = ["--model_name_or_path", saved_model, "--max_steps", "2", "--eval_tasks", "2", "--max_episode_steps", "3"]
+    monkeypatch.setattr(sys, "argv", ["ricol_babyai.py", *flags])
+    runpy.run_path(str(RECIPES / "ricol_babyai.py"), run_name="__main__")
+    assert "drew on the environment's expert" in capsys.readouterr().out
+    assert json.loads((tmp_path / "outputs/ricol_babyai/results.json").read_text())["critic_uses_expert"]
+
+
 def test_with_a_gpu_the_defaults_are_the_papers(monkeypatch, capsys):
     monkeypatch.setattr(presets, "has_accelerator", lambda: True)
     options, config, model = parse()

@@ -6,7 +6,7 @@ import torch
 from tests.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 from trl_agents import Situation
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import ChoosePolicy, GeneratePolicy
+from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy, GeneratePolicy
 from trl_agents.policy.parsing import parse_action
 from trl_agents.policy.prompts import Prompter, default_prompt
 from trl_agents.policy.sampling import draw_indices, sample_replies
@@ -69,7 +69,7 @@ def test_temperature_zero_is_transformers_greedy_search():
 
 def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker():
     model, tokenizer = tiny_model(), tiny_tokenizer()
-    (decision,) = ChoosePolicy(model, prompter(), 9.0, 8, True, 512)([SITUATION], [0])
+    (decision,) = ChoosePolicy(ActionScorer(model, 8, True, 512), prompter(), 9.0)([SITUATION], [0])
     start, sums = len(tokenizer.encode(decision.prompt)), []
     for action in SITUATION.actions:
         ids = torch.tensor(tokenizer.encode(f"{decision.prompt}{action}<|end|>"))
@@ -81,7 +81,7 @@ def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker()
 
 def test_choose_scores_a_prompt_once():
     model = tiny_model()
-    rows, policy = count_rows(model), ChoosePolicy(model, prompter(), 30.0, 8, True, 512)
+    rows, policy = count_rows(model), ChoosePolicy(ActionScorer(model, 8, True, 512), prompter(), 30.0)
     decisions = policy([SITUATION] * 20, range(20)) + policy([SITUATION], [20])
     assert rows == [1]
     assert {decision.action for decision in decisions} == set(SITUATION.actions)
@@ -89,7 +89,7 @@ def test_choose_scores_a_prompt_once():
 
 def test_choose_needs_actions():
     with pytest.raises(ValueError, match="lists no actions"):
-        ChoosePolicy(tiny_model(), prompter(), 1.0, 8, True, 512)([Situation("leave", "a void")], [0])
+        ChoosePolicy(ActionScorer(tiny_model(), 8, True, 512), prompter(), 1.0)([Situation("leave", "a void")], [0])
 
 
 @pytest.mark.parametrize(

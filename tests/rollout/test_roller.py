@@ -89,6 +89,7 @@ def test_metrics_say_how_and_why_episodes_ended():
         **dict.fromkeys(["ended/success", "ended/failure", "ended/step_limit", "ended/truncated"], 0.25),
         **{"success_rate": 0.25, "reward": 0.25, "score": 0.25, "episode_length": 2, "malformed_rate": 0.5},
         "prompts/shortened_rate": 0,
+        "environment_steps": 8,
     }
 
 

@@ -67,6 +67,8 @@ def train_and_report(
     for stage, label in (("random", "random policy"), ("before", "before training"), ("after", "after training")):
         score = f"{stages[stage]['score']:8.2f}" if "score" in stages[stage] else ""
         say(f"  {label:<22}{stages[stage]['success_rate']:7.2f}{score}")
+    if results.get("critic_uses_expert"):
+        say("The critic drew on the environment's expert, so this is not learning from rewards alone.")
     say(f"\nThis took {results['seconds']:.0f} s. The model and results.json are in {args.output_dir}.")
     return results
 

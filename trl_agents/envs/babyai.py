@@ -4,12 +4,14 @@ import contextlib
 import difflib
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
 
 from trl_agents.checks import check_choice
 from trl_agents.envs.babyai_captions import full_caption, terse_caption
+from trl_agents.envs.babyai_expert import Bot, describe_world
 from trl_agents.envs.protocol import SUCCESS_REWARD
 from trl_agents.episodes import TimeStep
 
@@ -52,7 +54,11 @@ class BabyAI:
         self.captions = captions
 
     def __call__(self) -> "BabyAIEnvironment":
-        return BabyAIEnvironment(self._gym_id, self.actions, self.captions)
+        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, with_expert=False)
+
+    def with_expert(self) -> "BabyAIEnvironment":
+        """An environment that also tells a critic the map, the agent's pose and the action of minigrid's bot."""
+        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, with_expert=True)
 
     def tasks(self, split: str) -> Dataset:
         """The tasks of "train", "validation" or "test". A task is a level seed, and no seed is in two splits."""
@@ -64,7 +70,7 @@ class BabyAI:
 class BabyAIEnvironment:
     """One grid world. `score` is minigrid's own reward, which shrinks with the length of the episode."""
 
-    def __init__(self, gym_id: str, actions: tuple[str, ...], captions: str) -> None:
+    def __init__(self, gym_id: str, actions: tuple[str, ...], captions: str, with_expert: bool) -> None:
         import gymnasium
 
         # The "minigrid:" prefix registers the levels, which a fresh process has not done yet.
@@ -72,24 +78,24 @@ class BabyAIEnvironment:
         self._actions = actions
         self._caption = _CAPTIONS[captions]
         self._rules = _RULES[captions]
-        self._observation = ""
+        self._with_expert = with_expert
 
     def reset(self, seed: int, **_: Any) -> TimeStep:
         # Levels print a line for each layout that they reject.
         with contextlib.redirect_stdout(io.StringIO()):
             view, _info = self._world.reset(seed=int(seed))
-        self._observation = self._caption(view["image"])
-        return TimeStep(self._observation, self._actions, score=0.0, goal=view["mission"], rules=self._rules)
+        self._bot = Bot(self._world) if self._with_expert else None
+        self._state = self._look(view, None)
+        return replace(self._state, goal=view["mission"], rules=self._rules)
 
     def step(self, action: str) -> TimeStep:
         if action not in self._actions:
-            return TimeStep(self._observation, self._actions, score=0.0)
+            return self._state
         view, reward, terminated, truncated, _info = self._world.step(ACTIONS.index(action))
-        self._observation = self._caption(view["image"])
+        self._state = self._look(view, ACTIONS.index(action))
         success = float(reward) > 0
-        return TimeStep(
-            self._observation,
-            self._actions,
+        return replace(
+            self._state,
             # A reward that depended on the clock would make SHADOW separate states that are the same.
             reward=SUCCESS_REWARD if success else 0.0,
             terminated=bool(terminated),
@@ -100,6 +106,14 @@ class BabyAIEnvironment:
 
     def close(self) -> None:
         self._world.close()
+
+    def _look(self, view: dict[str, Any], last_action: int | None) -> TimeStep:
+        state = TimeStep(self._caption(view["image"]), self._actions, score=0.0)
+        if self._bot is None:
+            return state
+        advice = self._bot.advise(last_action)
+        expert_action = next((name for name in self._actions if ACTIONS.index(name) == advice), None)
+        return replace(state, privileged=describe_world(self._world), expert_action=expert_action)
 
 
 def _find_level(level: str) -> tuple[str, str]:

@@ -33,7 +33,8 @@ def _agent(view: np.ndarray) -> tuple[int, int]:
     return view.shape[0] // 2, view.shape[1] - 1
 
 
-def _name(cell: np.ndarray) -> str | None:
+def cell_name(cell: np.ndarray) -> str | None:
+    """What is in a cell, such as "red key" or "wall", or None if nothing is."""
     from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 
     kind = IDX_TO_OBJECT[cell[0]]
@@ -47,7 +48,7 @@ def _name(cell: np.ndarray) -> str | None:
 
 def _carried(view: np.ndarray) -> list[str]:
     # minigrid draws what the agent carries in the agent's own cell.
-    name = _name(view[_agent(view)])
+    name = cell_name(view[_agent(view)])
     return [name] if name else []
 
 
@@ -55,7 +56,7 @@ def _walls(view: np.ndarray) -> Iterator[tuple[str, Offsets]]:
     x, y = _agent(view)
     for way, cells in (("forward", view[x, y - 1 :: -1]), ("left", view[x - 1 :: -1, y]), ("right", view[x + 1 :, y])):
         for distance, cell in enumerate(cells, start=1):
-            if name := _name(cell):
+            if name := cell_name(cell):
                 if name == "wall":
                     yield name, [(distance, way)]
                 break
@@ -64,7 +65,7 @@ def _walls(view: np.ndarray) -> Iterator[tuple[str, Offsets]]:
 def _objects(view: np.ndarray) -> Iterator[tuple[str, Offsets]]:
     x, y = _agent(view)
     for column, row in np.ndindex(view.shape[:2]):
-        name = _name(view[column, row])
+        name = cell_name(view[column, row])
         if name and name != "wall" and (column, row) != (x, y):
             offsets = [(abs(column - x), "left" if column < x else "right"), (y - row, "forward")]
             yield name, [(count, way) for count, way in offsets if count]

@@ -35,6 +35,8 @@ def checked(result: object, source: str) -> TimeStep:
         "goal": (isinstance(result.goal, str), "a string"),
         "rules": (isinstance(result.rules, str), "a string"),
         "state_key": (isinstance(result.state_key, str | None), "a string or None"),
+        "privileged": (isinstance(result.privileged, str | None), "a string or None"),
+        "expert_action": (isinstance(result.expert_action, str | None), "a string or None"),
         "actions": (listed and all(isinstance(a, str) and a for a in actions), "a list of non-empty strings"),
         "reward": (_is_finite(result.reward), "a finite number"),
         "score": (result.score is None or _is_finite(result.score), "a finite number or None"),

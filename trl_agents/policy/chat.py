@@ -77,6 +77,11 @@ class ChatFormat:
     def decode_reply(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token not in self.stop_ids])
 
+    def last_tokens(self, text: str, count: int) -> str:
+        """The end of a text, as far back as `count` tokens reach."""
+        ids = self._encode(text, as_text=True)
+        return text if len(ids) <= count else self._tokenizer.decode(ids[-count:]).lstrip("\ufffd")
+
     def _render(self, messages: Messages) -> str:
         return self._tokenizer.apply_chat_template(
             list(messages), tokenize=False, add_generation_prompt=True, **self._template_kwargs

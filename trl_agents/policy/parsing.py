@@ -25,12 +25,17 @@ def parse_action(reply: str, actions: Sequence[str]) -> ParsedAction:
     written = match[1].strip() if match else ""
     if not match or not written:
         return ParsedAction("", well_formed=False)
-    if written not in actions:
-        plain = _plain(written)
-        alike = {action for action in actions if _plain(action) == plain}
-        if len(alike) == 1:
-            written = alike.pop()
-    return ParsedAction(written, well_formed=bool(_THOUGHT.search(reply, 0, match.start())))
+    well_formed = bool(_THOUGHT.search(reply, 0, match.start()))
+    return ParsedAction(match_action(written, actions) or written, well_formed)
+
+
+def match_action(written: str, actions: Sequence[str]) -> str | None:
+    """The admissible action that a text stands for, if there is exactly one."""
+    if written in actions:
+        return written
+    plain = _plain(written)
+    alike = {action for action in actions if _plain(action) == plain}
+    return alike.pop() if len(alike) == 1 else None
 
 
 def _plain(text: str) -> str:

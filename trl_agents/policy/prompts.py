@@ -1,12 +1,12 @@
 """The default prompt, and the bound on any prompt's length."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trl_agents.episodes import Situation, TokenIds
-from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.chat import ChatFormat, Messages
 
-PromptBuilder = Callable[[Situation], str | Sequence[Mapping[str, str]]]
+PromptBuilder = Callable[[Situation], str | Messages]
 
 _REPLY_FORMATS = {
     "generate": (
@@ -37,7 +37,8 @@ def default_prompt(situation: Situation) -> list[dict[str, str]]:
 class Prompt:
     text: str
     ids: TokenIds
-    shortened: bool = False
+    messages: Messages
+    shortened: bool
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class Prompter:
                 too_long = middle
         return best
 
+    def extended(self, prompt: Prompt, text: str) -> Prompt:
+        """The same prompt with a line added to its last message. Nothing is cut to make room for it."""
+        *earlier, last = prompt.messages
+        messages = [*earlier, {**last, "content": f"{last['content']}\n{text}"}]
+        return Prompt(*self.chat.encode_prompt(messages), messages, prompt.shortened)
+
     def _keeping(self, situation: Situation, characters: int) -> Prompt:
         text, tail = situation.observation, characters // 2
         observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
@@ -79,4 +86,4 @@ class Prompter:
     def _build(self, situation: Situation, shortened: bool) -> Prompt:
         built = self.builder(situation)
         messages = [{"role": "user", "content": built}] if isinstance(built, str) else built
-        return Prompt(*self.chat.encode_prompt(messages), shortened)
+        return Prompt(*self.chat.encode_prompt(messages), messages, shortened)

@@ -22,6 +22,25 @@ def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: b
     return (logps - (-uniform.to(logps.device).log()).log()).argmax(-1)
 
 
+def sample_in_batches(
+    model: nn.Module,
+    prompts: Sequence[TokenIds],
+    seeds: Sequence[int],
+    temperature: float,
+    max_tokens: int,
+    is_complete: Callable[[Sequence[int]], bool],
+    batch_size: int,
+) -> list[Draw]:
+    """`sample_replies` for any number of prompts, in an order that keeps padding low and like prompts together."""
+    order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
+    draws: dict[int, Draw] = {}
+    for start in range(0, len(order), batch_size):
+        batch = order[start : start + batch_size]
+        parts = [prompts[i] for i in batch], [seeds[i] for i in batch]
+        draws.update(zip(batch, sample_replies(model, *parts, temperature, max_tokens, is_complete), strict=True))
+    return [draws[i] for i in range(len(prompts))]
+
+
 @torch.no_grad()
 def sample_replies(
     model: nn.Module,

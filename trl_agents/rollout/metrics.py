@@ -8,12 +8,13 @@ from trl_agents.episodes import Ending, Episode
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Means over the episodes, or over their steps for what concerns prompts and replies."""
+    """The number of steps, and means: over the episodes, or over their steps for prompts and replies."""
     decisions = [step.decision for episode in episodes for step in episode.steps]
     metrics = {
         "success_rate": fmean(episode.success for episode in episodes),
         "reward": fmean(episode.total_reward for episode in episodes),
         "episode_length": len(decisions) / len(episodes),
+        "environment_steps": float(len(decisions)),
         "malformed_rate": fmean(not decision.well_formed for decision in decisions),
         "prompts/shortened_rate": fmean(decision.prompt_shortened for decision in decisions),
     }

@@ -66,8 +66,8 @@ class Roller:
                     situations = [game.situation(self._history_length) for game in live]
                     decisions = policy(situations, [game.seed() for game in live])
                 with stopwatch("environments"):
-                    for game, decision in zip(live, decisions, strict=True):
-                        game.advance(decision)
+                    for game, situation, decision in zip(live, situations, decisions, strict=True):
+                        game.advance(situation, decision)
             episodes += [game.episode() for game in games]
         return episodes
 
@@ -117,7 +117,7 @@ class _Game:
             free_form=self._now.free_form,
         )
 
-    def advance(self, decision: Decision) -> None:
+    def advance(self, situation: Situation, decision: Decision) -> None:
         before = self._now
         # A reply with no action uses up a step and leaves the environment alone.
         after = self._now = self._call("step", decision.action) if decision.action else replace(before, reward=0.0)
@@ -134,6 +134,9 @@ class _Game:
                 next_actions=tuple(after.actions),
                 state_key=before.state_key,
                 next_state_key=after.state_key,
+                privileged=before.privileged,
+                expert_action=before.expert_action,
+                situation=situation,
             )
         )
         if after.terminated:
@@ -149,6 +152,7 @@ class _Game:
             steps=tuple(self._steps),
             task_id=assignment.task_id,
             goal=self._first.goal,
+            rules=self._first.rules,
             success=bool(last.success),
             score=None if last.score is None else float(last.score),
             ending=self.ending,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from accelerate.utils import gather_object
@@ -18,7 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from trl_agents.envs.protocol import EnvironmentFactory
 from trl_agents.episodes import Episode, Query
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import ChoosePolicy, GeneratePolicy
+from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy, GeneratePolicy
 from trl_agents.policy.parsing import ActionParser, parse_action
 from trl_agents.policy.prompts import PromptBuilder, Prompter, default_prompt
 from trl_agents.policy.protocol import Policy
@@ -34,6 +34,8 @@ from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, m
 from trl_agents.trainers.freezing import freeze_all_but_last_layers
 from trl_agents.trainers.progress import resize_progress_bars
 from trl_agents.trainers.trl_seam import GRPOSeam
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class AgentTrainer(GRPOSeam, ABC):
             freeze_all_but_last_layers(self.model, args.trainable_layers)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         chat = ChatFormat(tokenizer, self.eos_token_ids, args.chat_template_kwargs)
-        self._prompter = Prompter(chat, prompt_builder or default_prompt, args.max_prompt_length)
+        self.prompter = Prompter(chat, prompt_builder or default_prompt, args.max_prompt_length)
         self._action_parser = action_parser or parse_action
         episodes_here = -(-args.tasks_per_rollout * args.num_generations // self.accelerator.num_processes)
         at_once = max(episodes_here, args.per_device_eval_batch_size)
@@ -130,7 +132,7 @@ class AgentTrainer(GRPOSeam, ABC):
         self._sums: dict[str, Tensor | float] = defaultdict(float)
 
     @abstractmethod
-    def learn_from(self, episodes: Sequence[Episode]) -> Lesson:
+    def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
         """Turn the episodes of all ranks into samples. Every rank must come to the same result."""
 
     @abstractmethod
@@ -193,6 +195,16 @@ class AgentTrainer(GRPOSeam, ABC):
         """One forward pass, over a prefix tree if the model can take one."""
         return score(model, queries, bool(self._share_prefixes), **kwargs)
 
+    def action_scorer(self, model: nn.Module) -> ActionScorer:
+        """A scorer for the model that `acting_model` gives."""
+        shared = bool(self._share_prefixes)
+        return ActionScorer(model, self.args.per_device_eval_batch_size, shared, self.args.max_packed_tokens)
+
+    def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's part of some work. Parts are contiguous, so that a group's like prompts meet on one rank."""
+        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
+        return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
+
     def evaluate(
         self,
         eval_dataset: Dataset | Mapping[str, Dataset] | str | None = None,
@@ -239,8 +251,7 @@ class AgentTrainer(GRPOSeam, ABC):
         seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
         assignments = assign_tasks(self.train_dataset, plan.task_rows(number), args.num_generations, seed, first_group)
         episodes = self._play(assignments, args.temperature, stopwatch)
-        with stopwatch("credit"):
-            lesson = self.learn_from(episodes)
+        lesson = self.learn_from(episodes, stopwatch)
         if args.save_rollouts and self.is_world_process_zero():
             with stopwatch("saving"):
                 write_rollout(Path(args.output_dir, run_files.ROLLOUT_FOLDER), number, episodes, lesson.columns)
@@ -257,24 +268,18 @@ class AgentTrainer(GRPOSeam, ABC):
 
     def _play(self, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch) -> list[Episode]:
         """Play this rank's share, and return the episodes of all ranks in the order of `assignments`."""
-        # Shares are contiguous, so that the episodes of a group mostly meet on one rank and share their prompts.
-        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
-        share = assignments[len(assignments) * rank // ranks : len(assignments) * (rank + 1) // ranks]
         with self.acting_model() as model:
             if self._share_prefixes is None:
                 self._share_prefixes = can_share_prefixes(model)
-            episodes = self._roller.play(share, self._policy(model, temperature), stopwatch)
+            episodes = self._roller.play(self.own_share(assignments), self._policy(model, temperature), stopwatch)
         return gather_object(episodes)
 
     def _policy(self, model: nn.Module, temperature: float) -> Policy:
-        args, prompter = self.args, self._prompter
-        batch_size = args.per_device_eval_batch_size
+        args = self.args
         if args.action_mode == "choose":
-            shared = bool(self._share_prefixes)
-            return ChoosePolicy(model, prompter, temperature, batch_size, shared, args.max_packed_tokens)
-        return GeneratePolicy(
-            model, prompter, self._action_parser, temperature, batch_size, args.max_completion_length
-        )
+            return ChoosePolicy(self.action_scorer(model), self.prompter, temperature)
+        limits = args.per_device_eval_batch_size, args.max_completion_length
+        return GeneratePolicy(model, self.prompter, self._action_parser, temperature, *limits)
 
 
 def _check_tasks(name: str, tasks: object) -> None:

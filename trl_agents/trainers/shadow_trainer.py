@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.episodes import Episode
 from trl_agents.policy.scoring import Scores
+from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.policy_loss import action_units, clipped_loss, token_units
@@ -45,8 +46,9 @@ class ShadowTrainer(AgentTrainer):
     args: ShadowConfig
     _warned_of_randomness = False
 
-    def learn_from(self, episodes: Sequence[Episode]) -> Lesson:
-        credit = credit_episodes(episodes, self.args.credit_settings())
+    def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
+        with stopwatch("credit"):
+            credit = credit_episodes(episodes, self.args.credit_settings())
         advantages = credit.columns["advantage"]
         draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
         by_token = self.args.action_mode == "generate"

@@ -82,6 +82,10 @@ class GRPOSeam(GRPOTrainer):
                 losses.append(Trainer.training_step(self, model, batch))
         return torch.stack(losses).sum()
 
+    def tag_model(self, tag: str) -> None:
+        """Add a tag to the model card."""
+        self._tag_names = [*self._tag_names, tag]
+
     def record(self, metrics: Mapping[str, float]) -> None:
         """Add to the metrics that the next log line averages."""
         for name, value in metrics.items():

@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from trl_agents.envs.protocol import SUCCESS_REWARD
-from trl_agents.envs.webshop.catalogue import Product, as_strings
+from trl_agents.envs.webshop.catalogue import as_strings
+from trl_agents.envs.webshop.expert import describe_session, expert_action
 from trl_agents.envs.webshop.goals import NO_PRICE_CAP
-from trl_agents.envs.webshop.nouns import TitleNouns
 from trl_agents.envs.webshop.pages import Location, page_at
 from trl_agents.envs.webshop.queries import suggest_queries
 from trl_agents.envs.webshop.score import Goal, purchase_score
-from trl_agents.envs.webshop.search import SearchIndex
+from trl_agents.envs.webshop.shop import Shop
 from trl_agents.episodes import TimeStep
 
 _ACTION = re.compile(r"(search|click)\[(.+)\]", re.DOTALL)
@@ -22,17 +21,9 @@ _RULES = (
 )
 
 
-@dataclass(frozen=True)
-class Shop:
-    """What all sessions share, and none of them changes."""
-
-    products: Mapping[str, Product]
-    index: SearchIndex
-    nouns: TitleNouns
-
-
 class WebShopEnvironment:
-    def __init__(self, shop: Shop, reward: str, pages: str) -> None:
+    def __init__(self, shop: Shop, reward: str, pages: str, with_expert: bool) -> None:
+        self._with_expert = with_expert
         self._shop = shop
         self._graded = reward == "score"
         self._compact = pages == "compact"
@@ -58,7 +49,7 @@ class WebShopEnvironment:
             NO_PRICE_CAP if price_cap is None else float(price_cap),
         )
         self._instruction = instruction
-        self._searches = [f"search[{query}]" for query in suggest_queries(instruction)]
+        self._queries = suggest_queries(instruction)
         self._go(Location())
         return self._time_step(goal=instruction, rules=_RULES)
 
@@ -87,6 +78,11 @@ class WebShopEnvironment:
         on_search_page = self._here.results is None
         header = [] if self._compact else ["WebShop"] * on_search_page + ["Instruction:", self._instruction]
         fields = filter(None, (field.strip() for field in [*header, *self._page.fields]))
-        actions = self._searches if on_search_page else [f"click[{name}]" for name in self._page.links]
+        actions = [f"click[{name}]" for name in self._page.links]
+        if on_search_page:
+            actions = [f"search[{query}]" for query in self._queries]
+        if self._with_expert and not self._here.bought:
+            outcome["privileged"] = describe_session(self._goal, self._here)
+            outcome["expert_action"] = expert_action(self._shop, self._goal, self._here, self._queries)
         observation = ("\n" if self._compact else " [SEP] ").join(fields)
         return TimeStep(observation, tuple(actions), score=score, free_form=on_search_page, **outcome)

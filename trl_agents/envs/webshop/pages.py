@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from trl_agents.envs.webshop.catalogue import Product
 
-_PAGE_SIZE = 10
+PAGE_SIZE = 10
 _DETAILS = ("Description", "Features", "Reviews")
 
 
@@ -56,7 +56,7 @@ def _results_page(here: Location, results: tuple[Product, ...]) -> Page:
         links["< prev"] = replace(here, page=here.page - 1)
     fields.append("Next >")
     links["next >"] = replace(here, page=here.page + 1)
-    for product in results[(here.page - 1) * _PAGE_SIZE : here.page * _PAGE_SIZE]:
+    for product in results[(here.page - 1) * PAGE_SIZE : here.page * PAGE_SIZE]:
         fields += [product.asin, product.title, product.price_tag]
         links[product.asin.lower()] = replace(here, product=product)
     return Page(fields, links)

@@ -10,10 +10,11 @@ from trl_agents.checks import check_choice
 from trl_agents.envs.webshop import files
 from trl_agents.envs.webshop.catalogue import Product, read_products
 from trl_agents.envs.webshop.demo_shop import demo_records
-from trl_agents.envs.webshop.environment import Shop, WebShopEnvironment
+from trl_agents.envs.webshop.environment import WebShopEnvironment
 from trl_agents.envs.webshop.goals import human_goals, split_goals, synthetic_goals
 from trl_agents.envs.webshop.nouns import TitleNouns
 from trl_agents.envs.webshop.search import SearchIndex
+from trl_agents.envs.webshop.shop import Shop
 
 _TASK_FEATURES = Features(
     {
@@ -73,7 +74,11 @@ class WebShop:
         return suite
 
     def __call__(self) -> WebShopEnvironment:
-        return WebShopEnvironment(self._shop, self._reward, self._pages)
+        return WebShopEnvironment(self._shop, self._reward, self._pages, with_expert=False)
+
+    def with_expert(self) -> WebShopEnvironment:
+        """An environment that also tells a critic the wanted product, the options picked and an expert's action."""
+        return WebShopEnvironment(self._shop, self._reward, self._pages, with_expert=True)
 
     def tasks(self, split: str) -> Dataset:
         """The goals of "train", "validation" or "test", in the benchmark's order. No goal is in two splits."""

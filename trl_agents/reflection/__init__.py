@@ -1,0 +1,9 @@
+"""Hindsight: critics that comment on a step once its episode is over, and the target that RICOL makes of that."""
+
+from trl_agents.reflection.endpoint_critic import EndpointCritic
+from trl_agents.reflection.local_critic import LocalCritic
+from trl_agents.reflection.requests import Critic, CriticRequest
+from trl_agents.reflection.scripted_critic import ScriptedCritic
+from trl_agents.reflection.target import ricol_target
+
+__all__ = ["Critic", "CriticRequest", "EndpointCritic", "LocalCritic", "ScriptedCritic", "ricol_target"]

@@ -1,0 +1,72 @@
+"""A critic that runs in this process, with transformers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from trl_agents.checks import check_count
+from trl_agents.policy.chat import ChatFormat, Messages
+from trl_agents.policy.sampling import sample_in_batches
+from trl_agents.reflection.model_critic import ModelCritic
+
+
+class LocalCritic(ModelCritic):
+    """A frozen transformers model as the critic. Each rank holds a copy.
+
+    Args:
+        model: A model's name or path, or a model. It must not be the one that is being trained.
+        tokenizer: Its tokenizer, if that cannot be loaded by the model's name.
+        batch_size: Most requests in one forward pass.
+        model_init_kwargs: For `from_pretrained`. By default the model goes to this rank's GPU in its saved precision,
+            or stays on the CPU in fp32.
+        style, max_new_tokens, lookahead: As in `ModelCritic`.
+    """
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        style: str = "name",
+        max_new_tokens: int = 256,
+        lookahead: int = 15,
+        batch_size: int = 16,
+        model_init_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(style, max_new_tokens, lookahead)
+        check_count("batch_size", batch_size)
+        self.batch_size = batch_size
+        if not isinstance(model, torch.nn.Module):
+            model = AutoModelForCausalLM.from_pretrained(model, **_placement() | dict(model_init_kwargs or {}))
+        self.model: Any = model.eval()
+        eos = self.model.generation_config.eos_token_id
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.model.name_or_path)
+        self._chat = ChatFormat(tokenizer, [eos] if isinstance(eos, int) else eos or ())
+
+    def replies(self, chats: Sequence[Messages]) -> list[str | None]:
+        prompts = [self._chat.encode_prompt(chat)[1] for chat in chats]
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        fitting = [ids for ids in prompts if context is None or len(ids) + self.max_new_tokens <= context]
+        if len(fitting) < len(prompts):
+            self.last_problem = f"a request and its reply do not fit its {context} tokens. Lower `lookahead`"
+        draws = sample_in_batches(
+            self.model,
+            fitting,
+            seeds=[0] * len(fitting),
+            temperature=0.0,
+            max_tokens=self.max_new_tokens,
+            is_complete=lambda tokens: tokens[-1] in self._chat.stop_ids,
+            batch_size=self.batch_size,
+        )
+        opening = self._chat.reply_opening
+        texts = {draw.query.prompt: opening + self._chat.decode_reply(draw.query.replies[0]) for draw in draws}
+        return [texts.get(ids) for ids in prompts]
+
+
+def _placement() -> dict[str, Any]:
+    if not torch.accelerator.is_available():
+        return {"dtype": torch.float32}
+    return {"dtype": "auto", "device_map": {"": int(os.environ.get("LOCAL_RANK", 0))}}

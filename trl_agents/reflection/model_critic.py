@@ -1,0 +1,106 @@
+"""What all language-model critics share: their prompt, and the reading of their replies."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from trl_agents.checks import check_choice, check_count
+from trl_agents.policy.chat import Messages
+from trl_agents.policy.parsing import match_action
+from trl_agents.reflection.requests import CriticRequest
+from trl_agents.reflection.verdicts import STYLES, naming, verdict
+
+_ROLE = "You review an agent's episode with hindsight, and judge one of its actions."
+_QUESTIONS = {
+    "name": (
+        "Which of the possible actions was best in step 1? Give your reason in one sentence. Then write a last line of"
+        ' the form "Best action: ...".'
+    ),
+    "verdict": (
+        "Should the agent maintain or change its action in step 1? Give your reason in one sentence. Then write a last"
+        ' line that is either "Verdict: maintain" or "Verdict: change".'
+    ),
+}
+_CONCLUSIONS = {
+    "name": re.compile(r"[*_# ]*best action[*_ ]*:(.*)", re.IGNORECASE),
+    "verdict": re.compile(r"[*_# ]*verdict[*_ ]*:(.*)", re.IGNORECASE),
+}
+_THINKING = re.compile(r".*</think>|<think>.*", re.DOTALL)
+_LONGEST_LATER_OBSERVATION = 600
+
+
+class ModelCritic(ABC):
+    """A frozen language model that judges a step by the rest of its episode. It never sees an expert's action.
+
+    Args:
+        style: "name" asks for the best action. "verdict" asks, as the paper does, whether to maintain or change it.
+        max_new_tokens: Most tokens in a reply.
+        lookahead: Most later steps to show. The episode's outcome is always shown.
+    """
+
+    uses_expert = False
+
+    def __init__(self, style: str, max_new_tokens: int, lookahead: int) -> None:
+        check_choice("style", style, STYLES)
+        check_count("max_new_tokens", max_new_tokens)
+        check_count("lookahead", lookahead, least=0)
+        self.style, self.max_new_tokens, self.lookahead = style, max_new_tokens, lookahead
+        self.last_problem: str | None = None
+
+    @abstractmethod
+    def replies(self, chats: Sequence[Messages]) -> list[str | None]:
+        """The model's reply to each chat. Where there is none, set `last_problem`."""
+
+    def __call__(self, requests: Sequence[CriticRequest]) -> list[str | None]:
+        # Replies are greedy, so the same question would get the same answer.
+        questions = [(self._system(request), self._question(request)) for request in requests]
+        distinct = list(dict.fromkeys(questions))
+        chats = [[{"role": "system", "content": a}, {"role": "user", "content": b}] for a, b in distinct]
+        replies = dict(zip(distinct, self.replies(chats), strict=True))
+        return [self._feedback(replies[key], request) for key, request in zip(questions, requests, strict=True)]
+
+    def _system(self, request: CriticRequest) -> str:
+        return f"{_ROLE} The agent was told: {request.rules}" if request.rules else _ROLE
+
+    def _question(self, request: CriticRequest) -> str:
+        lines, known = [f"Goal: {request.goal}"], list[str]()
+        shown = request.steps[: self.lookahead + 1]
+        for number, step in enumerate(shown, start=1):
+            lines.append(f"Step {number}. Seen: {step.observation if number == 1 else _brief(step.observation)}")
+            # Most of the hidden state, such as a map, stays the same from step to step.
+            hidden = (step.privileged or "").splitlines()
+            if news := [line for line in hidden if line not in known]:
+                lines.append(f"Hidden from the agent: {' '.join(news)}")
+            known = hidden
+            if number == 1:
+                lines.append(f"Possible actions: {' ; '.join(step.actions)}")
+            lines.append(f"Action: {step.action}" + (f" (reward {step.reward:g})" if step.reward else ""))
+        lines.append(f"Then seen: {_brief(shown[-1].next_observation)}")
+        if skipped := len(request.steps) - len(shown):
+            lines.append(f"Steps that followed: {skipped}.")
+        lines.append(f"In the end the agent {'reached' if request.success else 'did not reach'} its goal.")
+        return "\n".join([*lines, "", _QUESTIONS[self.style]])
+
+    def _feedback(self, reply: str | None, request: CriticRequest) -> str | None:
+        """The reasoning before the reply's last conclusion, and that conclusion in the standard words."""
+        if reply is None:
+            return None
+        answer, step = _THINKING.sub("", reply), request.steps[0]
+        for conclusion in reversed(list(_CONCLUSIONS[self.style].finditer(answer))):
+            options = step.actions if self.style == "name" else ("maintain", "change")
+            if choice := match_action(conclusion[1].strip("*_ \r"), options):
+                closing = naming(choice) if self.style == "name" else verdict(step.action, choice == "maintain")
+                return f"{answer[: conclusion.start()].strip()}\n{closing}".strip()
+        self.last_problem = (
+            f"its reply had no conclusion that could be read: {reply!r:.300}. Raise `max_new_tokens` if it was cut "
+            "short, or use a stronger model"
+        )
+        return None
+
+
+def _brief(observation: str) -> str:
+    return (
+        observation
+        if len(observation) <= _LONGEST_LATER_OBSERVATION
+        else f"{observation[:_LONGEST_LATER_OBSERVATION]} [...]"
+    )

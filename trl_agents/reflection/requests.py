@@ -1,0 +1,65 @@
+"""What a critic is asked, and what it answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from trl_agents.episodes import Episode, Step
+from trl_agents.seeding import derive_seed
+
+
+@dataclass(frozen=True)
+class CriticRequest:
+    """A request for feedback on the first of `steps`.
+
+    Attributes:
+        steps: The episode from that step on. Each has `observation`, `actions`, `action`, `reward`,
+            `next_observation`, and the `privileged` text and `expert_action` of its state, if there are any.
+        success: Whether the episode solved its task.
+        rules: The environment's standing instructions.
+        seed: For any random draw, so that a run can be repeated.
+    """
+
+    goal: str
+    steps: Sequence[Step]
+    success: bool
+    rules: str = ""
+    seed: int = 0
+
+    @property
+    def privileged(self) -> str | None:
+        """What the environment says of the state beyond what the policy saw."""
+        return self.steps[0].privileged
+
+
+# One feedback for each request, or None where the critic has none. Two attributes are optional: `uses_expert` marks
+# the results of a critic that draws on an expert, and `last_problem` says why it last had no feedback.
+Critic = Callable[[list[CriticRequest]], Sequence[str | None]]
+
+
+def requests_for(episodes: Sequence[Episode], seed: int) -> list[CriticRequest]:
+    """One request for each step, episode after episode."""
+    return [
+        CriticRequest(
+            episode.goal,
+            episode.steps[t:],
+            episode.success,
+            episode.rules,
+            derive_seed(seed, "critic", episode.group, episode.index, t),
+        )
+        for episode in episodes
+        for t in range(len(episode.steps))
+    ]
+
+
+def ask(critic: Critic, requests: Sequence[CriticRequest]) -> list[str | None]:
+    """Call a critic and check its answer. Blank feedback counts as none."""
+    answers = critic(list(requests)) if requests else []
+    if isinstance(answers, str) or not isinstance(answers, Sequence) or len(answers) != len(requests):
+        raise ValueError(
+            f"The critic answered {len(requests)} requests with {answers!r:.80}. Return a list with one string, or "
+            "None, for each."
+        )
+    for answer in answers:
+        if not isinstance(answer, str | None):
+            raise ValueError(f"The critic gave the feedback {answer!r:.80}. It must be a string or None.")
+    return [(answer or "").strip() or None for answer in answers]

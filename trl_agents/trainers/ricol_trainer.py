@@ -1,0 +1,127 @@
+"""RICOL: what the policy would do with a critic's hindsight becomes the target for what it does without."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+
+from trl_agents.envs.protocol import EnvironmentFactory
+from trl_agents.episodes import Episode, Query, Step
+from trl_agents.reflection.records import Reflection, reflection_columns, reflection_metrics
+from trl_agents.reflection.requests import Critic, ask, requests_for
+from trl_agents.reflection.target import kl_divergence, ricol_target
+from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
+from trl_agents.trainers.batching import MicroBatch, Sample
+from trl_agents.trainers.ricol_config import RICOLConfig
+
+logger = logging.getLogger(__name__)
+
+_TITLE = "Fine-tuning LLM Agents with Retrospective In-Context Online Learning"
+_CITATION = f"""@misc{{chen_ricol,
+    title        = {{{{{_TITLE}}}}},
+    author       = {{Wen-Tse Chen and Jiayu Chen and Fahim Tajwar and Hao Zhu and Xintong Duan and
+                    Ruslan Salakhutdinov and Jeff Schneider}},
+}}"""
+
+
+@dataclass(frozen=True)
+class TargetSample(Sample):
+    target: tuple[float, ...]
+
+
+class RICOLTrainer(AgentTrainer):
+    """Trains an agent with RICOL, on any environment that lists its actions.
+
+    It takes the arguments of `AgentTrainer`, with a `RICOLConfig` as `args`, and:
+
+    Args:
+        critic: From a list of `CriticRequest` to a list of feedback strings, with None where it has none.
+        environment_factory: If it has a `with_expert()` method, as the suites do, that makes the environments.
+    """
+
+    config_class = RICOLConfig
+    method_name = "RICOL"
+    paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
+
+    args: RICOLConfig
+    _warned_of_gaps = False
+
+    def __init__(
+        self, model: Any, *args: Any, critic: Critic, environment_factory: EnvironmentFactory, **kwargs: Any
+    ) -> None:
+        if isinstance(critic, type) or not callable(critic):
+            raise TypeError(f"`critic` is {critic!r:.60}. Pass a critic such as `ScriptedCritic()`, or a function.")
+        if isinstance(model, nn.Module) and getattr(critic, "model", None) is model:
+            raise ValueError("`critic` uses the model that is being trained. Give it a copy of its own.")
+        # On a class, `with_expert` would be a method of the environments, not a maker of them.
+        if not isinstance(environment_factory, type):
+            environment_factory = getattr(environment_factory, "with_expert", environment_factory)
+        super().__init__(model, *args, environment_factory=environment_factory, **kwargs)
+        self.critic = critic
+        self.uses_expert = bool(getattr(critic, "uses_expert", False))
+        if self.uses_expert:
+            self.tag_model("trained-with-expert-feedback")
+
+    def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
+        requests = self.own_share(requests_for(episodes, self.args.seed))
+        with stopwatch("critic"):
+            feedback = ask(self.critic, requests)
+        with stopwatch("targets"):
+            own = self.reflect([request.steps[0] for request in requests], feedback)
+        reflections = gather_object(own)
+
+        steps = [step for episode in episodes for step in episode.steps]
+        samples = [
+            TargetSample(step.decision.draw, 1, reflection.target)
+            for step, reflection in zip(steps, reflections, strict=True)
+            if reflection and step.decision.draw
+        ]
+        self._check_coverage(len(samples), len(steps))
+        columns = reflection_columns(steps, reflections, self.uses_expert)
+        return Lesson(samples, columns, reflection_metrics(steps, reflections))
+
+    def reflect(self, steps: Sequence[Step], feedback: Sequence[str | None]) -> list[Reflection | None]:
+        """Score each step's actions with its feedback in the prompt (pi'), and make its target from that and pi_k."""
+        args = self.args
+        usable = [(i, steps[i], text) for i, text in enumerate(feedback) if text]
+        queries = [self._with_feedback(step, text) for _, step, text in usable]
+        with self.acting_model() as model:
+            informed = self.action_scorer(model)(queries, args.temperature)
+
+        reflections: list[Reflection | None] = [None] * len(steps)
+        for (i, step, text), logps in zip(usable, informed, strict=True):
+            assert step.decision.draw is not None
+            target = ricol_target(torch.tensor(step.decision.draw.logps), logps, args.trust_region, args.target)
+            reflections[i] = Reflection(text, tuple(logps.exp().tolist()), tuple(target.tolist()))
+        return reflections
+
+    def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
+        losses, entropies = [], []
+        for samples, scores in zip(batch.samples, self.score_queries(model, batch.queries), strict=True):
+            logps = scores.action_logps(self.args.temperature)
+            targets = logps.new_tensor([sample.target for sample in samples if isinstance(sample, TargetSample)])
+            losses.append(kl_divergence(targets, logps).sum())
+            entropies.append(-(logps.exp() * logps).sum() * len(samples))
+        return {"loss": torch.stack(losses).sum(), "entropy": torch.stack(entropies).sum()}
+
+    def _with_feedback(self, step: Step, feedback: str) -> Query:
+        assert step.situation is not None and step.decision.draw is not None
+        plain = self.prompter(replace(step.situation, action_mode="choose"))
+        line = f"Feedback: {self.prompter.chat.last_tokens(feedback, self.args.max_feedback_length)}"
+        return replace(step.decision.draw.query, prompt=self.prompter.extended(plain, line).ids)
+
+    def _check_coverage(self, usable: int, total: int) -> None:
+        if usable >= total / 2:
+            return
+        problems = gather_object([getattr(self.critic, "last_problem", None)])
+        cause = next(filter(None, problems), "it returned None or blank text")
+        if not usable:
+            raise ValueError(f"The critic had no usable feedback on any of the rollout's {total} steps: {cause}.")
+        if not self._warned_of_gaps:
+            self._warned_of_gaps = True
+            logger.warning(f"The critic had usable feedback on only {usable} of {total} steps. Last time, {cause}.")
