@@ -45,6 +45,7 @@ CPU = COMMON | dict(
     trainable_layers=8,
     logging_steps=4,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
+    with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
 )
 
 

@@ -43,7 +43,6 @@ CPU = COMMON | dict(
     max_rollouts=12,
     max_episode_steps=6,
     history_length=0,
-    max_completion_length=48,
     max_packed_tokens=768,
     temperature=3.0,
     entropy_coef=0.01,
@@ -51,6 +50,7 @@ CPU = COMMON | dict(
     trainable_layers=8,
     logging_steps=4,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
+    with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
 )
 
 

@@ -78,6 +78,10 @@ def test_with_a_gpu_the_defaults_are_the_papers(monkeypatch, capsys):
     assert (model.lora_r, model.lora_alpha, config.learning_rate, config.beta) == (64, 64, 3e-6, 0)
 
 
+def test_tokens_are_not_sampled_at_the_temperature_meant_for_choosing():
+    assert (parse()[1].temperature, parse("--action_mode", "generate")[1].temperature) == (3, 1)
+
+
 def test_a_flag_displaces_the_presets_answer_to_the_same_question():
     _, config, _ = parse("--preset", "gpu", "--updates_per_rollout", "2", "--max_steps", "5000")
     assert (config.samples_per_update, config.max_rollouts) == (None, None)

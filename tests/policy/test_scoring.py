@@ -58,7 +58,7 @@ def test_a_shared_or_cached_token_is_fed_once():
 
 def test_packs_hold_each_distinct_query_once_within_their_limits():
     queries = [Query((1, 2, i % 5, i % 7), ((3, 4),)) for i in range(70)] + [Query(tuple(range(50)), ((1,),))]
-    packs = list(pack(queries, max_queries=6, max_tokens=14))
+    packs = list(pack(queries, max_queries=6, max_tokens=14, share_prefixes=True))
     assert sorted(query.prompt for members in packs for query in members) == sorted({q.prompt for q in queries})
     for members in packs:
         tree = PrefixTree()
@@ -66,6 +66,7 @@ def test_packs_hold_each_distinct_query_once_within_their_limits():
             tree.add_query(query)
         assert len(members) == 1 or (len(members) <= 6 and len(tree) <= 14)
     assert len(packs) < 12
+    assert max(map(len, pack(queries, max_queries=6, max_tokens=14, share_prefixes=False))) == 2
 
 
 def test_models_that_cannot_take_a_tree_are_found_out(caplog):

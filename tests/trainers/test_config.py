@@ -6,6 +6,7 @@ from trl import TrlParser
 
 from trl_agents import ShadowConfig
 from trl_agents.credit import assign_credit
+from trl_agents.trainers.agent_config import has_accelerator
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,8 @@ from trl_agents.credit import assign_credit
         {"generation_batch_size": 64},
         {"loss_type": "dr_grpo"},
         {"top_p": 0.9},
+        {"pad_to_multiple_of": 128},
+        {"cast_lm_head_to_fp32": True},
         {"mask_truncated_completions": True},
         {"sync_ref_model": True},
         {"use_vllm": True},
@@ -35,6 +38,14 @@ from trl_agents.credit import assign_credit
 def test_a_setting_that_cannot_work_is_refused_by_name(tmp_path, setting):
     with pytest.raises(ValueError, match=f"`{next(iter(setting))}`"):
         ShadowConfig(str(tmp_path), **setting)
+
+
+def test_the_launcher_can_rule_out_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
+    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
+    assert has_accelerator()
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert not has_accelerator()
 
 
 def test_no_sizes_need_to_divide_each_other(tmp_path):

@@ -37,7 +37,7 @@ def action_logps(model, prompt, actions, temperature):
 @pytest.mark.parametrize(("target", "alpha"), [("product", 3), ("ratio", 1.4)])
 def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_path, target, alpha):
     settings = PLAIN_SGD | dict(target=target, updates_per_rollout=1, num_iterations=2, temperature=8.0)
-    trainer = make_ricol_trainer(tmp_path, patchy_critic, **settings | {"learning_rate": 6.0})
+    trainer = make_ricol_trainer(tmp_path, patchy_critic, **settings | {"learning_rate": 2.0})
     change, rows = weight_change(trainer), saved_rows(tmp_path).to_list()
     used = [row for row in rows if row["feedback"]]
     assert 4 < len(used) < len(rows) and {"go", "go right"} <= set(rows[0]["actions"])
@@ -53,7 +53,7 @@ def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_pa
             for column, expected in {"action_probs": old, "feedback_probs": informed, "target": targets[-1]}.items():
                 assert row[column] == pytest.approx(expected.tolist(), abs=1e-5)
 
-    optimizer = torch.optim.SGD(model.parameters(), lr=6.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=2.0)
     for line in trainer.state.log_history[:2]:
         logps = [action_logps(model, row["prompt"], row["actions"], 8) for row in used]
         loss = sum((t * (t.log() - logp)).sum() for t, logp in zip(targets, logps, strict=True)) / len(used)

@@ -14,7 +14,10 @@ from trl_agents.trainers.plan import RunPlan
 
 class Events(TrainerCallback):
     def __init__(self):
-        self.saves, self.evaluations = [], []
+        self.saves, self.evaluations, self.epoch_ends = [], [], []
+
+    def on_epoch_end(self, args, state, control, **_):
+        self.epoch_ends.append(state.global_step)
 
     def on_save(self, args, state, control, **_):
         self.saves.append(state.global_step)
@@ -83,7 +86,7 @@ def test_an_epoch_is_a_pass_over_the_tasks(tmp_path):
     events = Events()
     when = dict(save_strategy="epoch", eval_strategy="epoch")
     trainer, _ = train(tmp_path, [events], max_rollouts=6, tasks_per_rollout=1, updates_per_rollout=2, **when)
-    assert events.saves == events.evaluations == [6, 12]
+    assert events.saves == events.evaluations == events.epoch_ends == [6, 12]
     assert trainer.state.epoch == 2
 
 
@@ -92,6 +95,12 @@ def test_the_best_model_can_be_picked_by_success(tmp_path):
     trainer, _ = train(tmp_path, max_rollouts=2, load_best_model_at_end=True, **when)
     assert trainer.args.metric_for_best_model == "success_rate" and trainer.args.greater_is_better
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-4")
+
+
+def test_a_plateau_schedule_watches_success(tmp_path):
+    schedule = dict(lr_scheduler_type="reduce_lr_on_plateau", lr_scheduler_kwargs={"patience": 0}, learning_rate=1e-6)
+    trainer, _ = train(tmp_path, max_rollouts=2, eval_strategy="steps", eval_steps=4, **schedule)
+    assert trainer.lr_scheduler.mode == "max" and trainer.lr_scheduler.get_last_lr()[0] == pytest.approx(1e-7)
 
 
 def test_a_callback_can_stop_the_run(tmp_path):

@@ -15,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, weight_change, weights
 from tests.worlds import Corridor, Lock, corridor_tasks
-from trl_agents import ShadowTrainer
+from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.credit import assign_credit
 from trl_agents.credit.methods import METHODS
 
@@ -128,6 +128,8 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
     assert saved_rows(tmp_path).to_list() == rows
     with pytest.raises(ValueError, match="which is the whole run"):
         make_trainer(tmp_path, **settings).train(resume_from_checkpoint=True)
+    with pytest.raises(ValueError, match="`tasks_per_rollout` is 1"):
+        make_trainer(tmp_path, tasks_per_rollout=1, **settings).train(resume_from_checkpoint=first)
 
 
 def test_a_new_run_does_not_touch_an_earlier_one(tmp_path):
@@ -184,6 +186,18 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(tmp_path, mon
 def test_wrong_arguments_are_named_before_the_model_loads(tmp_path, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_trainer(tmp_path, options | {"model": str(tmp_path / "no-model")})
+
+
+def test_a_setting_changed_after_the_config_was_made_is_still_refused(tmp_path):
+    config = ShadowConfig(str(tmp_path))
+    config.top_p = 0.1
+    with pytest.raises(ValueError, match="`top_p`"):
+        ShadowTrainer(str(tmp_path), config, corridor_tasks(), environment_factory=Corridor)
+
+
+def test_accumulation_by_way_of_accelerate_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="accumulation is derived"):
+        make_trainer(tmp_path, accelerator_config={"gradient_accumulation_kwargs": {"num_steps": 2}})
 
 
 def test_a_plain_grpo_config_is_refused(tmp_path):

@@ -91,6 +91,20 @@ def test_the_loss_gets_the_sampled_ids_even_where_their_text_would_encode_differ
     assert trainer.state.log_history[0]["clip_ratio/region_mean"] == 0
 
 
+def test_a_model_that_has_been_through_a_trainer_still_gets_a_frozen_reference(tmp_path):
+    used = make_trainer(tmp_path / "first").model
+    expected = weight_change(make_trainer(tmp_path / "fresh", **ALL_TERMS))
+    second = make_trainer(tmp_path / "second", {"model": used}, **ALL_TERMS)
+    assert_same_change(weight_change(second), expected)
+    assert second.state.log_history[1]["kl"] > 0
+
+
+def test_dropout_that_is_no_module_is_off_too(tmp_path):
+    expected = weight_change(make_trainer(tmp_path / "without", **ALL_TERMS))
+    trainer = make_trainer(tmp_path / "with", {"model": tiny_model(attention_dropout=0.5)}, **ALL_TERMS)
+    assert_same_change(weight_change(trainer), expected)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_ranks_play_the_same_episodes_and_make_the_same_update(tmp_path):
     with socket.socket() as probe:

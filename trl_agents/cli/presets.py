@@ -29,7 +29,8 @@ def parse_recipe(
 
     Args:
         gpu: The defaults where there is a GPU.
-        cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`.
+        cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
+            "with_generate" what changes with `--action_mode generate`.
     """
     parser = TrlParser(list(classes), allow_abbrev=False)
     parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
@@ -42,10 +43,14 @@ def parse_recipe(
     given = from_file | given
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
-    preset = dict(cpu if given.get("preset", "cpu" if on_cpu else "gpu") == "cpu" else gpu)
-    with_peft = preset.pop("with_peft", {})
-    if given.get("use_peft"):
-        preset |= with_peft
+    # A laptop's GPU is no match for the full settings either.
+    small = on_cpu or torch.backends.mps.is_available()
+    preset = dict(cpu if given.get("preset", "cpu" if small else "gpu") == "cpu" else gpu)
+    variants = {"with_peft": given.get("use_peft"), "with_generate": given.get("action_mode") == "generate"}
+    for name, applies in variants.items():
+        changes = preset.pop(name, {})
+        if applies:
+            preset |= changes
     for names in _ALTERNATIVES:
         if names & given.keys():
             preset = {name: value for name, value in preset.items() if name not in names}
@@ -54,8 +59,11 @@ def parse_recipe(
     elif "output_dir" not in given:
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
 
-    if on_cpu and "preset" not in given and os.environ.get("RANK", "0") == "0":
-        print("No GPU in use, so this runs a small CPU preset. `--preset gpu` gives the full settings.", flush=True)
+    if small and "preset" not in given and os.environ.get("RANK", "0") == "0":
+        print(
+            "No training GPU here, so this runs a small CPU preset. `--preset gpu` gives the full settings.",
+            flush=True,
+        )
     if on_cpu:
         _use_all_cores()
     parser.set_defaults_with_config(**preset | from_file)

@@ -25,7 +25,7 @@ class ActionScorer:
 
     def __init__(self, model: nn.Module, batch_size: int, share_prefixes: bool, max_packed_tokens: int) -> None:
         self._model = model
-        self._limits = (batch_size, max_packed_tokens)
+        self._limits = (batch_size, max_packed_tokens, share_prefixes)
         self._share_prefixes = share_prefixes
         self._cache = PrefixCache(_CACHED_PACKS * max_packed_tokens) if share_prefixes else None
         self._known: dict[Query, Scores] = {}

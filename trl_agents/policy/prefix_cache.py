@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import torch
+from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from trl_agents.policy.prefix_tree import ROOT, PrefixTree
@@ -52,6 +53,9 @@ class PrefixCache:
         for number, layer in enumerate(past.layers):
             states = (layer.keys, layer.values)
             if number == len(self._layers):
-                self._layers.append([s.new_empty(*s.shape[:2], self._capacity, s.shape[3]) for s in states])
+                self._layers.append([state[:, :, :0] for state in states])
+            if self._layers[number][0].shape[2] < len(self._tree):
+                room = min(2 * len(self._tree), self._capacity) - start
+                self._layers[number] = [pad(kept[:, :, :start], (0, 0, 0, room)) for kept in self._layers[number]]
             for kept, new in zip(self._layers[number], states, strict=True):
                 kept[:, :, start : len(self._tree)] = new[:, :, index.to(new.device)]

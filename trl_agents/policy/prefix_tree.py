@@ -50,18 +50,27 @@ class PrefixTree:
         return mask
 
 
-def pack(queries: Iterable[Query], max_queries: int, max_tokens: int) -> Iterator[Sequence[Query]]:
+def pack(
+    queries: Iterable[Query], max_queries: int, max_tokens: int, share_prefixes: bool
+) -> Iterator[Sequence[Query]]:
     """Cut the distinct queries into forward passes, with like prompts together.
 
-    A pass has at most `max_queries` queries and `max_tokens` distinct tokens. A longer query gets a pass of its own.
+    A pass has at most `max_queries` queries and `max_tokens` tokens. A longer query gets a pass of its own.
     """
     tree, members = PrefixTree(), list[Query]()
     for query in sorted(set(queries), key=lambda query: (query.prompt, query.replies)):
         tree.add_query(query)
-        if members and (len(members) == max_queries or len(tree) > max_tokens):
+        tokens = len(tree) if share_prefixes else padded_size([*members, query])
+        if members and (len(members) == max_queries or tokens > max_tokens):
             yield members
             tree, members = PrefixTree(), []
             tree.add_query(query)
         members.append(query)
     if members:
         yield members
+
+
+def padded_size(queries: Sequence[Query]) -> int:
+    """The tokens of a pass in which each reply has a padded row of its own."""
+    lengths = [len(query.prompt) + len(reply) - 1 for query in queries for reply in query.replies]
+    return len(lengths) * max(lengths)

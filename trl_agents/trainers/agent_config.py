@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
@@ -17,7 +18,8 @@ def option(default: Any, text: str) -> Any:
 
 
 def has_accelerator() -> bool:
-    return torch.accelerator.is_available()
+    """Whether there is one, and the launcher has not ruled it out."""
+    return torch.accelerator.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
 
 
 @dataclass
@@ -45,7 +47,7 @@ class AgentConfig(GRPOConfig):
     eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
     share_prefixes: bool = option(True, "Compute a prefix that several prompts or actions share only once.")
     max_packed_tokens: int = option(
-        2048, "Most distinct tokens in a scoring pass. A sample that is longer gets a pass of its own."
+        2048, "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own."
     )
     trainable_layers: int | None = option(
         None, "Train only the model's last layers, at most this many, for cheaper updates. All weights if unset."
@@ -63,13 +65,11 @@ class AgentConfig(GRPOConfig):
     disable_dropout: bool = option(True, "Turn dropout off, so that the sampled and the trained policy are the same.")
 
     def __post_init__(self) -> None:
-        refuse_unsupported_options(self)
-        self._check_values()
+        # TRL takes booleans for these two as well.
+        self.scale_rewards = {"True": "group", "False": "none"}.get(str(self.scale_rewards), self.scale_rewards)
+        self.check()
         self._fit_to_hardware()
-        # `Trainer` would go by the evaluation loss, and there is none.
-        self.metric_for_best_model: str | None
-        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
-            self.metric_for_best_model = "success_rate"
+        self._judge_by_success()
 
         # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks stand-ins.
         groups = self.num_generations, self.num_generations_eval
@@ -77,9 +77,11 @@ class AgentConfig(GRPOConfig):
         self.steps_per_generation: int | None = 2
         super().__post_init__()
         self.num_generations, self.num_generations_eval = groups
-        self.generation_batch_size = self.steps_per_generation = None
+        self.generation_batch_size = self.steps_per_generation = self.pad_to_multiple_of = None
 
-    def _check_values(self) -> None:
+    def check(self) -> None:
+        """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
+        refuse_unsupported_options(self)
         check_choice("action_mode", self.action_mode, ("generate", "choose"))
         for name in (
             "tasks_per_rollout",
@@ -118,6 +120,18 @@ class AgentConfig(GRPOConfig):
                 f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "
                 f"{self.samples_per_update}, but each decides the other. Set only one."
             )
+
+    def _judge_by_success(self) -> None:
+        """`Trainer` would go by the evaluation loss, and there is none."""
+        plateau = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+        self.metric_for_best_model: str | None
+        self.lr_scheduler_kwargs: Any
+        if self.metric_for_best_model is None and (
+            self.load_best_model_at_end or self.save_strategy == "best" or plateau
+        ):
+            self.metric_for_best_model = "success_rate"
+            if plateau and not isinstance(self.lr_scheduler_kwargs, str):
+                self.lr_scheduler_kwargs = {"mode": "max", **(self.lr_scheduler_kwargs or {})}
 
     def _fit_to_hardware(self) -> None:
         """TRL's defaults assume a recent GPU. On a CPU, bf16 and activation checkpointing only cost time."""

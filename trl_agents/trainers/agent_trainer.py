@@ -92,6 +92,7 @@ class AgentTrainer(GRPOSeam, ABC):
         args = self.config_class(f"outputs/{self.method_name.lower()}") if args is None else args
         if not isinstance(args, self.config_class):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
+        args.check()
         if not callable(environment_factory):
             raise TypeError(
                 f"`environment_factory` is a {type(environment_factory).__name__}. Pass something to call for a new "
@@ -156,7 +157,7 @@ class AgentTrainer(GRPOSeam, ABC):
         self.accelerator.wait_for_everyone()
         if checkpoint is None:
             return None, 0
-        rollouts, steps = run_files.read_position(checkpoint)
+        rollouts, steps = run_files.read_position(checkpoint, self.args)
         if self.progress.plan.expected_steps(rollouts, steps, 1) <= steps:
             raise ValueError(
                 f"{checkpoint} has had {rollouts} rollouts and {steps} steps, which is the whole run. Raise "
@@ -172,7 +173,9 @@ class AgentTrainer(GRPOSeam, ABC):
         ranks = self.accelerator.process_index, self.accelerator.num_processes
         self._sums.clear()
         with stopwatch("update"):
-            batches = micro_batches(update, args.per_device_train_batch_size, args.max_packed_tokens, *ranks)
+            batches = micro_batches(
+                update, args.per_device_train_batch_size, args.max_packed_tokens, bool(self._share_prefixes), *ranks
+            )
             loss = self.accumulate_gradients(model, batches)
             totals = self.accelerator.reduce(torch.stack([loss, *map(torch.as_tensor, self._sums.values())]), "mean")
             if not totals[0].isfinite():

@@ -53,7 +53,7 @@ def cut_into_updates(samples: Sequence[Sample], count: int, seed: int) -> list[l
 
 
 def micro_batches(
-    update: Iterable[Sample], max_queries: int, max_tokens: int, rank: int = 0, ranks: int = 1
+    update: Iterable[Sample], max_queries: int, max_tokens: int, share_prefixes: bool, rank: int, ranks: int
 ) -> list[MicroBatch]:
     """One rank's share of an update. Every rank gets the same number of passes, since they wait for each other."""
     by_query: dict[Query, list[Sample]] = defaultdict(list)
@@ -63,7 +63,7 @@ def micro_batches(
     weight = ranks / sum(sample.units for samples in by_query.values() for sample in samples)
     batches = [
         MicroBatch(queries, [by_query[query] for query in queries], weight)
-        for queries in pack(by_query, min(max_queries, -(-len(by_query) // ranks)), max_tokens)
+        for queries in pack(by_query, min(max_queries, -(-len(by_query) // ranks)), max_tokens, share_prefixes)
     ]
     filler = replace(batches[0], queries=batches[0].queries[:1], samples=batches[0].samples[:1], weight=0.0)
     return [*batches, *[filler] * (-len(batches) % ranks)][rank::ranks]

@@ -9,7 +9,6 @@ from trl import GRPOConfig
 # Of the options that TRL adds, only these are let through, so that one added by a later release is refused too.
 _HONOURED = {
     "beta",
-    "cast_lm_head_to_fp32",
     "chat_template_kwargs",
     "delta",
     "disable_dropout",
@@ -55,8 +54,8 @@ _REFUSED = {
 }
 _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}
 
-# What parsing or copying a config makes of some defaults.
-_RESOLVED = [("auto", 128), ("no", False)]
+# What parsing a config makes of a default.
+_RESOLVED = [("no", False)]
 
 
 def refuse_unsupported_options(config: GRPOConfig) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
-from transformers.trainer_utils import SaveStrategy
 
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import Sample
@@ -28,7 +27,7 @@ class RolloutProgress(TrainerCallback):
         self.rollouts = rollouts
         self._updates: deque[Sequence[Sample]] = deque()
         self._update_count = 1
-        self._save_due = self._evaluation_due = False
+        self._save_due = self._evaluation_due = self._finished_epoch = False
 
     @property
     def at_boundary(self) -> bool:
@@ -52,14 +51,16 @@ class RolloutProgress(TrainerCallback):
 
     def on_step_end(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         state.epoch = self.plan.epochs(self._rollouts_done())
-        finished_epoch = self.at_boundary and int(state.epoch) > int(self.plan.epochs(self.rollouts - 1))
+        crossed = self.at_boundary and int(state.epoch) > int(self.plan.epochs(self.rollouts - 1))
         # At the end of the run, `Trainer` ends the epoch itself.
-        if finished_epoch and not control.should_training_stop:
-            control.should_log |= args.logging_strategy == IntervalStrategy.EPOCH
-            control.should_save |= args.save_strategy == SaveStrategy.EPOCH
-            control.should_evaluate |= args.eval_strategy == IntervalStrategy.EPOCH and state.epoch >= args.eval_delay
+        self._finished_epoch = crossed and not control.should_training_stop
         # Or the last rollouts' metrics would never be seen.
         control.should_log |= control.should_training_stop and args.logging_strategy == IntervalStrategy.STEPS
+
+    def take_finished_epoch(self) -> bool:
+        """True, once, after the step that completes a pass over the tasks."""
+        finished, self._finished_epoch = self._finished_epoch, False
+        return finished
 
     def hold_until_boundary(self, control: TrainerControl) -> None:
         """Put off saving and evaluation, whoever asked for them, until the rollout is used up or the run stops."""

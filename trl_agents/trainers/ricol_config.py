@@ -32,7 +32,8 @@ class RICOLConfig(AgentConfig):
     action_mode: str = option("choose", "Only 'choose': the target is a distribution over the admissible actions.")
     num_generations: int = option(1, "Episodes for each task of a rollout.")
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        super().check()
         check_choice("action_mode", self.action_mode, ("choose",))
         check_choice("target", self.target, _DEFAULT_ALPHA)
         check_target(self.target, self.trust_region)
@@ -43,7 +44,6 @@ class RICOLConfig(AgentConfig):
                     f"RICOLConfig does not support `{field.name}`, which is set to {getattr(self, field.name)!r}. "
                     "Leave it unset. The loss is the KL to the target alone, and `alpha` bounds how far that moves."
                 )
-        super().__post_init__()
 
     @property
     def trust_region(self) -> float:

@@ -27,19 +27,26 @@ def write_agent_file(folder: Path, args: AgentConfig, rollouts: int, steps: int)
     """Record how the saved model was made to act, and how far it was trained."""
     settings = {name: getattr(args, name) for name in _ACTING_SETTINGS}
     content = {"format_version": FORMAT_VERSION, "rollouts": rollouts, "steps": steps, **settings}
+    content["tasks_per_rollout"] = args.tasks_per_rollout
     (folder / AGENT_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_position(checkpoint: Path) -> tuple[int, int]:
+def read_position(checkpoint: Path, args: AgentConfig) -> tuple[int, int]:
     """The rollouts and the optimizer steps behind a checkpoint."""
     path = checkpoint / AGENT_FILE
     try:
         content = json.loads(path.read_bytes())
-        version, rollouts, steps = (int(content[name]) for name in ("format_version", "rollouts", "steps"))
+        names = ("format_version", "rollouts", "steps", "tasks_per_rollout")
+        version, rollouts, steps, tasks = (int(content[name]) for name in names)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"Cannot resume from {checkpoint}: its {AGENT_FILE} is missing or damaged.") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+    if tasks != args.tasks_per_rollout:
+        raise ValueError(
+            f"`tasks_per_rollout` is {args.tasks_per_rollout}, but {checkpoint} was trained with {tasks}, and the "
+            "order of the tasks follows from it. Keep it, or start a new run with the checkpoint as its `model`."
+        )
     return rollouts, steps
 
 
@@ -48,10 +55,8 @@ def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> P
     # From the command line, True and False arrive as text.
     if not resume or str(resume).lower() == "false":
         if holds_a_run(output_dir):
-            raise FileExistsError(
-                f"{output_dir} already holds a run. Choose another `output_dir`, or go on from that run's newest "
-                "checkpoint by setting `resume_from_checkpoint` to True."
-            )
+            other_way = "set `resume_from_checkpoint` to True" if get_last_checkpoint(output_dir) else "delete it"
+            raise FileExistsError(f"{output_dir} already holds a run. Choose another `output_dir`, or {other_way}.")
         return None
     checkpoint = get_last_checkpoint(output_dir) if str(resume).lower() == "true" else resume
     if checkpoint is None:

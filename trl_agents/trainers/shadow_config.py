@@ -19,8 +19,8 @@ class ShadowConfig(AgentConfig):
     step_advantage_weight: float = option(1.0, "The weight of the step term beside the episode term.")
     format_penalty: float = option(0.1, "Taken off the advantage of a step whose reply is malformed.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         check_choice("credit_method", self.credit_method, METHODS)
         self.credit_settings()
         if self.num_generations < 2:

@@ -14,12 +14,13 @@ from typing import Any, ClassVar
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerControl
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl import GRPOTrainer
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
-from trl.trainer.utils import disable_dropout_in_model, use_adapter
+from trl.trainer.utils import use_adapter
 
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch
@@ -45,17 +46,23 @@ class GRPOSeam(GRPOTrainer):
         beta, reference = args.beta, None
         full_training = not (isinstance(model, str) or kwargs["peft_config"] or is_peft_model(model))
         if beta and full_training and not is_deepspeed_zero3_enabled():
-            reference, args.beta = copy.deepcopy(model).requires_grad_(False), 0.0
+            reference, args.beta = _frozen_copy(model), 0.0
         try:
             super().__init__(model, _rewards_come_from_environments, args, train_dataset, **kwargs)
         finally:
             args.beta = self.beta = beta
         if reference is not None:
-            disable_dropout_in_model(reference)
             if self.is_deepspeed_enabled:
                 self.ref_model = prepare_deepspeed(reference, self.accelerator)
             else:
                 self.ref_model = self.accelerator.prepare_model(reference, evaluation_mode=True)
+
+        if self.is_fsdp_enabled:
+            raise ValueError("FSDP is not supported: ranks play episodes of uneven length. Launch without it.")
+        if args.gradient_accumulation_steps != 1:
+            raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
+        if args.disable_dropout:
+            _disable_functional_dropout(self.model)
 
         self.progress = RolloutProgress(RunPlan(args, len(train_dataset)))
         # Second, to see the default flow's decisions and to be seen by all the others.
@@ -78,7 +85,8 @@ class GRPOSeam(GRPOTrainer):
             last = len(losses) == len(batches) - 1
             # DeepSpeed takes its optimizer step inside `backward` whenever this is set.
             self.accelerator.gradient_state._set_sync_gradients(last)
-            with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+            syncing = nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model)
+            with syncing, _attention_for_any_shape():
                 losses.append(Trainer.training_step(self, model, batch))
         return torch.stack(losses).sum()
 
@@ -104,7 +112,13 @@ class GRPOSeam(GRPOTrainer):
         whole: AbstractContextManager = (
             unwrap_model_for_generation(self.model_wrapped, self.accelerator) if sharded else nullcontext(self.model)
         )
-        with _evaluation_mode(self.model), whole as model, torch.no_grad(), self.accelerator.autocast():
+        with (
+            _evaluation_mode(self.model),
+            whole as model,
+            torch.no_grad(),
+            self.accelerator.autocast(),
+            _attention_for_any_shape(),
+        ):
             yield model
 
     @contextmanager
@@ -146,6 +160,9 @@ class GRPOSeam(GRPOTrainer):
         return inputs
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.progress.take_finished_epoch():
+            self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+            self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
         self.progress.hold_until_boundary(self.control)
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
@@ -158,6 +175,29 @@ def _evaluation_mode(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(was_training)
+
+
+def _attention_for_any_shape() -> AbstractContextManager:
+    """cuDNN's attention keeps a graph in host memory for each input shape, and nearly every pass has a new one."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    clone = copy.deepcopy(model).requires_grad_(False)
+    # TRL and accelerate patch `forward` with closures over the original, which the copy would go on calling.
+    for module in clone.modules():
+        vars(module).pop("_original_forward", None)
+        if not hasattr(module, "_hf_hook") or module is clone:
+            vars(module).pop("forward", None)
+    return clone
+
+
+def _disable_functional_dropout(model: nn.Module) -> None:
+    """TRL turns off `nn.Dropout` modules. Many models keep a rate in a plain attribute instead."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if name.endswith(("dropout", "layerdrop")) and isinstance(value, float):
+                setattr(module, name, 0.0)
 
 
 def _rewards_come_from_environments(**_: Any) -> list[float]:

@@ -85,4 +85,4 @@ class WebShopEnvironment:
             outcome["privileged"] = describe_session(self._goal, self._here)
             outcome["expert_action"] = expert_action(self._shop, self._goal, self._here, self._queries)
         observation = ("\n" if self._compact else " [SEP] ").join(fields)
-        return TimeStep(observation, tuple(actions), score=score, free_form=on_search_page, **outcome)
+        return TimeStep(observation, tuple(actions), score=score, free_form=True, **outcome)
