@@ -49,6 +49,7 @@ def test_feedback_in_other_words_is_not_judged():
         ("name", "It is shorter.\nBest action: go north", f"It is shorter.\n{naming('go north')}"),
         ("name", '**Best Action:** "Go".\r\nGood luck!', naming("go")),
         ("name", "<think>Best action: go</think>Best action: wait", naming("wait")),
+        ("name", "Hm. Best action: go\nNo. Best action: wait", f"Hm.\n{naming('wait')}"),
         ("name", "<think>Best action: go", None),
         ("name", "Best action: fly", None),
         ("name", "go north", None),

@@ -34,10 +34,10 @@ def action_logps(model, prompt, actions, temperature):
     return (torch.stack(sums) / temperature).log_softmax(0)
 
 
-@pytest.mark.parametrize(("target", "alpha"), [("product", 3), ("ratio", 1.4)])
-def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_path, target, alpha):
-    settings = PLAIN_SGD | dict(target=target, updates_per_rollout=1, num_iterations=2, temperature=8.0)
-    trainer = make_ricol_trainer(tmp_path, patchy_critic, **settings | {"learning_rate": 2.0})
+@pytest.mark.parametrize(("target", "alpha", "rate"), [("product", 3, 2.0), ("ratio", 1.4, 10.0)])
+def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_path, target, alpha, rate):
+    settings = PLAIN_SGD | dict(target=target, updates_per_rollout=1, num_iterations=2, temperature=30.0)
+    trainer = make_ricol_trainer(tmp_path, patchy_critic, **settings | {"learning_rate": rate})
     change, rows = weight_change(trainer), saved_rows(tmp_path).to_list()
     used = [row for row in rows if row["feedback"]]
     assert 4 < len(used) < len(rows) and {"go", "go right"} <= set(rows[0]["actions"])
@@ -47,15 +47,15 @@ def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_pa
     with torch.no_grad():
         for row in used:
             informed_prompt = f"{row['prompt'].removesuffix(ending)}\nFeedback: {row['feedback']}{ending}"
-            old, informed = (action_logps(model, p, row["actions"], 8).exp() for p in (row["prompt"], informed_prompt))
+            old, informed = (action_logps(model, p, row["actions"], 30).exp() for p in (row["prompt"], informed_prompt))
             unnormalised = old * (informed if target == "product" else informed / old) ** (1 / alpha)
             targets.append(unnormalised / unnormalised.sum())
             for column, expected in {"action_probs": old, "feedback_probs": informed, "target": targets[-1]}.items():
                 assert row[column] == pytest.approx(expected.tolist(), abs=1e-5)
 
-    optimizer = torch.optim.SGD(model.parameters(), lr=2.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
     for line in trainer.state.log_history[:2]:
-        logps = [action_logps(model, row["prompt"], row["actions"], 8) for row in used]
+        logps = [action_logps(model, row["prompt"], row["actions"], 30) for row in used]
         loss = sum((t * (t.log() - logp)).sum() for t, logp in zip(targets, logps, strict=True)) / len(used)
         assert line["loss"] == pytest.approx(loss.item(), rel=1e-2, abs=1e-7)
         optimizer.zero_grad()

@@ -82,15 +82,16 @@ class ModelCritic(ABC):
         return "\n".join([*lines, "", _QUESTIONS[self.style]])
 
     def _feedback(self, reply: str | None, request: CriticRequest) -> str | None:
-        """The reasoning before the reply's last conclusion, and that conclusion in the standard words."""
+        """The reply's reasoning, and its last conclusion in the standard words."""
         if reply is None:
             return None
         answer, step = _THINKING.sub("", reply), request.steps[0]
-        for conclusion in reversed(list(_CONCLUSIONS[self.style].finditer(answer))):
+        conclusions = list(_CONCLUSIONS[self.style].finditer(answer))
+        for conclusion in reversed(conclusions):
             options = step.actions if self.style == "name" else ("maintain", "change")
             if choice := match_action(conclusion[1].strip("*_ \r"), options):
                 closing = naming(choice) if self.style == "name" else verdict(step.action, choice == "maintain")
-                return f"{answer[: conclusion.start()].strip()}\n{closing}".strip()
+                return f"{answer[: conclusions[0].start()].strip()}\n{closing}".strip()
         self.last_problem = (
             f"its reply had no conclusion that could be read: {reply!r:.300}. Raise `max_new_tokens` if it was cut "
             "short, or use a stronger model"
