@@ -98,7 +98,12 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("gama: 0.5", "unknown settings: gama"), ("- gamma", "name: value"), ("gamma: [", "not valid YAML")],
+    [
+        ("gama: 0.5", "unknown settings: gama"),
+        ("- gamma", "name: value"),
+        ("", "no settings"),
+        ("gamma: [", "not valid YAML"),
+    ],
 )
 def test_a_wrong_config_file_is_named(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)

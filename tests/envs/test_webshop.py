@@ -110,6 +110,11 @@ def test_the_score_counts_attributes_options_and_price(tmp_path, shop, clicks, s
     assert play(WebShop(tmp_path, reward="score"), *actions).reward == score
 
 
+def test_how_words_were_typed_changes_neither_search_nor_score(shop):
+    task = GOAL | {"attributes": [" Dishwasher Safe "], "options": []}
+    assert play(shop, "search[cafe\u0301]", "click[a1]", "click[buy now]", task=task).score == 1
+
+
 def test_a_search_without_hits_shows_an_empty_page(shop):
     assert play(shop, "search[the zebra]").actions == ("click[back to search]", "click[next >]")
 
@@ -198,6 +203,8 @@ def test_bad_input_is_named(tmp_path, shop):
         WebShop(tmp_path, goals="human")
     with pytest.raises(ValueError, match="product 2 has no field 'name'"):
         WebShop(write_shop(tmp_path, [PRODUCTS[0], {"asin": "A2"}]))
+    with pytest.raises(ValueError, match=r"product 1 .* `name` is None"):
+        WebShop(write_shop(tmp_path, [PRODUCTS[0] | {"name": None}]))
     with pytest.raises(ValueError, match=r"product 1 .* '\$12,50' needs a dot"):
         WebShop(write_shop(tmp_path, [PRODUCTS[0] | {"pricing": "$12,50"}]))
     (tmp_path / files.PRODUCTS).write_text('[{"asin": "A')

@@ -47,7 +47,9 @@ def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_pa
     with torch.no_grad():
         for row in used:
             informed_prompt = f"{row['prompt'].removesuffix(ending)}\nFeedback: {row['feedback']}{ending}"
-            old, informed = (action_logps(model, p, row["actions"], 30).exp() for p in (row["prompt"], informed_prompt))
+            old, informed = (
+                action_logps(model, p, row["actions"], 30).exp() for p in (row["prompt"], informed_prompt)
+            )
             unnormalised = old * (informed if target == "product" else informed / old) ** (1 / alpha)
             targets.append(unnormalised / unnormalised.sum())
             for column, expected in {"action_probs": old, "feedback_probs": informed, "target": targets[-1]}.items():

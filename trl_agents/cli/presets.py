@@ -93,11 +93,11 @@ def _read_config(path: Path, parser: TrlParser) -> dict[str, Any]:
     try:
         # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
         content = path.read_bytes()
-        settings, written = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader)
+        settings, written = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold lines of the form `name: value`.")
+        raise ValueError(f"{path} has no settings. Write lines of the form `name: value`.")
     os.environ.update({name: str(value) for name, value in settings.pop("env", {}).items()})
     if unknown := sorted(map(str, settings.keys() - vars(parser.parse_args([])).keys())):
         raise ValueError(f"{path} has unknown settings: {', '.join(unknown)}. See `--help` for the names.")

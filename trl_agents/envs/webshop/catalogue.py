@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +61,15 @@ def as_strings(value: Iterable[str] | str | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(map(str, value or ()))
 
 
+def as_keywords(value: Iterable[str] | str | None) -> tuple[str, ...]:
+    """Attributes or nouns, in the lower case that the score looks for them in."""
+    return tuple(unicodedata.normalize("NFC", word).strip().lower() for word in as_strings(value))
+
+
 def _product(asin: str, record: Mapping[str, Any], annotation: Mapping[str, Any], seed: int) -> Product:
+    for name in ("name", "query", "product_category"):
+        if not isinstance(record[name], str):
+            raise ValueError(f"its `{name}` is {record[name]!r:.40}, not text")
     prices = _prices(record.get("pricing"))
     options = {
         name.lower(): tuple(str(choice["value"]).strip().replace("/", " | ").lower() for choice in choices)
@@ -75,11 +84,11 @@ def _product(asin: str, record: Mapping[str, Any], annotation: Mapping[str, Any]
         price=prices[0] if len(prices) == 1 else random.Random(derive_seed(seed, "price", asin)).uniform(*prices),
         price_tag=" to ".join(f"${price}" for price in prices),
         options=options,
-        attributes=as_strings(annotation.get("attributes", "DUMMY_ATTR")),
+        attributes=as_keywords(annotation.get("attributes", "DUMMY_ATTR")),
         query=record["query"].lower().strip(),
         categories=frozenset(level.strip() for level in record["product_category"].split("\u203a")),
         instruction=annotation.get("instruction"),
-        instruction_attributes=as_strings(annotation.get("instruction_attributes")),
+        instruction_attributes=as_keywords(annotation.get("instruction_attributes")),
     )
 
 

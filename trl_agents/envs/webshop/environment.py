@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trl_agents.envs.protocol import SUCCESS_REWARD
-from trl_agents.envs.webshop.catalogue import as_strings
+from trl_agents.envs.webshop.catalogue import as_keywords
 from trl_agents.envs.webshop.expert import describe_session, expert_action
 from trl_agents.envs.webshop.goals import NO_PRICE_CAP
 from trl_agents.envs.webshop.pages import Location, page_at
@@ -44,7 +44,7 @@ class WebShopEnvironment:
             raise ValueError(f'The task\'s `options` is {options!r}. Use a list of {{"name": ..., "value": ...}}.')
         self._goal = Goal(
             self._shop.products[asin],
-            as_strings(attributes),
+            as_keywords(attributes),
             [(option.get("name") or "", option["value"]) for option in options or ()],
             NO_PRICE_CAP if price_cap is None else float(price_cap),
         )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from trl_agents.envs.webshop.catalogue import Product
+from trl_agents.envs.webshop.catalogue import Product, as_keywords
 from trl_agents.envs.webshop.files import TITLE_NOUNS
 from trl_agents.envs.webshop.search import words
 
@@ -23,7 +23,7 @@ class TitleNouns:
     """
 
     def __init__(self, products: Mapping[str, Product], listed: Mapping[str, Sequence[str]]) -> None:
-        self._known = dict(listed)
+        self._known: dict[str, Sequence[str]] = {asin: as_keywords(nouns) for asin, nouns in listed.items()}
         if products.keys() <= listed.keys():
             self.source = "list"
         elif all(importlib.util.find_spec(package) for package in ("spacy", _SPACY_MODEL)):

@@ -1,5 +1,6 @@
 """The shop's search engine: BM25, with text analysed the way Lucene does it for the original."""
 
+import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -85,7 +86,7 @@ class SearchIndex:
 
 def words(text: str) -> list[str]:
     """Lower-case words, less possessive endings and stop words."""
-    found = (_POSSESSIVE.sub("", match[0]) for match in _WORD.finditer(text.lower()))
+    found = (_POSSESSIVE.sub("", match[0]) for match in _WORD.finditer(unicodedata.normalize("NFC", text).lower()))
     return [word for word in found if word not in STOP_WORDS]
 
 
