@@ -1,8 +1,10 @@
 """What the RICOL comparisons share: the task, single runs whose results are kept, and plots."""
 
 import json
+import os
 import runpy
 import tempfile
+import zlib
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -17,12 +19,13 @@ from trl_agents.envs import BabyAI
 from trl_agents.reflection import ScriptedCritic
 
 PROJECT = Path(__file__).parents[1]
-RESULTS = PROJECT / "outputs/benchmarks"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RESULTS = Path("outputs/benchmarks")
+MODEL = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BABYAI = BabyAI("GoToObj", actions="move", captions="terse")
 TEST_TASKS = 64
 # Okabe and Ito's palette, which does not rest on telling red from green.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999")
+MARKERS = "os^Dv*P"
 
 
 class StepBudget(TrainerCallback):
@@ -46,16 +49,17 @@ def run(
 ) -> dict[str, Any]:
     """Train with a recipe's CPU preset for at most `budget` environment steps, then play the held-out tasks.
 
-    The result is kept under `outputs/benchmarks`, and reused. Delete that folder to measure again.
+    The result is kept under `outputs/benchmarks`, and reused while the settings stay the same. Delete that folder to
+    measure again after a change to the code.
     """
-    path = RESULTS / f"{name}-{budget}-seed{seed}.json"
+    is_ricol = issubclass(trainer_class, RICOLTrainer)
+    preset = runpy.run_path(str(PROJECT / f"recipes/{'ricol' if is_ricol else 'shadow'}_babyai.py"))["CPU"]
+    names = {field.name for field in fields(trainer_class.config_class)}
+    settings = {key: value for key, value in preset.items() if key in names} | settings
+    # The presets log once for each rollout, at its end, which is where the budget is checked.
+    settings |= dict(seed=seed, max_rollouts=10_000, save_strategy="no", disable_tqdm=True)
+    path = RESULTS / f"{name}-{budget}-seed{seed}-{zlib.crc32(repr((MODEL, settings)).encode()):08x}.json"
     if not path.exists():
-        is_ricol = issubclass(trainer_class, RICOLTrainer)
-        preset = runpy.run_path(str(PROJECT / f"recipes/{'ricol' if is_ricol else 'shadow'}_babyai.py"))["CPU"]
-        names = {field.name for field in fields(trainer_class.config_class)}
-        settings = {key: value for key, value in preset.items() if key in names} | settings
-        # The presets log once for each rollout, at its end, which is where the budget is checked.
-        settings |= dict(seed=seed, max_rollouts=10_000, save_strategy="no", disable_tqdm=True)
         tracker = StepBudget(budget)
         with tempfile.TemporaryDirectory() as folder:
             trainer = trainer_class(
@@ -79,18 +83,21 @@ def run(
 
 def plot_runs(runs: dict[str, list[dict[str, Any]]], title: str, file_name: str) -> None:
     """Training success by environment steps, a line for each seed, and beside it the held-out success at the end."""
-    figure, (curves, ends) = plt.subplots(1, 2, figsize=(10, 3.8), width_ratios=(3, 2), layout="constrained")
+    figure, (curves, ends) = plt.subplots(1, 2, figsize=(11, 4), width_ratios=(3, 2), layout="constrained")
     for place, ((label, results), colour) in enumerate(zip(runs.items(), COLOURS, strict=False)):
         for result in results:
             steps, success = ([point[key] for point in result["curve"]] for key in ("steps", "success"))
             # A rollout has few episodes, so each point is averaged with the two before it.
             smooth = [fmean(success[max(i - 2, 0) : i + 1]) for i in range(len(success))]
-            curves.plot(steps, smooth, color=colour, marker="os^Dv*"[place], markersize=3, linewidth=1.2)
+            curves.plot(steps, smooth, color=colour, marker=MARKERS[place], markersize=3, linewidth=1.2)
         scores = [result["held_out"] for result in results]
         ends.barh(label, fmean(scores), color=colour)
-        ends.plot(scores, [label] * len(scores), "os^Dv*"[place], color="black", markersize=4)
+        ends.plot(scores, [label] * len(scores), MARKERS[place], color="black", markersize=4)
         print(f"{label}: mean held-out success {fmean(scores):.2f} over {len(scores)} seeds")
     curves.set(xlabel="environment steps", ylabel="training success", ylim=(-0.02, 1.02))
+    if max(result["steps"] for results in runs.values() for result in results) > 2000:
+        curves.set_xscale("symlog", linthresh=1000, linscale=1.5)
+        curves.set_xticks([0, 500, 1000, 3000, 10_000], ["0", "500", "1,000", "3,000", "10,000"])
     ends.set(xlabel=f"success on {TEST_TASKS} held-out tasks", xlim=(0, 1.02))
     ends.invert_yaxis()
     figure.suptitle(title)

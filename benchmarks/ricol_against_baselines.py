@@ -27,17 +27,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=1000, help="environment steps for each run")
-    parser.add_argument("--shadow_steps", type=int, default=10_000, help="and for SHADOW's")
+    parser.add_argument("--shadow_steps", type=int, default=10_000, help="and for a longer one of SHADOW")
     options = parser.parse_args()
     methods = {
         'RICOL, "ratio"': ("ratio", options.steps, {}),
         'RICOL, "product"': ("product", options.steps, {"target": "product"}),
         "imitation": ("imitation", options.steps, {"trainer_class": Imitation}),
-        "neutral feedback": ("neutral", options.steps, {"critic": neutral_critic}),
-        "SHADOW (no expert)": ("shadow", options.shadow_steps, {"trainer_class": ShadowTrainer}),
+        'neutral, "ratio"': ("neutral", options.steps, {"critic": neutral_critic}),
+        'neutral, "product"': ("neutral-product", options.steps, {"critic": neutral_critic, "target": "product"}),
+        "SHADOW": ("shadow", options.steps, {"trainer_class": ShadowTrainer}),
+        "SHADOW, longer": ("shadow", options.shadow_steps, {"trainer_class": ShadowTrainer}),
     }
     runs = {
-        label: [run(name, seed, steps, **changes) for seed in options.seeds]
+        f"{label} ({steps:,} steps)": [run(name, seed, steps, **changes) for seed in options.seeds]
         for label, (name, steps, changes) in methods.items()
     }
     plot_runs(runs, "GoToObj with SmolLM2-135M. RICOL and imitation use an expert.", "ricol_against_baselines.png")

@@ -14,13 +14,15 @@ def main() -> None:
     parser.add_argument("--style", choices=["name", "verdict"], default="name")
     options = parser.parse_args()
     runs = {}
-    for percent in (100, 90, 80, 70, 50):
+    chance = 33 if options.style == "name" else 50
+    for percent in dict.fromkeys((100, 90, 80, 70, 50, chance)):
         # The first of these is also a run of the comparison with baselines.
         name = "ratio" if (options.style, percent) == ("name", 100) else f"ratio-{options.style}-{percent}"
         critic = ScriptedCritic(percent / 100, options.style)
-        runs[f"{percent}% right"] = [run(name, seed, options.steps, critic=critic) for seed in options.seeds]
+        label = f"{percent}% right" + " (chance)" * (percent == chance)
+        runs[label] = [run(name, seed, options.steps, critic=critic) for seed in options.seeds]
     title = f'GoToObj with SmolLM2-135M. The critic uses an expert, in the style "{options.style}".'
-    plot_runs(runs, title, "ricol_feedback_accuracy.png")
+    plot_runs(runs, title, f"ricol_feedback_accuracy_{options.style}.png")
 
 
 if __name__ == "__main__":

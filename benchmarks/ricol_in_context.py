@@ -22,16 +22,15 @@ from trl_agents.rollout.roller import Roller, assign_tasks
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model_name_or_path", default=MODEL)
     parser.add_argument("--episodes", type=int, default=32)
     parser.add_argument("--steps", type=int, default=5, help="most steps in an episode")
     options = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(options.model_name_or_path, dtype="float32")
-    prompter = Prompter(ChatFormat(AutoTokenizer.from_pretrained(options.model_name_or_path)), default_prompt, 2048)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    prompter = Prompter(ChatFormat(AutoTokenizer.from_pretrained(MODEL)), default_prompt, 2048)
     scorer = ActionScorer(model, batch_size=64, share_prefixes=True, max_packed_tokens=768)
     assignments = assign_tasks(BABYAI.tasks("test"), range(options.episodes), 1, seed=0)
-    episodes = Roller(BABYAI.with_expert, options.steps, 0).play(assignments, ChoosePolicy(scorer, prompter, 1.0))
+    episodes = Roller(BABYAI.with_expert(), options.steps, 0).play(assignments, ChoosePolicy(scorer, prompter, 1.0))
 
     def expert_probability(episode: Episode, feedback: list[str | None]) -> float:
         def query(step: Step, text: str | None):

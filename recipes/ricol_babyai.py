@@ -1,7 +1,9 @@
 """RICOL on a BabyAI level: the paper's setting on GPUs, a small preset with a scripted critic on a CPU.
 
-vllm serve meta-llama/Llama-3.1-70B-Instruct --host 127.0.0.1 --tensor-parallel-size 4    # the paper's critic
-accelerate launch recipes/ricol_babyai.py [--critic scripted|local|endpoint] [--use_peft] [--any_setting VALUE]
+accelerate launch recipes/ricol_babyai.py [--critic scripted|local|endpoint] [--config FILE.yaml] [--any_setting VALUE]
+
+The paper's critic needs GPUs of its own. Hide them from the launcher, and serve it first:
+CUDA_VISIBLE_DEVICES=4,5,6,7 vllm serve meta-llama/Llama-3.1-70B-Instruct --host 127.0.0.1 --tensor-parallel-size 4
 """
 
 from dataclasses import dataclass, field
@@ -15,9 +17,10 @@ from trl_agents.reflection import Critic, EndpointCritic, LocalCritic, ScriptedC
 
 COMMON = dict(output_dir="outputs/ricol_babyai", lr_scheduler_type="constant", history_length=0)
 # The paper gives the task, the models, the kind of feedback and the ten iterations. The sizes are ours, and untuned.
+# So is LoRA, with which the policy fits one GPU. Full training takes `--use_peft false`, and fp32 weights.
 PAPER = COMMON | dict(
     model_name_or_path="meta-llama/Llama-3.1-8B-Instruct",
-    dtype="bfloat16",
+    use_peft=True,
     critic="endpoint",
     feedback_style="verdict",
     max_rollouts=10,
@@ -26,7 +29,7 @@ PAPER = COMMON | dict(
     samples_per_update=64,
     learning_rate=1e-5,
     save_total_limit=2,
-    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-5),
+    with_peft=dict(dtype="bfloat16", lora_r=64, lora_alpha=64, learning_rate=3e-5),
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -55,7 +58,8 @@ class Options:
     captions: str = field(default="full", metadata={"help": "'full' or 'terse'."})
     eval_tasks: int = field(default=500, metadata={"help": "Held-out tasks to measure on."})
     critic: str = field(default="scripted", metadata={"choices": ["scripted", "local", "endpoint"]})
-    critic_model: str = field(default="meta-llama/Llama-3.1-70B-Instruct", metadata={"help": "Unless scripted."})
+    critic_model: str = field(default="meta-llama/Llama-3.1-70B-Instruct", metadata={"help": "At the endpoint."})
+    local_critic: str = field(default="HuggingFaceTB/SmolLM2-1.7B-Instruct", metadata={"help": "Its name or path."})
     critic_url: str = field(default="http://localhost:8000/v1", metadata={"help": "Its key is $OPENAI_API_KEY."})
     critic_max_tokens: int = field(default=256, metadata={"help": "Most tokens in a model critic's reply."})
     critic_lookahead: int = field(default=15, metadata={"help": "Most later steps that a model critic is shown."})
@@ -70,7 +74,7 @@ def make_critic(options: Options) -> Critic:
         style=options.feedback_style, max_new_tokens=options.critic_max_tokens, lookahead=options.critic_lookahead
     )
     if options.critic == "local":
-        return LocalCritic(options.critic_model, **settings)
+        return LocalCritic(options.local_critic, **settings)
     return EndpointCritic(options.critic_model, options.critic_url, **settings)
 
 

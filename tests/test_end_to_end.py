@@ -82,7 +82,7 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
 
 def test_ricol_trains_on_the_real_shop(tmp_path, reference_data):
     shop = WebShop(reference_data / "webshop", pages="compact")
-    settings = dict(tasks_per_rollout=2, max_episode_steps=3, history_length=0, max_rollouts=1, updates_per_rollout=3)
+    settings = dict(tasks_per_rollout=2, max_episode_steps=3, max_rollouts=1, updates_per_rollout=3)
     config = RICOLConfig(str(tmp_path), target="ratio", trainable_layers=4, logging_steps=1, **settings)
     trainer = RICOLTrainer(MODEL, config, shop.tasks("train"), critic=ScriptedCritic(), environment_factory=shop)
     trainer.train()
@@ -122,3 +122,18 @@ def test_a_served_critic_answers_as_the_same_model_does_in_process(served_model)
     assert all(replies), served.last_problem
     assert replies == local.replies(chats)
     assert (served([request()]), served.last_problem) == (local([request()]), local.last_problem)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ricol_against_baselines.py --seeds 0 --steps 1 --shadow_steps 2",
+        "ricol_feedback_accuracy.py --steps 1",
+        "ricol_in_context.py --episodes 2",
+    ],
+)
+def test_the_benchmarks_run_on_a_tiny_model(tmp_path, saved_model, monkeypatch, command):
+    monkeypatch.setenv("BENCHMARK_MODEL", saved_model)
+    script, *flags = command.split()
+    run(sys.executable, PROJECT / "benchmarks" / script, *flags, cwd=tmp_path)
+    assert len(list(tmp_path.glob("outputs/benchmarks/*.png"))) == 1

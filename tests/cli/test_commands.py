@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from trl import ModelConfig
 
 from tests.tiny import saved_rows
-from trl_agents import ShadowConfig
+from trl_agents import RICOLConfig, ShadowConfig
 from trl_agents.cli import main, presets
 from trl_agents.recipes import parse_recipe
 
@@ -76,6 +76,14 @@ def test_with_a_gpu_the_defaults_are_the_papers(monkeypatch, capsys):
     assert capsys.readouterr().out == ""
     _, config, model = parse("--use_peft")
     assert (model.lora_r, model.lora_alpha, config.learning_rate, config.beta) == (64, 64, 3e-6, 0)
+
+
+def test_ricols_gpu_preset_keeps_trained_weights_out_of_bf16():
+    script = runpy.run_path(str(RECIPES / "ricol_babyai.py"))
+    classes = (script["Options"], RICOLConfig, ModelConfig)
+    for flags, expected in {"": (True, "bfloat16"), "--use_peft false": (False, "float32")}.items():
+        options, _, model = parse_recipe(classes, script["PAPER"], script["CPU"], ["--preset", "gpu", *flags.split()])
+        assert (options.level, options.critic, model.use_peft, model.dtype) == ("GoToLocal", "endpoint", *expected)
 
 
 def test_tokens_are_not_sampled_at_the_temperature_meant_for_choosing():

@@ -6,7 +6,7 @@ import torch
 from tests.reflection.examples import request, step
 from tests.tiny import tiny_model, tiny_tokenizer
 from trl_agents.reflection import LocalCritic, ScriptedCritic
-from trl_agents.reflection.model_critic import ModelCritic
+from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 from trl_agents.reflection.requests import ask
 from trl_agents.reflection.verdicts import agrees_with_expert, naming, verdict
 
@@ -47,9 +47,17 @@ def test_feedback_in_other_words_is_not_judged():
     ("style", "reply", "feedback"),
     [
         ("name", "It is shorter.\nBest action: go north", f"It is shorter.\n{naming('go north')}"),
-        ("name", '**Best Action:** "Go".\r\nGood luck!', naming("go")),
+        ("name", '**Best Action:** "Go".\r\nIt is near.', f"It is near.\n{naming('go')}"),
         ("name", "<think>Best action: go</think>Best action: wait", naming("wait")),
-        ("name", "Hm. Best action: go\nNo. Best action: wait", f"Hm.\n{naming('wait')}"),
+        ("name", "Hm. Best action: go\nNo. Best action: wait", f"Hm.\nNo.\n{naming('wait')}"),
+        ("name", "Best action:\ngo north", naming("go north")),
+        ("name", "Best action: go north, as it is near", f"go north, as it is near\n{naming('go north')}"),
+        ("name", "Best action: go (the exit)", f"go (the exit)\n{naming('go')}"),
+        ("name", "Best action: go south", None),
+        ("name", f"Best action: go{CUT_OFF}", None),
+        ("name", f"Best action: go\nIt is{CUT_OFF}", f"It is{CUT_OFF}\n{naming('go')}"),
+        ("verdict", "Verdict: change the action", f"change the action\n{verdict('wait', False)}"),
+        ("verdict", "Verdict: maintain, or change", None),
         ("name", "<think>Best action: go", None),
         ("name", "Best action: fly", None),
         ("name", "go north", None),
@@ -83,7 +91,7 @@ def test_the_local_critic_answers_in_batches_as_greedy_search_does():
     for i in (0, 1, 3):
         ids = tokenizer.apply_chat_template(chats[i], add_generation_prompt=True, return_dict=False)
         output = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
-        assert replies[i] == tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
+        assert replies[i] == tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True) + CUT_OFF
 
 
 @pytest.mark.parametrize("answer", [["one"], "ab", None, [1, 2]])

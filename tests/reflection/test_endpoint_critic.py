@@ -72,6 +72,11 @@ def test_a_request_carries_the_model_the_key_and_the_options(stub):
     assert body == {"model": "judge", "max_tokens": 9, "seed": 3}
 
 
+def test_a_placeholder_key_is_not_cut_out_of_words(stub, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "o")
+    assert EndpointCritic("judge", stub.url)(requests(1)) == [f"You sent Bearer o.\n{naming('go')}"]
+
+
 def test_concurrency_is_used_and_bounded(stub):
     stub.barrier = threading.Barrier(3)
     assert all(EndpointCritic("judge", stub.url, max_concurrency=3)(requests(12)))

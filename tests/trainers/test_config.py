@@ -6,7 +6,7 @@ from trl import TrlParser
 
 from trl_agents import ShadowConfig
 from trl_agents.credit import assign_credit
-from trl_agents.trainers.agent_config import has_accelerator
+from trl_agents.hardware import has_accelerator
 
 
 @pytest.mark.parametrize(

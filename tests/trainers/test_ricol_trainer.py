@@ -1,9 +1,8 @@
-import math
-
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from trl import GRPOTrainer
 
 from tests.tiny import (
@@ -116,8 +115,12 @@ def test_it_trains_on_webshop_and_labels_the_use_of_an_expert(tmp_path):
     line, rows = trainer.state.log_history[0], saved_rows(tmp_path).to_list()
     right = [row["feedback"] == naming(row["expert_action"]) for row in rows]
     assert 0 < line["feedback/accuracy"] == pytest.approx(sum(right) / len(rows)) and not all(right)
-    moved = [math.dist(row["action_probs"], row["feedback_probs"]) for row in rows]
-    assert 0 < line["feedback/policy_shift"] < max(moved) * 2
+    for metric, column in {"policy_shift": "feedback_probs", "target_shift": "target"}.items():
+        moved = [np.abs(np.subtract(row["action_probs"], row[column])).sum() / 2 for row in rows]
+        assert 0 < line[f"feedback/{metric}"] == pytest.approx(np.mean(moved))
+    for metric, column in {"expert_prob_without": "action_probs", "expert_prob_with": "feedback_probs"}.items():
+        expert = [row[column][row["actions"].index(row["expert_action"])] for row in rows]
+        assert line[f"feedback/{metric}"] == pytest.approx(np.mean(expert))
     assert all(row["critic_uses_expert"] for row in rows)
     card = (tmp_path / "README.md").read_text()
     assert "trained-with-expert-feedback" in card and "Retrospective In-Context" in card
@@ -152,8 +155,26 @@ def test_mostly_missing_feedback_is_warned_of_once(tmp_path, caplog):
 
 def test_the_critic_cannot_be_the_policy():
     model, tasks = tiny_model(), Dataset.from_dict({"length": [1]})
-    with pytest.raises(ValueError, match="a copy of its own"):
-        RICOLTrainer(model, None, tasks, critic=LocalCritic(model, tiny_tokenizer()), environment_factory=Corridor)
+    critic = LocalCritic(model, tiny_tokenizer())
+    for policy in (model, get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))):
+        with pytest.raises(ValueError, match="a copy of its own"):
+            RICOLTrainer(policy, None, tasks, critic=critic, environment_factory=Corridor)
+
+
+def test_a_suites_subclass_keeps_its_own_environments_and_a_plain_function_withholds_the_expert(tmp_path):
+    made = []
+
+    class Counting(BabyAI):
+        def __call__(self):
+            made.append(super().__call__())
+            return made[-1]
+
+    suite = Counting("GoToObj", captions="terse")
+    for name, factory in {"informed": suite, "blind": lambda: suite()}.items():
+        options = {"environment_factory": factory, "train_dataset": suite.tasks("train")}
+        make_ricol_trainer(tmp_path / name, lambda r: ["x"] * len(r), options, num_generations=1).train()
+        assert any(saved_rows(tmp_path / name)["expert_action"]) == (name == "informed")
+    assert len(made) == 4
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 import yaml
 from trl import ModelConfig, TrlParser, get_quantization_config
 
-from trl_agents.trainers.agent_config import has_accelerator
+from trl_agents.hardware import has_accelerator
 from trl_agents.trainers.run_files import unused_folder
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
@@ -46,7 +46,8 @@ def parse_recipe(
     # A laptop's GPU is no match for the full settings either.
     small = on_cpu or torch.backends.mps.is_available()
     preset = dict(cpu if given.get("preset", "cpu" if small else "gpu") == "cpu" else gpu)
-    variants = {"with_peft": given.get("use_peft"), "with_generate": given.get("action_mode") == "generate"}
+    chosen = preset | given
+    variants = {"with_peft": chosen.get("use_peft"), "with_generate": chosen.get("action_mode") == "generate"}
     for name, applies in variants.items():
         changes = preset.pop(name, {})
         if applies:

@@ -1,11 +1,12 @@
 """BabyAI (Chevalier-Boisvert et al. 2019): minigrid's levels, with the agent's view put into words."""
 
 import contextlib
+import copy
 import difflib
 import io
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from datasets import Dataset
 
@@ -52,13 +53,16 @@ class BabyAI:
         self.level, self._gym_id = _find_level(level)
         self.actions = tuple(dict.fromkeys(actions))
         self.captions = captions
+        self._with_expert = False
 
     def __call__(self) -> "BabyAIEnvironment":
-        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, with_expert=False)
+        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, self._with_expert)
 
-    def with_expert(self) -> "BabyAIEnvironment":
-        """An environment that also tells a critic the map, the agent's pose and the action of minigrid's bot."""
-        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, with_expert=True)
+    def with_expert(self) -> Self:
+        """A copy whose environments also tell a critic the map, the agent's pose and the action of minigrid's bot."""
+        suite = copy.copy(self)
+        suite._with_expert = True
+        return suite
 
     def tasks(self, split: str) -> Dataset:
         """The tasks of "train", "validation" or "test". A task is a level seed, and no seed is in two splits."""

@@ -1,10 +1,12 @@
-"""Keyword arguments for a transformers model's forward pass."""
+"""How to call a transformers model's forward pass."""
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_agents.episodes import TokenIds
 
@@ -26,3 +28,8 @@ def cache_keyword(model: nn.Module) -> str:
             if name in parameters:
                 return name
     raise TypeError(f"{type(model).__name__} takes no key-value cache, which sampling needs.")
+
+
+def attention_for_any_shape() -> AbstractContextManager:
+    """cuDNN's attention keeps a graph in host memory for each input shape, and nearly every pass has a new one."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -7,11 +7,12 @@ from typing import Any
 
 from trl_agents.checks import check_count, check_range
 from trl_agents.policy.chat import Messages
-from trl_agents.reflection.model_critic import ModelCritic
+from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
 # A wrong key or model name. No other request would fare better.
 _HOPELESS = (401, 403, 404)
 _LEAST_FAILURES_TO_GIVE_UP = 8
+_SHORTEST_SECRET = 8
 
 
 class EndpointCritic(ModelCritic):
@@ -58,11 +59,13 @@ class EndpointCritic(ModelCritic):
         import openai
 
         key = os.environ.get(self.api_key_env, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError(f"The key in ${self.api_key_env} has a character that no key has. Copy it again.")
         failures_in_a_row = 0
 
         def without_key(text: str) -> str:
-            """Servers quote what they were sent."""
-            return text.replace(key, "[key]") if key else text
+            """Servers quote what they were sent. A placeholder such as "x" is no secret, and is part of many words."""
+            return text.replace(key, "[key]") if len(key) >= _SHORTEST_SECRET else text
 
         def reply_to(chat: Any) -> str | None:
             nonlocal failures_in_a_row
@@ -71,8 +74,9 @@ class EndpointCritic(ModelCritic):
                 return None
             try:
                 response = client.chat.completions.create(model=self.model, messages=chat, extra_body=self._options)
+                choice = response.choices[0]
                 failures_in_a_row = 0
-                return without_key(response.choices[0].message.content or "")
+                return without_key(choice.message.content or "") + CUT_OFF * (choice.finish_reason == "length")
             except openai.APIError as error:
                 status, cause = getattr(error, "status_code", None), f"{type(error).__name__}: {error}"
             except (AttributeError, IndexError, TypeError, ValueError):

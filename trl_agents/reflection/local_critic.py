@@ -8,9 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_agents.checks import check_count
+from trl_agents.hardware import has_accelerator
 from trl_agents.policy.chat import ChatFormat, Messages
+from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.policy.sampling import sample_in_batches
-from trl_agents.reflection.model_critic import ModelCritic
+from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
 
 class LocalCritic(ModelCritic):
@@ -52,21 +54,25 @@ class LocalCritic(ModelCritic):
         fitting = [ids for ids in prompts if context is None or len(ids) + self.max_new_tokens <= context]
         if len(fitting) < len(prompts):
             self.last_problem = f"a request and its reply do not fit its {context} tokens. Lower `lookahead`"
-        draws = sample_in_batches(
-            self.model,
-            fitting,
-            seeds=[0] * len(fitting),
-            temperature=0.0,
-            max_tokens=self.max_new_tokens,
-            is_complete=lambda tokens: tokens[-1] in self._chat.stop_ids,
-            batch_size=self.batch_size,
-        )
-        opening = self._chat.reply_opening
-        texts = {draw.query.prompt: opening + self._chat.decode_reply(draw.query.replies[0]) for draw in draws}
+        with attention_for_any_shape():
+            draws = sample_in_batches(
+                self.model,
+                fitting,
+                seeds=[0] * len(fitting),
+                temperature=0.0,
+                max_tokens=self.max_new_tokens,
+                is_complete=lambda tokens: tokens[-1] in self._chat.stop_ids,
+                batch_size=self.batch_size,
+            )
+        texts = {draw.query.prompt: self._text(draw.query.replies[0]) for draw in draws}
         return [texts.get(ids) for ids in prompts]
+
+    def _text(self, reply: Sequence[int]) -> str:
+        text = self._chat.reply_opening + self._chat.decode_reply(reply)
+        return text if reply[-1] in self._chat.stop_ids else text + CUT_OFF
 
 
 def _placement() -> dict[str, Any]:
-    if not torch.accelerator.is_available():
+    if not has_accelerator():
         return {"dtype": torch.float32}
     return {"dtype": "auto", "device_map": {"": int(os.environ.get("LOCAL_RANK", 0))}}

@@ -10,6 +10,9 @@ from trl_agents.policy.parsing import match_action
 from trl_agents.reflection.requests import CriticRequest
 from trl_agents.reflection.verdicts import STYLES, naming, verdict
 
+# Ends a reply that ran out of tokens.
+CUT_OFF = "[cut off]"
+
 _ROLE = "You review an agent's episode with hindsight, and judge one of its actions."
 _QUESTIONS = {
     "name": (
@@ -22,9 +25,11 @@ _QUESTIONS = {
     ),
 }
 _CONCLUSIONS = {
-    "name": re.compile(r"[*_# ]*best action[*_ ]*:(.*)", re.IGNORECASE),
-    "verdict": re.compile(r"[*_# ]*verdict[*_ ]*:(.*)", re.IGNORECASE),
+    "name": re.compile(r"[*_# ]*best action[*_ ]*:[*_\s]*(.*)", re.IGNORECASE),
+    "verdict": re.compile(r"[*_# ]*verdict[*_ ]*:[*_\s]*(.*)", re.IGNORECASE),
 }
+_EXPLANATION = re.compile(r"[,;.!](?! or\b)\s|\s(?:[-(\u2013\u2014]|(?:because|since|as|the|its|this)\s)")
+_EMPHASIS = "*_ \r"
 _THINKING = re.compile(r".*</think>|<think>.*", re.DOTALL)
 _LONGEST_LATER_OBSERVATION = 600
 
@@ -49,7 +54,7 @@ class ModelCritic(ABC):
 
     @abstractmethod
     def replies(self, chats: Sequence[Messages]) -> list[str | None]:
-        """The model's reply to each chat. Where there is none, set `last_problem`."""
+        """The model's reply to each chat, with CUT_OFF after an unfinished one. For a None, set `last_problem`."""
 
     def __call__(self, requests: Sequence[CriticRequest]) -> list[str | None]:
         # Replies are greedy, so the same question would get the same answer.
@@ -86,17 +91,26 @@ class ModelCritic(ABC):
         if reply is None:
             return None
         answer, step = _THINKING.sub("", reply), request.steps[0]
-        conclusions = list(_CONCLUSIONS[self.style].finditer(answer))
-        for conclusion in reversed(conclusions):
-            options = step.actions if self.style == "name" else ("maintain", "change")
-            if choice := match_action(conclusion[1].strip("*_ \r"), options):
+        options = step.actions if self.style == "name" else ("maintain", "change")
+        pattern = _CONCLUSIONS[self.style]
+        for conclusion in reversed(list(pattern.finditer(answer))):
+            if choice := _leading_option(conclusion[1], options):
                 closing = naming(choice) if self.style == "name" else verdict(step.action, choice == "maintain")
-                return f"{answer[: conclusions[0].start()].strip()}\n{closing}".strip()
+                # Only one conclusion may reach the policy, but a reason on the same line is worth keeping.
+                reason = "" if match_action(conclusion[1].strip(_EMPHASIS), options) else conclusion[1]
+                lines = [*pattern.sub("", answer).splitlines(), reason, closing]
+                return "\n".join(filter(None, map(str.strip, lines)))
         self.last_problem = (
             f"its reply had no conclusion that could be read: {reply!r:.300}. Raise `max_new_tokens` if it was cut "
             "short, or use a stronger model"
         )
         return None
+
+
+def _leading_option(text: str, options: Sequence[str]) -> str | None:
+    """The option that the text is, or starts with and then explains. One that was cut off could be another's start."""
+    ends = [len(text), *reversed([mark.start() for mark in _EXPLANATION.finditer(text)])]
+    return next(filter(None, (match_action(text[:end].strip(_EMPHASIS), options) for end in ends)), None)
 
 
 def _brief(observation: str) -> str:

@@ -3,23 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from accelerate.utils import parse_flag_from_env
 from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
 from trl_agents.checks import check_choice, check_count, check_range
+from trl_agents.hardware import has_accelerator
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
 
 
 def option(default: Any, text: str) -> Any:
     """A config field whose one description is also its `--help`."""
     return field(default=default, metadata={"help": text})
-
-
-def has_accelerator() -> bool:
-    """Whether there is one, and the launcher has not ruled it out."""
-    return torch.accelerator.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
 
 
 @dataclass

@@ -41,7 +41,7 @@ class RICOLTrainer(AgentTrainer):
 
     Args:
         critic: From a list of `CriticRequest` to a list of feedback strings, with None where it has none.
-        environment_factory: If it has a `with_expert()` method, as the suites do, that makes the environments.
+        environment_factory: If it has a `with_expert()` method, as the suites do, what that returns is used.
     """
 
     config_class = RICOLConfig
@@ -56,11 +56,12 @@ class RICOLTrainer(AgentTrainer):
     ) -> None:
         if isinstance(critic, type) or not callable(critic):
             raise TypeError(f"`critic` is {critic!r:.60}. Pass a critic such as `ScriptedCritic()`, or a function.")
-        if isinstance(model, nn.Module) and getattr(critic, "model", None) is model:
+        if _parameter_ids(model) & _parameter_ids(getattr(critic, "model", None)):
             raise ValueError("`critic` uses the model that is being trained. Give it a copy of its own.")
-        # On a class, `with_expert` would be a method of the environments, not a maker of them.
-        if not isinstance(environment_factory, type):
-            environment_factory = getattr(environment_factory, "with_expert", environment_factory)
+        # On a class, `with_expert` would be a method of the environments, not of their factory.
+        with_expert = getattr(environment_factory, "with_expert", None)
+        if callable(with_expert) and not isinstance(environment_factory, type):
+            environment_factory = with_expert()
         super().__init__(model, *args, environment_factory=environment_factory, **kwargs)
         self.critic = critic
         self.uses_expert = bool(getattr(critic, "uses_expert", False))
@@ -125,3 +126,7 @@ class RICOLTrainer(AgentTrainer):
         if not self._warned_of_gaps:
             self._warned_of_gaps = True
             logger.warning(f"The critic had usable feedback on only {usable} of {total} steps. Last time, {cause}.")
+
+
+def _parameter_ids(model: object) -> set[int]:
+    return set(map(id, model.parameters())) if isinstance(model, nn.Module) else set()

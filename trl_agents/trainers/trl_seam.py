@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerControl
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -22,6 +21,7 @@ from trl import GRPOTrainer
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
 from trl.trainer.utils import use_adapter
 
+from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch
 from trl_agents.trainers.plan import RunPlan
@@ -86,7 +86,7 @@ class GRPOSeam(GRPOTrainer):
             # DeepSpeed takes its optimizer step inside `backward` whenever this is set.
             self.accelerator.gradient_state._set_sync_gradients(last)
             syncing = nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model)
-            with syncing, _attention_for_any_shape():
+            with syncing, attention_for_any_shape():
                 losses.append(Trainer.training_step(self, model, batch))
         return torch.stack(losses).sum()
 
@@ -117,7 +117,7 @@ class GRPOSeam(GRPOTrainer):
             whole as model,
             torch.no_grad(),
             self.accelerator.autocast(),
-            _attention_for_any_shape(),
+            attention_for_any_shape(),
         ):
             yield model
 
@@ -175,11 +175,6 @@ def _evaluation_mode(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(was_training)
-
-
-def _attention_for_any_shape() -> AbstractContextManager:
-    """cuDNN's attention keeps a graph in host memory for each input shape, and nearly every pass has a new one."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def _frozen_copy(model: nn.Module) -> nn.Module:

@@ -1,8 +1,9 @@
 """The WebShop suite: one catalogue, its tasks, and a factory of sessions on it."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from datasets import Dataset, Features, List, Value
 
@@ -74,11 +75,13 @@ class WebShop:
         return suite
 
     def __call__(self) -> WebShopEnvironment:
-        return WebShopEnvironment(self._shop, self._reward, self._pages, with_expert=False)
+        return WebShopEnvironment(self._shop, self._reward, self._pages, self._with_expert)
 
-    def with_expert(self) -> WebShopEnvironment:
-        """An environment that also tells a critic the wanted product, the options picked and an expert's action."""
-        return WebShopEnvironment(self._shop, self._reward, self._pages, with_expert=True)
+    def with_expert(self) -> Self:
+        """A copy whose environments also tell a critic the wanted product, the options picked and an expert's move."""
+        suite = copy.copy(self)
+        suite._with_expert = True
+        return suite
 
     def tasks(self, split: str) -> Dataset:
         """The goals of "train", "validation" or "test", in the benchmark's order. No goal is in two splits."""
@@ -96,6 +99,7 @@ class WebShop:
         check_choice("reward", reward, ("success", "score"))
         check_choice("pages", pages, ("original", "compact"))
         self._split_by, self._reward, self._pages, self._seed = split_by, reward, pages, seed
+        self._with_expert = False
 
     def _stock(
         self, products: Mapping[str, Product], nouns: Mapping[str, Sequence[str]], written: Mapping[str, Any] | None
