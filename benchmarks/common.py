@@ -97,6 +97,7 @@ def plot_runs(runs: dict[str, list[dict[str, Any]]], title: str, file_name: str)
     curves.set(xlabel="environment steps", ylabel="training success", ylim=(-0.02, 1.02))
     if max(result["steps"] for results in runs.values() for result in results) > 2000:
         curves.set_xscale("symlog", linthresh=1000, linscale=1.5)
+        curves.set_xlim(left=-30)
         curves.set_xticks([0, 500, 1000, 3000, 10_000], ["0", "500", "1,000", "3,000", "10,000"])
     ends.set(xlabel=f"success on {TEST_TASKS} held-out tasks", xlim=(0, 1.02))
     ends.invert_yaxis()
