@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -43,7 +43,7 @@ class LocalCritic(ModelCritic):
         self.batch_size = batch_size
         if not isinstance(model, torch.nn.Module):
             model = AutoModelForCausalLM.from_pretrained(model, **_placement() | dict(model_init_kwargs or {}))
-        self.model: Any = model.eval()
+        self.model = cast(Any, model).eval()
         eos = self.model.generation_config.eos_token_id
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.model.name_or_path)
         self._chat = ChatFormat(tokenizer, [eos] if isinstance(eos, int) else eos or ())

@@ -40,7 +40,7 @@ def reflection_metrics(steps: Sequence[Step], reflections: Sequence[Reflection |
     pairs = [(step, reflection) for step, reflection in zip(steps, reflections, strict=True) if reflection]
     expert = [(s, r, s.actions.index(s.expert_action)) for s, r in pairs if s.expert_action in s.actions]
     judged = (agrees_with_expert(reflection.feedback, step) for step, reflection in pairs)
-    figures = {
+    figures: dict[str, Sequence[float]] = {
         "skipped_rate": [reflection is None for reflection in reflections],
         "accuracy": [right for right in judged if right is not None],
         "policy_shift": [_distance(_probs(step), reflection.feedback_probs) for step, reflection in pairs],
