@@ -9,9 +9,9 @@ from trl_agents.policy.chat import ChatFormat, Messages
 PromptBuilder = Callable[[Situation], str | Messages]
 
 _REPLY_FORMATS = {
+    # Small models keep to a form that they are shown far more often than to one that is described.
     "generate": (
-        "First reason briefly between <think> and </think>. Then give exactly one action between <action> and"
-        " </action>."
+        "Reply in exactly this form, with one action:\n<think>your brief reasoning</think><action>your action</action>"
     ),
     "choose": "Reply with one action.",
 }
