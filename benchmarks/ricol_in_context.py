@@ -34,9 +34,8 @@ def main() -> None:
 
     def expert_probability(episode: Episode, feedback: list[str | None]) -> float:
         def query(step: Step, text: str | None):
-            plain = prompter(replace(step.situation, action_mode="choose"))
-            prompt = prompter.extended(plain, f"Feedback: {text}") if text else plain
-            return replace(step.decision.draw.query, prompt=prompt.ids)
+            played = step.decision.draw.query
+            return replace(played, prompt=prompter.with_feedback(step.situation, text).ids) if text else played
 
         logps = scorer([query(*pair) for pair in zip(episode.steps, feedback, strict=True)], 1.0)
         pairs = zip(episode.steps, logps, strict=True)

@@ -72,10 +72,11 @@ class Prompter:
                 too_long = middle
         return best
 
-    def extended(self, prompt: Prompt, text: str) -> Prompt:
-        """The same prompt with a line added to its last message. Nothing is cut to make room for it."""
+    def with_feedback(self, situation: Situation, feedback: str) -> Prompt:
+        """The "choose" prompt with feedback added to its last message. Nothing is cut to make room for it."""
+        prompt = self(replace(situation, action_mode="choose"))
         *earlier, last = prompt.messages
-        messages = [*earlier, {**last, "content": f"{last['content']}\n{text}"}]
+        messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
         return Prompt(*self.chat.encode_prompt(messages), messages, prompt.shortened)
 
     def _keeping(self, situation: Situation, characters: int) -> Prompt:

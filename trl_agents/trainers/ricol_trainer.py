@@ -112,9 +112,8 @@ class RICOLTrainer(AgentTrainer):
 
     def _with_feedback(self, step: Step, feedback: str) -> Query:
         assert step.situation is not None and step.decision.draw is not None
-        plain = self.prompter(replace(step.situation, action_mode="choose"))
-        line = f"Feedback: {self.prompter.chat.last_tokens(feedback, self.args.max_feedback_length)}"
-        return replace(step.decision.draw.query, prompt=self.prompter.extended(plain, line).ids)
+        ending = self.prompter.chat.last_tokens(feedback, self.args.max_feedback_length)
+        return replace(step.decision.draw.query, prompt=self.prompter.with_feedback(step.situation, ending).ids)
 
     def _check_coverage(self, usable: int, total: int) -> None:
         if usable >= total / 2:
