@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+EXTRAS := $(VENV)/.extras
 
-.PHONY: install demo test test-slow lint format
+.PHONY: install install-all demo test test-slow lint format
 
 install: $(INSTALLED)
 
@@ -11,6 +12,13 @@ $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# These compile, which takes a few minutes and needs g++ and cmake. Without them, their tests are skipped.
+install-all: $(EXTRAS)
+
+$(EXTRAS): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[alfworld,deepspeed,openenv]'
 	touch $@
 
 demo: install

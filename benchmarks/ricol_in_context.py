@@ -17,6 +17,7 @@ from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy
 from trl_agents.policy.prompts import Prompter, default_prompt
 from trl_agents.reflection import ScriptedCritic
 from trl_agents.reflection.requests import requests_for
+from trl_agents.rollout.pool import LocalPool
 from trl_agents.rollout.roller import Roller, assign_tasks
 
 
@@ -30,7 +31,8 @@ def main() -> None:
     prompter = Prompter(ChatFormat(AutoTokenizer.from_pretrained(MODEL)), default_prompt, 2048)
     scorer = ActionScorer(model, batch_size=64, share_prefixes=True, max_packed_tokens=768)
     assignments = assign_tasks(BABYAI.tasks("test"), range(options.episodes), 1, seed=0)
-    episodes = Roller(BABYAI.with_expert(), options.steps, 0).play(assignments, ChoosePolicy(scorer, prompter, 1.0))
+    roller = Roller(LocalPool(BABYAI.with_expert()), options.steps, 0, action_mode="choose")
+    episodes = roller.play(assignments, ChoosePolicy(scorer, prompter, 1.0)).episodes
 
     def expert_probability(episode: Episode, feedback: list[str | None]) -> float:
         def query(step: Step, text: str | None):

@@ -1,10 +1,31 @@
+import contextlib
+import functools
+import http.server
+import importlib
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+def needs(module):
+    """Import an optional package, or skip the test. Where all are meant to be installed, its absence is a failure."""
+    if os.environ.get("TRL_AGENTS_TEST_EXTRAS"):
+        return importlib.import_module(module)
+    return pytest.importorskip(module, reason=f"{module} is not installed; `make install-all` adds it")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_caches(tmp_path_factory):
+    """Tests leave the user's games alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ALFWORLD_DATA", str(tmp_path_factory.mktemp("alfworld")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +45,18 @@ def saved_model(tmp_path_factory):
     tiny_model().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def file_server():
+    """Call it with a folder to get the address at which its files are served, on loopback."""
+    with contextlib.ExitStack() as stack:
+
+        def serve(folder):
+            handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+            server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            stack.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}"
+
+        yield serve

@@ -17,3 +17,8 @@ def test_the_examples_run(page, saved_model, tmp_path, monkeypatch):
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(re.sub(r'"HuggingFaceTB/[^"]+"', repr(saved_model), program), {})
     assert list(tmp_path.glob("*/rollouts/*.parquet"))
+
+
+def test_the_first_example_of_an_own_environment_is_short():
+    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs/your-environment.md").read_text(), re.DOTALL)[1]
+    assert "def step" in example and ".train()" in example and len(example.splitlines()) < 40

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.conftest import needs
 from tests.reflection.examples import request
 from tests.tiny import saved_rows
 from trl_agents import RICOLConfig, RICOLTrainer
@@ -50,6 +51,19 @@ def test_the_webshop_recipe_trains_on_the_real_shop(tmp_path, reference_data, mo
     assert all(goal.startswith("Find me") for goal in saved_rows(tmp_path / "out")["goal"])
     history = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
     assert [0 < line["grad_norm"] < float("inf") for line in history if "grad_norm" in line] == [True, True]
+
+
+@pytest.mark.parametrize("method", ["shadow", "ricol"])
+def test_the_alfworld_recipes_train_on_the_real_games(tmp_path, reference_data, method):
+    needs("fast_downward")
+    flags = "--max_rollouts 1 --updates_per_rollout 3 --tasks_per_rollout 2 --max_episode_steps 2 --eval_tasks 1"
+    flags += " --logging_steps 1 --output_dir out"
+    recipe = PROJECT / f"recipes/{method}_alfworld.py"
+    run(BIN / "accelerate", "launch", recipe, "--data_dir", reference_data / "alfworld", *flags.split(), cwd=tmp_path)
+    assert all("/trial_T2019" in task_id for task_id in saved_rows(tmp_path / "out")["task_id"])
+    history = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
+    assert [0 < line["grad_norm"] < float("inf") for line in history if "grad_norm" in line] == [True] * 3
+    assert json.loads((tmp_path / "out/results.json").read_text())["wording"] == ["move"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

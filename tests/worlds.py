@@ -1,8 +1,15 @@
 """Small environments for tests."""
 
-from datasets import Dataset
+import os
+import re
+import resource
+import sys
+from contextlib import closing
 
 from trl_agents import TimeStep
+from trl_agents.episodes import Decision
+from trl_agents.rollout.pool import LocalPool
+from trl_agents.rollout.roller import Roller, assign_tasks
 
 
 class Corridor:
@@ -38,4 +45,53 @@ class Lock:
 
 
 def corridor_tasks(lengths=(1, 2, 3)):
-    return Dataset.from_list([{"task_id": f"task-{i}", "length": length} for i, length in enumerate(lengths)])
+    return _dataset([{"task_id": f"task-{i}", "length": length} for i, length in enumerate(lengths)])
+
+
+class Treacherous(Corridor):
+    """A corridor that fails in the way that its task's `trouble` names, at the second step or in `reset`."""
+
+    def reset(self, trouble=None, **task):
+        self.trouble, self.steps = trouble, 0
+        if trouble == "reset":
+            raise KeyError("no such room")
+        return super().reset(**task)
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 2:
+            self.break_down()
+        return super().step(action)
+
+    def break_down(self):
+        if self.trouble == "raise":
+            raise RuntimeError("the floor gave way")
+        if self.trouble == "exit":
+            sys.exit(3)
+        if self.trouble == "hang":
+            # Compiled code that never lets go of the interpreter's lock.
+            re.match(r"(a+)+b", "a" * 99)
+        if self.trouble == "die":
+            os._exit(7)
+        if self.trouble == "crash":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.abort()
+
+
+def troubled_tasks(*troubles):
+    return _dataset([{"task_id": f"task-{i}", "length": 3, "trouble": t} for i, t in enumerate(troubles)])
+
+
+def play_script(factory, actions, limit=50, **task):
+    """The episode that these actions make."""
+    remaining = iter(actions)
+    with closing(LocalPool(factory)) as pool:
+        played = Roller(pool, limit, 0).play(assign_tasks([task], [0], 1, 0), lambda *_: [Decision(next(remaining))])
+    return played.episodes[0]
+
+
+def _dataset(rows):
+    # Imported late, since every worker process of the tests loads this module.
+    from datasets import Dataset
+
+    return Dataset.from_list(rows)

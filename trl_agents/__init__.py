@@ -1,9 +1,9 @@
 """Train LLM agents on long, sparse-reward tasks with Hugging Face TRL."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trl_agents.episodes import ParsedAction, Situation, TimeStep
+from trl_agents.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from trl_agents.trainers.ricol_config import RICOLConfig
@@ -15,19 +15,12 @@ __version__ = "0.1.0"
 __all__ = ["ParsedAction", "RICOLConfig", "RICOLTrainer", "ShadowConfig", "ShadowTrainer", "Situation", "TimeStep"]
 
 # These pull in torch and TRL, which takes seconds that environments and credit do not need.
-_LAZY = {
-    "RICOLConfig": "trl_agents.trainers.ricol_config",
-    "RICOLTrainer": "trl_agents.trainers.ricol_trainer",
-    "ShadowConfig": "trl_agents.trainers.shadow_config",
-    "ShadowTrainer": "trl_agents.trainers.shadow_trainer",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+__getattr__, __dir__ = lazy_exports(
+    globals(),
+    {
+        "RICOLConfig": "trainers.ricol_config",
+        "RICOLTrainer": "trainers.ricol_trainer",
+        "ShadowConfig": "trainers.shadow_config",
+        "ShadowTrainer": "trainers.shadow_trainer",
+    },
+)

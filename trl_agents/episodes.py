@@ -1,10 +1,11 @@
 """The vocabulary: what environments, policies, credit and trainers hand to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 TokenIds = tuple[int, ...]
+Messages = Sequence[Mapping[str, str]]
 Ending = Literal["success", "failure", "step_limit", "truncated"]
 
 

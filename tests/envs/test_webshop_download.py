@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.envs.test_webshop import write_shop
+from trl_agents.cli import main
 from trl_agents.envs import WebShop
 from trl_agents.envs.webshop import files
 
@@ -19,6 +20,7 @@ FIRST, SECOND = (f"/datasets/{repository}/resolve/{revision}/" for repository, r
 def hub(tmp_path, monkeypatch):
     """The files that the stand-in serves, by path. Both mirrors start with good copies."""
     good = {name: (write_shop(tmp_path) / name).read_bytes() for name in (files.PRODUCTS, files.ATTRIBUTES)}
+    good[files.HUMAN_INSTRUCTIONS] = b"{}"
     served = {mirror + name: content for mirror in (FIRST, SECOND) for name, content in good.items()}
 
     class Handler(BaseHTTPRequestHandler):
@@ -72,3 +74,16 @@ def test_without_a_good_copy_the_error_gives_each_cause_and_the_way_out(hub):
     del hub[SECOND + files.PRODUCTS]
     with pytest.raises(OSError, match=r"wrong checksum.*404.*`data_dir`"):
         WebShop()
+
+
+def test_the_data_command_fills_a_folder_and_keeps_what_is_there(hub, tmp_path, capsys):
+    command = ["data", "webshop", "--data_dir", str(tmp_path / "shop")]
+    with pytest.raises(SystemExit, match="is missing"):
+        main([*command, "--check"])
+    main(command)
+    assert capsys.readouterr().out.count(": the published file") == 3
+    edited = tmp_path / "shop" / files.PRODUCTS
+    edited.write_bytes(edited.read_bytes() + b"\n")
+    main(command)
+    output = capsys.readouterr().out
+    assert f"{files.PRODUCTS}: differs" in output and "train: 4 goals" in output

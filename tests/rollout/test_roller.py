@@ -5,6 +5,7 @@ from trl_agents import TimeStep
 from trl_agents.episodes import Decision
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.pool import LocalPool
 from trl_agents.rollout.roller import Roller, assign_tasks
 
 
@@ -19,7 +20,7 @@ def always(action, asked=None):
 
 def play(policy, lengths=(1, 2, 9), factory=Corridor, repeats=1, history=2, **options):
     assignments = assign_tasks(corridor_tasks(lengths), range(len(lengths)), repeats, seed=0)
-    return Roller(factory, 4, history, **options).play(assignments, policy)
+    return Roller(LocalPool(factory), 4, history, **options).play(assignments, policy).episodes
 
 
 def returning(time_step):
@@ -74,9 +75,9 @@ def test_environments_are_reused_and_closed():
         def close(self):
             closed.append(self)
 
-    roller = Roller(Tracked, 4, 0, max_environments=2)
+    roller = Roller(LocalPool(Tracked), 4, 0, max_environments=2)
     roller.play(assign_tasks(corridor_tasks(), range(3), 2, seed=0), random_policy)
-    roller.close()
+    roller.pool.close()
     assert len(made) == 2 and set(closed) == set(made)
 
 
@@ -89,6 +90,7 @@ def test_metrics_say_how_and_why_episodes_ended():
         **dict.fromkeys(["ended/success", "ended/failure", "ended/step_limit", "ended/truncated"], 0.25),
         **{"success_rate": 0.25, "reward": 0.25, "score": 0.25, "episode_length": 2, "malformed_rate": 0.5},
         "prompts/shortened_rate": 0,
+        "dropped_rate": 0,
         "environment_steps": 8,
     }
 

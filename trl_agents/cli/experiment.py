@@ -2,15 +2,17 @@
 
 import json
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from datasets import Dataset
 
 from trl_agents.checks import check_count
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.metrics import episode_metrics
-from trl_agents.rollout.roller import Roller, assign_tasks
+from trl_agents.rollout.roller import assign_tasks
 from trl_agents.seeding import derive_seed
 from trl_agents.trainers.agent_trainer import AgentTrainer
 
@@ -81,9 +83,7 @@ def _measure(trainer: AgentTrainer, tasks: Dataset, stage: str) -> dict[str, flo
 
 def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
     seed = derive_seed(trainer.args.seed, "random policy")
-    roller = Roller(trainer.environment_factory, trainer.args.max_episode_steps, history_length=0)
-    try:
-        assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
-        return episode_metrics(roller.play(assignments, random_policy))
-    finally:
-        roller.close()
+    assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
+    with closing(trainer.roller.pool):
+        played = trainer.roller.play(trainer.own_share(assignments), random_policy, out_of=len(assignments))
+    return episode_metrics(gather_object(played.episodes))

@@ -1,7 +1,31 @@
-"""Environments: the protocol and the built-in suites. Needs no torch."""
+"""Environments: the protocol, adapters for other kinds, and the built-in suites. Needs no torch."""
 
-from trl_agents.envs.babyai import BabyAI
+from typing import TYPE_CHECKING
+
+from trl_agents.envs.adapters import GymnasiumAdapter, OpenEnvAdapter, ToolAdapter
+from trl_agents.envs.checkup import check_environment
 from trl_agents.envs.protocol import Environment
-from trl_agents.envs.webshop import WebShop
+from trl_agents.lazy import lazy_exports
 
-__all__ = ["BabyAI", "Environment", "WebShop"]
+if TYPE_CHECKING:
+    from trl_agents.envs.alfworld import ALFWorld
+    from trl_agents.envs.babyai import BabyAI
+    from trl_agents.envs.textworld import TextWorld
+    from trl_agents.envs.webshop import WebShop
+
+__all__ = [
+    "ALFWorld",
+    "BabyAI",
+    "Environment",
+    "GymnasiumAdapter",
+    "OpenEnvAdapter",
+    "TextWorld",
+    "ToolAdapter",
+    "WebShop",
+    "check_environment",
+]
+
+# A worker process imports this package, and should load no more than its own environment needs.
+__getattr__, __dir__ = lazy_exports(
+    globals(), {"ALFWorld": "alfworld", "BabyAI": "babyai", "TextWorld": "textworld", "WebShop": "webshop"}
+)

@@ -21,13 +21,37 @@ class Environment(Protocol):
         """Take an action, which need not be admissible when the model writes its own."""
 
 
-EnvironmentFactory = Callable[[], Environment]
+# It may also return what an adapter takes. Two attributes are optional: `with_expert()`, and `slow` to ask for
+# workers.
+EnvironmentFactory = Callable[[], Any]
+
+
+class ContractError(ValueError):
+    """An environment or its factory is written in a way that cannot work."""
+
+
+def with_expert(factory: Any) -> Any:
+    """The factory whose environments set `privileged` and `expert_action`, if this one offers such a variant."""
+    method = getattr(factory, "with_expert", None)
+    # On a class, it would be a method of the environments, not of their factory.
+    return method() if callable(method) and not isinstance(factory, type) else factory
+
+
+def state_of(time_step: TimeStep) -> tuple[str, frozenset[str]]:
+    """What credit tells states apart by."""
+    return time_step.observation if time_step.state_key is None else time_step.state_key, frozenset(time_step.actions)
+
+
+def same_state(a: TimeStep, b: TimeStep) -> bool:
+    return (state_of(a), a.reward, a.terminated, a.goal) == (state_of(b), b.reward, b.terminated, b.goal)
 
 
 def checked(result: object, source: str) -> TimeStep:
-    """Check what an environment returned before it can spoil a rollout, and make its actions a tuple."""
+    """Check what an environment returned before it can spoil a rollout, and give its fields plain types."""
     if not isinstance(result, TimeStep):
-        raise TypeError(f"{source} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`.")
+        # A tool class may well have a tool called `step`, and then looks like one of ours.
+        other_way = ", or wrap a TRL tool class in `ToolAdapter`" if isinstance(result, str | None) else ""
+        raise ContractError(f"{source} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`{other_way}.")
     listed = isinstance(result.actions, Iterable) and not isinstance(result.actions, str)
     actions = list(result.actions) if listed else []
     requirements = {
@@ -43,10 +67,20 @@ def checked(result: object, source: str) -> TimeStep:
     }
     for name, (met, requirement) in requirements.items():
         if not met:
-            raise ValueError(f"{source} returned the {name} {getattr(result, name)!r:.80}. It must be {requirement}.")
+            raise ContractError(
+                f"{source} returned the {name} {getattr(result, name)!r:.80}. It must be {requirement}."
+            )
     # A set's order differs from process to process, and a repeat would count twice in "choose".
     ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
-    return replace(result, actions=tuple(dict.fromkeys(ordered)))
+    return replace(
+        result,
+        actions=tuple(dict.fromkeys(ordered)),
+        reward=float(result.reward),
+        score=None if result.score is None else float(result.score),
+        terminated=bool(result.terminated),
+        truncated=bool(result.truncated),
+        success=bool(result.success),
+    )
 
 
 def _is_finite(value: Any) -> bool:

@@ -8,9 +8,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from trl_agents.episodes import TokenIds
-
-Messages = Sequence[Mapping[str, str]]
+from trl_agents.episodes import Messages, TokenIds
 
 # Stands in for a message's content. It is made of private-use characters, which no template writes or trims.
 _SLOT = "\ue000{}\ue001"

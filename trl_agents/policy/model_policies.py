@@ -1,7 +1,7 @@
 """A language model as a policy, in each of the two action modes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -55,7 +55,7 @@ class ChoosePolicy:
                     f"The environment lists no actions at {situation.observation!r:.80}, so there is nothing to "
                     'choose. Set `actions` in each TimeStep, or use `action_mode="generate"`.'
                 )
-        prompts = [self._prompt(replace(situation, action_mode="choose")) for situation in situations]
+        prompts = [self._prompt(situation) for situation in situations]
         queries = [
             Query(prompt.ids, tuple(map(self._reply, situation.actions)))
             for prompt, situation in zip(prompts, situations, strict=True)
@@ -85,7 +85,7 @@ class GeneratePolicy:
 
     def __call__(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
         prompt_for = cache(self.prompter)
-        prompts = [prompt_for(replace(situation, action_mode="generate")) for situation in situations]
+        prompts = [prompt_for(situation) for situation in situations]
         ids = [prompt.ids for prompt in prompts]
         draws = sample_in_batches(
             self.model, ids, seeds, self.temperature, self.max_tokens, self._is_complete, self.batch_size

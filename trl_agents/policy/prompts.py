@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from trl_agents.episodes import Situation, TokenIds
-from trl_agents.policy.chat import ChatFormat, Messages
+from trl_agents.episodes import Messages, Situation, TokenIds
+
+if TYPE_CHECKING:
+    from trl_agents.policy.chat import ChatFormat
 
 PromptBuilder = Callable[[Situation], str | Messages]
 
@@ -45,7 +48,7 @@ class Prompt:
 class Prompter:
     """Turns situations into prompts of at most `max_length` tokens."""
 
-    chat: ChatFormat
+    chat: "ChatFormat"
     builder: PromptBuilder
     max_length: int
 
@@ -73,8 +76,8 @@ class Prompter:
         return best
 
     def with_feedback(self, situation: Situation, feedback: str) -> Prompt:
-        """The "choose" prompt with feedback added to its last message. Nothing is cut to make room for it."""
-        prompt = self(replace(situation, action_mode="choose"))
+        """The prompt with feedback added to its last message. Nothing is cut to make room for it."""
+        prompt = self(situation)
         *earlier, last = prompt.messages
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
         return Prompt(*self.chat.encode_prompt(messages), messages, prompt.shortened)

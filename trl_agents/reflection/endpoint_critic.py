@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from trl_agents.checks import check_count, check_range
-from trl_agents.policy.chat import Messages
+from trl_agents.episodes import Messages
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
 # A wrong key or model name. No other request would fare better.

@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_agents.checks import check_count
+from trl_agents.episodes import Messages
 from trl_agents.hardware import has_accelerator
-from trl_agents.policy.chat import ChatFormat, Messages
+from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.policy.sampling import sample_in_batches
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic

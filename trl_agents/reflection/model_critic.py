@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from trl_agents.checks import check_choice, check_count
-from trl_agents.policy.chat import Messages
+from trl_agents.episodes import Messages
 from trl_agents.policy.parsing import match_action
 from trl_agents.reflection.requests import CriticRequest
 from trl_agents.reflection.verdicts import STYLES, naming, verdict

@@ -7,14 +7,19 @@ from typing import get_args
 from trl_agents.episodes import Ending, Episode
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """The number of steps, and means: over the episodes, or over their steps for prompts and replies."""
+def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) -> dict[str, float]:
+    """The number of steps, and means: over the episodes, or over their steps for prompts and replies.
+
+    Args:
+        assigned: How many episodes were begun, if some may have been dropped.
+    """
     decisions = [step.decision for episode in episodes for step in episode.steps]
     metrics = {
         "success_rate": fmean(episode.success for episode in episodes),
         "reward": fmean(episode.total_reward for episode in episodes),
         "episode_length": len(decisions) / len(episodes),
         "environment_steps": float(len(decisions)),
+        "dropped_rate": 1 - len(episodes) / (assigned or len(episodes)),
         "malformed_rate": fmean(not decision.well_formed for decision in decisions),
         "prompts/shortened_rate": fmean(decision.prompt_shortened for decision in decisions),
     }

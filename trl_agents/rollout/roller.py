@@ -1,13 +1,14 @@
 """Plays many episodes in step with each other, so that the policy sees them as a batch."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from trl_agents.envs.protocol import Environment, EnvironmentFactory, checked
+from trl_agents.envs.runner import Act, Fault, Request, Reset
 from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
 from trl_agents.policy.protocol import Policy
+from trl_agents.rollout.drops import Dropped, check_drops, log_drop
+from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.seeding import derive_seed
 
@@ -38,76 +39,94 @@ def assign_tasks(
     return assignments
 
 
-class Roller:
-    """Owns a pool of at most `max_environments` environments, and plays episodes on them."""
+@dataclass(frozen=True)
+class Played:
+    """The episodes that were played to their end, in the order of their assignments, and those that were not."""
 
-    def __init__(
-        self, factory: EnvironmentFactory, max_episode_steps: int, history_length: int, max_environments: int = 128
-    ) -> None:
-        self._factory = factory
-        self._max_episode_steps = max_episode_steps
-        self._history_length = history_length
-        self._max_environments = max_environments
-        self._pool: list[Environment] = []
+    episodes: list[Episode]
+    dropped: list[Dropped]
+
+
+@dataclass(frozen=True)
+class Roller:
+    """Plays episodes on a pool of environments, at most `max_environments` at a time."""
+
+    pool: Pool
+    max_episode_steps: int
+    history_length: int
+    max_environments: int = 128
+    max_dropped_rate: float = 0.0
+    action_mode: str = "generate"
 
     def play(
-        self, assignments: Sequence[Assignment], policy: Policy, stopwatch: Stopwatch | None = None
-    ) -> list[Episode]:
-        """Play each assignment to its end. The policy is asked only about episodes that are still going."""
+        self,
+        assignments: Sequence[Assignment],
+        policy: Policy,
+        stopwatch: Stopwatch | None = None,
+        out_of: int | None = None,
+    ) -> Played:
+        """Play each assignment to its end. The policy is asked only about episodes that are still going.
+
+        Args:
+            out_of: The episodes of all ranks, if these are a share. Play stops once too many of them are dropped.
+        """
         stopwatch = stopwatch or Stopwatch()
-        episodes = []
-        for start in range(0, len(assignments), self._max_environments):
-            wave = assignments[start : start + self._max_environments]
+        played = Played([], [])
+
+        def ask(wave: Sequence[Assignment], requests: Mapping[int, Request]) -> dict[int, TimeStep]:
+            answers = {}
             with stopwatch("environments"):
-                self._grow_pool(len(wave))
-                games = [_Game(*pair, self._max_episode_steps) for pair in zip(self._pool, wave, strict=False)]
-            while live := [game for game in games if game.ending is None]:
+                for seat, outcome in self.pool.run(requests):
+                    if isinstance(outcome, Fault):
+                        lost, steps = wave[seat], games.pop(seat).length if seat in games else 0
+                        drop = Dropped(lost.task_id, lost.group, lost.index, steps, outcome)
+                        log_drop(drop, played.dropped)
+                        played.dropped.append(drop)
+                        check_drops(played.dropped, out_of or len(assignments), self.max_dropped_rate)
+                    else:
+                        answers[seat] = outcome
+            return dict(sorted(answers.items()))
+
+        for start in range(0, len(assignments), self.max_environments):
+            wave = assignments[start : start + self.max_environments]
+            games: dict[int, _Game] = {}
+            firsts = ask(wave, {seat: Reset(one.task, one.task_id) for seat, one in enumerate(wave)})
+            games = {seat: _Game(wave[seat], first, self) for seat, first in firsts.items()}
+            while live := {seat: game for seat, game in games.items() if game.ending is None}:
                 with stopwatch("acting"):
-                    situations = [game.situation(self._history_length) for game in live]
-                    decisions = policy(situations, [game.seed() for game in live])
-                with stopwatch("environments"):
-                    for game, situation, decision in zip(live, situations, decisions, strict=True):
-                        game.advance(situation, decision)
-            episodes += [game.episode() for game in games]
-        return episodes
-
-    def close(self) -> None:
-        """Close the environments. A later `play` makes new ones."""
-        while self._pool:
-            if close := getattr(self._pool.pop(), "close", None):
-                close()
-
-    def _grow_pool(self, size: int) -> None:
-        while len(self._pool) < size:
-            environment = self._factory()
-            if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
-                raise TypeError(f"`environment_factory` returned {environment!r:.80}, which lacks `reset` or `step`.")
-            if any(environment is other for other in self._pool):
-                raise ValueError(
-                    "`environment_factory` returned the same object twice. Each call must make a new one."
-                )
-            self._pool.append(environment)
+                    decided = policy([g.situation for g in live.values()], [g.seed() for g in live.values()])
+                decisions = dict(zip(live, decided, strict=True))
+                acts = {seat: Act(decisions[seat].action, game.at_last_step) for seat, game in live.items()}
+                for seat, after in ask(wave, acts).items():
+                    games[seat].advance(decisions[seat], after)
+            played.episodes.extend(game.episode() for game in games.values())
+        return played
 
 
 class _Game:
     """An episode in progress."""
 
-    def __init__(self, environment: Environment, assignment: Assignment, step_limit: int) -> None:
-        self._environment = environment
+    def __init__(self, assignment: Assignment, first: TimeStep, roller: Roller) -> None:
         self._assignment = assignment
-        self._step_limit = step_limit
+        self._roller = roller
         self._steps: list[Step] = []
+        self._first = self._now = first
         self.ending: Ending | None = None
-        # The episodes of a group share a row, so an environment that edits its task must get a copy.
-        self._first = self._now = self._call("reset", **copy.deepcopy(dict(assignment.task)))
-        if self._first.terminated or self._first.truncated:
-            raise ValueError(f"`reset` returned an episode that is already over, on task {assignment.task_id!r}.")
+
+    @property
+    def length(self) -> int:
+        return len(self._steps)
+
+    @property
+    def at_last_step(self) -> bool:
+        return self.length + 1 == self._roller.max_episode_steps
 
     def seed(self) -> int:
         return derive_seed(self._assignment.seed, len(self._steps))
 
-    def situation(self, history_length: int) -> Situation:
-        recent = self._steps[max(len(self._steps) - history_length, 0) :]
+    @property
+    def situation(self) -> Situation:
+        recent = self._steps[max(self.length - self._roller.history_length, 0) :]
         return Situation(
             goal=self._first.goal,
             observation=self._now.observation,
@@ -115,21 +134,20 @@ class _Game:
             rules=self._first.rules,
             history=tuple((step.observation, step.action) for step in recent),
             free_form=self._now.free_form,
+            action_mode=self._roller.action_mode,
         )
 
-    def advance(self, situation: Situation, decision: Decision) -> None:
-        before = self._now
-        # A reply with no action uses up a step and leaves the environment alone.
-        after = self._now = self._call("step", decision.action) if decision.action else replace(before, reward=0.0)
-        at_limit = len(self._steps) + 1 == self._step_limit
+    def advance(self, decision: Decision, after: TimeStep) -> None:
+        before, situation, at_limit = self._now, self.situation, self.at_last_step
+        self._now = after
         self._steps.append(
             Step(
                 observation=before.observation,
                 actions=tuple(before.actions),
                 decision=decision,
-                reward=float(after.reward),
-                terminated=bool(after.terminated),
-                truncated=not after.terminated and bool(after.truncated or at_limit),
+                reward=after.reward,
+                terminated=after.terminated,
+                truncated=not after.terminated and (after.truncated or at_limit),
                 next_observation=after.observation,
                 next_actions=tuple(after.actions),
                 state_key=before.state_key,
@@ -153,17 +171,7 @@ class _Game:
             task_id=assignment.task_id,
             goal=self._first.goal,
             rules=self._first.rules,
-            success=bool(last.success),
-            score=None if last.score is None else float(last.score),
+            success=last.success,
+            score=last.score,
             ending=self.ending,
         )
-
-    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> TimeStep:
-        """Call the environment, and check what it returns before that can spoil a rollout."""
-        where = f"{type(self._environment).__name__}.{method}, on task {self._assignment.task_id!r},"
-        try:
-            result = getattr(self._environment, method)(*args, **kwargs)
-        except Exception as error:
-            error.add_note(f"{where} raised this after {len(self._steps)} steps.")
-            raise
-        return checked(result, where)

@@ -1,13 +1,14 @@
 """The settings that all agent trainers share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
-from trl_agents.checks import check_choice, check_count, check_range
+from trl_agents.checks import check_count, check_range
 from trl_agents.hardware import has_accelerator
+from trl_agents.policy.settings import ActingSettings
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
 
 
@@ -47,6 +48,15 @@ class AgentConfig(GRPOConfig):
         None, "Train only the model's last layers, at most this many, for cheaper updates. All weights if unset."
     )
     save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
+    environment_workers: int | None = option(
+        None, "Processes that step each rank's environments. 0 is none. If unset, slow environments get a few."
+    )
+    environment_timeout: float | None = option(
+        None, "Most seconds for one `reset` or `step`. Setting it brings workers, in which it is 300 by default."
+    )
+    max_dropped_rate: float = option(
+        0.5, "Stop if environments fail in more than this share of the episodes of a rollout or an evaluation."
+    )
 
     # Inherited, with another default or a sharper meaning.
     num_generations: int = option(8, "Episodes for each task of a rollout.")
@@ -76,14 +86,11 @@ class AgentConfig(GRPOConfig):
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
         refuse_unsupported_options(self)
-        check_choice("action_mode", self.action_mode, ("generate", "choose"))
+        ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})
         for name in (
             "tasks_per_rollout",
             "num_generations",
             "num_iterations",
-            "max_episode_steps",
-            "max_prompt_length",
-            "max_completion_length",
             "max_packed_tokens",
             "per_device_train_batch_size",
             "per_device_eval_batch_size",
@@ -100,8 +107,7 @@ class AgentConfig(GRPOConfig):
                 check_count(name, getattr(self, name))
         if self.max_steps != -1:
             check_count("max_steps", self.max_steps)
-        check_count("history_length", self.history_length, least=0)
-        for name in ("eval_temperature", "beta", "epsilon", "entropy_coef", "learning_rate"):
+        for name in ("beta", "epsilon", "entropy_coef", "learning_rate"):
             check_range(name, getattr(self, name))
         for name in ("temperature", "num_train_epochs"):
             check_range(name, getattr(self, name), low=1e-6)
@@ -109,6 +115,13 @@ class AgentConfig(GRPOConfig):
             check_range("epsilon_high", self.epsilon_high)
         if self.delta is not None:
             check_range("delta", self.delta, low=1)
+        check_range("max_dropped_rate", self.max_dropped_rate, high=1)
+        if self.environment_workers is not None:
+            check_count("environment_workers", self.environment_workers, least=0)
+        if self.environment_timeout is not None:
+            check_range("environment_timeout", self.environment_timeout, low=0.01)
+            if self.environment_workers == 0:
+                raise ValueError("`environment_timeout` needs workers, but `environment_workers` is 0. Unset either.")
         if self.updates_per_rollout and self.samples_per_update:
             raise ValueError(
                 f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from trl_agents.envs.protocol import EnvironmentFactory
+from trl_agents.envs.mix import ROUTING_COLUMN, Factories, Mix, Source, as_source
 from trl_agents.episodes import Episode, Query
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy, GeneratePolicy
@@ -23,9 +23,11 @@ from trl_agents.policy.parsing import ActionParser, parse_action
 from trl_agents.policy.prompts import PromptBuilder, Prompter, default_prompt
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.scoring import Scores, can_share_prefixes, score
+from trl_agents.rollout.drops import check_drops
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import Assignment, Roller, assign_tasks
 from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.rollout_format import write_rollout
 from trl_agents.seeding import derive_seed
 from trl_agents.trainers import run_files
@@ -61,7 +63,8 @@ class AgentTrainer(GRPOSeam, ABC):
         args: The settings.
         train_dataset: The tasks. Each row is passed to an environment's `reset` as keywords.
         eval_dataset: Tasks for `evaluate`, or a dict of named sets of them.
-        environment_factory: Called with no arguments to make an environment.
+        environment_factory: Called with no arguments to make an environment. Or a dict of such factories, from which
+            each task's `environment` column picks one.
         processing_class: The tokenizer, if it is not the model's own.
         callbacks: As in `Trainer`.
         optimizers: As in `Trainer`.
@@ -80,7 +83,7 @@ class AgentTrainer(GRPOSeam, ABC):
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
         *,
-        environment_factory: EnvironmentFactory,
+        environment_factory: Factories,
         processing_class: PreTrainedTokenizerBase | None = None,
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
@@ -93,19 +96,16 @@ class AgentTrainer(GRPOSeam, ABC):
         if not isinstance(args, self.config_class):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
         args.check()
-        if not callable(environment_factory):
-            raise TypeError(
-                f"`environment_factory` is a {type(environment_factory).__name__}. Pass something to call for a new "
-                "environment, such as its class."
-            )
+        source = as_source(environment_factory)
         if action_parser and args.action_mode == "choose":
             raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
         if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
             raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
-        _check_tasks("train_dataset", train_dataset)
+        _check_tasks("train_dataset", train_dataset, source)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
-                _check_tasks("eval_dataset", tasks)
+                _check_tasks("eval_dataset", tasks, source)
+        pool = make_pool(source, args.environment_workers, args.environment_timeout)
 
         super().__init__(
             str(model) if isinstance(model, Path) else model,
@@ -126,8 +126,10 @@ class AgentTrainer(GRPOSeam, ABC):
         self._action_parser = action_parser or parse_action
         episodes_here = -(-args.tasks_per_rollout * args.num_generations // self.accelerator.num_processes)
         at_once = max(episodes_here, args.per_device_eval_batch_size)
-        self.environment_factory = environment_factory
-        self._roller = Roller(environment_factory, args.max_episode_steps, args.history_length, at_once)
+        self._source = source
+        self.roller = Roller(
+            pool, args.max_episode_steps, args.history_length, at_once, args.max_dropped_rate, args.action_mode
+        )
         # Decided when the first episodes are played: the check needs the model's weights in one piece.
         self._share_prefixes: bool | None = None if args.share_prefixes else False
         self._sums: dict[str, Tensor | float] = defaultdict(float)
@@ -147,7 +149,7 @@ class AgentTrainer(GRPOSeam, ABC):
         try:
             return super().train(checkpoint, **kwargs)
         finally:
-            self._roller.close()
+            self.roller.pool.close()
 
     def check_start(self, resume_from_checkpoint: str | Path | bool | None = None) -> tuple[str | None, int]:
         """Raise what `train` would raise on starting. Return the checkpoint to resume, and the rollouts it has had."""
@@ -221,7 +223,7 @@ class AgentTrainer(GRPOSeam, ABC):
         if isinstance(tasks, Mapping):
             results = [self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in tasks.items()]
             return {name: value for result in results for name, value in result.items()}
-        _check_tasks("eval_dataset", tasks)
+        _check_tasks("eval_dataset", tasks, self._source)
 
         args, stopwatch = self.args, Stopwatch()
         seed = derive_seed(args.seed, "evaluation")
@@ -231,8 +233,8 @@ class AgentTrainer(GRPOSeam, ABC):
                 episodes = self._play(assignments, args.eval_temperature, Stopwatch())
         finally:
             if not self.is_in_train:
-                self._roller.close()
-        figures = {**episode_metrics(episodes), "runtime": stopwatch.metrics()["time/evaluation"]}
+                self.roller.pool.close()
+        figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.log_evaluation(metrics)
         self.control = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
@@ -267,15 +269,17 @@ class AgentTrainer(GRPOSeam, ABC):
         ]
         self.progress.begin_rollout(updates, args, self.state)
         resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
-        self.record({**episode_metrics(episodes), **lesson.metrics, **stopwatch.metrics()})
+        self.record({**episode_metrics(episodes, len(assignments)), **lesson.metrics, **stopwatch.metrics()})
 
     def _play(self, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch) -> list[Episode]:
         """Play this rank's share, and return the episodes of all ranks in the order of `assignments`."""
         with self.acting_model() as model:
             if self._share_prefixes is None:
                 self._share_prefixes = can_share_prefixes(model)
-            episodes = self._roller.play(self.own_share(assignments), self._policy(model, temperature), stopwatch)
-        return gather_object(episodes)
+            policy = self._policy(model, temperature)
+            played = self.roller.play(self.own_share(assignments), policy, stopwatch, out_of=len(assignments))
+        check_drops(gather_object(played.dropped), len(assignments), self.args.max_dropped_rate)
+        return gather_object(played.episodes)
 
     def _policy(self, model: nn.Module, temperature: float) -> Policy:
         args = self.args
@@ -285,7 +289,7 @@ class AgentTrainer(GRPOSeam, ABC):
         return GeneratePolicy(model, self.prompter, self._action_parser, temperature, *limits)
 
 
-def _check_tasks(name: str, tasks: object) -> None:
+def _check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
     if not isinstance(tasks, Dataset):
         raise TypeError(
             f'`{name}` is {tasks!r:.60}. Pass a `datasets.Dataset` with one row for each task, such as `suite.tasks("'
@@ -293,3 +297,6 @@ def _check_tasks(name: str, tasks: object) -> None:
         )
     if not len(tasks):
         raise ValueError(f"`{name}` has no tasks.")
+    if isinstance(source, Mix):
+        for kind in tasks.unique(ROUTING_COLUMN) if ROUTING_COLUMN in tasks.column_names else [None]:
+            source.route({ROUTING_COLUMN: kind})

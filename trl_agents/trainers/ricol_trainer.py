@@ -9,7 +9,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_agents.envs.protocol import EnvironmentFactory
+from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.protocol import with_expert
 from trl_agents.episodes import Episode, Query, Step
 from trl_agents.reflection.records import Reflection, reflection_columns, reflection_metrics
 from trl_agents.reflection.requests import Critic, ask, requests_for
@@ -51,18 +52,13 @@ class RICOLTrainer(AgentTrainer):
     args: RICOLConfig
     _warned_of_gaps = False
 
-    def __init__(
-        self, model: Any, *args: Any, critic: Critic, environment_factory: EnvironmentFactory, **kwargs: Any
-    ) -> None:
+    def __init__(self, model: Any, *args: Any, critic: Critic, environment_factory: Factories, **kwargs: Any) -> None:
         if isinstance(critic, type) or not callable(critic):
             raise TypeError(f"`critic` is {critic!r:.60}. Pass a critic such as `ScriptedCritic()`, or a function.")
         if _parameter_ids(model) & _parameter_ids(getattr(critic, "model", None)):
             raise ValueError("`critic` uses the model that is being trained. Give it a copy of its own.")
-        # On a class, `with_expert` would be a method of the environments, not of their factory.
-        with_expert = getattr(environment_factory, "with_expert", None)
-        if callable(with_expert) and not isinstance(environment_factory, type):
-            environment_factory = with_expert()
-        super().__init__(model, *args, environment_factory=environment_factory, **kwargs)
+        source = with_expert(as_source(environment_factory))
+        super().__init__(model, *args, environment_factory=source, **kwargs)
         self.critic = critic
         self.uses_expert = bool(getattr(critic, "uses_expert", False))
         if self.uses_expert:

@@ -1,31 +1,21 @@
 """What a run keeps in its output folder, beside what `Trainer` saves."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
+from trl_agents.policy.settings import AGENT_FILE, FORMAT_VERSION, ActingSettings, read_agent_file
 from trl_agents.trainers.agent_config import AgentConfig
 
 ROLLOUT_FOLDER = "rollouts"
-AGENT_FILE = "agent_config.json"
-FORMAT_VERSION = 1
-
-_ACTING_SETTINGS = (
-    "action_mode",
-    "history_length",
-    "max_episode_steps",
-    "max_prompt_length",
-    "max_completion_length",
-    "eval_temperature",
-    "chat_template_kwargs",
-)
 
 
 def write_agent_file(folder: Path, args: AgentConfig, rollouts: int, steps: int) -> None:
     """Record how the saved model was made to act, and how far it was trained."""
-    settings = {name: getattr(args, name) for name in _ACTING_SETTINGS}
+    settings = asdict(ActingSettings().updated(vars(args)))
     content = {"format_version": FORMAT_VERSION, "rollouts": rollouts, "steps": steps, **settings}
     content["tasks_per_rollout"] = args.tasks_per_rollout
     (folder / AGENT_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
@@ -33,15 +23,11 @@ def write_agent_file(folder: Path, args: AgentConfig, rollouts: int, steps: int)
 
 def read_position(checkpoint: Path, args: AgentConfig) -> tuple[int, int]:
     """The rollouts and the optimizer steps behind a checkpoint."""
-    path = checkpoint / AGENT_FILE
+    content = read_agent_file(checkpoint / AGENT_FILE)
     try:
-        content = json.loads(path.read_bytes())
-        names = ("format_version", "rollouts", "steps", "tasks_per_rollout")
-        version, rollouts, steps, tasks = (int(content[name]) for name in names)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"Cannot resume from {checkpoint}: its {AGENT_FILE} is missing or damaged.") from error
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+        rollouts, steps, tasks = (int(content[name]) for name in ("rollouts", "steps", "tasks_per_rollout"))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot resume from {checkpoint}: its {AGENT_FILE} is damaged.") from error
     if tasks != args.tasks_per_rollout:
         raise ValueError(
             f"`tasks_per_rollout` is {args.tasks_per_rollout}, but {checkpoint} was trained with {tasks}, and the "

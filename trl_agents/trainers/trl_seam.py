@@ -22,11 +22,11 @@ from trl.models import prepare_deepspeed, unwrap_model_for_generation
 from trl.trainer.utils import use_adapter
 
 from trl_agents.policy.model_inputs import attention_for_any_shape
+from trl_agents.policy.settings import AGENT_FILE
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch
 from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.progress import RolloutProgress
-from trl_agents.trainers.run_files import AGENT_FILE
 
 
 class GRPOSeam(GRPOTrainer):

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 PRODUCTS = "items_shuffle_1000.json"
 ATTRIBUTES = "items_ins_v2_1000.json"
@@ -43,7 +43,7 @@ def download(name: str) -> Path:
             # A second try replaces a cached copy that has been damaged.
             for again in (False, True):
                 path = hf_hub_download(repository, name, repo_type="dataset", revision=revision, force_download=again)
-                if hashlib.sha256(Path(path).read_bytes()).hexdigest() == SHA256[name]:
+                if has_published_checksum(Path(path), name):
                     return Path(path)
             failures.append(f"{repository}: the file has the wrong checksum")
         except Exception as error:  # The client's errors and its HTTP library's have no common base.
@@ -52,6 +52,17 @@ def download(name: str) -> Path:
         f"Could not download WebShop's {name} ({'; '.join(failures)}). Pass a folder with the files as `data_dir`, or "
         "try the small built-in shop, `WebShop.demo()`."
     )
+
+
+def cached(name: str) -> Path | None:
+    """The file, if it has been downloaded before."""
+    paths = (try_to_load_from_cache(repo, name, revision=revision, repo_type="dataset") for repo, revision in MIRRORS)
+    return next((Path(path) for path in paths if isinstance(path, str)), None)
+
+
+def has_published_checksum(path: Path, name: str) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == SHA256[name]
 
 
 def read_json(path: Path, expected: type[list] | type[dict]) -> Any:

@@ -1,0 +1,86 @@
+"""SHADOW on ALFWorld: the paper's settings on a GPU, a small preset on a CPU.
+
+trl-agents data alfworld
+accelerate launch recipes/shadow_alfworld.py [--data_dir FOLDER] [--use_peft] [--config FILE.yaml] [--setting VALUE]
+"""
+
+import os
+from dataclasses import dataclass, field
+
+from trl import ModelConfig, get_peft_config
+
+from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents.envs import ALFWorld
+from trl_agents.recipes import first_tasks, model_init_kwargs, parse_recipe, short_errors, train_and_report
+
+COMMON = dict(output_dir="outputs/shadow_alfworld", lr_scheduler_type="constant", gae_lambda=0.5, dca_weight=6.0)
+PAPER = COMMON | dict(
+    model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
+    tasks_per_rollout=16,
+    num_generations=8,
+    max_rollouts=150,
+    samples_per_update=256,
+    max_episode_steps=50,
+    max_prompt_length=2048,
+    max_completion_length=512,
+    per_device_train_batch_size=32,
+    max_packed_tokens=8192,
+    learning_rate=1e-6,
+    weight_decay=0.01,
+    delta=3.0,
+    beta=0.01,
+    use_bias_correction_kl=False,
+    entropy_coef=0.001,
+    save_total_limit=2,
+    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0),
+)
+# Enough to see every part work, and far too little to learn ALFWorld.
+CPU = COMMON | dict(
+    model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
+    demo_games=True,
+    eval_tasks=4,
+    action_mode="choose",
+    tasks_per_rollout=2,
+    num_generations=4,
+    max_rollouts=2,
+    max_episode_steps=8,
+    history_length=0,
+    max_packed_tokens=768,
+    temperature=3.0,
+    entropy_coef=0.01,
+    learning_rate=3e-5,
+    trainable_layers=8,
+    logging_steps=4,
+    with_peft=dict(trainable_layers=None, learning_rate=2e-4),
+    with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
+)
+
+
+@dataclass
+class GameOptions:
+    data_dir: str | None = field(default=None, metadata={"help": "The folder with json_2.1.1; else $ALFWORLD_DATA."})
+    demo_games: bool = field(default=False, metadata={"help": "If no folder is named: the built-in games."})
+    eval_tasks: int | None = field(default=None, metadata={"help": "Held-out games to measure on. All if unset."})
+
+
+def main() -> None:
+    options, config, model = parse_recipe((GameOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU)
+    named = options.data_dir or os.environ.get("ALFWORLD_DATA")
+    alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
+    config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
+    # The tasks are sorted by type, so a part of them must be drawn from all over.
+    unseen, seen = (first_tasks(alfworld.tasks(s).shuffle(0), options.eval_tasks) for s in ("validation", "test"))
+    trainer = ShadowTrainer(
+        model=model.model_name_or_path,
+        args=config,
+        environment_factory=alfworld,
+        train_dataset=alfworld.tasks("train"),
+        eval_dataset=unseen,
+        peft_config=get_peft_config(model),
+    )
+    train_and_report(trainer, seen, wording=seen.unique("wording"))
+
+
+if __name__ == "__main__":
+    with short_errors():
+        main()

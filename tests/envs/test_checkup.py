@@ -1,0 +1,93 @@
+import itertools
+import threading
+from dataclasses import replace
+
+import pytest
+
+from tests.worlds import Corridor, Lock, Treacherous, corridor_tasks, troubled_tasks
+from trl_agents import TimeStep
+from trl_agents.envs import BabyAI, WebShop, check_environment
+
+
+def altered(change):
+    """A corridor whose time steps pass through `change(time_step, steps so far, calls so far on any instance)`."""
+    calls = itertools.count()
+
+    class Altered(Corridor):
+        def reset(self, **task):
+            self.steps = 0
+            return change(super().reset(**task), 0, next(calls))
+
+        def step(self, action):
+            self.steps += 1
+            return change(super().step(action), self.steps, next(calls))
+
+    return Altered
+
+
+@pytest.mark.parametrize("suite", [BabyAI("GoToObj"), WebShop.demo()], ids=["babyai", "webshop"])
+def test_the_suites_have_no_problems(suite):
+    report = check_environment(suite, suite.tasks("train"))
+    assert report.ok and report.steps > 100 and str(report).startswith("No problems in 32 random episodes")
+
+
+def test_an_environment_that_only_moves_forward_has_no_problems():
+    assert check_environment(Lock, [{"code": code} for code in ("aab", "abb", "ab", "ba")]).ok
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (lambda s, t, n: (s.observation, s.reward), "Altered.reset, on task 'task-0', returned a tuple"),
+        (lambda s, t, n: replace(s, reward="1") if t else s, "returned the reward '1'"),
+        (
+            lambda s, t, n: s if t else replace(s, observation=f"visit {n}"),
+            "began differently: `observation` was 'visit",
+        ),
+        (lambda s, t, n: replace(s, reward=n) if t else s, "different outcomes: `reward` was"),
+        (lambda s, t, n: replace(s, observation=f"{s.observation}, turn {t}"), "If that is a clock"),
+    ],
+)
+def test_each_harm_is_reported_in_words(change, finding):
+    report = check_environment(altered(change), corridor_tasks([5, 6]))
+    assert not report.ok and len(report.problems) == 1 and finding in str(report)
+
+
+def test_a_transcript_as_the_observation_never_repeats():
+    class Transcript:
+        def reset(self):
+            self.text = ""
+            return self.step("start")
+
+        def step(self, action):
+            self.text += action
+            return TimeStep(self.text, ["a", "b"])
+
+    assert "No observation ever repeated" in check_environment(Transcript).problems[0]
+
+
+def test_a_state_key_makes_a_clock_harmless():
+    factory = altered(lambda s, t, n: replace(s, observation=f"{s.observation} at {n}", state_key=s.observation))
+    assert check_environment(factory, corridor_tasks([5, 6])).ok
+
+
+def test_what_an_episode_leaves_behind_is_noticed():
+    class Untidy(Corridor):
+        def reset(self, length, **_):
+            self.length, self.position = length, getattr(self, "position", 0)
+            return self._look()
+
+    assert "clear in `reset`" in check_environment(Untidy, corridor_tasks([50])).problems[0]
+
+
+def test_an_exception_comes_with_the_actions_that_led_to_it():
+    (problem,) = check_environment(Treacherous, troubled_tasks("raise")).problems
+    assert "On task 'task-0', after the actions ['go" in problem and "in break_down" in problem
+
+
+def test_limits_are_notes_and_not_problems():
+    lock = threading.Lock()
+    factory = altered(lambda s, t, n: lock and replace(s, actions=(), goal=""))
+    report = check_environment(factory, corridor_tasks([5]), actions=["go"])
+    assert report.ok and report.steps == 160
+    assert all(words in str(report) for words in ("list no `actions`", "no `goal`", "never rewarded", "worker"))

@@ -1,0 +1,84 @@
+import asyncio
+import socket
+import threading
+import time
+
+import pytest
+
+from tests.conftest import needs
+from tests.tiny import make_trainer, saved_rows
+from tests.worlds import corridor_tasks, play_script
+from trl_agents.envs import OpenEnvAdapter
+
+needs("openenv")
+
+import uvicorn  # noqa: E402
+from openenv.core import GenericEnvClient  # noqa: E402
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app  # noqa: E402
+
+
+class Climb(Action):
+    rungs: int
+
+
+class Ladder(Observation):
+    height: int
+    legal_actions: list[int]
+
+
+class LadderEnvironment(Environment[Climb, Ladder, State]):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def reset(self, seed=None, length=1):
+        self.height, self.length = 0, length
+        return Ladder(height=0, legal_actions=[1, 2])
+
+    def step(self, action, timeout_s=None):
+        self.height += action.rungs
+        outcome = dict(done=self.height >= self.length, reward=float(self.height == self.length))
+        return Ladder(height=self.height, legal_actions=[1, 2], **outcome)
+
+    @property
+    def state(self):
+        return State()
+
+
+@pytest.fixture(scope="module")
+def client():
+    app = create_fastapi_app(LadderEnvironment, Climb, Ladder, max_concurrent_envs=16)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server, url = (
+            uvicorn.Server(uvicorn.Config(app, log_level="error")),
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+        )
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        while not server.started and thread.is_alive():
+            time.sleep(0.05)
+        yield lambda: OpenEnvAdapter(GenericEnvClient(url), to_action=lambda text: {"rungs": int(text)})
+        server.should_exit = True
+        thread.join()
+
+
+def test_an_environment_is_recognised_and_its_action_class_is_found():
+    episode = play_script(LadderEnvironment, ["1", "many", "2"], length=3, goal="Climb.")
+    assert [step.next_observation for step in episode.steps] == ["1", "1", "3"]
+    assert (episode.goal, episode.steps[0].actions, episode.ending) == ("Climb.", ("1", "2"), "success")
+    assert play_script(LadderEnvironment, ["2"], length=1).ending == "failure"
+
+
+def test_a_server_gives_the_same_episode_even_where_a_loop_is_running(client):
+    async def as_in_a_notebook():
+        return play_script(client, ["1", "many", "2"], length=3)
+
+    assert asyncio.run(as_in_a_notebook()) == play_script(LadderEnvironment, ["1", "many", "2"], length=3)
+
+
+def test_a_trainer_plays_its_episodes_as_sessions_of_one_server(client, tmp_path):
+    make_trainer(tmp_path, dict(environment_factory=client, train_dataset=corridor_tasks([2, 3]))).train()
+    assert set(saved_rows(tmp_path)["ending"]) == {"success", "failure"}
+
+
+def test_a_client_without_an_action_class_says_what_to_pass():
+    with pytest.raises(ValueError, match="to_action="):
+        OpenEnvAdapter(GenericEnvClient("http://127.0.0.1:9"))

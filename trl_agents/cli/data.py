@@ -1,0 +1,66 @@
+"""`trl-agents data`: fetch a benchmark's files, and check them."""
+
+import argparse
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("data", help="fetch and check the files of ALFWorld or WebShop")
+    parser.add_argument("benchmark", choices=("alfworld", "webshop"))
+    parser.add_argument("--data_dir", type=Path, help="where the files belong (default: where the suite looks)")
+    parser.add_argument("--check", action="store_true", help="only check what is there")
+    parser.add_argument("--source", help="ALFWorld: the path or URL of the games' archive, if not the official one")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.source and (options.check or options.benchmark != "alfworld"):
+        raise ValueError("`--source` is only for fetching ALFWorld.")
+    folder = options.data_dir and options.data_dir.expanduser()
+    if options.benchmark == "alfworld":
+        _alfworld(folder, options.check, options.source)
+    else:
+        _webshop(folder, options.check)
+
+
+def _alfworld(folder: Path | None, only_check: bool, source: str | None) -> None:
+    from trl_agents.envs.alfworld import download, games
+
+    top = folder or games.default_folder()
+    root = games.root_of(top)
+    found = {split: len(list(root.glob(f"{split}/*/*/{games.GAME_FILE}"))) for split in download.OFFICIAL_COUNTS}
+    if not only_check and (source or any(found[split] < count for split, count in download.OFFICIAL_COUNTS.items())):
+        print(f"Fetching {source or download.URL}", flush=True)
+        print(f"{download.fetch_games(root, source or download.URL)} new games.")
+
+    files = games.GameFolder(folder)
+    for split, official in download.OFFICIAL_COUNTS.items():
+        wordings = Counter(games.playable(files, split).values() if any(root.glob(f"{split}/*/*/*")) else ())
+        kinds = "".join(f', {count} say "{wording}"' for wording, count in wordings.items())
+        print(f"{split}: {wordings.total()} games (the official set has about {official}){kinds}")
+    print(f"All games in {root} can be read.")
+
+
+def _webshop(folder: Path | None, only_check: bool) -> None:
+    from trl_agents.envs.webshop import WebShop, files
+
+    for name in files.SHA256:
+        if folder is None:
+            path = files.cached(name) if only_check else files.download(name)
+        elif not (path := folder / name).exists() and not only_check:
+            downloaded, partial = files.download(name), folder / f".{name}.partial"
+            folder.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copyfile(downloaded, partial), path)
+        if path is None or not path.is_file():
+            if name != files.HUMAN_INSTRUCTIONS:
+                raise FileNotFoundError(f"{name} is missing. Run this again without --check to fetch it.")
+            print(f'{name}: missing; only goals="human" needs it')
+        else:
+            same = files.has_published_checksum(path, name)
+            print(f"{path}: {'the published file' if same else 'differs from the published file'}")
+    shop = WebShop(folder)
+    print(", ".join(f"{split}: {len(shop.tasks(split))} goals" for split in ("train", "validation", "test")))

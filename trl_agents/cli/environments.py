@@ -1,0 +1,85 @@
+"""Naming an environment on the command line."""
+
+import argparse
+import functools
+import importlib
+import inspect
+import os
+import runpy
+import sys
+from typing import Any
+
+import yaml
+
+from trl_agents import envs
+
+_SUITES = {"alfworld": "ALFWorld", "babyai": "BabyAI", "textworld": "TextWorld", "webshop": "WebShop"}
+_NAMES = (*_SUITES, "alfworld-demo", "webshop-demo")
+
+
+def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("environment", help=f"{', '.join(_NAMES)}, or your own factory as FILE.py:NAME or MODULE:NAME")
+    parser.add_argument("--data_dir", help="the folder with the suite's files")
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument of the suite or the factory, such as level=GoToObj; can be repeated",
+    )
+
+
+def load_factory(options: argparse.Namespace) -> Any:
+    keywords = {} if options.data_dir is None else {"data_dir": options.data_dir}
+    for option in options.option:
+        name, equals, value = option.partition("=")
+        if not equals:
+            raise ValueError(f"`--option` is {option!r}. Write it as NAME=VALUE.")
+        keywords[name] = _typed(value)
+
+    if options.environment in _NAMES:
+        name, _, demo = options.environment.partition("-")
+        suite = getattr(envs, _SUITES[name])
+        make = suite.demo if demo else suite
+        _check_keywords(options.environment, make, keywords)
+        return make(**keywords)
+
+    own = _import(options.environment)
+    if isinstance(own, type) and hasattr(own, "tasks") and not hasattr(own, "reset"):
+        _check_keywords(options.environment, own, keywords)
+        return own(**keywords)
+    if not keywords:
+        return own
+    _check_keywords(options.environment, own, keywords)
+    return functools.partial(own, **keywords)
+
+
+def _typed(text: str) -> Any:
+    """Numbers, booleans and lists as such. Anything else stays the text that it is."""
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text
+    return value if isinstance(value, int | float | list) else text
+
+
+def _check_keywords(name: str, function: Any, keywords: dict[str, Any]) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**keywords)
+    except TypeError as error:
+        raise ValueError(f"{name} {error}. Its options are: {', '.join(signature.parameters) or 'none'}.") from None
+
+
+def _import(reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise ValueError(
+            f"There is no environment {reference!r}. Use {', '.join(_NAMES)}, FILE.py:NAME or MODULE:NAME."
+        )
+    is_file = place.endswith(".py")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
+    names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+    if name not in names:
+        raise ValueError(f"{place} defines no {name!r}.")
+    return names[name]

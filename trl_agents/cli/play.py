@@ -1,0 +1,106 @@
+"""`trl-agents play`: take the agent's place in an episode, and see what it would see."""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+from trl_agents.cli.environments import add_environment_arguments, load_factory
+from trl_agents.envs.mix import as_source
+from trl_agents.episodes import Decision, Situation
+from trl_agents.policy.parsing import match_action, parse_action
+from trl_agents.policy.prompts import default_prompt
+from trl_agents.policy.settings import ActingSettings
+from trl_agents.rollout.pool import LocalPool
+from trl_agents.rollout.roller import Roller, assign_tasks
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("play", help="play an environment yourself, and see the agent's prompt")
+    add_environment_arguments(parser)
+    parser.add_argument("--split", default="train", help="where to take the task from (default: %(default)s)")
+    parser.add_argument("--task", default="0", help="a row number, a task_id, or a whole task as JSON")
+    parser.add_argument("--model_name_or_path", help="apply its chat template, and a trained agent's settings")
+    parser.add_argument("--action_mode", choices=("generate", "choose"))
+    for name in ("history_length", "max_episode_steps", "max_prompt_length"):
+        parser.add_argument(f"--{name}", type=int)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.max_prompt_length is not None and not options.model_name_or_path:
+        raise ValueError("`--max_prompt_length` counts tokens, so it needs `--model_name_or_path`.")
+    factory = load_factory(options)
+    task = _find_task(factory, options.split, options.task)
+    saved = ActingSettings.load(options.model_name_or_path) if options.model_name_or_path else ActingSettings()
+    settings = saved.updated(vars(options))
+    show = _show_tokens(options.model_name_or_path, settings) if options.model_name_or_path else _show_messages
+
+    def person(situations: Sequence[Situation], _: Sequence[int]) -> list[Decision]:
+        print(f"\n{show(situations[0])}")
+        return [Decision(_ask(situations[0], settings.action_mode))]
+
+    print("Type an action or a whole reply. ? numbers the actions, #N takes one, and Ctrl-D leaves.")
+    with closing(LocalPool(as_source(factory))) as pool:
+        roller = Roller(pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode)
+        try:
+            (episode,) = roller.play(assign_tasks([task], [0], 1, seed=0), person).episodes
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+    score = "" if episode.score is None else f", score {episode.score:g}"
+    print(f"\n{episode.steps[-1].next_observation}\n")
+    print(f"Ended in {episode.ending} after {len(episode.steps)} steps: reward {episode.total_reward:g}{score}.")
+
+
+def _find_task(factory: Any, split: str, wanted: str) -> dict[str, Any]:
+    if wanted.lstrip().startswith("{"):
+        try:
+            return json.loads(wanted)
+        except ValueError as error:
+            raise ValueError(f"`--task` is not valid JSON ({error}).") from None
+    tasks = list(factory.tasks(split)) if hasattr(factory, "tasks") else [{}]
+    by_name = {str(row): task for row, task in enumerate(tasks)} | {
+        str(t["task_id"]): t for t in tasks if "task_id" in t
+    }
+    if wanted not in by_name:
+        raise ValueError(
+            f"`--task` is {wanted!r}. Use a task_id of {split!r}, a row from 0 to {len(tasks) - 1}, or JSON."
+        )
+    return by_name[wanted]
+
+
+def _ask(situation: Situation, action_mode: str) -> str:
+    numbered = {f"#{number}": action for number, action in enumerate(situation.actions, 1)}
+    while True:
+        typed = input("> ").strip()
+        action = numbered.get(typed) or match_action(typed, situation.actions)
+        if typed == "?" and not action:
+            print("\n".join(f"{number:>4}  {name}" for number, name in numbered.items()) or "No actions are listed.")
+        elif action:
+            return action
+        elif action_mode == "choose":
+            print('In "choose" the agent can only take a listed action. ? shows them.')
+        elif typed:
+            return parse_action(typed, situation.actions).action if "<action>" in typed.lower() else typed
+
+
+def _show_messages(situation: Situation) -> str:
+    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in default_prompt(situation))
+
+
+def _show_tokens(model: str, settings: ActingSettings) -> Callable[[Situation], str]:
+    from transformers import AutoTokenizer
+
+    from trl_agents.policy.chat import ChatFormat
+    from trl_agents.policy.prompts import Prompter
+
+    chat = ChatFormat(AutoTokenizer.from_pretrained(model), template_kwargs=settings.chat_template_kwargs)
+    prompter = Prompter(chat, default_prompt, settings.max_prompt_length)
+
+    def show(situation: Situation) -> str:
+        prompt = prompter(situation)
+        return f"{prompt.text}\n({len(prompt.ids)} tokens{', shortened to fit' if prompt.shortened else ''})"
+
+    return show

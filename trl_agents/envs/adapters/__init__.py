@@ -1,0 +1,33 @@
+"""Environments that were written for other libraries."""
+
+import sys
+from typing import Any
+
+from trl_agents.envs.adapters.gymnasium import GymnasiumAdapter
+from trl_agents.envs.adapters.openenv import OpenEnvAdapter
+from trl_agents.envs.adapters.tools import ToolAdapter
+from trl_agents.envs.protocol import ContractError, Environment
+
+__all__ = ["GymnasiumAdapter", "OpenEnvAdapter", "ToolAdapter", "adapt"]
+
+_OPENENV_CLASSES = (
+    ("openenv.core.env_server.interfaces", "Environment"),
+    ("openenv.core.env_client", "EnvClient"),
+    ("openenv.core.sync_client", "SyncEnvClient"),
+)
+
+
+def adapt(made: Any) -> Environment:
+    """Wrap what a factory returned in the adapter that it needs, if any, with that adapter's defaults."""
+    if _is_instance(made, "gymnasium", "Env"):
+        return GymnasiumAdapter(made)
+    if any(_is_instance(made, *name) for name in _OPENENV_CLASSES):
+        return OpenEnvAdapter(made)
+    if not callable(getattr(made, "reset", None)):
+        raise ContractError(f"`environment_factory` returned {made!r:.80}, which lacks `reset`.")
+    return made if callable(getattr(made, "step", None)) else ToolAdapter(made)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Without importing the module: if nothing has yet, the value cannot be of its class."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,51 @@
+"""Fetching ALFWorld's game files."""
+
+import os
+import shutil
+import tempfile
+import urllib.request
+import zipfile
+import zlib
+from http.client import HTTPException
+from pathlib import Path
+
+from trl_agents.envs.alfworld.games import GAME_FILE, SPLITS
+
+# The archive from which `alfworld-download` 0.4.2 takes the games. The rest of what it fetches is for the 3D version.
+URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
+OFFICIAL_COUNTS = {"train": 3553, "valid_seen": 140, "valid_unseen": 134}
+
+
+def fetch_games(folder: Path, source: str = URL) -> int:
+    """Unpack an archive's games into the folder of the splits, and return how many were new. No file is replaced."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
+        archive = _download(source, Path(scratch, "games.zip")) if "://" in source else Path(source).expanduser()
+        try:
+            with zipfile.ZipFile(archive) as zipped:
+                members = {
+                    Path(folder, *parts[-4:]): name
+                    for name in zipped.namelist()
+                    if len(parts := name.split("/")) >= 4
+                    and (parts[-4] in SPLITS and parts[-1] == GAME_FILE and ".." not in parts)
+                }
+                missing = {path: name for path, name in members.items() if not path.exists()}
+                for path, name in missing.items():
+                    # Reading checks the archive's checksum, and the rename makes a game appear whole or not at all.
+                    Path(scratch, GAME_FILE).write_bytes(zipped.read(name))
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(Path(scratch, GAME_FILE), path)
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{source} is damaged or is not a zip archive ({error}). Fetch it again.") from None
+    if not members:
+        raise ValueError(f"{source} holds no <split>/<task>/<trial>/{GAME_FILE}.")
+    return len(missing)
+
+
+def _download(url: str, path: Path) -> Path:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response, path.open("wb") as file:
+            shutil.copyfileobj(response, file)
+    except (OSError, HTTPException) as error:
+        raise OSError(f"Could not download {url} ({error}). If you have the archive, name it with --source.") from None
+    return path

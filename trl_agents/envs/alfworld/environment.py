@@ -1,0 +1,44 @@
+"""One ALFWorld household."""
+
+from dataclasses import replace
+from typing import Any
+
+from trl_agents.envs.alfworld.engine import Engine, View
+from trl_agents.envs.alfworld.expert import Expert, read_goal
+from trl_agents.envs.alfworld.games import Games
+from trl_agents.envs.protocol import SUCCESS_REWARD
+from trl_agents.episodes import TimeStep
+
+_RULES = (
+    "You are doing a chore in a house. Go to a place before you use it, and open it if it is closed. You can carry one"
+    " thing at a time."
+)
+_TASK_OPENING = "Your task is to: "
+
+
+class ALFWorldEnvironment:
+    def __init__(self, games: Games, engine: Engine, with_expert: bool) -> None:
+        self._games = games
+        self._engine = engine
+        self._with_expert = with_expert
+
+    def reset(self, task_id: str, **_: Any) -> TimeStep:
+        game = self._games.read(task_id)
+        self._goal = read_goal(game.problem) if self._with_expert else None
+        view = self._engine.start(game)
+        # The sentence is in the first observation alone, which soon leaves the prompt's history.
+        return replace(self._time_step(view), goal=view.text.partition(_TASK_OPENING)[2].strip(), rules=_RULES)
+
+    def step(self, action: str) -> TimeStep:
+        view = self._engine.step(action)
+        return replace(self._time_step(view), reward=SUCCESS_REWARD * view.won, terminated=view.won, success=view.won)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _time_step(self, view: View) -> TimeStep:
+        actions = tuple(command for command in view.commands if command != "help")
+        if self._goal is None or view.won:
+            return TimeStep(view.text, actions)
+        expert = Expert(self._goal, self._engine.facts(), actions)
+        return TimeStep(view.text, actions, privileged=expert.describe(), expert_action=expert.action())

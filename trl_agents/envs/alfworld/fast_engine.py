@@ -1,0 +1,238 @@
+"""The stock engine's text at a fraction of its cost. This is the one module that relies on textworld's private parts.
+
+The stock engine translates a game twice at each load and each reset, parses a template for each command at each step,
+and keeps its one state inside a copy of the planner. Here textworld's translator and parsers run once for each game,
+and an episode is no more than a state of that shared game.
+"""
+
+import gc
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from trl_agents.envs.alfworld.engine import Fact, View, keeping_argv
+from trl_agents.envs.alfworld.games import Game
+from trl_agents.envs.alfworld.planning_task import Operator, PlanningTask
+
+KNOWN_VERSIONS = {"textworld": ("1.8.0",), "fast-downward-textworld": ("20.6.4",)}
+
+# Episodes keep their own game alive, so this only has to bridge the resets of a group.
+_CACHED_GAMES = 16
+_TASK_RULE = re.compile(r'("task"\s*:\s*\[\s*\{\s*"rhs"\s*:\s*)("(?:[^"\\]|\\.)*")(?=\s*\}\s*\])')
+
+# textworld's own variables and propositions are interned for good, so plain tuples stand in for them.
+Typed = tuple[str, str]  # An entity or a placeholder: its name and its type.
+Binding = dict[Typed, Typed]
+Signature = tuple[str, tuple[str, ...]]
+Facts = dict[Signature, frozenset[tuple[Typed, ...]]]
+
+
+def unknown_versions() -> list[str]:
+    """The installed packages that this engine has not been compared with."""
+    unknown = []
+    for package, known in KNOWN_VERSIONS.items():
+        try:
+            installed = version(package)
+        except PackageNotFoundError:
+            installed = "of an unknown version"
+        if installed not in known:
+            unknown.append(f"{package} {installed}")
+    return unknown
+
+
+class FastEngine:
+    def start(self, game: Game) -> View:
+        self._game = _compile(game)
+        self._state, self._facts = self._game.task.start, dict(self._game.facts)
+        return self._view(self._game.narrate("#intro#", {}, self._facts))
+
+    def step(self, command: str) -> View:
+        game, operator = self._game, self._choices.get(command.strip())
+        if operator is None:
+            return self._last._replace(text="Nothing happens.")
+        self._state = game.task.successor(self._state, operator)
+        # As in the stock engine, the facts that the text is made from take even those effects whose condition fails.
+        for _, variable, value in operator.effects:
+            (name, types), arguments = game.atoms[variable]
+            signatures = (name, types), (f"not_{name}", types)
+            true, false = signatures[value], signatures[1 - value]
+            self._facts[true] = self._facts.get(true, frozenset()) | {arguments}
+            self._facts[false] = self._facts.get(false, frozenset()) - {arguments}
+        action, binding = game.ground(operator)
+        return self._view(game.narrate(action.feedback_rule, binding, self._facts))
+
+    def facts(self) -> Iterable[Fact]:
+        names = self._game.names
+        return [
+            (predicate, *(names[entity].strip() for entity, _ in arguments))
+            for (predicate, _), rows in self._facts.items()
+            for arguments in rows
+        ]
+
+    def close(self) -> None:
+        pass
+
+    def _view(self, text: str) -> View:
+        self._choices: dict[str, Operator] = {}
+        for operator in self._game.task.applicable(self._state):
+            self._choices.setdefault(self._game.command(operator, self._facts), operator)
+        self._last = View(text, tuple(sorted(self._choices)), self._game.task.is_goal(self._state))
+        return self._last
+
+
+class _CompiledGame:
+    def __init__(self, game: Game) -> None:
+        import fast_downward
+        from alfworld.agents.utils.misc import Demangler
+        from textworld.generator.game import EntityInfo
+        from textworld.logic import Type, TypeHierarchy
+
+        with keeping_argv():
+            pddl, sas = fast_downward.pddl2sas(game.domain, game.problem)
+        self.task = PlanningTask(sas)
+        self._actions, self._rules = _read_grammar(game.grammar)
+        self._parameters = {a.name: [(p.name.strip("?"), p.type_name) for p in a.parameters] for a in pddl.actions}
+        self._types = TypeHierarchy()
+        # ALFWorld's domain declares `object` a second time, as its own subtype.
+        for kind in {kind.name: kind for kind in reversed(pddl.types)}.values():
+            self._types.add(Type(kind.name, kind.supertype_names))
+
+        entities = {entity.name: (entity.name, entity.type_name) for entity in pddl.objects}
+
+        def typed(predicate: str, names: Iterable[str]) -> tuple[Signature, tuple[Typed, ...]]:
+            arguments = tuple(entities[name] for name in names)
+            return (predicate, tuple(kind for _, kind in arguments)), arguments
+
+        parts = (re.findall(r"[^(), ]+", atom) for atom in self.task.atoms)
+        self.atoms = [typed(predicate, names) for predicate, *names in parts]
+        self._fluents = {prefix + name for (name, _), _ in self.atoms for prefix in ("", "not_")}
+        given = [typed(atom.predicate, atom.args) for atom in pddl.init if getattr(atom, "predicate", "=") != "="]
+        rows = defaultdict(set)
+        for signature, arguments in given + [a for i, a in enumerate(self.atoms) if not self.task.start >> i & 1]:
+            rows[signature].add(arguments)
+        self.facts: Facts = {signature: frozenset(some) for signature, some in rows.items()}
+
+        self._infos = {e[0]: EntityInfo(*e) for some in rows.values() for arguments in some for e in arguments}
+        demangler = Demangler(game_infos=self._infos)
+        self.names = {name: demangler.demangle_alfred_name(name) for name in self._infos}
+        for name, info in self._infos.items():
+            info.name, info.definite, info.indefinite = self.names[name], "the", "a"
+        self._commands: dict[Operator, str] = {}
+        self._read_a_fluent = False
+
+    def ground(self, operator: Operator) -> tuple[Any, Binding]:
+        name, *arguments = operator.name.split()
+        pairs = zip(self._parameters[name], arguments, strict=False)
+        return self._actions[name], {parameter: (entity, parameter[1]) for parameter, entity in pairs}
+
+    def command(self, operator: Operator, facts: Facts) -> str:
+        """What to type for an operator. It is remembered unless it depended on something that can change."""
+        if (command := self._commands.get(operator)) is None:
+            action, binding = self.ground(operator)
+            self._read_a_fluent = False
+            command = self.narrate(action.template, binding, facts).format_map(self.names)
+            if not self._read_a_fluent:
+                self._commands[operator] = command
+        return command
+
+    def narrate(self, template: str, binding: Binding, facts: Facts) -> str:
+        return self._expand(_symbols(template), binding, facts)
+
+    def _expand(self, symbols: Iterable[Any], binding: Binding, facts: Facts) -> str:
+        return "".join(self._text(symbol, binding, facts) for symbol in symbols)
+
+    def _text(self, symbol: Any, binding: Binding, facts: Facts) -> str:
+        match type(symbol).__name__:
+            case "TerminalSymbol":
+                return str(symbol)
+            case "EvalSymbol":
+                variables = {name: self._infos[entity] for (name, _), (entity, _) in binding.items()}
+                return str(symbol.derive({"variables": variables})[0])
+            case "NonterminalSymbol":
+                fitting = (r for r in self._rules[str(symbol)] if self._solutions(r.condition, binding, facts))
+                return self._expand(next(fitting).rhs, binding, facts)
+            case "ConditionalSymbol":
+                return "".join(self._items(symbol, binding, facts))
+        *most, last = self._items(symbol.symbol, binding, facts) or [self.narrate("#list_empty#", binding, facts)]
+        if not most:
+            return last
+        separator, last_separator = (self.narrate(f"#list_{s}separator#", binding, facts) for s in ("", "last_"))
+        return separator.join(most) + last_separator + last
+
+    def _items(self, conditional: Any, binding: Binding, facts: Facts) -> list[str]:
+        solutions = self._solutions(conditional.given, binding, facts)
+        return [self._text(conditional.expression, solution, facts) for solution in solutions]
+
+    def _solutions(self, query: str | None, binding: Binding, facts: Facts) -> list[Binding]:
+        solutions = [binding]
+        for name, placeholders in _conjuncts(query) if query else ():
+            self._read_a_fluent |= name in self._fluents
+            kinds = self._types.multi_subtypes([self._types.get(kind) for _, kind in placeholders])
+            rows = [row for some in kinds for row in sorted(facts.get((name, tuple(t.name for t in some)), ()))]
+            solutions = [longer for solution in solutions for longer in _matches(solution, placeholders, rows)]
+        return solutions
+
+
+def _matches(binding: Binding, placeholders: Sequence[Typed], rows: Iterable[Sequence[Typed]]) -> Iterator[Binding]:
+    """The binding, extended to each row that agrees with it. No two placeholders stand for the same entity."""
+    for row in rows:
+        extended = binding
+        for placeholder, entity in zip(placeholders, row, strict=True):
+            if placeholder not in extended and entity not in extended.values():
+                extended = {**extended, placeholder: entity}
+            elif extended.get(placeholder) != entity:
+                break
+        else:
+            yield extended
+
+
+@lru_cache(maxsize=_CACHED_GAMES)
+def _compile(game: Game) -> _CompiledGame:
+    # Translation makes objects by the hundred thousand, and each collection that they set off walks the whole heap.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _CompiledGame(game)
+    except ValueError as error:
+        raise ValueError(f"The game cannot be played: {error}.") from error
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read_grammar(grammar: str) -> tuple[Mapping[str, Any], Mapping[str, list[Any]]]:
+    """The actions and the rules. Games differ only in their task's sentence, so the rest is parsed once."""
+    from textworld.envs.pddl.textgen import ProductionRule
+
+    matches = list(_TASK_RULE.finditer(grammar))
+    if len(matches) != 1:
+        return _parse_grammar(grammar)
+    actions, rules = _parse_grammar(_TASK_RULE.sub(r'\1"task"', grammar))
+    return actions, {**rules, "task": [ProductionRule("task", _symbols(json.loads(matches[0][2])))]}
+
+
+@lru_cache(maxsize=4)
+def _parse_grammar(grammar: str) -> tuple[Mapping[str, Any], Mapping[str, list[Any]]]:
+    from textworld.envs.pddl.logic import GameLogic
+
+    logic = GameLogic(domain="", grammar=grammar)
+    return logic.actions, dict(logic.grammar._rules)
+
+
+@lru_cache(maxsize=256)
+def _symbols(template: str) -> list[Any]:
+    from textworld.envs.pddl.textgen import _parse_and_convert
+
+    return _parse_and_convert(template, rule_name="symbols")
+
+
+@lru_cache(maxsize=256)
+def _conjuncts(query: str) -> list[tuple[str, list[Typed]]]:
+    from textworld.logic import Rule
+
+    predicates = Rule.parse_conjunctive_query(query).preconditions
+    return [(predicate.name, [(p.name, p.type) for p in predicate.parameters]) for predicate in predicates]

@@ -1,0 +1,91 @@
+"""The ALFWorld suite: a set of games, their tasks, and a factory of environments."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from datasets import Dataset
+
+from trl_agents.checks import check_choice
+from trl_agents.envs.alfworld.demo_games import DemoGames
+from trl_agents.envs.alfworld.engine import StockEngine
+from trl_agents.envs.alfworld.environment import ALFWorldEnvironment
+from trl_agents.envs.alfworld.fast_engine import FastEngine, unknown_versions
+from trl_agents.envs.alfworld.games import SPLITS, TASK_TYPES, GameFolder, Games, playable, task_type
+from trl_agents.extras import require
+
+logger = logging.getLogger(__name__)
+
+# The SHADOW and GiGPO papers report valid_seen.
+_ALIASES = {"test": "valid_seen", "validation": "valid_unseen"}
+
+
+class ALFWorld:
+    """ALFWorld's text games: a factory of environments, and their tasks.
+
+    Args:
+        data_dir: The folder that holds `json_2.1.1`. By default `$ALFWORLD_DATA`, or else `~/.cache/alfworld`.
+        engine: "fast", or "stock" for textworld's own. The text is the same.
+
+    Attributes:
+        engine: The one in use: "stock" if the fast one does not know the installed textworld.
+    """
+
+    # Loading a game takes a good part of a second, so the trainers use worker processes.
+    slow = True
+
+    def __init__(self, data_dir: str | Path | None = None, *, engine: str = "fast") -> None:
+        self._choose_engine(engine)
+        self.games: Games = GameFolder(data_dir)
+
+    @classmethod
+    def demo(cls, *, engine: str = "fast") -> "ALFWorld":
+        """A built-in kitchen with games of all six types, under the real rules. It needs no download."""
+        suite = cls.__new__(cls)
+        suite._choose_engine(engine)
+        suite.games = DemoGames()
+        return suite
+
+    def __call__(self) -> ALFWorldEnvironment:
+        engine = FastEngine() if self.engine == "fast" else StockEngine(with_facts=self._with_expert)
+        return ALFWorldEnvironment(self.games, engine, self._with_expert)
+
+    def with_expert(self) -> Self:
+        """A copy whose environments also tell a critic where the wanted things are, and an expert's move."""
+        suite = copy.copy(self)
+        suite._with_expert = True
+        return suite
+
+    def tasks(self, split: str, task_types: Sequence[str] | str = TASK_TYPES) -> Dataset:
+        """The games that the official loader keeps, sorted, with their `task_type` and their `wording`.
+
+        Args:
+            split: An official name, or "test" for valid_seen and "validation" for valid_unseen.
+            task_types: Which of the six to keep.
+        """
+        check_choice("split", split, [*SPLITS, *_ALIASES])
+        kinds = [task_types] if isinstance(task_types, str) else task_types
+        for kind in kinds:
+            check_choice("task_types", kind, TASK_TYPES)
+        wordings = playable(self.games, _ALIASES.get(split, split), kinds)
+        if len(set(wordings.values())) > 1:
+            logger.warning(
+                f'The split {split!r} mixes games that say "put X in/on Y" with games that say "move X to Y". An '
+                "agent "
+                "that learns one fails on the other. The column `wording` tells them apart."
+            )
+        types = [task_type(task_id) for task_id in wordings]
+        return Dataset.from_dict({"task_id": list(wordings), "task_type": types, "wording": list(wordings.values())})
+
+    def _choose_engine(self, engine: str) -> None:
+        check_choice("engine", engine, ("fast", "stock"))
+        require("ALFWorld", "alfworld", "alfworld", "textworld", "fast_downward")
+        if engine == "fast" and (unknown := unknown_versions()):
+            logger.warning(
+                f"ALFWorld's fast engine has not been checked against {' and '.join(unknown)}, so the stock engine is "
+                "used. The text is the same, but it is many times slower. constraints.txt has the known versions."
+            )
+            engine = "stock"
+        self.engine, self._with_expert = engine, False

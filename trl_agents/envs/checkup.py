@@ -1,0 +1,217 @@
+"""`check_environment`: play an environment at random, and report what would hurt training."""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import cloudpickle
+
+from trl_agents.checks import check_count
+from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.protocol import same_state, state_of
+from trl_agents.envs.runner import Act, Fault, Request, Reset, Runner
+from trl_agents.episodes import TimeStep
+
+# Below this many steps, observations may fail to repeat by chance.
+_STEPS_TO_JUDGE = 20
+
+
+@dataclass
+class Report:
+    """Print it to read it.
+
+    Attributes:
+        problems: What would stop a run, or spoil its credit.
+        notes: What limits the ways to train, or may be intended.
+    """
+
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    episodes: int = 0
+    steps: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        verdict = "No problems" if self.ok else f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
+        lines = [f"{verdict} in {self.episodes} random episodes of {self.steps} steps in all."]
+        return "\n".join([*lines, *(f"Problem: {p}" for p in self.problems), *(f"Note: {n}" for n in self.notes)])
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class _Trace:
+    task_id: str
+    requests: list[Request]
+    seen: list[TimeStep]
+
+
+class _Broken(Exception):
+    pass
+
+
+def check_environment(
+    environment_factory: Factories,
+    tasks: Iterable[Mapping[str, Any]] = ({},),
+    *,
+    max_tasks: int = 4,
+    episodes_per_task: int = 8,
+    max_episode_steps: int = 20,
+    actions: Sequence[str] = (),
+) -> Report:
+    """Play the first tasks at random, replay each episode on a second instance, and compare.
+
+    Args:
+        tasks: A Dataset or a list of rows, as the trainers take.
+        actions: What to try where the environment lists none.
+    """
+    check_count("max_tasks", max_tasks)
+    check_count("episodes_per_task", episodes_per_task)
+    check_count("max_episode_steps", max_episode_steps)
+    source, rows = as_source(environment_factory), list(islice(tasks, max_tasks))
+    if not rows or not all(isinstance(row, Mapping) for row in rows):
+        raise ValueError(f"`tasks` is {tasks!r:.60}. Pass a Dataset, or a list with a dict for each task.")
+
+    report, rng, in_use = Report(), random.Random(0), dict[int, object]()
+    groups: list[list[_Trace]] = []
+    # One finding of each kind is enough.
+    found: dict[str, str] = {}
+    with closing(Runner(source, in_use)) as runner, closing(Runner(source, in_use)) as other:
+        try:
+            for number, row in enumerate(rows):
+                reset, group = Reset(row, str(row.get("task_id", number))), list[_Trace]()
+                groups.append(group)
+                for _ in range(episodes_per_task):
+                    group.append(_play(runner, reset, rng, max_episode_steps, actions))
+                    found = _compare(group[-1], group[0], other) | found
+        except _Broken as error:
+            found["broken"] = str(error)
+
+    traces = [trace for group in groups for trace in group]
+    report.episodes, report.steps = len(traces), sum(len(trace.seen) - 1 for trace in traces)
+    report.problems = list(found.values())
+    if "broken" not in found:
+        report.problems += _never_repeating(groups)
+        report.notes = _notes(traces)
+    try:
+        cloudpickle.dumps(source)
+    except Exception as error:
+        report.notes.append(f"The factory cannot be sent to worker processes ({error}), so it can have no time limit.")
+    return report
+
+
+def _call(runner: Runner, requests: Sequence[Request]) -> TimeStep:
+    """Send the last of an episode's requests."""
+    try:
+        outcome = runner(requests[-1])
+    except ValueError as error:
+        raise _Broken(str(error)) from None
+    if isinstance(outcome, Fault):
+        raise _Broken(f"{_where(requests)}, the environment {outcome.summary}\n{outcome.details}".rstrip())
+    return outcome
+
+
+def _where(requests: Sequence[Request]) -> str:
+    reset, *acts = requests
+    assert isinstance(reset, Reset)
+    taken = [act.action for act in acts if isinstance(act, Act)]
+    return f"On task {reset.task_id!r}, {f'after the actions {taken}' if taken else 'in `reset`'}"
+
+
+def _play(runner: Runner, reset: Reset, rng: random.Random, limit: int, fallback: Sequence[str]) -> _Trace:
+    trace = _Trace(reset.task_id, [reset], [_call(runner, [reset])])
+    while len(trace.seen) <= limit and not ((now := trace.seen[-1]).terminated or now.truncated):
+        if not (choices := now.actions or fallback):
+            break
+        trace.requests.append(Act(rng.choice(choices), last=len(trace.seen) == limit))
+        trace.seen.append(_call(runner, trace.requests))
+    return trace
+
+
+def _compare(trace: _Trace, first_of_task: _Trace, other: Runner) -> dict[str, str]:
+    for t, seen in enumerate(trace.seen):
+        again = _call(other, trace.requests[: t + 1])
+        if t == 0 and same_state(seen, again):
+            again = first_of_task.seen[0]
+        if same_state(seen, again):
+            continue
+        if t == 0:
+            return {
+                "start": f"Two resets on task {trace.task_id!r} began differently: {_difference(seen, again)}. The "
+                "episodes of a group are compared, so they should start alike. Take any randomness from a seed in the "
+                "task, and clear in `reset` what the last episode left behind."
+            }
+        return {
+            "outcome": f"{_where(trace.requests[: t + 1])}, two episodes had different outcomes: "
+            f"{_difference(seen, again)}. SHADOW takes that for two different states. Seed the environment from its "
+            "task, or set `state_key` if only the text is noisy."
+        }
+    return {}
+
+
+def _difference(a: TimeStep, b: TimeStep) -> str:
+    parts = {
+        "observation" if a.state_key is None else "state_key": (state_of(a)[0], state_of(b)[0]),
+        "actions": (str(sorted(a.actions)), str(sorted(b.actions))),
+        **{name: (str(getattr(a, name)), str(getattr(b, name))) for name in ("reward", "terminated", "goal")},
+    }
+    name, (one, other) = next((name, pair) for name, pair in parts.items() if pair[0] != pair[1])
+    return f"`{name}` was {_contrast(one, other)}"
+
+
+def _contrast(one: str, other: str) -> str:
+    """Both texts, from a little before the place where they part."""
+    parting = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    start = max(parting - 30, 0)
+    return " and then ".join(repr("…" * (start > 0) + text[start : start + 80]) for text in (one, other))
+
+
+def _never_repeating(groups: Sequence[Sequence[_Trace]]) -> list[str]:
+    """Look for a live state that comes back at another step of a task, as it is and with its numbers blanked."""
+    steps: dict[tuple[int, str], set[int]] = defaultdict(set)
+    blanked: dict[tuple[int, str], dict[int, str]] = defaultdict(dict)
+    histories = set()
+    for number, group in enumerate(groups):
+        for trace in group:
+            for t, seen in enumerate(trace.seen):
+                if not seen.terminated:
+                    text = state_of(seen)[0]
+                    steps[number, text].add(t)
+                    blanked[number, re.sub(r"\d+", "", text)][t] = text
+                    histories.add((number, *trace.requests[1 : t + 1]))
+    if len(histories) < _STEPS_TO_JUDGE or any(len(times) > 1 for times in steps.values()):
+        return []
+    advice = "SHADOW and GiGPO compare equal observations, so steps will get little credit of their own."
+    if alike := next((list(texts.values()) for texts in blanked.values() if len(texts) > 1), None):
+        return [
+            f"No observation ever came back at a later step, but some differ only in a number: "
+            f"{_contrast(*alike[:2])}. "
+            f"{advice} If that is a clock or a counter, leave it out, or set `state_key` to the text without it."
+        ]
+    if len(steps) >= len(histories):
+        return [f"No observation ever repeated. {advice} Set `state_key` to what matters of a state."]
+    return []
+
+
+def _notes(traces: Sequence[_Trace]) -> list[str]:
+    notes, seen = [], [time_step for trace in traces for time_step in trace.seen]
+    if any(not (step.actions or step.terminated or step.truncated) for step in seen):
+        notes.append(
+            'Some states list no `actions`, so only `action_mode="generate"` can train on this. To have such states '
+            "checked, pass `actions` to try."
+        )
+    if not any(trace.seen[0].goal for trace in traces):
+        notes.append("`reset` sets no `goal`. A task that is only in the first observation soon leaves the prompt.")
+    if not any(step.reward for trace in traces for step in trace.seen[1:]):
+        notes.append("Random play was never rewarded. SHADOW learns only once some episodes do better than others.")
+    elif any(step.terminated and step.reward > 0 for step in seen) and not any(step.success for step in seen):
+        notes.append("Episodes ended with a reward but without `success`, so the success rate may stay at 0.")
+    return notes

@@ -1,0 +1,61 @@
+"""The TextWorld suite: a set of games, their tasks, and a factory of environments."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Self
+
+from datasets import Dataset
+
+from trl_agents.checks import check_count
+from trl_agents.envs.textworld.environment import TextWorldEnvironment
+from trl_agents.envs.textworld.games import GameFolder, Games, GeneratedGames
+from trl_agents.extras import require
+
+
+class TextWorld:
+    """TextWorld's games: a factory of environments, and their tasks.
+
+    Args:
+        data_dir: A folder of your own games, with a subfolder for each split. If None, games are generated.
+        rooms, objects, quest_length: The size of a generated game: 3, 6 and 3 if unset.
+        cache_dir: Where generated games are kept. By default `~/.cache/trl_agents/textworld`.
+    """
+
+    # Building a game takes seconds, so the trainers use worker processes.
+    slow = True
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        rooms: int | None = None,
+        objects: int | None = None,
+        quest_length: int | None = None,
+        cache_dir: str | Path | None = None,
+    ) -> None:
+        require("TextWorld", "textworld", "textworld")
+        sizes = {"rooms": rooms, "objects": objects, "quest_length": quest_length}
+        given = {name: size for name, size in sizes.items() if size is not None}
+        for name, size in given.items():
+            check_count(name, size)
+        if data_dir is not None and (given or cache_dir):
+            raise ValueError(f"`{next(iter(given), 'cache_dir')}` is for generated games, but `data_dir` is set.")
+        default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trl_agents", "textworld")
+        cache = Path(cache_dir or default_cache).expanduser().absolute()
+        generated = GeneratedGames(rooms or 3, objects or 6, quest_length or 3, cache)
+        self._games: Games = generated if data_dir is None else GameFolder(data_dir)
+        self._with_expert = False
+
+    def __call__(self) -> TextWorldEnvironment:
+        return TextWorldEnvironment(self._games, self._with_expert)
+
+    def with_expert(self) -> Self:
+        """A copy whose environments also tell a critic TextWorld's own way to win from each state."""
+        suite = copy.copy(self)
+        suite._with_expert = True
+        return suite
+
+    def tasks(self, split: str) -> Dataset:
+        """The seeds of "train", "validation" or "test", none of which is in two splits. Or a subfolder's games."""
+        return Dataset.from_dict(self._games.tasks(split))

@@ -1,0 +1,42 @@
+"""Episodes that an environment's failure cut short. They say nothing of the policy, so they are left out."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trl_agents.envs.runner import Fault
+
+logger = logging.getLogger(__name__)
+
+
+class EnvironmentFailure(RuntimeError):
+    """Too many episodes were dropped for the rest to be trusted."""
+
+
+@dataclass(frozen=True)
+class Dropped:
+    task_id: str
+    group: int
+    index: int
+    steps: int
+    fault: Fault
+
+    def __str__(self) -> str:
+        return f"on task {self.task_id!r}, after {self.steps} steps, the environment {self.fault.summary}"
+
+
+def log_drop(drop: Dropped, earlier: Sequence[Dropped]) -> None:
+    """A traceback that has just been shown is not repeated."""
+    known = any(other.fault.details == drop.fault.details for other in earlier)
+    logger.warning(f"An episode is dropped: {drop}\n{'' if known else drop.fault.details}".rstrip())
+
+
+def check_drops(dropped: Sequence[Dropped], episodes: int, max_rate: float) -> None:
+    """Raise if more than `max_rate` of all the `episodes` were dropped, or if none is left."""
+    if dropped and (len(dropped) / episodes > max_rate or len(dropped) == episodes):
+        first = dropped[0]
+        raise EnvironmentFailure(
+            f"The environment failed in {len(dropped)} of {episodes} episodes, and `max_dropped_rate` is "
+            f"{max_rate:g}. "
+            f"The first time: {first}\n{first.fault.details}".rstrip()
+        )
