@@ -1,7 +1,7 @@
 import contextlib
 import functools
 import http.server
-import importlib
+import importlib.util
 import os
 import threading
 from pathlib import Path
@@ -14,10 +14,9 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 
 def needs(module):
-    """Import an optional package, or skip the test. Where all are meant to be installed, its absence is a failure."""
-    if os.environ.get("TRL_AGENTS_TEST_EXTRAS"):
-        return importlib.import_module(module)
-    return pytest.importorskip(module, reason=f"{module} is not installed; `make install-all` adds it")
+    """Skip a test that lacks an optional package, unless all of them are meant to be installed."""
+    if importlib.util.find_spec(module) is None and not os.environ.get("TRL_AGENTS_TEST_EXTRAS"):
+        pytest.skip(f"{module} is not installed; `make install-all` adds it", allow_module_level=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

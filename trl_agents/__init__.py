@@ -6,18 +6,34 @@ from trl_agents.episodes import ParsedAction, Situation, TimeStep
 from trl_agents.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from trl_agents.agent import Agent
+    from trl_agents.rollout_files import load_rollouts, push_rollouts
     from trl_agents.trainers.ricol_config import RICOLConfig
     from trl_agents.trainers.ricol_trainer import RICOLTrainer
     from trl_agents.trainers.shadow_config import ShadowConfig
     from trl_agents.trainers.shadow_trainer import ShadowTrainer
 
 __version__ = "0.1.0"
-__all__ = ["ParsedAction", "RICOLConfig", "RICOLTrainer", "ShadowConfig", "ShadowTrainer", "Situation", "TimeStep"]
+__all__ = [
+    "Agent",
+    "ParsedAction",
+    "RICOLConfig",
+    "RICOLTrainer",
+    "ShadowConfig",
+    "ShadowTrainer",
+    "Situation",
+    "TimeStep",
+    "load_rollouts",
+    "push_rollouts",
+]
 
-# These pull in torch and TRL, which takes seconds that environments and credit do not need.
+# These pull in torch, TRL or datasets, which takes seconds that environments and credit do not need.
 __getattr__, __dir__ = lazy_exports(
     globals(),
     {
+        "Agent": "agent",
+        "load_rollouts": "rollout_files",
+        "push_rollouts": "rollout_files",
         "RICOLConfig": "trainers.ricol_config",
         "RICOLTrainer": "trainers.ricol_trainer",
         "ShadowConfig": "trainers.shadow_config",

@@ -61,6 +61,14 @@ class Situation:
     free_form: bool = False
     action_mode: str = "generate"
 
+    @classmethod
+    def of(
+        cls, first: TimeStep, now: TimeStep, history: Sequence[tuple[str, str]], history_length: int, action_mode: str
+    ) -> "Situation":
+        """In an episode that began with `first` and has come to `now`."""
+        recent = tuple(history[max(len(history) - history_length, 0) :])
+        return cls(first.goal, now.observation, tuple(now.actions), first.rules, recent, now.free_form, action_mode)
+
 
 class ParsedAction(NamedTuple):
     """The action found in a reply ("" for none), and whether the reply kept to the format."""
@@ -84,11 +92,15 @@ class Draw:
     Attributes:
         chosen: The index of the sampled reply in `query.replies`.
         logps: Log-probabilities at sampling time: of each token in "generate", of each action in "choose".
+        sampler_gaps: With vLLM, how far each token's `logps`, which are the trainer's, lie above vLLM's.
+        weights: With vLLM, the importance weight of each token.
     """
 
     query: Query
     chosen: int
     logps: tuple[float, ...]
+    sampler_gaps: tuple[float, ...] = ()
+    weights: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from trl_agents.episodes import Decision, Episode, Step
 
 FORMAT_VERSION = 1
+ROLLOUT_FOLDER = "rollouts"
 
 Row = Mapping[str, Any]
 

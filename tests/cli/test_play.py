@@ -62,7 +62,7 @@ def test_a_file_names_its_own_factory(play, tmp_path):
         (["babyai", "--option", "size=3"], "Its options are: level"),
         (["webshop-demo", "--task", "9999"], "`--task` is '9999'"),
         (["tests.worlds:Maze"], "defines no 'Maze'"),
-        (["tests.worlds:Corridor"], "missing 1 required positional argument: 'length'"),
+        (["tests.worlds:Corridor"], "give one as --task"),
     ],
 )
 def test_a_mistake_is_one_message(play, arguments, message):

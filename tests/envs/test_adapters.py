@@ -51,7 +51,9 @@ def test_discrete_actions_get_names_and_the_text_comes_from_rendering():
         return GymnasiumAdapter(lake, actions=["left", "down", "right", "up"], goal="Reach G.")
 
     won = play_script(factory, ["jump", "right", "down"])
-    assert won.success and "HG" in won.steps[0].observation == won.steps[1].observation != won.steps[2].observation
+    assert (
+        won.success and "[S]F\nHG" in won.steps[0].observation == won.steps[1].observation != won.steps[2].observation
+    )
     assert play_script(factory, ["down"]).ending == "failure"
 
 
@@ -111,7 +113,7 @@ def test_a_tool_class_offers_the_tools_that_trl_finds_in_it(tmp_path):
     offered = [line.partition("(")[0] for line in first.rules.splitlines() if "): " in line or ") -> " in line]
     assert offered == [*(tool.__name__ for tool in stock.tools), "finish"]
     assert first.actions == ("nudge(way='up')", "nudge(way='down')", "finish()") and first.free_form
-    assert first.goal == "To 3." and first.rules.startswith("Be brief.")
+    assert first.goal == "To 3. The count is 0." and first.rules.startswith("Be brief.")
 
 
 def test_tool_results_and_errors_are_observations_and_the_reward_comes_last():
@@ -157,7 +159,10 @@ def test_a_dict_of_factories_trains_on_a_mix(tmp_path):
     options = dict(environment_factory=factories, train_dataset=tasks, eval_dataset=None)
     make_trainer(tmp_path, options, max_rollouts=2).train()
     goals = {(row["task_id"], row["goal"]) for row in saved_rows(tmp_path)}
-    assert goals == {("task-0", "walk 1 rooms"), ("count", "To 3.")} and check_environment(factories, tasks).ok
+    assert (
+        goals == {("task-0", "walk 1 rooms"), ("count", "To 3. The count is 0.")}
+        and check_environment(factories, tasks).ok
+    )
 
     with pytest.raises(ValueError, match=r"one of 'corridor'\. A task has 'counter'"):
         make_trainer(tmp_path, options | {"environment_factory": {"corridor": Corridor}})

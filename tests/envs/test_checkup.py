@@ -1,5 +1,7 @@
 import itertools
 import threading
+import time
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -91,3 +93,43 @@ def test_limits_are_notes_and_not_problems():
     report = check_environment(factory, corridor_tasks([5]), actions=["go"])
     assert report.ok and report.steps == 160
     assert all(words in str(report) for words in ("list no `actions`", "no `goal`", "never rewarded", "worker"))
+
+
+def test_a_clock_is_found_even_if_some_text_repeats():
+    def change(state, steps, _):
+        return replace(state, observation=f"hall. Turn {steps}" if state.score else "Nothing happens.")
+
+    assert "follows the step" in check_environment(altered(change), corridor_tasks([50])).problems[0]
+
+
+def test_the_time_of_day_is_found():
+    factory = altered(lambda s, t, n: replace(s, observation=f"{s.observation} {time.strftime('%X')}"))
+    assert not check_environment(factory, corridor_tasks([2])).ok
+
+
+def test_coordinates_that_only_grow_are_no_clock():
+    class Grid:
+        def reset(self):
+            self.moves = Counter()
+            return self.step("")
+
+        def step(self, action):
+            self.moves[action] += 1
+            return TimeStep(f"at ({self.moves['right']},{self.moves['down']})", ["right", "down"])
+
+    assert check_environment(Grid).ok
+
+
+def test_an_environment_that_lists_nothing_or_too_little_is_still_stepped():
+    assert "tuple" in str(check_environment(altered(lambda s, t, n: () if t else TimeStep("?")), corridor_tasks()))
+    factory = altered(lambda s, t, n: replace(s, actions=["go"], free_form=True, reward=s.reward and "a lot"))
+    assert "only those were tried" in str(check_environment(factory, corridor_tasks([1])))
+    assert "a lot" in str(check_environment(factory, corridor_tasks([1]), actions=["go right"]))
+
+
+def test_an_error_in_close_costs_nothing(caplog):
+    class Clingy(Corridor):
+        def close(self):
+            raise OSError("still in use")
+
+    assert check_environment(Clingy, corridor_tasks()).ok and "still in use" in caplog.text

@@ -82,3 +82,21 @@ def test_a_trainer_plays_its_episodes_as_sessions_of_one_server(client, tmp_path
 def test_a_client_without_an_action_class_says_what_to_pass():
     with pytest.raises(ValueError, match="to_action="):
         OpenEnvAdapter(GenericEnvClient("http://127.0.0.1:9"))
+
+
+class Say(Action):
+    words: str = ""
+
+
+class Parrot(Environment):
+    state = reset = step = None
+
+    async def reset_async(self, **_):
+        return Ladder(height=0, legal_actions=[])
+
+    async def step_async(self, action: "Say"):
+        return Ladder(height=len(action.words), legal_actions=[], done=True)
+
+
+def test_asynchronous_methods_and_postponed_annotations_are_understood():
+    assert play_script(Parrot, ["four"]).steps[0].next_observation == "4"

@@ -5,11 +5,12 @@ import torch
 
 from tests.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 from trl_agents import Situation
+from trl_agents.policy.actor import Actor
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy, GeneratePolicy
-from trl_agents.policy.parsing import parse_action
+from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy
 from trl_agents.policy.prompts import Prompter, default_prompt
 from trl_agents.policy.sampling import draw_indices, sample_replies
+from trl_agents.policy.settings import ActingSettings
 
 SITUATION = Situation("leave", "a room", ("go", "go on", "up"))
 PROMPTS = [(1, 2, 3), (4,), (1, 2, 3), (5, 6, 7, 8, 9)]
@@ -105,5 +106,6 @@ def test_generate_stops_after_the_action_or_the_turn(opening, script, completion
     model, tokens = tiny_model(), iter(tiny_tokenizer().encode(script))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(tokens)), 99))
     template = CHAT_TEMPLATE.replace("assistant\n", f"assistant\n{opening}")
-    (decision,) = GeneratePolicy(model, prompter(template), parse_action, 1.0, 8, 100)([SITUATION], [0])
+    actor = Actor(tiny_tokenizer(template), (), ActingSettings(), None, None, share_prefixes=False)
+    (decision,) = actor.policy(model, 1.0)([SITUATION], [0])
     assert (decision.completion, decision.action, decision.well_formed) == (completion, action, well_formed)

@@ -91,6 +91,7 @@ def test_metrics_say_how_and_why_episodes_ended():
         **{"success_rate": 0.25, "reward": 0.25, "score": 0.25, "episode_length": 2, "malformed_rate": 0.5},
         "prompts/shortened_rate": 0,
         "dropped_rate": 0,
+        "episodes": 4,
         "environment_steps": 8,
     }
 

@@ -1,3 +1,4 @@
+import enum
 import os
 import signal
 import subprocess
@@ -15,8 +16,8 @@ import pytest
 from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, weight_change
 from tests.worlds import Corridor, Treacherous, corridor_tasks, troubled_tasks
 from trl_agents import TimeStep
+from trl_agents.errors import EnvironmentFailure
 from trl_agents.policy.protocol import random_policy
-from trl_agents.rollout.drops import EnvironmentFailure
 from trl_agents.rollout.roller import Roller, assign_tasks
 from trl_agents.rollout.worker_pool import make_pool
 
@@ -157,6 +158,27 @@ def test_dropped_episodes_are_counted_and_never_trained_on(tmp_path):
     assert trainer.state.log_history[0]["dropped_rate"] == 0.25
     assert "task-3" not in saved_rows(tmp_path / "troubled")["task_id"]
     assert trainer.evaluate(troubled_tasks("reset", None))["eval_dropped_rate"] == 0.5
+
+
+def test_enum_actions_travel_and_a_detached_helper_is_ended():
+    Move = enum.Enum("Move", {"LEFT": "left"}, type=str, module="nowhere")
+
+    class Spawning:
+        def reset(self, **_):
+            return TimeStep(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid), [Move.LEFT])
+
+        def step(self, action):
+            return TimeStep("", terminated=True)
+
+    helpers = []
+
+    def policy(situations, seeds):
+        helpers.append(psutil.Process(int(situations[0].observation)))
+        return random_policy(situations, seeds)
+
+    assert play(Spawning, corridor_tasks([1]), 1, policy=policy).episodes[0].steps[0].action == "left"
+    _, alive = psutil.wait_procs(helpers, timeout=2)
+    assert all(helper.status() == psutil.STATUS_ZOMBIE for helper in alive)
 
 
 SCRIPT = """

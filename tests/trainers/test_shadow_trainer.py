@@ -1,14 +1,10 @@
 import json
 import random
-from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from datasets import Dataset, load_dataset
-from huggingface_hub import HfApi
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
@@ -113,7 +109,7 @@ def test_trainable_layers_leaves_the_rest_alone(tmp_path, checkpointing):
 def test_bf16_autocast_trains(tmp_path):
     trainer = make_trainer(tmp_path, bf16=True, learning_rate=1e-3, beta=0.1)
     assert 0 < weight_change(trainer).norm() < float("inf")
-    assert trainer._share_prefixes
+    assert trainer.actor.shares_prefixes
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
@@ -141,27 +137,6 @@ def test_a_new_run_does_not_touch_an_earlier_one(tmp_path):
 def test_rollouts_can_be_turned_off(tmp_path):
     make_trainer(tmp_path, save_rollouts=False).train()
     assert not (tmp_path / "rollouts").exists()
-
-
-def test_uploads_hold_the_model_and_no_rollouts(tmp_path, monkeypatch):
-    uploads = []
-
-    def upload_folder(self, *, repo_id, folder_path, **_):
-        uploads.append((repo_id, {path.name: path.read_bytes() for path in Path(folder_path).rglob("*.*")}))
-        done = Future()
-        done.set_result(None)
-        return done
-
-    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
-    monkeypatch.setattr(HfApi, "create_repo", lambda self, name, **_: SimpleNamespace(repo_id=f"me/{name}"))
-    trainer = make_trainer(tmp_path / "walker", push_to_hub=True, save_strategy="steps")
-    trainer.train()
-    trainer.push_to_hub()
-    assert len(uploads) == 2 and len(saved_rows(tmp_path / "walker"))
-    for repository, files in uploads:
-        assert repository == "me/walker" and {"model.safetensors", "agent_config.json"} <= files.keys()
-        assert not any(name.endswith(".parquet") for name in files)
-        assert b"SHADOW" in files["README.md"] and b"DeepSeekMath" not in files["README.md"]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(tmp_path, monkeypatch):

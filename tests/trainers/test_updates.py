@@ -1,10 +1,5 @@
 """The weight update is the right one, however the work is cut up."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 from peft import LoraConfig
@@ -19,7 +14,6 @@ from tests.tiny import (
     weight_change,
     weights,
 )
-from tests.trainers.two_ranks import CASES, train_case
 from trl_agents import ShadowTrainer
 
 MODES = ["choose", "generate"]
@@ -103,28 +97,3 @@ def test_dropout_that_is_no_module_is_off_too(tmp_path):
     expected = weight_change(make_trainer(tmp_path / "without", **ALL_TERMS))
     trainer = make_trainer(tmp_path / "with", {"model": tiny_model(attention_dropout=0.5)}, **ALL_TERMS)
     assert_same_change(weight_change(trainer), expected)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_play_the_same_episodes_and_make_the_same_update(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    shared |= dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    command = [sys.executable, "-m", "tests.trainers.two_ranks", str(tmp_path / "two")]
-    ranks = [subprocess.Popen(command, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-    for case in CASES:
-        change, metrics = train_case(tmp_path / "one", case)
-        their_change, their_metrics = torch.load(tmp_path / "two" / case / "result.pt")
-        assert_same_change(their_change, change)
-        assert their_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-6)
-        theirs, ours = (saved_rows(tmp_path / run / case).to_dict() for run in ("two", "one"))
-        rounded = {"action_probs", "feedback_probs", "target"}
-        assert all(theirs[column] == ours[column] for column in ours.keys() - rounded)

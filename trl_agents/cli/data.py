@@ -38,6 +38,8 @@ def _alfworld(folder: Path | None, only_check: bool, source: str | None) -> None
         print(f"{download.fetch_games(root, source or download.URL)} new games.")
 
     files = games.GameFolder(folder)
+    if not any(root.glob(f"*/*/*/{games.GAME_FILE}")):
+        raise FileNotFoundError(f"{root} holds no games. Run this again without --check to fetch them.")
     for split, official in download.OFFICIAL_COUNTS.items():
         wordings = Counter(games.playable(files, split).values() if any(root.glob(f"{split}/*/*/*")) else ())
         kinds = "".join(f', {count} say "{wording}"' for wording, count in wordings.items())

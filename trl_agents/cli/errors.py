@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trl_agents.rollout.drops import EnvironmentFailure
+from trl_agents.errors import EnvironmentFailure, RankFailure
 
 TRACEBACK_VARIABLE = "TRL_AGENTS_TRACEBACK"
 
@@ -15,7 +15,7 @@ def short_errors() -> Iterator[None]:
     """End with the message alone for a wrong value, a missing file and the like. Other errors keep their traceback."""
     try:
         yield
-    except (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure) as error:
+    except (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure) as error:
         if os.environ.get(TRACEBACK_VARIABLE):
             raise
         notes = getattr(error, "__notes__", [])

@@ -2,19 +2,20 @@
 
 import json
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import gather_object
 from datasets import Dataset
 
 from trl_agents.checks import check_count
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks
+from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.seeding import derive_seed
 from trl_agents.trainers.agent_trainer import AgentTrainer
+from trl_agents.trainers.trl_seam import surviving_upload_errors
 
 _RANDOM_EPISODES_PER_TASK = 8
 
@@ -45,9 +46,13 @@ def train_and_report(
     stages = {"random": _random_baseline(trainer, test_tasks), "before": _measure(trainer, test_tasks, "before")}
     trainer.train()
     # Saved first, so that nothing that goes wrong later can cost the model.
-    trainer.save_model()
+    trainer.save_locally()
     trainer.save_state()
     stages["after"] = _measure(trainer, test_tasks, "after")
+    trainer.create_model_card()
+    if args.push_to_hub:
+        with surviving_upload_errors():
+            trainer.push_to_hub()
 
     results = {
         f"{label}_{stage}": metrics[name]
@@ -84,6 +89,5 @@ def _measure(trainer: AgentTrainer, tasks: Dataset, stage: str) -> dict[str, flo
 def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
     seed = derive_seed(trainer.args.seed, "random policy")
     assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
-    with closing(trainer.roller.pool):
-        played = trainer.roller.play(trainer.own_share(assignments), random_policy, out_of=len(assignments))
-    return episode_metrics(gather_object(played.episodes))
+    with closing(trainer.player):
+        return episode_metrics(trainer.player.play(assignments, nullcontext(random_policy), Stopwatch()))

@@ -9,9 +9,10 @@ from typing import Any
 from trl_agents.cli.environments import add_environment_arguments, load_factory
 from trl_agents.envs.mix import as_source
 from trl_agents.episodes import Decision, Situation
+from trl_agents.errors import EnvironmentFailure
 from trl_agents.policy.parsing import match_action, parse_action
 from trl_agents.policy.prompts import default_prompt
-from trl_agents.policy.settings import ActingSettings
+from trl_agents.policy.settings import ActingSettings, find_agent_file
 from trl_agents.rollout.pool import LocalPool
 from trl_agents.rollout.roller import Roller, assign_tasks
 
@@ -33,8 +34,12 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError("`--max_prompt_length` counts tokens, so it needs `--model_name_or_path`.")
     factory = load_factory(options)
     task = _find_task(factory, options.split, options.task)
-    saved = ActingSettings.load(options.model_name_or_path) if options.model_name_or_path else ActingSettings()
-    settings = saved.updated(vars(options))
+    saved = find_agent_file(options.model_name_or_path) if options.model_name_or_path else {}
+    if saved.get("prompt_builder"):
+        print(
+            f"This agent was trained with its own prompt builder, {saved['prompt_builder']}. This is the default one."
+        )
+    settings = ActingSettings().updated(saved).updated(vars(options))
     show = _show_tokens(options.model_name_or_path, settings) if options.model_name_or_path else _show_messages
 
     def person(situations: Sequence[Situation], _: Sequence[int]) -> list[Decision]:
@@ -49,6 +54,9 @@ def run(options: argparse.Namespace) -> None:
         except (EOFError, KeyboardInterrupt):
             print()
             return
+        except EnvironmentFailure:
+            hint = "" if task else ' If `reset` needs a task, give one as --task \'{"name": "value"}\'.'
+            raise EnvironmentFailure(f"The environment failed, as shown above.{hint}") from None
     score = "" if episode.score is None else f", score {episode.score:g}"
     print(f"\n{episode.steps[-1].next_observation}\n")
     print(f"Ended in {episode.ending} after {len(episode.steps)} steps: reward {episode.total_reward:g}{score}.")
@@ -61,6 +69,8 @@ def _find_task(factory: Any, split: str, wanted: str) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"`--task` is not valid JSON ({error}).") from None
     tasks = list(factory.tasks(split)) if hasattr(factory, "tasks") else [{}]
+    if not tasks:
+        raise ValueError(f"The split {split!r} has no tasks.")
     by_name = {str(row): task for row, task in enumerate(tasks)} | {
         str(t["task_id"]): t for t in tasks if "task_id" in t
     }

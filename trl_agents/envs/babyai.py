@@ -55,6 +55,9 @@ class BabyAI:
         self.captions = captions
         self._with_expert = False
 
+    def __repr__(self) -> str:
+        return f"BabyAI({self.level!r}, actions={list(self.actions)}, captions={self.captions!r})"
+
     def __call__(self) -> "BabyAIEnvironment":
         return BabyAIEnvironment(self._gym_id, self.actions, self.captions, self._with_expert)
 

@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -13,12 +14,15 @@ import cloudpickle
 
 from trl_agents.checks import check_count
 from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.protocol import same_state, state_of
+from trl_agents.envs.protocol import OUTCOME_FIELDS, same_state, state_of
 from trl_agents.envs.runner import Act, Fault, Request, Reset, Runner
 from trl_agents.episodes import TimeStep
 
 # Below this many steps, observations may fail to repeat by chance.
 _STEPS_TO_JUDGE = 20
+# Sent where there is nothing else to try. A model writes such things too.
+_PROBE = "look around"
+_CLOCK_TICK = 1.1
 
 
 @dataclass
@@ -71,7 +75,7 @@ def check_environment(
 
     Args:
         tasks: A Dataset or a list of rows, as the trainers take.
-        actions: What to try where the environment lists none.
+        actions: What to try where the environment lists none, or takes more than it lists.
     """
     check_count("max_tasks", max_tasks)
     check_count("episodes_per_task", episodes_per_task)
@@ -84,6 +88,7 @@ def check_environment(
     groups: list[list[_Trace]] = []
     # One finding of each kind is enough.
     found: dict[str, str] = {}
+    started = 0.0
     with closing(Runner(source, in_use)) as runner, closing(Runner(source, in_use)) as other:
         try:
             for number, row in enumerate(rows):
@@ -91,7 +96,11 @@ def check_environment(
                 groups.append(group)
                 for _ in range(episodes_per_task):
                     group.append(_play(runner, reset, rng, max_episode_steps, actions))
+                    started = started or time.monotonic()
                     found = _compare(group[-1], group[0], other) | found
+            # The time of day shows only once a second has passed.
+            time.sleep(max(started + _CLOCK_TICK - time.monotonic(), 0))
+            found = found or _compare(groups[0][0], groups[0][0], other)
         except _Broken as error:
             found["broken"] = str(error)
 
@@ -100,7 +109,7 @@ def check_environment(
     report.problems = list(found.values())
     if "broken" not in found:
         report.problems += _never_repeating(groups)
-        report.notes = _notes(traces)
+        report.notes = _notes(traces, bool(actions))
     try:
         cloudpickle.dumps(source)
     except Exception as error:
@@ -129,8 +138,7 @@ def _where(requests: Sequence[Request]) -> str:
 def _play(runner: Runner, reset: Reset, rng: random.Random, limit: int, fallback: Sequence[str]) -> _Trace:
     trace = _Trace(reset.task_id, [reset], [_call(runner, [reset])])
     while len(trace.seen) <= limit and not ((now := trace.seen[-1]).terminated or now.truncated):
-        if not (choices := now.actions or fallback):
-            break
+        choices = [*now.actions, *fallback] if now.free_form else now.actions or fallback or [_PROBE]
         trace.requests.append(Act(rng.choice(choices), last=len(trace.seen) == limit))
         trace.seen.append(_call(runner, trace.requests))
     return trace
@@ -147,7 +155,7 @@ def _compare(trace: _Trace, first_of_task: _Trace, other: Runner) -> dict[str, s
             return {
                 "start": f"Two resets on task {trace.task_id!r} began differently: {_difference(seen, again)}. The "
                 "episodes of a group are compared, so they should start alike. Take any randomness from a seed in the "
-                "task, and clear in `reset` what the last episode left behind."
+                "task, keep the time of day out of the text, and clear in `reset` what the last episode left behind."
             }
         return {
             "outcome": f"{_where(trace.requests[: t + 1])}, two episodes had different outcomes: "
@@ -161,7 +169,7 @@ def _difference(a: TimeStep, b: TimeStep) -> str:
     parts = {
         "observation" if a.state_key is None else "state_key": (state_of(a)[0], state_of(b)[0]),
         "actions": (str(sorted(a.actions)), str(sorted(b.actions))),
-        **{name: (str(getattr(a, name)), str(getattr(b, name))) for name in ("reward", "terminated", "goal")},
+        **{name: (str(getattr(a, name)), str(getattr(b, name))) for name in OUTCOME_FIELDS},
     }
     name, (one, other) = next((name, pair) for name, pair in parts.items() if pair[0] != pair[1])
     return f"`{name}` was {_contrast(one, other)}"
@@ -175,39 +183,56 @@ def _contrast(one: str, other: str) -> str:
 
 
 def _never_repeating(groups: Sequence[Sequence[_Trace]]) -> list[str]:
-    """Look for a live state that comes back at another step of a task, as it is and with its numbers blanked."""
-    steps: dict[tuple[int, str], set[int]] = defaultdict(set)
-    blanked: dict[tuple[int, str], dict[int, str]] = defaultdict(dict)
-    histories = set()
-    for number, group in enumerate(groups):
-        for trace in group:
-            for t, seen in enumerate(trace.seen):
-                if not seen.terminated:
-                    text = state_of(seen)[0]
-                    steps[number, text].add(t)
-                    blanked[number, re.sub(r"\d+", "", text)][t] = text
-                    histories.add((number, *trace.requests[1 : t + 1]))
-    if len(histories) < _STEPS_TO_JUDGE or any(len(times) > 1 for times in steps.values()):
-        return []
+    # For each task, the text of the live state after each distinct history.
+    tasks = [
+        {
+            tuple(trace.requests[1 : t + 1]): state_of(seen)[0]
+            for trace in group
+            for t, seen in enumerate(trace.seen)
+            if not seen.terminated
+        }
+        for group in groups
+    ]
     advice = "SHADOW and GiGPO compare equal observations, so steps will get little credit of their own."
-    if alike := next((list(texts.values()) for texts in blanked.values() if len(texts) > 1), None):
+    if clock := next(filter(None, map(_find_clock, tasks)), None):
         return [
-            f"No observation ever came back at a later step, but some differ only in a number: "
-            f"{_contrast(*alike[:2])}. "
-            f"{advice} If that is a clock or a counter, leave it out, or set `state_key` to the text without it."
+            f"A number in the observation follows the step, whatever the actions were: {clock}. {advice} If that is a "
+            "clock or a counter, leave it out, or set `state_key` to the text without it."
         ]
-    if len(steps) >= len(histories):
+    histories, states = sum(map(len, tasks)), sum(len(set(texts.values())) for texts in tasks)
+    if states == histories >= _STEPS_TO_JUDGE:
         return [f"No observation ever repeated. {advice} Set `state_key` to what matters of a state."]
     return []
 
 
-def _notes(traces: Sequence[_Trace]) -> list[str]:
+def _find_clock(texts: Mapping[tuple[Request, ...], str]) -> str | None:
+    """Look for a number, known by the word before it, that has one value at each step and a new one at the next."""
+    readings: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for history, text in texts.items():
+        for before, number in re.findall(r"([^\W\d]*[^\w\n]*)(\d+(?:[:.]\d+)*)", text):
+            readings[before][len(history)].append(number)
+    for before, by_step in readings.items():
+        values = [numbers[0] for _, numbers in sorted(by_step.items())]
+        steady = all(len(set(numbers)) == 1 for numbers in by_step.values())
+        confirmed = sum(len(numbers) > 1 for numbers in by_step.values()) >= 3
+        if steady and confirmed and len(set(values)) == len(values):
+            return ", ".join(repr(before + value) for value in values[:3])
+    return None
+
+
+def _notes(traces: Sequence[_Trace], tried_others: bool) -> list[str]:
     notes, seen = [], [time_step for trace in traces for time_step in trace.seen]
     if any(not (step.actions or step.terminated or step.truncated) for step in seen):
         notes.append(
             'Some states list no `actions`, so only `action_mode="generate"` can train on this. To have such states '
             "checked, pass `actions` to try."
         )
+    elif not tried_others and any(step.free_form for step in seen):
+        notes.append(
+            "It takes more than the actions that it lists, and only those were tried. Pass others as `actions`."
+        )
+    if all(trace.seen[-1].success for trace in traces):
+        notes.append("Every random episode counted as a success. Check what sets `success`.")
     if not any(trace.seen[0].goal for trace in traces):
         notes.append("`reset` sets no `goal`. A task that is only in the first observation soon leaves the prompt.")
     if not any(step.reward for trace in traces for step in trace.seen[1:]):

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, Protocol
 
 from trl_agents.episodes import TimeStep
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
 SUCCESS_REWARD = 10.0
+# Beside the state, what must agree for two time steps to be the same.
+OUTCOME_FIELDS = ("reward", "terminated", "truncated", "success", "goal")
 
 
 class Environment(Protocol):
@@ -43,7 +44,7 @@ def state_of(time_step: TimeStep) -> tuple[str, frozenset[str]]:
 
 
 def same_state(a: TimeStep, b: TimeStep) -> bool:
-    return (state_of(a), a.reward, a.terminated, a.goal) == (state_of(b), b.reward, b.terminated, b.goal)
+    return state_of(a) == state_of(b) and all(getattr(a, name) == getattr(b, name) for name in OUTCOME_FIELDS)
 
 
 def checked(result: object, source: str) -> TimeStep:
@@ -72,14 +73,15 @@ def checked(result: object, source: str) -> TimeStep:
             )
     # A set's order differs from process to process, and a repeat would count twice in "choose".
     ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
-    return replace(
-        result,
-        actions=tuple(dict.fromkeys(ordered)),
-        reward=float(result.reward),
-        score=None if result.score is None else float(result.score),
-        terminated=bool(result.terminated),
-        truncated=bool(result.truncated),
-        success=bool(result.success),
+    texts = ("observation", "goal", "rules", "state_key", "privileged", "expert_action")
+    flags = ("terminated", "truncated", "success", "free_form")
+    # `str.__str__` gives the text of a subclass, such as an enum's member, which might not survive the trip from a
+    # worker.
+    fields: dict[str, Any] = {name: str.__str__(text) for name in texts if (text := getattr(result, name)) is not None}
+    fields |= {name: bool(getattr(result, name)) for name in flags}
+    score = None if result.score is None else float(result.score)
+    return TimeStep(
+        actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
     )
 
 

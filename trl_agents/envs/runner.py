@@ -1,7 +1,7 @@
 """One seat at which episodes are played: it makes an environment, calls it, and contains its failures."""
 
-import contextlib
 import copy
+import logging
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +11,8 @@ from trl_agents.envs.adapters import ToolAdapter, adapt
 from trl_agents.envs.mix import Mix, Source
 from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked
 from trl_agents.episodes import TimeStep
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,7 @@ class Runner:
         except (Exception, SystemExit) as error:
             fault = Fault(f"raised {type(error).__name__}: {error}", traceback.format_exc())
             # It may be in any state now, so the next episode gets a new one.
-            with contextlib.suppress(Exception):
-                self.close()
+            self.close()
             return fault
         return self._now
 
@@ -76,8 +77,11 @@ class Runner:
         while self._environments:
             _, (made, environment) = self._environments.popitem()
             del self._in_use[id(made)]
-            if close := getattr(environment, "close", None):
-                close()
+            try:
+                if close := getattr(environment, "close", None):
+                    close()
+            except Exception:
+                logger.warning(f"{type(made).__name__}.close raised, which is ignored.", exc_info=True)
 
     def _reset(self, factory: EnvironmentFactory, task: Mapping[str, Any], task_id: str) -> TimeStep:
         if id(factory) not in self._environments:

@@ -1,19 +1,23 @@
 """A language model as a policy, in each of the two action modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from trl_agents.episodes import Decision, Draw, ParsedAction, Query, Situation
+from trl_agents.episodes import Decision, Draw, ParsedAction, Query, Situation, TokenIds
+from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.parsing import ACTION_END, ActionParser
 from trl_agents.policy.prefix_cache import PrefixCache
 from trl_agents.policy.prefix_tree import pack
 from trl_agents.policy.prompts import Prompt, Prompter
-from trl_agents.policy.sampling import draw_indices, sample_in_batches
+from trl_agents.policy.sampling import draw_indices
 from trl_agents.policy.scoring import Scores, score
+
+# One reply to each prompt, from that prompt's seed.
+Sampler = Callable[[Sequence[TokenIds], Sequence[int]], list[Draw]]
 
 _CACHED_PACKS = 16
 # No token is shorter than a character, so the closing tag lies within this many.
@@ -72,29 +76,23 @@ class ChoosePolicy:
         return decisions
 
 
+def is_whole_reply(chat: ChatFormat, tokens: Sequence[int]) -> bool:
+    """Whether the last token ends the turn or the action."""
+    return tokens[-1] in chat.stop_ids or bool(ACTION_END.search(chat.decode_reply(tokens[-_TAG_TOKENS:])))
+
+
 @dataclass(frozen=True)
 class GeneratePolicy:
     """The model writes its reasoning and its action."""
 
-    model: nn.Module
+    sampler: Sampler
     prompter: Prompter
     parser: ActionParser
-    temperature: float
-    batch_size: int
-    max_tokens: int
 
     def __call__(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
-        prompt_for = cache(self.prompter)
-        prompts = [prompt_for(situation) for situation in situations]
-        ids = [prompt.ids for prompt in prompts]
-        draws = sample_in_batches(
-            self.model, ids, seeds, self.temperature, self.max_tokens, self._is_complete, self.batch_size
-        )
+        prompts = list(map(cache(self.prompter), situations))
+        draws = self.sampler([prompt.ids for prompt in prompts], seeds)
         return [self._decide(*parts) for parts in zip(situations, prompts, draws, strict=True)]
-
-    def _is_complete(self, tokens: Sequence[int]) -> bool:
-        chat = self.prompter.chat
-        return tokens[-1] in chat.stop_ids or bool(ACTION_END.search(chat.decode_reply(tokens[-_TAG_TOKENS:])))
 
     def _decide(self, situation: Situation, prompt: Prompt, draw: Draw) -> Decision:
         chat = self.prompter.chat

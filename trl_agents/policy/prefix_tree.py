@@ -50,6 +50,11 @@ class PrefixTree:
         return mask
 
 
+def in_prefix_order(queries: Iterable[Query]) -> list[Query]:
+    """The distinct queries, each beside those with which it shares the most."""
+    return sorted(set(queries), key=lambda query: (query.prompt, query.replies))
+
+
 def pack(
     queries: Iterable[Query], max_queries: int, max_tokens: int, share_prefixes: bool
 ) -> Iterator[Sequence[Query]]:
@@ -58,7 +63,7 @@ def pack(
     A pass has at most `max_queries` queries and `max_tokens` tokens. A longer query gets a pass of its own.
     """
     tree, members = PrefixTree(), list[Query]()
-    for query in sorted(set(queries), key=lambda query: (query.prompt, query.replies)):
+    for query in in_prefix_order(queries):
         tree.add_query(query)
         tokens = len(tree) if share_prefixes else padded_size([*members, query])
         if members and (len(members) == max_queries or tokens > max_tokens):

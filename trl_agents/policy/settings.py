@@ -9,7 +9,11 @@ from typing import Any, Self
 from trl_agents.checks import check_choice, check_count, check_range
 
 AGENT_FILE = "agent_config.json"
+# A file that is in a checkpoint for as long as it is being written.
+INCOMPLETE = "INCOMPLETE"
 FORMAT_VERSION = 1
+# Arguments of the trainers that are code. Only their names are saved.
+CUSTOM_PARTS = ("prompt_builder", "action_parser")
 
 
 @dataclass(frozen=True)
@@ -31,23 +35,25 @@ class ActingSettings:
             check_count(name, getattr(self, name))
         check_range("eval_temperature", self.eval_temperature)
 
-    @classmethod
-    def load(cls, model: str | Path, **hub_options: Any) -> Self:
-        """Those saved with a model, in a folder or on the Hub. A model that has none gets the defaults."""
-        from transformers.utils import cached_file
-
-        path = cached_file(str(model), AGENT_FILE, _raise_exceptions_for_missing_entries=False, **hub_options)
-        if path is None:
-            return cls()
-        content = read_agent_file(Path(path))
-        try:
-            return cls().updated(content)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With those of the values that are settings and are not None."""
         return replace(self, **{f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None})
+
+
+def find_agent_file(model: str | Path, **hub_options: Any) -> dict[str, Any]:
+    """What was saved with a model, in a folder or on the Hub. It is empty for a model from elsewhere."""
+    from transformers.utils import cached_file
+
+    if Path(model, INCOMPLETE).exists():
+        raise ValueError(f"{model} was not written to its end. Use an earlier checkpoint.")
+    path = cached_file(str(model), AGENT_FILE, _raise_exceptions_for_missing_entries=False, **hub_options)
+    return {} if path is None else read_agent_file(Path(path))
+
+
+def write_agent_file(folder: Path, content: Mapping[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
+    (folder / AGENT_FILE).write_text(text + "\n", encoding="utf-8")
 
 
 def read_agent_file(path: Path) -> dict[str, Any]:
@@ -58,4 +64,8 @@ def read_agent_file(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is missing or damaged.") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+    try:
+        ActingSettings().updated(content)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     return content

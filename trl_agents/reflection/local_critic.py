@@ -1,6 +1,5 @@
 """A critic that runs in this process, with transformers."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -9,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 
 from trl_agents.checks import check_count
 from trl_agents.episodes import Messages
-from trl_agents.hardware import has_accelerator
+from trl_agents.hardware import has_accelerator, is_sharded, load_whole, own_device
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.policy.sampling import sample_in_batches
@@ -43,7 +42,9 @@ class LocalCritic(ModelCritic):
         check_count("batch_size", batch_size)
         self.batch_size = batch_size
         if not isinstance(model, torch.nn.Module):
-            model = AutoModelForCausalLM.from_pretrained(model, **_placement() | dict(model_init_kwargs or {}))
+            model = load_whole(AutoModelForCausalLM, model, **_placement() | dict(model_init_kwargs or {}))
+        if is_sharded(model):
+            raise ValueError("The critic's model is sharded by ZeRO-3, but each rank needs all of it. Pass its name.")
         self.model = cast(Any, model).eval()
         eos = self.model.generation_config.eos_token_id
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.model.name_or_path)
@@ -74,6 +75,4 @@ class LocalCritic(ModelCritic):
 
 
 def _placement() -> dict[str, Any]:
-    if not has_accelerator():
-        return {"dtype": torch.float32}
-    return {"dtype": "auto", "device_map": {"": int(os.environ.get("LOCAL_RANK", 0))}}
+    return {"dtype": "auto", "device_map": own_device()} if has_accelerator() else {"dtype": torch.float32}

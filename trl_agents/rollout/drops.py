@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trl_agents.envs.runner import Fault
+from trl_agents.errors import EnvironmentFailure
 
 logger = logging.getLogger(__name__)
-
-
-class EnvironmentFailure(RuntimeError):
-    """Too many episodes were dropped for the rest to be trusted."""
 
 
 @dataclass(frozen=True)

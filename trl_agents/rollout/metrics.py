@@ -18,6 +18,7 @@ def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) ->
         "success_rate": fmean(episode.success for episode in episodes),
         "reward": fmean(episode.total_reward for episode in episodes),
         "episode_length": len(decisions) / len(episodes),
+        "episodes": float(len(episodes)),
         "environment_steps": float(len(decisions)),
         "dropped_rate": 1 - len(episodes) / (assigned or len(episodes)),
         "malformed_rate": fmean(not decision.well_formed for decision in decisions),

@@ -39,6 +39,11 @@ def assign_tasks(
     return assignments
 
 
+def evaluation_assignments(tasks: Sequence[Mapping[str, Any]], episodes_per_task: int, seed: int) -> list[Assignment]:
+    """Every task, with the same draws whenever it is evaluated under this seed."""
+    return assign_tasks(tasks, range(len(tasks)), episodes_per_task, derive_seed(seed, "evaluation"))
+
+
 @dataclass(frozen=True)
 class Played:
     """The episodes that were played to their end, in the order of their assignments, and those that were not."""
@@ -126,16 +131,8 @@ class _Game:
 
     @property
     def situation(self) -> Situation:
-        recent = self._steps[max(self.length - self._roller.history_length, 0) :]
-        return Situation(
-            goal=self._first.goal,
-            observation=self._now.observation,
-            actions=tuple(self._now.actions),
-            rules=self._first.rules,
-            history=tuple((step.observation, step.action) for step in recent),
-            free_form=self._now.free_form,
-            action_mode=self._roller.action_mode,
-        )
+        history, roller = [(step.observation, step.action) for step in self._steps], self._roller
+        return Situation.of(self._first, self._now, history, roller.history_length, roller.action_mode)
 
     def advance(self, decision: Decision, after: TimeStep) -> None:
         before, situation, at_limit = self._now, self.situation, self.at_last_step

@@ -11,6 +11,8 @@ import weakref
 from multiprocessing import Pipe
 from typing import IO
 
+import psutil
+
 # Started afresh: a fork is unsafe beside CUDA and threads, and multiprocessing's spawn would run the user's script
 # again.
 _PROGRAM = (
@@ -41,7 +43,15 @@ class Worker:
                 process_group=guard.pid,
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"},
             )
-        self.kill = weakref.finalize(self, _kill, os.getpid(), guard, self._process, self._stack_file)
+        self._descendants: list[psutil.Process] = []
+        self._kill = weakref.finalize(
+            self, _kill, os.getpid(), guard, self._process, self._descendants, self._stack_file
+        )
+
+    def kill(self) -> None:
+        self._note_descendants()
+        self._kill()
+        self.connection.close()
 
     @property
     def alive(self) -> bool:
@@ -66,7 +76,14 @@ class Worker:
         self._stack_file.seek(0)
         return self._stack_file.read().decode(errors="replace")
 
+    def _note_descendants(self) -> None:
+        """Some may have left the process group. They can be found only while the worker lives."""
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                self._descendants += psutil.Process(self._process.pid).children(recursive=True)
+
     def ask_to_close(self) -> None:
+        self._note_descendants()
         with contextlib.suppress(OSError):
             self.connection.send(None)
 
@@ -75,10 +92,19 @@ class Worker:
             self._process.wait(_CLOSING_SECONDS)
 
 
-def _kill(owner: int, guard: subprocess.Popen, process: subprocess.Popen, stack_file: IO[bytes]) -> None:
+def _kill(
+    owner: int,
+    guard: subprocess.Popen,
+    process: subprocess.Popen,
+    descendants: list[psutil.Process],
+    stack_file: IO[bytes],
+) -> None:
     # A fork of the trainer, such as one that `Dataset.map` makes, inherits this finalizer.
     if os.getpid() != owner:
         return
+    for descendant in descendants:
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(guard.pid, signal.SIGKILL)
     process.kill()

@@ -181,7 +181,6 @@ class WorkerPool:
     def _discard(self, lane: _Lane) -> None:
         if lane.worker:
             lane.worker.kill()
-            lane.worker.connection.close()
         lane.worker = None
         lane.awaited.clear()
         for seat in self._seats.values():

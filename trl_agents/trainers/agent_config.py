@@ -6,7 +6,7 @@ from typing import Any
 from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
-from trl_agents.checks import check_count, check_range
+from trl_agents.checks import check_choice, check_count, check_range
 from trl_agents.hardware import has_accelerator
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
@@ -67,6 +67,9 @@ class AgentConfig(GRPOConfig):
     per_device_eval_batch_size: int = option(64, "Most prompts in one forward pass while episodes are played.")
     scale_rewards: str = option("none", "'group' divides advantages by their standard deviation in the group.")
     disable_dropout: bool = option(True, "Turn dropout off, so that the sampled and the trained policy are the same.")
+    vllm_importance_sampling_mode: str = option(
+        "token_truncate", "How vLLM's drift is made up for. TRL's 'sequence_mask' would drop long replies most."
+    )
 
     def __post_init__(self) -> None:
         # TRL takes booleans for these two as well.
@@ -85,8 +88,10 @@ class AgentConfig(GRPOConfig):
 
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
+        if self.use_vllm:
+            self._check_vllm()
         refuse_unsupported_options(self)
-        ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})
+        self.acting_settings()
         for name in (
             "tasks_per_rollout",
             "num_generations",
@@ -127,6 +132,31 @@ class AgentConfig(GRPOConfig):
                 f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "
                 f"{self.samples_per_update}, but each decides the other. Set only one."
             )
+
+    def _check_vllm(self) -> None:
+        if self.action_mode == "choose":
+            raise ValueError(
+                '`use_vllm` is set, but `action_mode="choose"` scores the actions and samples no text. Unset it.'
+            )
+        check_choice("vllm_mode", self.vllm_mode, ("colocate", "server"))
+        modes = [f"{level}_{treatment}" for level in ("token", "sequence") for treatment in ("truncate", "mask")]
+        check_choice("vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, modes)
+        if self.vllm_max_model_length is not None:
+            check_count(
+                "vllm_max_model_length",
+                self.vllm_max_model_length,
+                self.max_prompt_length + self.max_completion_length,
+            )
+
+    @property
+    def episodes_at_once(self) -> int:
+        """The most that one rank plays side by side."""
+        return max(
+            -(-self.tasks_per_rollout * self.num_generations // self.world_size), self.per_device_eval_batch_size
+        )
+
+    def acting_settings(self) -> ActingSettings:
+        return ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})
 
     def _judge_by_success(self) -> None:
         """`Trainer` would go by the evaluation loss, and there is none."""

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
@@ -17,27 +17,27 @@ from transformers.trainer_utils import TrainOutput
 
 from trl_agents.envs.mix import ROUTING_COLUMN, Factories, Mix, Source, as_source
 from trl_agents.episodes import Episode, Query
-from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy, GeneratePolicy
-from trl_agents.policy.parsing import ActionParser, parse_action
-from trl_agents.policy.prompts import PromptBuilder, Prompter, default_prompt
-from trl_agents.policy.protocol import Policy
-from trl_agents.policy.scoring import Scores, can_share_prefixes, score
-from trl_agents.rollout.drops import check_drops
+from trl_agents.policy.actor import Actor
+from trl_agents.policy.parsing import ActionParser
+from trl_agents.policy.prompts import PromptBuilder
+from trl_agents.policy.scoring import Scores, score
+from trl_agents.policy.settings import CUSTOM_PARTS, write_agent_file
+from trl_agents.ranks import on_first_rank
 from trl_agents.rollout.metrics import episode_metrics
-from trl_agents.rollout.roller import Assignment, Roller, assign_tasks
+from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
-from trl_agents.rollout_format import write_rollout
+from trl_agents.rollout_files import push_rollouts
+from trl_agents.rollout_format import ROLLOUT_FOLDER, write_rollout
 from trl_agents.seeding import derive_seed
 from trl_agents.trainers import run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
 from trl_agents.trainers.freezing import freeze_all_but_last_layers
+from trl_agents.trainers.model_card import ModelCard
+from trl_agents.trainers.player import Player
 from trl_agents.trainers.progress import resize_progress_bars
-from trl_agents.trainers.trl_seam import GRPOSeam
-
-Item = TypeVar("Item")
+from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class AgentTrainer(GRPOSeam, ABC):
     """
 
     config_class: ClassVar[type[AgentConfig]]
+    sample_class: ClassVar[type[Sample]]
 
     def __init__(
         self,
@@ -121,17 +122,17 @@ class AgentTrainer(GRPOSeam, ABC):
         if args.trainable_layers:
             freeze_all_but_last_layers(self.model, args.trainable_layers)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        chat = ChatFormat(tokenizer, self.eos_token_ids, args.chat_template_kwargs)
-        self.prompter = Prompter(chat, prompt_builder or default_prompt, args.max_prompt_length)
-        self._action_parser = action_parser or parse_action
-        episodes_here = -(-args.tasks_per_rollout * args.num_generations // self.accelerator.num_processes)
-        at_once = max(episodes_here, args.per_device_eval_batch_size)
-        self._source = source
-        self.roller = Roller(
-            pool, args.max_episode_steps, args.history_length, at_once, args.max_dropped_rate, args.action_mode
+        limits = args.per_device_eval_batch_size, args.max_packed_tokens, args.share_prefixes
+        self.actor = Actor(
+            tokenizer, self.eos_token_ids, args.acting_settings(), prompt_builder, action_parser, *limits
         )
-        # Decided when the first episodes are played: the check needs the model's weights in one piece.
-        self._share_prefixes: bool | None = None if args.share_prefixes else False
+        self.player = Player(self, self.actor, pool)
+        self._source = source
+        self._custom_parts = {
+            name: getattr(part, "__name__", type(part).__name__)
+            for name, part in zip(CUSTOM_PARTS, (prompt_builder, action_parser), strict=True)
+            if part
+        }
         self._sums: dict[str, Tensor | float] = defaultdict(float)
 
     @abstractmethod
@@ -144,39 +145,42 @@ class AgentTrainer(GRPOSeam, ABC):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in the output folder."""
-        checkpoint, rollouts = self.check_start(resume_from_checkpoint)
-        self.progress.restart(rollouts)
-        try:
-            return super().train(checkpoint, **kwargs)
-        finally:
-            self.roller.pool.close()
+        checkpoint, position = self.check_start(resume_from_checkpoint)
+        self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
+        self.progress.restart(position)
+        with closing(self.player):
+            return super().train(checkpoint and str(checkpoint), **kwargs)
 
-    def check_start(self, resume_from_checkpoint: str | Path | bool | None = None) -> tuple[str | None, int]:
-        """Raise what `train` would raise on starting. Return the checkpoint to resume, and the rollouts it has had."""
-        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        checkpoint = run_files.starting_checkpoint(Path(self.args.output_dir), resume)
-        # Or a fast rank's first files would look like another run to a slow one.
-        self.accelerator.wait_for_everyone()
+    def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
+        """Raise what `train` would raise on starting. Return the checkpoint to resume, and how far it had come."""
+        args = self.args
+        wanted = args.resume_from_checkpoint if resume is None else resume
+        checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
         if checkpoint is None:
-            return None, 0
-        rollouts, steps = run_files.read_position(checkpoint, self.args)
-        if self.progress.plan.expected_steps(rollouts, steps, 1) <= steps:
+            return None, run_files.Position()
+        position = run_files.read_position(checkpoint, args.tasks_per_rollout, self.sample_class)
+        owed = position.steps + len(position.pending)
+        if self.progress.plan.expected_steps(position.rollouts, owed, 1) <= position.steps:
             raise ValueError(
-                f"{checkpoint} has had {rollouts} rollouts and {steps} steps, which is the whole run. Raise "
-                "`max_rollouts` or `max_steps` to train on."
+                f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
+                "run. Raise `max_rollouts` or `max_steps` to train on."
             )
-        return str(checkpoint), rollouts
+        return checkpoint, position
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
         if self.progress.at_boundary:
             self._roll_out()
+        elif not self.actor.examined:
+            # The run was resumed in the middle of a rollout.
+            with self.acting_model() as whole:
+                self.actor.examine(whole)
         update, args, stopwatch = self.progress.next_update(), self.args, Stopwatch()
         ranks = self.accelerator.process_index, self.accelerator.num_processes
         self._sums.clear()
         with stopwatch("update"):
             batches = micro_batches(
-                update, args.per_device_train_batch_size, args.max_packed_tokens, bool(self._share_prefixes), *ranks
+                update, args.per_device_train_batch_size, args.max_packed_tokens, self.actor.shares_prefixes, *ranks
             )
             loss = self.accumulate_gradients(model, batches)
             totals = self.accelerator.reduce(torch.stack([loss, *map(torch.as_tensor, self._sums.values())]), "mean")
@@ -198,17 +202,7 @@ class AgentTrainer(GRPOSeam, ABC):
 
     def score_queries(self, model: nn.Module, queries: Sequence[Query], **kwargs: Any) -> list[Scores]:
         """One forward pass, over a prefix tree if the model can take one."""
-        return score(model, queries, bool(self._share_prefixes), **kwargs)
-
-    def action_scorer(self, model: nn.Module) -> ActionScorer:
-        """A scorer for the model that `acting_model` gives."""
-        shared = bool(self._share_prefixes)
-        return ActionScorer(model, self.args.per_device_eval_batch_size, shared, self.args.max_packed_tokens)
-
-    def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's part of some work. Parts are contiguous, so that a group's like prompts meet on one rank."""
-        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
-        return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
+        return score(model, queries, self.actor.shares_prefixes, **kwargs)
 
     def evaluate(
         self,
@@ -226,14 +220,9 @@ class AgentTrainer(GRPOSeam, ABC):
         _check_tasks("eval_dataset", tasks, self._source)
 
         args, stopwatch = self.args, Stopwatch()
-        seed = derive_seed(args.seed, "evaluation")
-        assignments = assign_tasks(tasks, range(len(tasks)), args.num_generations_eval or 1, seed)
-        try:
-            with stopwatch("evaluation"):
-                episodes = self._play(assignments, args.eval_temperature, Stopwatch())
-        finally:
-            if not self.is_in_train:
-                self.roller.pool.close()
+        assignments = evaluation_assignments(tasks, args.num_generations_eval or 1, args.seed)
+        with stopwatch("evaluation"), nullcontext() if self.is_in_train else closing(self.player):
+            episodes = self.player.evaluate(assignments)
         figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.log_evaluation(metrics)
@@ -244,22 +233,70 @@ class AgentTrainer(GRPOSeam, ABC):
         raise TypeError(f"{type(self).__name__} has no labels to predict. Call `evaluate(tasks)` to play tasks.")
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model or adapter, its tokenizer, and the settings under which it acts."""
-        if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
-            folder.mkdir(parents=True, exist_ok=True)
-            run_files.write_agent_file(folder, self.args, self.progress.rollouts, self.state.global_step)
-        super().save_model(output_dir, _internal_call)
+        """Save the model or adapter, its tokenizer, its card, and the settings under which it acts."""
+        args, folder = self.args, Path(output_dir or self.args.output_dir)
+        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
+            raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
+        super().save_model(str(folder), _internal_call=True)
+        if args.should_save:
+            precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+            content = {
+                "rollouts": self.progress.rollouts,
+                "steps": self.state.global_step,
+                "tasks_per_rollout": args.tasks_per_rollout,
+                "seed": args.seed,
+                **vars(self.actor.settings),
+                **self._custom_parts,
+                "eos_token_ids": sorted(self.actor.chat.stop_ids),
+                "dtype": str(self.model.dtype).removeprefix("torch."),
+                "autocast": precision if self.accelerator.native_amp else None,
+            }
+            write_agent_file(folder, content)
+            self.create_model_card(folder=folder)
+        if args.push_to_hub and not _internal_call:
+            with surviving_upload_errors():
+                self.push_to_hub("Model save")
+
+    def create_model_card(
+        self, model_name: str | None = None, tags: str | list[str] | None = None, folder: Path | None = None
+    ) -> None:
+        """Write README.md, with the latest success that was measured."""
+        if not self.is_world_process_zero():
+            return
+        repository = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+        base = self.model.config.name_or_path
+        card = ModelCard(
+            name=model_name or repository.rpartition("/")[2],
+            repository=repository,
+            method=self.method_name,
+            paper=self.paper,
+            base_model=base if base and not Path(base).exists() else None,
+            is_adapter=isinstance(self.model, PeftModel),
+            source=self._source,
+            args=self.args,
+            steps=self.state.global_step,
+            rollouts=self.progress.rollouts,
+            log_history=self.state.log_history,
+            tags=list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags or ())])),
+            custom_parts=self._custom_parts,
+        )
+        Path(folder or self.args.output_dir, "README.md").write_text(str(card), encoding="utf-8")
+
+    def push_rollouts_to_hub(self, repo_id: str, *, private: bool = True) -> str:
+        """Upload the saved rollouts as a dataset of their own, and return its address."""
+        args = self.args
+        return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
 
     def _roll_out(self) -> None:
         args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
         seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
         assignments = assign_tasks(self.train_dataset, plan.task_rows(number), args.num_generations, seed, first_group)
-        episodes = self._play(assignments, args.temperature, stopwatch)
-        lesson = self.learn_from(episodes, stopwatch)
-        if args.save_rollouts and self.is_world_process_zero():
+        with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
+            lesson = self.learn_from(episodes, stopwatch)
+        if args.save_rollouts:
+            folder = Path(args.output_dir, ROLLOUT_FOLDER)
             with stopwatch("saving"):
-                write_rollout(Path(args.output_dir, run_files.ROLLOUT_FOLDER), number, episodes, lesson.columns)
+                on_first_rank(lambda: write_rollout(folder, number, episodes, lesson.columns))
 
         count = plan.updates_for(len(lesson.samples))
         updates = [
@@ -269,24 +306,7 @@ class AgentTrainer(GRPOSeam, ABC):
         ]
         self.progress.begin_rollout(updates, args, self.state)
         resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
-        self.record({**episode_metrics(episodes, len(assignments)), **lesson.metrics, **stopwatch.metrics()})
-
-    def _play(self, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch) -> list[Episode]:
-        """Play this rank's share, and return the episodes of all ranks in the order of `assignments`."""
-        with self.acting_model() as model:
-            if self._share_prefixes is None:
-                self._share_prefixes = can_share_prefixes(model)
-            policy = self._policy(model, temperature)
-            played = self.roller.play(self.own_share(assignments), policy, stopwatch, out_of=len(assignments))
-        check_drops(gather_object(played.dropped), len(assignments), self.args.max_dropped_rate)
-        return gather_object(played.episodes)
-
-    def _policy(self, model: nn.Module, temperature: float) -> Policy:
-        args = self.args
-        if args.action_mode == "choose":
-            return ChoosePolicy(self.action_scorer(model), self.prompter, temperature)
-        limits = args.per_device_eval_batch_size, args.max_completion_length
-        return GeneratePolicy(model, self.prompter, self._action_parser, temperature, *limits)
+        self.record({**metrics, **lesson.metrics, **stopwatch.metrics()})
 
 
 def _check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:

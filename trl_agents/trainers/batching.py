@@ -3,11 +3,11 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from trl_agents.episodes import Draw, Query
-from trl_agents.policy.prefix_tree import pack
+from trl_agents.policy.prefix_tree import PrefixTree, in_prefix_order, pack, padded_size
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,30 @@ def micro_batches(
         by_query[sample.draw.query].append(sample)
     # Gradients are averaged over the ranks, so each rank's sum is scaled up by their number.
     weight = ranks / sum(sample.units for samples in by_query.values() for sample in samples)
-    batches = [
-        MicroBatch(queries, [by_query[query] for query in queries], weight)
-        for queries in pack(by_query, min(max_queries, -(-len(by_query) // ranks)), max_tokens, share_prefixes)
+    shares = [
+        list(pack(share, max_queries, max_tokens, share_prefixes))
+        for share in _even_shares(by_query, ranks, share_prefixes)
     ]
-    filler = replace(batches[0], queries=batches[0].queries[:1], samples=batches[0].samples[:1], weight=0.0)
-    return [*batches, *[filler] * (-len(batches) % ranks)][rank::ranks]
+    passes, own = max(map(len, shares)), shares[rank]
+    # Halving a pass costs one more copy of a prefix, where filler costs a whole prompt.
+    while own and len(own) < passes and len(largest := max(own, key=len)) > 1:
+        at, half = own.index(largest), len(largest) // 2
+        own[at : at + 1] = largest[:half], largest[half:]
+    batches = [MicroBatch(queries, [by_query[query] for query in queries], weight) for queries in own]
+    cheapest = min(by_query, key=lambda query: len(query.prompt))
+    return batches + [MicroBatch([cheapest], [by_query[cheapest]], 0.0)] * (passes - len(batches))
+
+
+def _even_shares(queries: Iterable[Query], ranks: int, share_prefixes: bool) -> list[list[Query]]:
+    """Runs of like queries, one for each rank, that have about the same number of tokens to compute."""
+    ordered = in_prefix_order(queries)
+    if ranks == 1:
+        return [ordered]
+    tree, ends = PrefixTree(), [0]
+    for query in ordered:
+        tree.add_query(query)
+        ends.append(len(tree) if share_prefixes else ends[-1] + padded_size([query]))
+    shares: list[list[Query]] = [[] for _ in range(ranks)]
+    for query, (start, end) in zip(ordered, pairwise(ends), strict=True):
+        shares[min((start + end) * ranks // (2 * ends[-1]), ranks - 1)].append(query)
+    return shares

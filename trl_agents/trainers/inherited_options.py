@@ -25,6 +25,21 @@ _HONOURED = {
     "temperature",
     "trust_remote_code",
     "use_bias_correction_kl",
+    "use_vllm",
+}
+# These are honoured too, in the `vllm_mode` that they belong to.
+_IMPORTANCE = {f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")}
+_WITH_VLLM = {
+    "colocate": {
+        *_IMPORTANCE,
+        *(f"vllm_{name}" for name in ("mode", "model_impl", "enable_sleep_mode", "gpu_memory_utilization")),
+        *(f"vllm_{name}" for name in ("max_model_length", "tensor_parallel_size")),
+    },
+    "server": {
+        *_IMPORTANCE,
+        *(f"vllm_{name}" for name in ("mode", "group_port")),
+        *(f"vllm_server_{name}" for name in ("base_url", "host", "port", "timeout")),
+    },
 }
 
 # Options of `TrainingArguments` that mean nothing here, and TRL's for which there is better advice than the default.
@@ -49,7 +64,6 @@ _REFUSED = {
     ),
     "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions log_completions_hub_repo",
     "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
-    "Replies are sampled with transformers.": "use_vllm",
     "It has no tested path here.": "fsdp fsdp_config parallelism_config use_liger_kernel liger_kernel_config",
 }
 _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}
@@ -61,10 +75,15 @@ _RESOLVED = [("no", False)]
 def refuse_unsupported_options(config: GRPOConfig) -> None:
     """Raise if an inherited option that would have no effect was moved from its default."""
     general = {field.name for field in fields(TrainingArguments)}
-    for field in fields(GRPOConfig):
-        honoured = field.name in _HONOURED or (field.name in general and field.name not in _ADVICE)
+    inherited = {field.name for field in fields(GRPOConfig)}
+    allowed = _HONOURED | (_WITH_VLLM.get(config.vllm_mode, set()) if config.use_vllm else set())
+    for field in (field for field in fields(config) if field.name in inherited):
+        honoured = field.name in allowed or (field.name in general and field.name not in _ADVICE)
         value = getattr(config, field.name)
         if not honoured and not _is_default(field, value):
+            if modes := [mode for mode, names in _WITH_VLLM.items() if field.name in names]:
+                needed = "" if len(modes) > 1 else f' and `vllm_mode="{modes[0]}"`'
+                raise ValueError(f"`{field.name}` is set to {value!r}, but needs `use_vllm=True`{needed}.")
             advice = _ADVICE.get(field.name, "")
             raise ValueError(
                 f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "

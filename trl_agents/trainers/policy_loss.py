@@ -17,6 +17,7 @@ class Units:
     log_ratios: Tensor
     entropies: Tensor
     kls: Tensor
+    weights: Tensor
 
 
 def token_units(draw: Draw, scores: Scores, reference: Scores | None, args: AgentConfig) -> Units:
@@ -30,7 +31,7 @@ def token_units(draw: Draw, scores: Scores, reference: Scores | None, args: Agen
         kls = gaps.exp() - gaps - 1
         if args.use_bias_correction_kl:
             kls = kls * log_ratios.exp()
-    return Units(log_ratios, scores.entropies[0], kls)
+    return Units(log_ratios, scores.entropies[0], kls, logps.new_tensor(draw.weights or [1.0] * len(logps)))
 
 
 def action_units(draw: Draw, scores: Scores, reference: Scores | None, args: AgentConfig) -> Units:
@@ -38,7 +39,8 @@ def action_units(draw: Draw, scores: Scores, reference: Scores | None, args: Age
     logps = scores.action_logps(args.temperature)
     gaps = torch.zeros_like(logps) if reference is None else logps - reference.action_logps(args.temperature)
     log_ratio = logps[draw.chosen] - draw.logps[draw.chosen]
-    return Units(log_ratio[None], -(logps.exp() * logps).sum()[None], (logps.exp() * gaps).sum()[None])
+    entropy, kl = -(logps.exp() * logps).sum(), (logps.exp() * gaps).sum()
+    return Units(log_ratio[None], entropy[None], kl[None], logps.new_ones(1))
 
 
 def clipped_loss(units: list[Units], advantages: list[float], args: AgentConfig) -> dict[str, Tensor]:
@@ -50,7 +52,8 @@ def clipped_loss(units: list[Units], advantages: list[float], args: AgentConfig)
 
     low, high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
     bounded = ratio if args.delta is None else ratio.clamp(max=args.delta)
-    policy_loss = -torch.minimum(bounded * advantage, ratio.clamp(low, high) * advantage).sum()
+    gains = torch.minimum(bounded * advantage, ratio.clamp(low, high) * advantage)
+    policy_loss = -(gains * torch.cat([sample.weights for sample in units])).sum()
     clipped = ((ratio < low) & (advantage < 0)) | ((ratio > high) & (advantage > 0))
     return {
         "loss": policy_loss + args.beta * kl - args.entropy_coef * entropy,

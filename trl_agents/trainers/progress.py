@@ -10,6 +10,7 @@ from transformers import IntervalStrategy, TrainerCallback, TrainerControl, Trai
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import Sample
 from trl_agents.trainers.plan import RunPlan
+from trl_agents.trainers.run_files import Position
 
 
 class RolloutProgress(TrainerCallback):
@@ -21,13 +22,16 @@ class RolloutProgress(TrainerCallback):
 
     def __init__(self, plan: RunPlan) -> None:
         self.plan = plan
-        self.restart(0)
+        self.restart(Position())
 
-    def restart(self, rollouts: int) -> None:
-        self.rollouts = rollouts
-        self._updates: deque[Sequence[Sample]] = deque()
-        self._update_count = 1
+    def restart(self, position: Position) -> None:
+        self.rollouts = position.rollouts
+        self._updates = deque(position.pending)
+        self._update_count = position.update_count
         self._save_due = self._evaluation_due = self._finished_epoch = False
+
+    def position(self, steps: int) -> Position:
+        return Position(self.rollouts, steps, list(self._updates), self._update_count)
 
     @property
     def at_boundary(self) -> bool:
@@ -41,6 +45,11 @@ class RolloutProgress(TrainerCallback):
 
     def next_update(self) -> Sequence[Sample]:
         return self._updates.popleft()
+
+    def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._updates:
+            owed = state.global_step + len(self._updates)
+            state.max_steps = self.plan.expected_steps(self.rollouts, owed, self._update_count)
 
     def on_step_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         scheduler = kwargs["lr_scheduler"]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import with_expert
 from trl_agents.episodes import Episode, Query, Step
+from trl_agents.ranks import gather, joined, on_every_rank, own_share
 from trl_agents.reflection.records import Reflection, reflection_columns, reflection_metrics
 from trl_agents.reflection.requests import Critic, ask, requests_for
 from trl_agents.reflection.target import kl_divergence, ricol_target
@@ -46,6 +46,7 @@ class RICOLTrainer(AgentTrainer):
     """
 
     config_class = RICOLConfig
+    sample_class = TargetSample
     method_name = "RICOL"
     paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
 
@@ -65,12 +66,14 @@ class RICOLTrainer(AgentTrainer):
             self.tag_model("trained-with-expert-feedback")
 
     def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
-        requests = self.own_share(requests_for(episodes, self.args.seed))
-        with stopwatch("critic"):
-            feedback = ask(self.critic, requests)
-        with stopwatch("targets"):
-            own = self.reflect([request.steps[0] for request in requests], feedback)
-        reflections = gather_object(own)
+        def reflect_on_share() -> list[Reflection | None]:
+            requests = own_share(requests_for(episodes, self.args.seed))
+            with stopwatch("critic"):
+                feedback = ask(self.critic, requests)
+            with stopwatch("targets"):
+                return self.reflect([request.steps[0] for request in requests], feedback)
+
+        reflections = joined(on_every_rank(reflect_on_share))
 
         steps = [step for episode in episodes for step in episode.steps]
         samples = [
@@ -88,7 +91,7 @@ class RICOLTrainer(AgentTrainer):
         usable = [(i, steps[i], text) for i, text in enumerate(feedback) if text]
         queries = [self._with_feedback(step, text) for _, step, text in usable]
         with self.acting_model() as model:
-            informed = self.action_scorer(model)(queries, args.temperature)
+            informed = self.actor.scorer(model)(queries, args.temperature)
 
         reflections: list[Reflection | None] = [None] * len(steps)
         for (i, step, text), logps in zip(usable, informed, strict=True):
@@ -108,13 +111,13 @@ class RICOLTrainer(AgentTrainer):
 
     def _with_feedback(self, step: Step, feedback: str) -> Query:
         assert step.situation is not None and step.decision.draw is not None
-        ending = self.prompter.chat.last_tokens(feedback, self.args.max_feedback_length)
-        return replace(step.decision.draw.query, prompt=self.prompter.with_feedback(step.situation, ending).ids)
+        ending = self.actor.chat.last_tokens(feedback, self.args.max_feedback_length)
+        return replace(step.decision.draw.query, prompt=self.actor.prompter.with_feedback(step.situation, ending).ids)
 
     def _check_coverage(self, usable: int, total: int) -> None:
         if usable >= total / 2:
             return
-        problems = gather_object([getattr(self.critic, "last_problem", None)])
+        problems = gather(getattr(self.critic, "last_problem", None))
         cause = next(filter(None, problems), "it returned None or blank text")
         if not usable:
             raise ValueError(f"The critic had no usable feedback on any of the rollout's {total} steps: {cause}.")

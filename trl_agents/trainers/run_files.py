@@ -1,55 +1,136 @@
-"""What a run keeps in its output folder, beside what `Trainer` saves."""
+"""A run's output folder: which checkpoints are whole, where a run starts, and what it must not be mixed with."""
 
+import gzip
 import json
-from dataclasses import asdict
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import count
 from pathlib import Path
+from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint
+from trl_agents.episodes import Draw, Query
+from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
+from trl_agents.rollout_format import ROLLOUT_FOLDER
+from trl_agents.trainers.batching import Sample
 
-from trl_agents.policy.settings import AGENT_FILE, FORMAT_VERSION, ActingSettings, read_agent_file
-from trl_agents.trainers.agent_config import AgentConfig
+logger = logging.getLogger(__name__)
 
-ROLLOUT_FOLDER = "rollouts"
-
-
-def write_agent_file(folder: Path, args: AgentConfig, rollouts: int, steps: int) -> None:
-    """Record how the saved model was made to act, and how far it was trained."""
-    settings = asdict(ActingSettings().updated(vars(args)))
-    content = {"format_version": FORMAT_VERSION, "rollouts": rollouts, "steps": steps, **settings}
-    content["tasks_per_rollout"] = args.tasks_per_rollout
-    (folder / AGENT_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+_TRAINER_STATE = "trainer_state.json"
+_PENDING = "pending_updates.json.gz"
 
 
-def read_position(checkpoint: Path, args: AgentConfig) -> tuple[int, int]:
-    """The rollouts and the optimizer steps behind a checkpoint."""
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come.
+
+    Attributes:
+        pending: The updates that its last rollout still owes, out of `update_count`.
+    """
+
+    rollouts: int = 0
+    steps: int = 0
+    pending: Sequence[Sequence[Sample]] = ()
+    update_count: int = 1
+
+
+def begin_checkpoint(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / INCOMPLETE).write_text("This checkpoint was not written to its end. Do not use it.\n", encoding="utf-8")
+
+
+def finish_checkpoint(folder: Path, position: Position) -> None:
+    if position.pending:
+        updates = [[asdict(sample) for sample in update] for update in position.pending]
+        content = json.dumps({"update_count": position.update_count, "updates": updates})
+        (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
+    (folder / INCOMPLETE).unlink()
+
+
+def is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / _TRAINER_STATE).is_file() and not (checkpoint / INCOMPLETE).exists()
+
+
+def checkpoints(output_dir: Path) -> dict[int, Path]:
+    """Whole or not, by their step."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in output_dir.glob("checkpoint-*") if path.is_dir()}
+    return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
+
+
+def read_position(checkpoint: Path, tasks_per_rollout: int, sample_class: type[Sample]) -> Position:
     content = read_agent_file(checkpoint / AGENT_FILE)
     try:
         rollouts, steps, tasks = (int(content[name]) for name in ("rollouts", "steps", "tasks_per_rollout"))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"Cannot resume from {checkpoint}: its {AGENT_FILE} is damaged.") from error
-    if tasks != args.tasks_per_rollout:
+        position = Position(rollouts, steps)
+        if (checkpoint / _PENDING).exists():
+            owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
+            updates = [[_sample(fields, sample_class) for fields in update] for update in owed["updates"]]
+            position = Position(rollouts, steps, updates, owed["update_count"])
+    except (ValueError, KeyError, TypeError, OSError, EOFError) as error:
         raise ValueError(
-            f"`tasks_per_rollout` is {args.tasks_per_rollout}, but {checkpoint} was trained with {tasks}, and the "
-            "order of the tasks follows from it. Keep it, or start a new run with the checkpoint as its `model`."
+            f"Cannot resume from {checkpoint}: it is damaged, or another method's ({error!r})."
+        ) from error
+    if tasks != tasks_per_rollout:
+        raise ValueError(
+            f"`tasks_per_rollout` is {tasks_per_rollout}, but {checkpoint} was trained with {tasks}, and the order of "
+            "the tasks follows from it. Keep it, or start a new run with the checkpoint as its `model`."
         )
-    return rollouts, steps
+    return position
+
+
+def _sample(fields: dict[str, Any], sample_class: type[Sample]) -> Sample:
+    def frozen(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: frozen(part) for name, part in value.items()}
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    fields = frozen(fields)
+    draw = Draw(**fields["draw"] | {"query": Query(**fields["draw"]["query"])})
+    return sample_class(**fields | {"draw": draw})
 
 
 def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> Path | None:
-    """The checkpoint that a run starts from, or None for a new run, which must not be mixed with an earlier one."""
+    """The checkpoint that a run starts from, or None to start at the beginning."""
+    whole = [path for path in checkpoints(output_dir).values() if is_whole(path)]
     # From the command line, True and False arrive as text.
     if not resume or str(resume).lower() == "false":
         if holds_a_run(output_dir):
-            other_way = "set `resume_from_checkpoint` to True" if get_last_checkpoint(output_dir) else "delete it"
+            other_way = "set `resume_from_checkpoint` to True" if whole else "delete it"
             raise FileExistsError(f"{output_dir} already holds a run. Choose another `output_dir`, or {other_way}.")
         return None
-    checkpoint = get_last_checkpoint(output_dir) if str(resume).lower() == "true" else resume
-    if checkpoint is None:
-        raise ValueError(f"`resume_from_checkpoint` is set, but {output_dir} holds no checkpoint.")
-    if not Path(str(checkpoint), TRAINER_STATE_NAME).is_file():
-        raise ValueError(f"Cannot resume from {checkpoint}: it has no {TRAINER_STATE_NAME}. Name a whole checkpoint.")
-    return Path(str(checkpoint))
+    if str(resume).lower() == "true":
+        if not whole and (output_dir / AGENT_FILE).exists():
+            raise ValueError(
+                f"{output_dir} holds a saved model but no checkpoint. Start a new run with it as `model`."
+            )
+        return whole[-1] if whole else None
+    checkpoint = Path(str(resume)).expanduser()
+    if not is_whole(checkpoint):
+        raise ValueError(f"Cannot resume from {checkpoint}: it is no checkpoint, or was not written to its end.")
+    if checkpoint.resolve().parent != output_dir.resolve() and holds_a_run(output_dir):
+        raise FileExistsError(
+            f"{output_dir} holds a run that {checkpoint} is no part of. Choose another `output_dir`."
+        )
+    return checkpoint
+
+
+def rewind(output_dir: Path, position: Position) -> None:
+    """Clear away what came after the position, since it is about to be played again. Nothing whole is deleted."""
+    for checkpoint in checkpoints(output_dir).values():
+        if (checkpoint / INCOMPLETE).exists():
+            shutil.rmtree(checkpoint)
+    rollouts = {path: path.stem.removeprefix("rollout-") for path in output_dir.glob(f"{ROLLOUT_FOLDER}/*.parquet")}
+    later = [path for path, number in rollouts.items() if number.isdecimal() and int(number) >= position.rollouts]
+    later += [path for step, path in checkpoints(output_dir).items() if step > position.steps]
+    if later:
+        attic = next(folder for n in count(1) if not (folder := output_dir / "_superseded" / str(n)).exists())
+        attic.mkdir(parents=True)
+        for path in later:
+            path.rename(attic / path.name)
+        logger.warning(
+            f"The run goes on from rollout {position.rollouts}. What had come after that is now in {attic}."
+        )
 
 
 def holds_a_run(folder: Path) -> bool:

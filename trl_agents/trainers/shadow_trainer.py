@@ -40,6 +40,7 @@ class ShadowTrainer(AgentTrainer):
     """
 
     config_class = ShadowConfig
+    sample_class = CreditedSample
     method_name = "SHADOW"
     paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
 

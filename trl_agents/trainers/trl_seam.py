@@ -5,8 +5,10 @@ checkpoints and the Hub. Its batching assumes one completion for each prompt, so
 """
 
 import copy
+import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,17 +18,22 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerControl
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.trainer_utils import rotate_checkpoints
 from trl import GRPOTrainer
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
 from trl.trainer.utils import use_adapter
 
+from trl_agents.hardware import is_sharded
 from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.policy.settings import AGENT_FILE
+from trl_agents.ranks import on_every_rank
+from trl_agents.trainers import run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch
 from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.progress import RolloutProgress
+
+logger = logging.getLogger(__name__)
 
 
 class GRPOSeam(GRPOTrainer):
@@ -39,18 +46,23 @@ class GRPOSeam(GRPOTrainer):
     control: TrainerControl
 
     def __init__(self, model: Any, args: AgentConfig, train_dataset: Any, **kwargs: Any) -> None:
-        self._name, self._paper = self.method_name, self.paper
         self._tag_names = ["trl", "trl-agents", self.method_name.lower()]
+        if args.hub_token:
+            args.hub_token = _Secret(args.hub_token)
+        self._whole: PreTrainedModel | None = None
 
         # TRL reloads the reference from the model's path, where a model built or changed in memory cannot be found.
         beta, reference = args.beta, None
         full_training = not (isinstance(model, str) or kwargs["peft_config"] or is_peft_model(model))
-        if beta and full_training and not is_deepspeed_zero3_enabled():
+        if beta and full_training and not is_sharded(model):
             reference, args.beta = _frozen_copy(model), 0.0
+        # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
+        args.steps_per_generation = -(-args.episodes_at_once // args.per_device_train_batch_size)
         try:
             super().__init__(model, _rewards_come_from_environments, args, train_dataset, **kwargs)
         finally:
             args.beta = self.beta = beta
+            args.steps_per_generation = None
         if reference is not None:
             if self.is_deepspeed_enabled:
                 self.ref_model = prepare_deepspeed(reference, self.accelerator)
@@ -58,7 +70,7 @@ class GRPOSeam(GRPOTrainer):
                 self.ref_model = self.accelerator.prepare_model(reference, evaluation_mode=True)
 
         if self.is_fsdp_enabled:
-            raise ValueError("FSDP is not supported: ranks play episodes of uneven length. Launch without it.")
+            raise ValueError("FSDP is not supported: ranks play episodes of uneven length. Use DeepSpeed ZeRO-3.")
         if args.gradient_accumulation_steps != 1:
             raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
         if args.disable_dropout:
@@ -104,17 +116,43 @@ class GRPOSeam(GRPOTrainer):
         with _evaluation_mode(self.model):
             self.log(dict(metrics))
 
+    @property
+    def model_tags(self) -> list[str]:
+        return self._tag_names
+
+    @contextmanager
+    def whole_model(self) -> Iterator[PreTrainedModel]:
+        """The model, for as many forward passes as this rank happens to need. Nested uses gather its weights once."""
+        if self._whole is not None:
+            yield self._whole
+            return
+        whole: AbstractContextManager = nullcontext()
+        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
+            # DeepSpeed has not taken the model over yet, and `Trainer` leaves its placement to DeepSpeed.
+            if not getattr(self.model, "is_quantized", False):
+                self.model.to(self.accelerator.device)
+            if is_sharded(self.model):
+                import deepspeed
+
+                whole = deepspeed.zero.GatheredParameters(list(self.model.parameters()))
+        elif is_sharded(self.model):
+            options = self.args.gradient_checkpointing_kwargs
+            whole = unwrap_model_for_generation(
+                self.model_wrapped, self.accelerator, gradient_checkpointing_kwargs=options
+            )
+        with whole:
+            self._whole = self.model
+            try:
+                yield self.model
+            finally:
+                self._whole = None
+
     @contextmanager
     def acting_model(self) -> Iterator[PreTrainedModel]:
-        """The model, whole and in evaluation mode, for as many forward passes as this rank happens to need."""
-        sharded = self.is_deepspeed_enabled and is_deepspeed_zero3_enabled() and self.model_wrapped is not self.model
-        # Only where it is needed: with activation checkpointing on, each use leaves a hook behind.
-        whole: AbstractContextManager = (
-            unwrap_model_for_generation(self.model_wrapped, self.accelerator) if sharded else nullcontext(self.model)
-        )
+        """The whole model, in evaluation mode and without gradients."""
         with (
-            _evaluation_mode(self.model),
-            whole as model,
+            self.whole_model() as model,
+            _evaluation_mode(model),
             torch.no_grad(),
             self.accelerator.autocast(),
             attention_for_any_shape(),
@@ -126,22 +164,74 @@ class GRPOSeam(GRPOTrainer):
         """The policy that training started from."""
         with torch.no_grad():
             if self.ref_model is not None:
-                yield self.ref_model.eval()
+                self.ref_model.eval()
+                yield self.ref_model
             else:
                 with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
                     yield self.model
 
+    def on_saving_ranks(self, write: Callable[..., None], *args: Any) -> None:
+        """Write files on the rank that saves, or on each node's. The others wait, and share any error."""
+        on_every_rank(lambda: write(*args) if self.args.should_save else None)
+
+    def save_locally(self, output_dir: str | None = None) -> None:
+        """`save_model` without the upload."""
+        self.save_model(output_dir, _internal_call=True)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """It is marked incomplete until every rank is done. Only then is it uploaded, or an older one deleted."""
+        args, run_dir = self.args, self._get_output_dir(trial)
+        folder = Path(run_dir, f"checkpoint-{self.state.global_step}")
+        self.on_saving_ranks(run_files.begin_checkpoint, folder)
+        with _changed(args, save_total_limit=None, push_to_hub=False):
+            Trainer._save_checkpoint(self, model, trial)
+        self.accelerator.wait_for_everyone()
+        position = self.progress.position(self.state.global_step)
+        self.on_saving_ranks(run_files.finish_checkpoint, folder, position)
+        if args.push_to_hub and self.is_world_process_zero():
+            with surviving_upload_errors():
+                self._push_from_checkpoint(str(folder))
+        if args.should_save:
+            rotate_checkpoints(run_dir, args.save_total_limit, self.state.best_model_checkpoint)
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        """Before training, a refusal is worth stopping for. An outage is not: the first upload tries again."""
+        self.push_in_progress = None
+        try:
+            super().init_hf_repo(*args, **kwargs)
+        except Exception as error:
+            status = getattr(getattr(error, "response", None), "status_code", 500)
+            refused = isinstance(error, ValueError) or (status < 500 and status != 429)
+            if refused or hasattr(self, "progress"):
+                raise
+            warn_of_failed_upload(error)
+
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """Upload the model, its tokenizer and its card. Rollouts stay on this machine."""
+        # Saving can take all ranks, so none may leave before it for lack of a repository.
+        on_every_rank(lambda: self._make_repository(kwargs.get("token"), kwargs.get("private")))
         with self._uploading_only_the_model():
+            self._finish_current_push()
             return super().push_to_hub(*args, **kwargs)
 
+    def _make_repository(self, token: str | None = None, private: bool | None = None) -> None:
+        if self.hub_model_id is None:
+            with _changed(self.args, hub_private_repo=self.args.hub_private_repo if private is None else private):
+                self.init_hf_repo(token=token)
+
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        busy = self.push_in_progress is not None and not self.push_in_progress.is_done()
+        if self.args.hub_strategy == "end" or (busy and not self.args.hub_always_push):
+            return
+        # An upload reads its files as it goes, so they must not change under it.
+        self._finish_current_push()
+        self._make_repository()
         with self._uploading_only_the_model():
-            self.create_model_card(model_name=self.hub_model_id.split("/")[-1] if self.hub_model_id else None)
-            if self.args.should_save:
-                shutil.copy(Path(checkpoint_folder, AGENT_FILE), self.args.output_dir)
+            self.create_model_card()
+            shutil.copy(Path(checkpoint_folder, AGENT_FILE), self.args.output_dir)
             super()._push_from_checkpoint(checkpoint_folder)
+        for job in getattr(self.push_in_progress, "jobs", ()):
+            job.add_done_callback(_report_upload)
 
     @contextmanager
     def _uploading_only_the_model(self) -> Iterator[None]:
@@ -150,11 +240,8 @@ class GRPOSeam(GRPOTrainer):
         # The folder's name is the repository's default name.
         staging = Path(output_dir, "_hub", Path(output_dir).absolute().name)
         staging.mkdir(parents=True, exist_ok=True)
-        self.args.output_dir = str(staging)
-        try:
+        with _changed(self.args, output_dir=str(staging)):
             yield
-        finally:
-            self.args.output_dir = output_dir
 
     def _prepare_inputs(self, inputs: MicroBatch) -> MicroBatch:
         return inputs
@@ -165,6 +252,43 @@ class GRPOSeam(GRPOTrainer):
             self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
         self.progress.hold_until_boundary(self.control)
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+
+class _Secret(str):
+    """`Trainer` pickles its arguments into every checkpoint, and uploads them. This is pickled as None."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> "_Secret":
+        return self
+
+
+def _report_upload(job: Future) -> None:
+    with surviving_upload_errors():
+        job.result()
+
+
+def warn_of_failed_upload(error: BaseException) -> None:
+    logger.warning(f"An upload to the Hub failed, and the model is saved only here. {type(error).__name__}: {error}")
+
+
+@contextmanager
+def surviving_upload_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client's errors and its HTTP library's have no common base.
+        warn_of_failed_upload(error)
+
+
+@contextmanager
+def _changed(args: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(args, name) for name in values}
+    vars(args).update(values)
+    try:
+        yield
+    finally:
+        vars(args).update(before)
 
 
 @contextmanager

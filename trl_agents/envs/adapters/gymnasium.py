@@ -1,5 +1,6 @@
 """Gymnasium environments that can be played in text."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,9 @@ from trl_agents.episodes import TimeStep
 
 _TEXT_KEYS = ("text", "observation")
 _GOAL_KEYS = ("goal", "mission")
+# A coloured background is how the toy text environments show where the agent is. Brackets take its place.
+_HIGHLIGHT = re.compile(r"\x1b\[4\d(?:;1)?m(.*?)\x1b\[0m")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class GymnasiumAdapter:
@@ -84,7 +88,7 @@ class GymnasiumAdapter:
         if isinstance(text, str):
             return text
         if self.env.render_mode == "ansi":
-            return self.env.render()
+            return _COLOUR.sub("", _HIGHLIGHT.sub(r"[\1]", self.env.render()))
         raise ContractError(
             f"The observation {observation!r:.60} is not text. Wrap the environment in "
             '`GymnasiumAdapter(env, describe=...)`, or make it with `render_mode="ansi"`.'

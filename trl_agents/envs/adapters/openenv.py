@@ -1,11 +1,13 @@
 """OpenEnv environments, in this process or behind a client."""
 
+import contextlib
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trl_agents.envs.adapters.awaiting import Awaiter
 from trl_agents.envs.adapters.common import ACTION_KEYS, SUCCESS_KEYS, first_of, is_success, task_seed
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
@@ -17,7 +19,7 @@ class OpenEnvAdapter:
     """Plays an OpenEnv `Environment`, or a client of a server. A task's columns go to its `reset`, with a seed.
 
     Args:
-        to_action: From the agent's text to an action. Not needed if the action class has one required field.
+        to_action: From the agent's text to an action, or a dict of its fields. Not needed for one required field.
         describe: From the observation's fields, as a dict, to text. By default the fields are listed.
         actions: The list to show where the observation has none, such as `legal_actions`.
         goal: For tasks that have none in a `goal` column or in the observation.
@@ -38,7 +40,9 @@ class OpenEnvAdapter:
     ) -> None:
         from openenv.core.env_client import EnvClient
 
-        self._to_action = to_action or _single_field_action(getattr(env, "async_client", env))
+        self._action_class = _action_class(getattr(env, "async_client", env))
+        self._to_action = to_action or _into_single_field(env, self._action_class)
+        self._wait_for = Awaiter()
         # A bare client turns asynchronous where an event loop is running, as one is in a notebook.
         self.env = env.sync() if isinstance(env, EnvClient) else env
         self._describe = describe or _list_fields
@@ -46,25 +50,28 @@ class OpenEnvAdapter:
 
     def reset(self, **task: Any) -> TimeStep:
         options = {**task, "seed": task_seed(task)}
-        parameters = inspect.signature(self.env.reset).parameters
+        parameters = inspect.signature(_method(self.env, "reset")).parameters
         # OpenEnv's server leaves out what `reset` does not take. The same environment should work without one.
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             options = {name: value for name, value in options.items() if name in parameters}
-        fields = self._look(self.env.reset(**options))
+        fields = self._look(self._wait_for(_method(self.env, "reset")(**options)))
         return replace(self._state, goal=task.get("goal") or fields.get("goal") or self._goal, rules=self._rules)
 
     def step(self, action: str) -> TimeStep:
         try:
             move = self._to_action(action)
+            if self._action_class and isinstance(move, Mapping):
+                move = self._action_class(**move)
         except ValueError:  # Such as pydantic's, for a word where the action is a number.
             return self._state
-        result = self.env.step(move)
+        result = self._wait_for(_method(self.env, "step")(move))
         fields, reward = self._look(result), float(result.reward or 0.0)
         success = is_success((fields.get("metadata") or {}) | fields, result.done, reward, self._success_reward)
         return replace(self._state, reward=reward, terminated=result.done, success=success)
 
     def close(self) -> None:
-        self.env.close()
+        self._wait_for(self.env.close())
+        self._wait_for.close()
 
     def _look(self, result: Any) -> dict[str, Any]:
         from openenv.core.client_types import StepResult
@@ -82,18 +89,31 @@ def _list_fields(fields: Mapping[str, Any]) -> str:
     return "\n".join(str(value) if len(shown) == 1 else f"{name}: {value}" for name, value in shown.items())
 
 
-def _single_field_action(env: Any) -> Callable[[str], Any]:
-    """Find the action class in the generic base, as in `Environment[MyAction, ...]`, or on `step`."""
+def _method(env: Any, name: str) -> Any:
+    """As OpenEnv's server does, prefer an asynchronous method that the environment has written itself."""
+    from openenv.core.env_server.interfaces import Environment
+
+    variant = f"{name}_async"
+    overridden = isinstance(env, Environment) and getattr(type(env), variant) is not getattr(Environment, variant)
+    return getattr(env, variant if overridden else name)
+
+
+def _action_class(env: Any) -> Any:
+    """From the generic base, as in `Environment[MyAction, ...]`, or from the annotation of `step`. Else None."""
     from openenv.core.env_server.types import Action
 
-    bases = getattr(type(env), "__orig_bases__", ())
-    hints = [hint for base in bases for hint in typing.get_args(base)]
-    hints += [parameter.annotation for parameter in inspect.signature(env.step).parameters.values()]
-    action: Any = next((hint for hint in hints if isinstance(hint, type) and issubclass(hint, Action)), Action)
-    required = [name for name, field in action.model_fields.items() if field.is_required()]
-    if len(required) == 1:
-        return lambda text: action(**{required[0]: text})
+    hints = [hint for base in getattr(type(env), "__orig_bases__", ()) for hint in typing.get_args(base)]
+    with contextlib.suppress(NameError):
+        hints += typing.get_type_hints(_method(env, "step")).values()
+    return next((hint for hint in hints if isinstance(hint, type) and issubclass(hint, Action)), None)
+
+
+def _into_single_field(env: Any, action_class: Any) -> Callable[[str], Any]:
+    own = {name: field for name, field in getattr(action_class, "model_fields", {}).items() if name != "metadata"}
+    names = [name for name, field in own.items() if field.is_required()] or list(own)
+    if len(names) == 1:
+        return lambda text: {names[0]: text}
     raise ContractError(
         f"{type(env).__name__} names no action class with one required field, so text cannot be made into its "
-        'actions. Wrap it, as in `OpenEnvAdapter(env, to_action=lambda text: {"message": text})`.'
+        "actions. Wrap it, as in `OpenEnvAdapter(env, to_action=lambda text: MyAction(message=text))`."
     )

@@ -1,12 +1,11 @@
 """Classes written for TRL's `environment_factory`, whose public methods are tools."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from trl_agents.envs.adapters.awaiting import Awaiter
 from trl_agents.envs.adapters.common import is_success
 from trl_agents.envs.adapters.tool_calls import every_call, parse_call
 from trl_agents.envs.protocol import ContractError
@@ -18,8 +17,9 @@ _FINISH = "finish"
 class ToolAdapter:
     """Plays a TRL tool class. An action is one call, such as `add(amount=2)`, and `finish()` ends the episode.
 
-    As in TRL, the row's `prompt` is the task, what a tool returns or raises is the next observation, and the reward
-    is asked for once, at the end. A true `done` attribute ends the episode too.
+    As in TRL, the task is the row's `prompt` and what `reset` returns. What a tool returns or raises is the next
+    observation, and the reward is asked for once, at the end.
+    A true `done` attribute ends the episode too.
 
     Args:
         reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute.
@@ -46,7 +46,7 @@ class ToolAdapter:
         if _FINISH not in self._methods:
             lines.append(f"{_FINISH}(): End the episode.")
         self._rules = "\n".join(["An action is one call to one of these tools, with literal arguments.", *lines])
-        self._thread, self._loop = ThreadPoolExecutor(1), asyncio.Runner()
+        self._wait_for = Awaiter()
 
     def reset(self, **task: Any) -> TimeStep:
         first = self._wait_for(self.tools.reset(**task))
@@ -56,7 +56,8 @@ class ToolAdapter:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         system = [_text(message["content"]) for message in messages if message["role"] == "system"]
         goal = "\n".join(_text(message["content"]) for message in messages if message["role"] != "system")
-        observation = "No tool has been called yet." if first is None else _text(first)
+        # As in TRL, what `reset` returns is part of the task, and so stays in view.
+        goal, observation = goal + ("" if first is None else _text(first)), "No tool has been called yet."
         return replace(self._blank, observation=observation, goal=goal, rules="\n".join([*system, self._rules]))
 
     def step(self, action: str) -> TimeStep:
@@ -89,12 +90,7 @@ class ToolAdapter:
         return replace(last, reward=reward, success=is_success({}, True, reward or 0.0, self._success_reward))
 
     def close(self) -> None:
-        self._thread.submit(self._loop.close).result()
-        self._thread.shutdown()
-
-    def _wait_for(self, result: Any) -> Any:
-        # On a thread of its own, because a notebook's thread already runs a loop.
-        return self._thread.submit(self._loop.run, result).result() if inspect.iscoroutine(result) else result
+        self._wait_for.close()
 
 
 def _text(content: Any) -> str:

@@ -87,7 +87,9 @@ class GameFolder:
         except FileNotFoundError:
             raise FileNotFoundError(f"The task {task_id!r} has no game: {path} is missing.") from None
         except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON ({error}). If it was cut short, fetch it again.") from None
+            raise ValueError(
+                f"{path} is not valid JSON ({error}). If it was cut short, delete it and fetch it again."
+            ) from None
         for name in _TEXT_FIELDS:
             if not isinstance(content, dict) or not isinstance(content.get(name), str):
                 raise ValueError(f"{path} is not an ALFWorld game: it has no text in `{name}`.")

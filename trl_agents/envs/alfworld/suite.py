@@ -48,6 +48,9 @@ class ALFWorld:
         suite.games = DemoGames()
         return suite
 
+    def __repr__(self) -> str:
+        return "ALFWorld.demo()" if isinstance(self.games, DemoGames) else "ALFWorld()"
+
     def __call__(self) -> ALFWorldEnvironment:
         engine = FastEngine() if self.engine == "fast" else StockEngine(with_facts=self._with_expert)
         return ALFWorldEnvironment(self.games, engine, self._with_expert)

@@ -47,6 +47,11 @@ class TextWorld:
         self._games: Games = generated if data_dir is None else GameFolder(data_dir)
         self._with_expert = False
 
+    def __repr__(self) -> str:
+        if not isinstance(games := self._games, GeneratedGames):
+            return "TextWorld(data_dir=...)"
+        return f"TextWorld(rooms={games.rooms}, objects={games.objects}, quest_length={games.quest_length})"
+
     def __call__(self) -> TextWorldEnvironment:
         return TextWorldEnvironment(self._games, self._with_expert)
 

@@ -54,6 +54,7 @@ class WebShop:
     ) -> None:
         check_choice("goals", goals, ("synthetic", "human"))
         self._set_options(split_by, reward, pages, seed)
+        self._goals: str | None = goals
         folder = None if data_dir is None else Path(data_dir).expanduser()
         product_file = files.locate(files.PRODUCTS, folder)
         annotations = files.read_json(files.locate(files.ATTRIBUTES, folder), dict)
@@ -70,9 +71,14 @@ class WebShop:
         """A built-in shop of 60 made-up products with short titles, on the same engine. It needs no download."""
         suite = cls.__new__(cls)
         suite._set_options(split_by, reward, pages, seed)
+        suite._goals = None
         records, annotations, nouns = demo_records()
         suite._stock(read_products(records, annotations, seed, "the demo shop"), nouns, None)
         return suite
+
+    def __repr__(self) -> str:
+        options = f"split_by={self._split_by!r}, reward={self._reward!r}, pages={self._pages!r}, seed={self._seed}"
+        return f"WebShop.demo({options})" if self._goals is None else f"WebShop(goals={self._goals!r}, {options})"
 
     def __call__(self) -> WebShopEnvironment:
         return WebShopEnvironment(self._shop, self._reward, self._pages, self._with_expert)

@@ -1,0 +1,91 @@
+"""Short runs, made once in one process and once on each kind of several."""
+
+import sys
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+
+from tests.ranks.launching import ON_GPU
+from tests.tiny import PLAIN_SGD, make_ricol_trainer, make_trainer, patchy_critic, weights
+from tests.worlds import corridor_tasks
+from trl_agents.reflection import LocalCritic
+
+# Nine episodes do not divide between two ranks, and one evaluation task leaves a rank with nothing to play.
+CASES = {
+    "choose": dict(action_mode="choose"),
+    "choose-lora": dict(action_mode="choose", gradient_checkpointing=True),
+    "generate": dict(action_mode="generate", gradient_checkpointing=True),
+    "generate-lora-idle-rank": dict(
+        action_mode="generate", updates_per_rollout=None, samples_per_update=1, max_steps=2
+    ),
+    "last-layer-two-rollouts": dict(trainable_layers=1, updates_per_rollout=1, max_rollouts=2),
+    "ricol": dict(learning_rate=1.0),
+    "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
+}
+METRICS = ("loss", "kl", "entropy", "eval_score", "eval_episode_length", "before_score")
+
+
+def build(folder, case, model, **changes):
+    """`model` is a folder, so that ZeRO-3 shards it as it is loaded."""
+    lora = LoraConfig(r=4, lora_alpha=32, task_type="CAUSAL_LM") if "lora" in case else None
+    settings = dict(tasks_per_rollout=3, num_generations=3, per_device_train_batch_size=2, updates_per_rollout=2)
+    settings |= PLAIN_SGD | dict(use_cpu=not ON_GPU, bf16=False, ddp_timeout=120) | CASES[case] | changes
+    options = {"model": model, "peft_config": lora, "eval_dataset": corridor_tasks([2])}
+    if case.startswith("ricol"):
+        critic = (lambda requests: ["HINT"] * len(requests)) if "one-episode" in case else patchy_critic
+        return make_ricol_trainer(folder, critic, options, **settings)
+    return make_trainer(folder, options, beta=0.5, entropy_coef=0.1, **settings)
+
+
+def whole_weights(trainer):
+    with trainer.whole_model() as model:
+        return weights(model).cpu()
+
+
+def run_case(folder, case, model):
+    trainer = build(folder / case, case, model)
+    logged, before = trainer.evaluate(metric_key_prefix="before"), whole_weights(trainer)
+    trainer.train()
+    trainer.save_model()
+    logged |= trainer.state.log_history[1] | trainer.evaluate()
+    return trainer, whole_weights(trainer) - before, {name: logged.get(name, 0) for name in METRICS}
+
+
+def check_engine(trainer, kind):
+    assert torch.distributed.get_world_size() == 2
+    engine, largest = trainer.model_wrapped, max(trainer.model.parameters(), key=lambda p: getattr(p, "ds_numel", 0))
+    if kind == "multi_gpu":
+        assert type(engine).__name__ == "DistributedDataParallel"
+        return
+    assert type(engine).__name__ == "DeepSpeedEngine"
+    assert engine.zero_optimization_stage() == (2 if kind == "zero2" else 3)
+    assert kind == "zero2" or 2 * largest.ds_tensor.numel() == largest.ds_numel
+    assert engine.zero_cpu_offload() == (kind == "zero3_offload")
+
+
+def count_gatherings(folder, model):
+    from unittest.mock import patch
+
+    import deepspeed
+
+    trainer = build(folder / "counted", "ricol", model, max_rollouts=2)
+    with patch.object(deepspeed.zero, "GatheredParameters", wraps=deepspeed.zero.GatheredParameters) as gathering:
+        trainer.train()
+    assert gathering.call_count == 2
+    # Made while ZeRO-3 is in force, and called by one rank alone.
+    critic = LocalCritic(model, max_new_tokens=2)
+    assert torch.distributed.get_rank() or critic.replies([[{"role": "user", "content": "Hello"}]])[0]
+
+
+if __name__ == "__main__":
+    kind, folder, model, *cases = sys.argv[1:]
+    for case in cases:
+        trainer, change, metrics = run_case(Path(folder), case, model)
+        check_engine(trainer, kind)
+        if torch.distributed.get_rank() == 1:
+            torch.save((change, metrics), Path(folder, case, "result.pt"))
+    if kind == "zero3":
+        count_gatherings(Path(folder), model)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

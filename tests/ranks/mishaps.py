@@ -1,0 +1,59 @@
+"""Runs that something befalls: `python -m tests.ranks.mishaps MISHAP FOLDER MODEL CASE`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from transformers import Trainer
+
+from tests.ranks.cases import build, whole_weights
+from tests.worlds import Corridor
+from trl_agents.recipes import short_errors
+
+# Adam and a decaying rate, so that a resumed run needs more than the weights.
+SETTINGS = dict(
+    optim="adamw_torch", learning_rate=1e-3, lr_scheduler_type="linear", max_rollouts=4, save_total_limit=1
+)
+SETTINGS |= dict(save_strategy="steps", save_steps=2, resume_from_checkpoint=True)
+RANK = int(os.environ.get("RANK", 0))
+
+
+def before(owner, name, mishap):
+    original = getattr(owner, name)
+
+    def patched(*args, **kwargs):
+        mishap()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def die_if(condition):
+    if condition and int(os.environ.get("WORLD_SIZE", 1)) - 1 == RANK:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail():
+    if RANK == 1:
+        raise ValueError("the second rank is unwell")
+
+
+def main(mishap, folder, model, case):
+    trainer = build(Path(folder), case, model, **SETTINGS)
+    if mishap == "killed-in-a-rollout":
+        before(Corridor, "step", lambda: die_if(trainer.progress.rollouts == 1))
+    elif mishap == "killed-while-saving":
+        before(Trainer, "_save_rng_state", lambda: die_if(trainer.progress.rollouts == 3))
+    elif mishap == "error":
+        before(trainer, "reflect", fail)
+    trainer.train()
+    weights = whole_weights(trainer)
+    if RANK == 0:
+        torch.save(weights, Path(folder, "weights.pt"))
+
+
+if __name__ == "__main__":
+    with short_errors():
+        main(*sys.argv[1:])

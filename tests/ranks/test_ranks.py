@@ -1,0 +1,79 @@
+"""Two processes, started by `accelerate launch` with the project's config files, against one."""
+
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from tests.ranks.cases import CASES, run_case
+from tests.ranks.launching import PROJECT, launch
+from tests.tiny import assert_same_change, saved_rows, weights
+
+pytestmark = pytest.mark.slow
+
+ROUNDED = {"action_probs", "feedback_probs", "target"}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, saved_model):
+    folder = tmp_path_factory.mktemp("alone")
+    return folder, {case: run_case(folder, case, saved_model)[1:] for case in CASES}
+
+
+def saved_weights(folder):
+    adapter = (folder / "adapter_config.json").exists()
+    return weights((AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM).from_pretrained(folder))
+
+
+@pytest.mark.parametrize("kind", ["multi_gpu", "zero2", "zero3", "zero3_offload"])
+def test_two_ranks_play_the_same_episodes_and_make_the_same_update(tmp_path, saved_model, alone, kind):
+    compare_with_one_process(tmp_path, saved_model, alone, kind)
+
+
+def compare_with_one_process(tmp_path, saved_model, alone, kind):
+    cases = ["generate", "ricol-lora-one-episode"] if kind == "zero3_offload" else list(CASES)
+    launch(kind, "-m", "tests.ranks.cases", kind, tmp_path, saved_model, *cases)
+    folder, expected = alone
+    for case in cases:
+        change, metrics = torch.load(tmp_path / case / "result.pt")
+        assert_same_change(change, expected[case][0])
+        assert metrics == pytest.approx(expected[case][1], rel=1e-3, abs=1e-6)
+        theirs, ours = (saved_rows(run / case).to_dict() for run in (tmp_path, folder))
+        assert all(theirs[column] == ours[column] for column in ours.keys() - ROUNDED)
+        assert (saved_weights(tmp_path / case) - saved_weights(folder / case)).norm() <= 1e-3 * change.norm()
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks", "case"),
+    [("cpu", 1, "generate"), ("zero3", 2, "generate"), ("zero3", 2, "ricol-lora-one-episode")],
+)
+def test_a_run_that_is_killed_twice_ends_like_an_unbroken_one(tmp_path, saved_model, config, ranks, case):
+    def run(mishap, folder):
+        arguments = "-m", "tests.ranks.mishaps", mishap, tmp_path / folder, saved_model, case
+        return launch(config, *arguments, ranks=ranks, check=mishap == "none")[0]
+
+    run("none", "whole")
+    assert run("killed-in-a-rollout", "broken") and not (tmp_path / "broken/checkpoint-4").exists()
+    assert run("killed-while-saving", "broken") and len(list(tmp_path.glob("broken/checkpoint-*/INCOMPLETE"))) == 1
+    run("none", "broken")
+    assert torch.equal(*(torch.load(tmp_path / folder / "weights.pt") for folder in ("whole", "broken")))
+    assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+    assert len(list(tmp_path.glob("broken/checkpoint-*"))) == 1
+
+
+def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):
+    code, output = launch("zero3", "-m", "tests.ranks.mishaps", "error", tmp_path, saved_model, "ricol", check=False)
+    assert code and "Error: the second rank is unwell" in output
+    assert "Error: Rank 1 failed with ValueError: the second rank is unwell" in output
+
+
+def test_the_webshop_recipe_runs_under_zero3_and_its_model_loads_without_deepspeed(tmp_path):
+    flags = "--max_rollouts 1 --updates_per_rollout 2 --tasks_per_rollout 1 --num_generations 6 --max_episode_steps 3"
+    flags += " --eval_tasks 1 --logging_steps 1 --output_dir out --save_strategy no --environment_workers 1"
+    launch("zero3", PROJECT / "recipes/shadow_webshop.py", *flags.split(), cwd=tmp_path)
+    history = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
+    assert [0 < line["grad_norm"] < float("inf") for line in history if "grad_norm" in line] == [True, True]
+    start = weights(AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"))
+    assert 0 < (saved_weights(tmp_path / "out") - start).abs().max() < 1e-3

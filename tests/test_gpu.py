@@ -1,0 +1,48 @@
+"""The checks that need a GPU. `make test-gpu` runs these, and those of test_vllm.py."""
+
+import json
+
+import pytest
+import torch
+
+from tests.ranks.launching import PROJECT, launch
+from tests.ranks.test_ranks import alone, compare_with_one_process  # noqa: F401
+from tests.tiny import PLAIN_SGD, make_trainer, weights
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    assert torch.cuda.is_available(), "these checks need a GPU"
+
+
+@pytest.mark.parametrize("mode", ["choose", "generate"])
+def test_packing_gives_the_plain_update(tmp_path, mode):
+    changes = []
+    for shared in (True, False):
+        settings = dict(use_cpu=False, bf16=False, per_device_train_batch_size=64, beta=0.5, entropy_coef=0.1)
+        trainer = make_trainer(
+            tmp_path / str(shared), action_mode=mode, share_prefixes=shared, **settings, **PLAIN_SGD
+        )
+        before = weights(trainer.model).cpu()
+        trainer.train()
+        changes.append(weights(trainer.model).cpu() - before)
+        assert trainer.actor.shares_prefixes == shared
+    assert (changes[0] - changes[1]).norm() < 1e-2 * changes[1].norm()
+
+
+@pytest.mark.parametrize("kind", ["multi_gpu", "zero2", "zero3", "zero3_offload"])
+def test_two_gpus_make_the_update_of_one(tmp_path, saved_model, alone, kind):  # noqa: F811
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second GPU")
+    compare_with_one_process(tmp_path, saved_model, alone, kind)
+
+
+@pytest.mark.parametrize("config", ["single_gpu", "zero3"])
+def test_the_small_babyai_recipe_learns_in_bf16(tmp_path, config):
+    launch(
+        config, PROJECT / "recipes/shadow_babyai.py", "--preset", "cpu", "--output_dir", "out", ranks=1, cwd=tmp_path
+    )
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    assert results["success_after"] > results["success_before"] + 0.3

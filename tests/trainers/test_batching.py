@@ -1,0 +1,31 @@
+import random
+
+import pytest
+
+from trl_agents.episodes import Draw, Query
+from trl_agents.policy.prefix_tree import PrefixTree
+from trl_agents.trainers.batching import Sample, micro_batches
+
+
+def tokens(batch):
+    tree = PrefixTree()
+    for query in batch.queries:
+        tree.add_query(query)
+    return len(tree)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("count", [1, 5, 400])
+def test_ranks_get_equal_passes_every_sample_once_and_about_equal_tokens(ranks, count):
+    rng = random.Random(count)
+    # The prompts of some tasks are ten times as long as those of others.
+    prompts = [
+        (task,) * 30 + tuple(rng.choices(range(99), k=20 + 25 * task)) for task in rng.choices(range(8), k=count)
+    ]
+    samples = [Sample(Draw(Query(prompt, ((1, 2),)), 0, (0.0, 0.0)), 2) for prompt in prompts]
+    shares = [micro_batches(samples, 8, 1024, True, rank, ranks) for rank in range(ranks)]
+    assert len(set(map(len, shares))) == 1
+    counted = [s for share in shares for batch in share if batch.weight for some in batch.samples for s in some]
+    assert sorted(map(id, counted)) == sorted(map(id, samples))
+    totals = [sum(map(tokens, share)) for share in shares]
+    assert count < 400 or max(totals) < 1.2 * min(totals)

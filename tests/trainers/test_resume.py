@@ -1,0 +1,63 @@
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
+from trl_agents import Agent
+
+SETTINGS = dict(learning_rate=1e-3, lr_scheduler_type="constant", save_strategy="steps", save_steps=4)
+
+
+def build(folder, kind="choose", **settings):
+    options = {"peft_config": LoraConfig(task_type="CAUSAL_LM")} if kind == "lora" else None
+    if kind == "ricol":
+        return make_ricol_trainer(folder, patchy_critic, **SETTINGS | settings)
+    mode = "generate" if kind == "generate" else "choose"
+    return make_trainer(folder, options, action_mode=mode, beta=0.1, entropy_coef=0.1, **SETTINGS | settings)
+
+
+@pytest.mark.parametrize("kind", ["choose", "generate", "lora", "ricol"])
+def test_a_run_that_stopped_in_the_middle_of_a_rollout_makes_its_remaining_updates(tmp_path, kind):
+    whole = build(tmp_path / "whole", kind, max_rollouts=2)
+    whole.train()
+    for steps in (2, 5, -1):
+        resumed = build(tmp_path / "broken", kind, max_rollouts=2, max_steps=steps)
+        resumed.train(resume_from_checkpoint=True)
+    assert resumed.state.global_step == 8 and torch.equal(weights(resumed.model), weights(whole.model))
+    assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+
+
+def test_going_back_to_an_earlier_checkpoint_sets_the_rest_aside(tmp_path):
+    build(tmp_path, max_rollouts=3).train()
+    build(tmp_path, max_rollouts=2).train(resume_from_checkpoint=tmp_path / "checkpoint-4")
+    assert set(saved_rows(tmp_path)["rollout"]) == {0, 1} and not (tmp_path / "checkpoint-12").exists()
+    aside = {path.name for path in tmp_path.glob("_superseded/1/*")}
+    assert aside == {"checkpoint-8", "checkpoint-12", "rollout-000001.parquet", "rollout-000002.parquet"}
+
+
+def test_a_save_that_fails_leaves_the_last_checkpoint_and_marks_its_own(tmp_path, monkeypatch):
+    build(tmp_path, save_total_limit=1).train()
+    trainer = build(tmp_path, max_rollouts=2, save_total_limit=1)
+    monkeypatch.setattr(trainer, "_save_rng_state", lambda _: open("/no such folder/state", "w").close())
+    with pytest.raises(OSError):
+        trainer.train(resume_from_checkpoint=True)
+    assert build(tmp_path, max_rollouts=2).check_start(True)[0] == tmp_path / "checkpoint-4"
+    with pytest.raises(ValueError, match="not written to its end"):
+        build(tmp_path, max_rollouts=3).train(resume_from_checkpoint=tmp_path / "checkpoint-8")
+    with pytest.raises(ValueError, match="not written to its end"):
+        Agent.from_pretrained(tmp_path / "checkpoint-8")
+
+
+def test_a_checkpoint_is_not_resumed_into_another_runs_folder(tmp_path):
+    for name in ("one", "other"):
+        build(tmp_path / name).train()
+    with pytest.raises(FileExistsError, match="is no part of"):
+        build(tmp_path / "other", max_rollouts=2).train(resume_from_checkpoint=tmp_path / "one/checkpoint-4")
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_again(tmp_path):
+    trainer = build(tmp_path, save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    with pytest.raises(ValueError, match="saved model but no checkpoint"):
+        build(tmp_path).train(resume_from_checkpoint=True)

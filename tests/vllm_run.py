@@ -1,0 +1,63 @@
+"""A run with the real vLLM that writes what it saw: `python -m tests.vllm_run FOLDER full|lora[-unsynced] [URL]`."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from peft import LoraConfig
+
+from tests.ranks.launching import ON_GPU
+from tests.tiny import scrambling_parser
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import ShadowConfig, ShadowTrainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def keep_weights_as_they_are(layer, remove_weight):
+    """vLLM's CPU back end repacks weights as it loads them, and could then take no new ones."""
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def main(folder, kind, server=None):
+    settings = dict(vllm_gpu_memory_utilization=0.1, vllm_max_model_length=512, vllm_enable_sleep_mode=ON_GPU)
+    config = ShadowConfig(
+        folder,
+        use_vllm=True,
+        **(dict(vllm_mode="server", vllm_server_base_url=server) if server else settings),
+        **dict(tasks_per_rollout=1, num_generations=3, max_episode_steps=2, max_rollouts=2, updates_per_rollout=1),
+        **dict(max_prompt_length=256, max_completion_length=8, logging_steps=1, save_strategy="no", entropy_coef=1.0),
+        # Large enough for one update to change every reply.
+        learning_rate=1e-2 if "lora" in kind else 5e-4,
+    )
+    lora = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if "lora" in kind else None
+    options = dict(environment_factory=Corridor, action_parser=scrambling_parser, peft_config=lora)
+    trainer = ShadowTrainer(MODEL, config, corridor_tasks(), **options)
+    vllm, chat = trainer.player._vllm, trainer.actor.chat
+
+    def ask(text):
+        prompt = chat.encode_prompt([{"role": "user", "content": "Repeat it."}])[1] + chat.encode_reply(text)[:-1]
+        with vllm.loaded(), vllm.sampling(0.0) as sample:
+            return chat.decode_reply(sample([prompt], [0])[0].query.replies[0])
+
+    seen = {"caching": vllm._caches_prefixes(), "stopped": ask("<action>go</action> " * 6 + "<action>go")}
+    trainer.train()
+    with patch.object(trainer.vllm_generation, "sync_weights", wraps=trainer.vllm_generation.sync_weights) as sync:
+        trainer.evaluate(corridor_tasks([2]))
+    seen |= {"syncs": sync.call_count, "log": trainer.state.log_history}
+    Path(folder, f"seen-{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    with ExitStack() as stack:
+        if not ON_GPU:
+            target = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
+            stack.enter_context(patch(target, keep_weights_as_they_are))
+        if "unsynced" in sys.argv[2] or (len(sys.argv) > 3 and not ON_GPU):
+            generation = "trl.generation.vllm_generation"
+            stack.enter_context(patch(f"{generation}.VLLMGeneration.sync_weights", lambda self: None))
+            stack.enter_context(patch(f"{generation}.VLLMClient.init_communicator", lambda self, device: None))
+        main(*sys.argv[1:])

@@ -1,0 +1,72 @@
+"""A stand-in for the client of a vLLM server, so that TRL's real `VLLMGeneration` runs where vLLM is not installed."""
+
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from tests.tiny import PLAIN_SGD, make_trainer, tiny_model
+from trl_agents.policy.sampling import sample_replies
+from trl_agents.seeding import derive_seed
+
+SETTINGS = PLAIN_SGD | dict(action_mode="generate", use_vllm=True, vllm_mode="server", updates_per_rollout=2)
+
+
+class Client:
+    """It serves its own copy of the tiny model. A reply depends on the prompt and the weights alone."""
+
+    def __init__(self, **_):
+        self.model, self.syncs, self.requests = tiny_model(), 0, []
+        self.log_shift, self.caching = 0.0, True
+
+    def init_communicator(self, device):
+        pass
+
+    def reset_prefix_cache(self):
+        pass
+
+    def get_server_info(self):
+        return {
+            "model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False},
+            "cache_config": {"enable_prefix_caching": self.caching},
+        }
+
+    def update_named_params(self, metadata, weights):
+        self.model.load_state_dict({name: weight.clone() for name, weight in weights})
+        self.syncs += 1
+
+    def generate(self, prompts, n, temperature, max_tokens, generation_kwargs, **_):
+        self.requests.append(dict(generation_kwargs, temperature=temperature, n=n))
+        seeds = [derive_seed(*prompt) for prompt in prompts]
+        draws = sample_replies(self.model, list(map(tuple, prompts)), seeds, temperature, max_tokens, lambda _: False)
+        return {
+            "prompt_ids": prompts,
+            "completion_ids": [list(draw.query.replies[0]) for draw in draws],
+            "logprobs": [[[logp - self.log_shift] for logp in draw.logps] for draw in draws],
+        }
+
+
+def served_trainer(folder, options=None, **settings):
+    module = "trl.generation.vllm_generation"
+    with patch(f"{module}.VLLMClient", Client), patch(f"{module}.is_vllm_available", lambda **_: True):
+        return make_trainer(folder, options, vllm_server_base_url="http://127.0.0.1:9", **SETTINGS | settings)
+
+
+def uneven_run(folder, model):
+    """Three episodes of different lengths, and an evaluation that leaves one of two ranks with none."""
+    from tests.ranks.cases import whole_weights
+    from tests.worlds import corridor_tasks
+
+    options = {"model": model, "eval_dataset": corridor_tasks([3])}
+    trainer = served_trainer(folder, options, tasks_per_rollout=3, num_generations=3, max_rollouts=2, entropy_coef=0.1)
+    before = whole_weights(trainer)
+    trainer.train()
+    return whole_weights(trainer) - before, trainer.evaluate()["eval_episode_length"]
+
+
+if __name__ == "__main__":
+    result = uneven_run(Path(sys.argv[1]), sys.argv[2])
+    if torch.distributed.get_rank() == 0:
+        torch.save(result, Path(sys.argv[1], "result.pt"))
+    torch.distributed.destroy_process_group()

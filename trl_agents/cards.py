@@ -1,0 +1,17 @@
+"""Markdown for the Hub's cards, in which users' text stays text."""
+
+import re
+from collections.abc import Iterable
+
+
+def plain(value: object) -> str:
+    """One line that shows as it was written."""
+    text = " ".join(str(value).split())
+    # An underscore inside a word starts no emphasis.
+    return re.sub(r"[\\`*\[\]<>|&#!~$]|\b_|_\b", lambda match: f"&#{ord(match[0])};", text)
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    names = list(header)
+    lines = [names, ["---"] * len(names), *(map(plain, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

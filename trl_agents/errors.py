@@ -1,0 +1,9 @@
+"""Reasons for a run to stop that no built-in exception names."""
+
+
+class EnvironmentFailure(RuntimeError):
+    """Too many episodes were dropped for the rest to be trusted."""
+
+
+class RankFailure(RuntimeError):
+    """Another process of the run has raised. The message is that of its error."""

@@ -1,0 +1,53 @@
+"""Sharing work among the processes of a distributed run. With one process, these do the obvious."""
+
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from trl_agents.errors import RankFailure
+
+Item = TypeVar("Item")
+
+
+def rank_and_count() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def own_share(items: Sequence[Item]) -> Sequence[Item]:
+    """This rank's part of some work. Parts are contiguous, so that a group's like prompts meet on one rank."""
+    rank, ranks = rank_and_count()
+    return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
+
+
+def gather(value: Item) -> list[Item]:
+    """The value of each rank."""
+    values: list[Any] = [value] * rank_and_count()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_every_rank(work: Callable[[], Item]) -> list[Item]:
+    """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do."""
+    try:
+        result = work()
+    except Exception as error:
+        gather((None, "".join(traceback.format_exception_only(error)).strip()))
+        raise
+    outcomes: list[tuple[Any, str | None]] = gather((result, None))
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure:
+            raise RankFailure(f"Rank {rank} failed with {failure}")
+    return [value for value, _ in outcomes]
+
+
+def on_first_rank(work: Callable[[], Item]) -> Item:
+    """Such as writing shared files. The others wait for it, and get its result or its error."""
+    results: list[Any] = on_every_rank(lambda: work() if rank_and_count()[0] == 0 else None)
+    return results[0]
+
+
+def joined(shares: Iterable[Iterable[Item]]) -> list[Item]:
+    return [item for share in shares for item in share]

@@ -1,0 +1,100 @@
+"""How a trainer plays: each rank takes its share of the episodes, and all ranks get all of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor
+
+from trl_agents.episodes import Episode, Query
+from trl_agents.policy.actor import Actor
+from trl_agents.policy.prefix_tree import pack
+from trl_agents.policy.protocol import Policy
+from trl_agents.policy.scoring import score
+from trl_agents.ranks import joined, on_every_rank, own_share
+from trl_agents.rollout.drops import check_drops
+from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.pool import Pool
+from trl_agents.rollout.roller import Assignment, Played, Roller
+from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.trainers.trl_seam import GRPOSeam
+from trl_agents.trainers.vllm_sampler import VLLMSampler
+
+
+class Player:
+    def __init__(self, trainer: GRPOSeam, actor: Actor, pool: Pool) -> None:
+        self._trainer, self._actor = trainer, actor
+        self._args = args = trainer.args
+        limits = args.max_episode_steps, args.history_length, args.episodes_at_once, args.max_dropped_rate
+        self._roller = Roller(pool, *limits, args.action_mode)
+        self._vllm = VLLMSampler(trainer.vllm_generation, actor.chat, args) if args.use_vllm else None
+
+    @contextmanager
+    def rollout(
+        self, assignments: Sequence[Assignment], stopwatch: Stopwatch
+    ) -> Iterator[tuple[list[Episode], dict[str, float]]]:
+        """Episodes to train on, and their metrics. The weights stay gathered for whatever is made of them."""
+        temperature, vllm = self._args.temperature, self._vllm
+        # Loading vLLM gathers and releases the weights by itself, so it has to come first.
+        episodes = self._play_with_vllm(vllm, assignments, temperature, stopwatch) if vllm else []
+        with self._trainer.whole_model():
+            if vllm:
+                with stopwatch("rescoring"):
+                    episodes = joined(on_every_rank(lambda: self._rescore(vllm, own_share(episodes))))
+            else:
+                episodes = self._play_with_model(assignments, temperature, stopwatch)
+            yield (
+                episodes,
+                episode_metrics(episodes, len(assignments)) | (vllm.drift_metrics(episodes) if vllm else {}),
+            )
+
+    def evaluate(self, assignments: Sequence[Assignment]) -> list[Episode]:
+        if self._vllm:
+            return self._play_with_vllm(self._vllm, assignments, self._args.eval_temperature, Stopwatch())
+        return self._play_with_model(assignments, self._args.eval_temperature, Stopwatch())
+
+    def play(
+        self, assignments: Sequence[Assignment], acting: AbstractContextManager[Policy], stopwatch: Stopwatch
+    ) -> list[Episode]:
+        """The episodes that were not dropped, in the order of `assignments`."""
+
+        def play_share() -> Played:
+            with acting as policy:
+                return self._roller.play(own_share(assignments), policy, stopwatch, out_of=len(assignments))
+
+        shares = on_every_rank(play_share)
+        check_drops(joined(share.dropped for share in shares), len(assignments), self._args.max_dropped_rate)
+        return joined(share.episodes for share in shares)
+
+    def close(self) -> None:
+        self._roller.pool.close()
+
+    def _play_with_model(
+        self, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch
+    ) -> list[Episode]:
+        with self._trainer.acting_model() as model:
+            return self.play(assignments, nullcontext(self._actor.policy(model, temperature)), stopwatch)
+
+    def _play_with_vllm(
+        self, vllm: VLLMSampler, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch
+    ) -> list[Episode]:
+        @contextmanager
+        def acting() -> Iterator[Policy]:
+            with vllm.sampling(temperature) as sampler:
+                yield self._actor.sampling_with(sampler)
+
+        with vllm.loaded():
+            return self.play(assignments, acting(), stopwatch)
+
+    def _rescore(self, vllm: VLLMSampler, episodes: Sequence[Episode]) -> list[Episode]:
+        """The old log-probabilities must be the trainer's own, or its ratios would start out away from 1."""
+        actor, args = self._actor, self._args
+        queries = [step.decision.draw.query for episode in episodes for step in episode.steps if step.decision.draw]
+        logps: dict[Query, Tensor] = {}
+        with self._trainer.acting_model() as model:
+            actor.examine(model)
+            for batch in pack(
+                queries, args.per_device_train_batch_size, args.max_packed_tokens, actor.shares_prefixes
+            ):
+                scores = score(model, batch, actor.shares_prefixes, args.temperature)
+                logps |= {query: result.logps[0].cpu() for query, result in zip(batch, scores, strict=True)}
+        return vllm.corrected(episodes, logps)
