@@ -9,12 +9,10 @@ from statistics import fmean, stdev
 
 import matplotlib.pyplot as plt
 from common import BABYAI, COLOURS, MODEL, save
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from trl_agents import Agent
 from trl_agents.episodes import Episode, Step
-from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy
-from trl_agents.policy.prompts import Prompter, default_prompt
+from trl_agents.policy.model_policies import ChoosePolicy
 from trl_agents.reflection import ScriptedCritic
 from trl_agents.reflection.requests import requests_for
 from trl_agents.rollout.pool import LocalPool
@@ -27,9 +25,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="most steps in an episode")
     options = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    prompter = Prompter(ChatFormat(AutoTokenizer.from_pretrained(MODEL)), default_prompt, 2048)
-    scorer = ActionScorer(model, batch_size=64, share_prefixes=True, max_packed_tokens=768)
+    agent = Agent.from_pretrained(MODEL, action_mode="choose")
+    prompter, scorer = agent.actor.prompter, agent.actor.scorer(agent.model, agent.actor.new_cache(agent.model))
     assignments = assign_tasks(BABYAI.tasks("test"), range(options.episodes), 1, seed=0)
     roller = Roller(LocalPool(BABYAI.with_expert()), options.steps, 0, action_mode="choose")
     episodes = roller.play(assignments, ChoosePolicy(scorer, prompter, 1.0)).episodes

@@ -129,4 +129,4 @@ class Agent:
         dtype = getattr(torch, self._autocast or "bfloat16")
         autocast = torch.autocast(self.model.device.type, dtype, enabled=self._autocast is not None)
         with torch.no_grad(), autocast, attention_for_any_shape():
-            yield self.actor.policy(self.model, self.settings.eval_temperature)
+            yield self.actor.policy(self.model, self.settings.eval_temperature, self.actor.new_cache(self.model))

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,14 @@ from trl_agents import Situation
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy
+from trl_agents.policy.prefill import prefill
+from trl_agents.policy.prefix_cache import PrefixCache
+from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.prompts import Prompter, default_prompt
 from trl_agents.policy.sampling import draw_indices, sample_replies
+from trl_agents.policy.scoring import score
 from trl_agents.policy.settings import ActingSettings
+from trl_agents.policy.stock_sampling import sample_with_generate
 
 SITUATION = Situation("leave", "a room", ("go", "go on", "up"))
 PROMPTS = [(1, 2, 3), (4,), (1, 2, 3), (5, 6, 7, 8, 9)]
@@ -18,6 +24,10 @@ PROMPTS = [(1, 2, 3), (4,), (1, 2, 3), (5, 6, 7, 8, 9)]
 
 def prompter(template=CHAT_TEMPLATE):
     return Prompter(ChatFormat(tiny_tokenizer(template)), default_prompt, 500)
+
+
+def scorer(model):
+    return ActionScorer(partial(score, model, share_prefixes=True), Packing(8, 512))
 
 
 def sample(model, prompts, seeds, temperature=0.8):
@@ -70,7 +80,7 @@ def test_temperature_zero_is_transformers_greedy_search():
 
 def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker():
     model, tokenizer = tiny_model(), tiny_tokenizer()
-    (decision,) = ChoosePolicy(ActionScorer(model, 8, True, 512), prompter(), 9.0)([SITUATION], [0])
+    (decision,) = ChoosePolicy(scorer(model), prompter(), 9.0)([SITUATION], [0])
     start, sums = len(tokenizer.encode(decision.prompt)), []
     for action in SITUATION.actions:
         ids = torch.tensor(tokenizer.encode(f"{decision.prompt}{action}<|end|>"))
@@ -82,7 +92,7 @@ def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker()
 
 def test_choose_scores_a_prompt_once():
     model = tiny_model()
-    rows, policy = count_rows(model), ChoosePolicy(ActionScorer(model, 8, True, 512), prompter(), 30.0)
+    rows, policy = count_rows(model), ChoosePolicy(scorer(model), prompter(), 30.0)
     decisions = policy([SITUATION] * 20, range(20)) + policy([SITUATION], [20])
     assert rows == [1]
     assert {decision.action for decision in decisions} == set(SITUATION.actions)
@@ -90,7 +100,7 @@ def test_choose_scores_a_prompt_once():
 
 def test_choose_needs_actions():
     with pytest.raises(ValueError, match="lists no actions"):
-        ChoosePolicy(ActionScorer(tiny_model(), 8, True, 512), prompter(), 1.0)([Situation("leave", "a void")], [0])
+        ChoosePolicy(scorer(tiny_model()), prompter(), 1.0)([Situation("leave", "a void")], [0])
 
 
 @pytest.mark.parametrize(
@@ -106,6 +116,28 @@ def test_generate_stops_after_the_action_or_the_turn(opening, script, completion
     model, tokens = tiny_model(), iter(tiny_tokenizer().encode(script))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(tokens)), 99))
     template = CHAT_TEMPLATE.replace("assistant\n", f"assistant\n{opening}")
-    actor = Actor(tiny_tokenizer(template), (), ActingSettings(), None, None, share_prefixes=False)
-    (decision,) = actor.policy(model, 1.0)([SITUATION], [0])
+    actor = Actor(tiny_tokenizer(template), (), ActingSettings())
+    (decision,) = actor.policy(model, 1.0, None)([SITUATION], [0])
     assert (decision.completion, decision.action, decision.well_formed) == (completion, action, well_formed)
+
+
+@pytest.mark.parametrize("capacity", [1, 1000])
+def test_shared_prefixes_and_transformers_generate_give_the_same_replies(capacity):
+    model, cache = tiny_model(), PrefixCache(capacity)
+    model.generation_config.repetition_penalty = 5.0
+    limits = dict(temperature=0.8, max_tokens=90, is_complete=lambda tokens: tokens[-1] % 41 == 0)
+    for prompts in (PROMPTS, [(4,)], [(1, 2, 3, 4, 5), (1, 2), (5, 6, 7, 7)]):
+        expected = sample_replies(model, prompts, range(len(prompts)), **limits)
+        shared = partial(sample_replies, prefill=partial(prefill, model, cache=cache, max_tokens=4))
+        for way in (shared, sample_with_generate):
+            for draw, plain in zip(way(model, prompts, range(len(prompts)), **limits), expected, strict=True):
+                assert draw.query == plain.query and draw.logps == pytest.approx(plain.logps, abs=1e-4)
+
+
+def test_a_prefix_is_prefilled_once_over_all_turns():
+    model, fed = tiny_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].tolist()))
+    start = partial(prefill, model, cache=PrefixCache(100), max_tokens=100)
+    for prompts in ([(1, 2, 3, 4), (1, 2, 5, 6)], [(1, 2, 3, 7, 8)]):
+        sample_replies(model, prompts, range(len(prompts)), 1.0, 1, lambda _: True, start)
+    assert fed == [[[1, 2, 3, 5]], [[4], [6]], [[7]], [[8]]]

@@ -77,3 +77,9 @@ def test_a_builder_may_return_a_string():
 )
 def test_replies_are_read_by_one_rule(reply, action, well_formed):
     assert parse_action(reply, ["go north", "wait", "Wait"]) == (action, well_formed)
+
+
+def test_the_actions_of_the_commonest_verb_come_first():
+    actions = ("examine bed 1", "go to desk 1", "go to desk 2", "go to shelf 1", "look", "take pen 1 from bed 1")
+    listed = default_prompt(Situation("", "a room", actions))[1]["content"].splitlines()[0]
+    assert listed == "Actions: go to desk 1, go to desk 2, go to shelf 1, examine bed 1, look, take pen 1 from bed 1"

@@ -231,3 +231,26 @@ print(len(places - {str(os.getpid())}))
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
     nbclient.NotebookClient(notebook, timeout=120).execute()
     assert notebook.cells[0].outputs[-1].text == "2\n"
+
+
+def test_with_overlap_environments_step_while_the_policy_acts_and_no_episode_changes(tmp_path):
+    class Marking(Treacherous):
+        def step(self, action):
+            (tmp_path / "stepped").touch()
+            return super().step(action)
+
+    turns = []
+
+    def waiting_policy(situations, seeds):
+        turns.append(len(situations))
+        deadline = time.monotonic() + 20
+        while len(turns) == 2 and not (tmp_path / "stepped").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return random_policy(situations, seeds)
+
+    tasks = troubled_tasks(None, "die", None, None, None)
+    with closing(make_pool(Marking, overlap=True)) as pool:
+        roller = Roller(pool, 4, 1, max_dropped_rate=1, overlap=True)
+        played = roller.play(assign_tasks(tasks, range(5), 1, seed=0), waiting_policy)
+    assert turns[:2] == [3, 2] and played.episodes == play(Treacherous, tasks, 1).episodes

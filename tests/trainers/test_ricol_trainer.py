@@ -122,7 +122,7 @@ def test_it_trains_on_webshop_and_labels_the_use_of_an_expert(tmp_path):
         expert = [row[column][row["actions"].index(row["expert_action"])] for row in rows]
         assert line[f"feedback/{metric}"] == pytest.approx(np.mean(expert))
     assert all(row["critic_uses_expert"] for row in rows)
-    card = (tmp_path / "README.md").read_text()
+    card = next(tmp_path.glob("checkpoint-*/README.md")).read_text()
     assert "trained-with-expert-feedback" in card and "Retrospective In-Context" in card
 
 

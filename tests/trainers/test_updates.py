@@ -1,8 +1,11 @@
 """The weight update is the right one, however the work is cut up."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from peft import LoraConfig
+from trl import GRPOTrainer
 
 from tests.tiny import (
     PLAIN_SGD,
@@ -14,6 +17,7 @@ from tests.tiny import (
     weight_change,
     weights,
 )
+from tests.worlds import corridor_tasks
 from trl_agents import ShadowTrainer
 
 MODES = ["choose", "generate"]
@@ -97,3 +101,41 @@ def test_dropout_that_is_no_module_is_off_too(tmp_path):
     expected = weight_change(make_trainer(tmp_path / "without", **ALL_TERMS))
     trainer = make_trainer(tmp_path / "with", {"model": tiny_model(attention_dropout=0.5)}, **ALL_TERMS)
     assert_same_change(weight_change(trainer), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_samples_without_a_gradient_are_not_computed_and_change_nothing(tmp_path, monkeypatch, mode):
+    counts, loss_terms = [], ShadowTrainer.loss_terms
+    monkeypatch.setattr(
+        ShadowTrainer, "loss_terms", lambda s, m, b: counts.append(sum(map(len, b.samples))) or loss_terms(s, m, b)
+    )
+    # No episode reaches the end of the long corridor.
+    options = {"train_dataset": corridor_tasks([1, 9])}
+    settings = PLAIN_SGD | dict(action_mode=mode, format_penalty=0.0, updates_per_rollout=1)
+    change = weight_change(make_trainer(tmp_path / "ours", options, **settings))
+    advantages = saved_rows(tmp_path / "ours")["advantage"]
+    assert sum(counts) == sum(map(bool, advantages)) < len(advantages)
+    counts.clear()
+    assert_same_change(
+        change, weight_change(make_trainer(tmp_path / "stock", options, share_prefixes=False, **settings))
+    )
+    assert sum(counts) == len(advantages)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_without_shared_prefixes_the_scoring_is_trls_own(tmp_path, mode):
+    trainer = make_trainer(tmp_path, action_mode=mode, share_prefixes=False)
+    name = "_get_per_token_logps_and_entropies"
+    with patch.object(GRPOTrainer, name, autospec=True, side_effect=getattr(GRPOTrainer, name)) as scoring:
+        trainer.train()
+    assert scoring.call_count >= 4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sliding_window_model_falls_back_with_a_notice_and_the_same_update(tmp_path, caplog, mode):
+    def change(name, **settings):
+        options = {"model": tiny_model("mistral", sliding_window=16)}
+        return weight_change(make_trainer(tmp_path / name, options, action_mode=mode, **ALL_TERMS, **settings))
+
+    assert_same_change(change("default"), change("stock", share_prefixes=False))
+    assert caplog.text.count("Prefixes are not shared") == 1

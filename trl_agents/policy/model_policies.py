@@ -5,21 +5,16 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trl_agents.episodes import Decision, Draw, ParsedAction, Query, Situation, TokenIds
+from trl_agents.episodes import Decision, Draw, ParsedAction, Query, Situation
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.parsing import ACTION_END, ActionParser
-from trl_agents.policy.prefix_cache import PrefixCache
-from trl_agents.policy.prefix_tree import pack
+from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.prompts import Prompt, Prompter
-from trl_agents.policy.sampling import draw_indices
-from trl_agents.policy.scoring import Scores, score
+from trl_agents.policy.sampling import Sampler, draw_indices
+from trl_agents.policy.scoring import Scores
 
-# One reply to each prompt, from that prompt's seed.
-Sampler = Callable[[Sequence[TokenIds], Sequence[int]], list[Draw]]
-
-_CACHED_PACKS = 16
 # No token is shorter than a character, so the closing tag lies within this many.
 _TAG_TOKENS = len(ACTION_END.pattern)
 
@@ -27,19 +22,16 @@ _TAG_TOKENS = len(ACTION_END.pattern)
 class ActionScorer:
     """The "choose" distribution of queries. It remembers what it has computed, so make a new one after an update."""
 
-    def __init__(self, model: nn.Module, batch_size: int, share_prefixes: bool, max_packed_tokens: int) -> None:
-        self._model = model
-        self._limits = (batch_size, max_packed_tokens, share_prefixes)
-        self._share_prefixes = share_prefixes
-        self._cache = PrefixCache(_CACHED_PACKS * max_packed_tokens) if share_prefixes else None
+    def __init__(self, score: Callable[[Sequence[Query]], list[Scores]], packing: Packing) -> None:
+        self._score, self._packing = score, packing
         self._known: dict[Query, Scores] = {}
 
     @torch.no_grad()
     def __call__(self, queries: Sequence[Query], temperature: float) -> list[Tensor]:
         """For each query, the log-probabilities of its actions."""
-        for batch in pack((query for query in queries if query not in self._known), *self._limits):
-            results = score(self._model, batch, self._share_prefixes, cache=self._cache)
-            self._known.update(zip(batch, (Scores(scores.logps.cpu()) for scores in results), strict=True))
+        needed = [query for query in queries if query not in self._known] if self._packing.merge_equal else queries
+        for batch in self._packing.cut(needed):
+            self._known.update(zip(batch, (Scores(scores.logps.cpu()) for scores in self._score(batch)), strict=True))
         return [self._known[query].action_logps(temperature) for query in queries]
 
 

@@ -1,6 +1,7 @@
 """Keys and values of prompt prefixes, kept from one turn to the next while the weights stand still."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
 
 import torch
 from torch.nn.functional import pad
@@ -15,7 +16,17 @@ class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._tree = PrefixTree()
-        self._layers: list[list[torch.Tensor]] = []
+        self.layers: list[list[torch.Tensor]] = []
+
+    def make_room(self, tokens: int) -> None:
+        """See to it that passes over a tree of this size all stay here, even if that takes more than the capacity."""
+        self._capacity = max(self._capacity, 2 * tokens)
+        if len(self._tree) + 2 * tokens > self._capacity:
+            self._tree = PrefixTree()
+
+    def slots(self, tokens: Iterable[int]) -> list[int]:
+        """Where a stored sequence lies along the third axis of `layers`."""
+        return list(accumulate(tokens, lambda slot, token: self._tree.children[slot, token], initial=ROOT))[1:]
 
     def find(self, tree: PrefixTree, predicting: Collection[int]) -> dict[int, int]:
         """Map the nodes of `tree` that need no computing to their slots here. Logits are not kept, so the
@@ -34,7 +45,7 @@ class PrefixCache:
         past = DynamicCache()
         if slots:
             index = torch.tensor(slots)
-            for number, (keys, values) in enumerate(self._layers):
+            for number, (keys, values) in enumerate(self.layers):
                 index = index.to(keys.device)
                 past.update(keys[:, :, index], values[:, :, index], number)
         return past
@@ -52,10 +63,10 @@ class PrefixCache:
         index = torch.tensor(columns, dtype=torch.long)
         for number, layer in enumerate(past.layers):
             states = (layer.keys, layer.values)
-            if number == len(self._layers):
-                self._layers.append([state[:, :, :0] for state in states])
-            if self._layers[number][0].shape[2] < len(self._tree):
+            if number == len(self.layers):
+                self.layers.append([state[:, :, :0] for state in states])
+            if self.layers[number][0].shape[2] < len(self._tree):
                 room = min(2 * len(self._tree), self._capacity) - start
-                self._layers[number] = [pad(kept[:, :, :start], (0, 0, 0, room)) for kept in self._layers[number]]
-            for kept, new in zip(self._layers[number], states, strict=True):
+                self.layers[number] = [pad(kept[:, :, :start], (0, 0, 0, room)) for kept in self.layers[number]]
+            for kept, new in zip(self.layers[number], states, strict=True):
                 kept[:, :, start : len(self._tree)] = new[:, :, index.to(new.device)]

@@ -1,6 +1,7 @@
 """Token sequences merged into a trie, so that a shared prefix is computed once."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,13 @@ class PrefixTree:
         self.parents: list[int] = []
         self.depths: list[int] = []
         self.children: dict[tuple[int, int], int] = {}
+
+    @classmethod
+    def of(cls, sequences: Iterable[Iterable[int]]) -> "PrefixTree":
+        tree = cls()
+        for sequence in sequences:
+            tree.add(sequence)
+        return tree
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -50,29 +58,38 @@ class PrefixTree:
         return mask
 
 
-def in_prefix_order(queries: Iterable[Query]) -> list[Query]:
-    """The distinct queries, each beside those with which it shares the most."""
-    return sorted(set(queries), key=lambda query: (query.prompt, query.replies))
+@dataclass(frozen=True)
+class Packing:
+    """How queries are put into forward passes.
 
-
-def pack(
-    queries: Iterable[Query], max_queries: int, max_tokens: int, share_prefixes: bool
-) -> Iterator[Sequence[Query]]:
-    """Cut the distinct queries into forward passes, with like prompts together.
-
-    A pass has at most `max_queries` queries and `max_tokens` tokens. A longer query gets a pass of its own.
+    Attributes:
+        max_queries, max_tokens: The most in one pass. A query with more tokens gets a pass of its own.
+        share_prefixes: A pass is a prefix tree, and not a padded row for each reply.
+        merge_equal: Equal queries are computed once.
     """
-    tree, members = PrefixTree(), list[Query]()
-    for query in in_prefix_order(queries):
-        tree.add_query(query)
-        tokens = len(tree) if share_prefixes else padded_size([*members, query])
-        if members and (len(members) == max_queries or tokens > max_tokens):
+
+    max_queries: int
+    max_tokens: int
+    share_prefixes: bool = True
+    merge_equal: bool = True
+
+    def ordered(self, queries: Iterable[Query]) -> list[Query]:
+        """Each beside those with which it shares the most."""
+        return sorted(set(queries) if self.merge_equal else queries, key=lambda query: (query.prompt, query.replies))
+
+    def cut(self, queries: Iterable[Query]) -> Iterator[Sequence[Query]]:
+        tree, members = PrefixTree(), list[Query]()
+        for query in self.ordered(queries):
+            if self.share_prefixes:
+                tree.add_query(query)
+            tokens = len(tree) if self.share_prefixes else padded_size([*members, query])
+            if members and (len(members) == self.max_queries or tokens > self.max_tokens):
+                yield members
+                tree, members = PrefixTree(), []
+                tree.add_query(query)
+            members.append(query)
+        if members:
             yield members
-            tree, members = PrefixTree(), []
-            tree.add_query(query)
-        members.append(query)
-    if members:
-        yield members
 
 
 def padded_size(queries: Sequence[Query]) -> int:

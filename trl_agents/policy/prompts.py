@@ -1,6 +1,8 @@
 """The default prompt, and the bound on any prompt's length."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -28,12 +30,22 @@ def default_prompt(situation: Situation) -> list[dict[str, str]]:
         # Only a model that writes its own action can go beyond the list.
         open_list = situation.free_form and situation.action_mode == "generate"
         separator = "\n" if any("," in action for action in situation.actions) else ", "
-        lines.append(f"{'Suggested actions' if open_list else 'Actions'}: {separator.join(situation.actions)}")
+        lines.append(
+            f"{'Suggested actions' if open_list else 'Actions'}: {separator.join(_stable_first(situation.actions))}"
+        )
     for observation, action in situation.history:
         lines += [f"Earlier observation: {observation}", f"Your action: {action or '(none)'}"]
     lines.append(f"Observation: {situation.observation}")
     system = "\n".join(filter(None, [situation.rules, _REPLY_FORMATS[situation.action_mode]]))
     return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
+
+
+def _stable_first(actions: Sequence[str]) -> list[str]:
+    """The actions of the commonest verb first, such as ALFWorld's "go to …", which hardly change between steps."""
+    verbs = [re.split(r"\W", action, maxsplit=1)[0] for action in actions]
+    ((commonest, count),) = Counter(verbs).most_common(1)
+    pairs = sorted(zip(actions, verbs, strict=True), key=lambda pair: count > 2 and pair[1] != commonest)
+    return [action for action, _ in pairs]
 
 
 @dataclass(frozen=True)

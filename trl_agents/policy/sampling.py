@@ -1,12 +1,16 @@
 """Sampling replies token by token, each from a random stream of its own."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trl_agents.episodes import Draw, Query, TokenIds
 from trl_agents.policy.model_inputs import cache_keyword, left_padded
+
+# One reply to each prompt, from that prompt's seed.
+Sampler = Callable[[Sequence[TokenIds], Sequence[int]], list[Draw]]
 
 
 def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: bool) -> Tensor:
@@ -23,21 +27,15 @@ def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: b
 
 
 def sample_in_batches(
-    model: nn.Module,
-    prompts: Sequence[TokenIds],
-    seeds: Sequence[int],
-    temperature: float,
-    max_tokens: int,
-    is_complete: Callable[[Sequence[int]], bool],
-    batch_size: int,
+    sample: Sampler, batch_size: int, prompts: Sequence[TokenIds], seeds: Sequence[int]
 ) -> list[Draw]:
-    """`sample_replies` for any number of prompts, in an order that keeps padding low and like prompts together."""
+    """`sample` for any number of prompts, in an order that keeps padding low and like prompts together."""
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
     draws: dict[int, Draw] = {}
     for start in range(0, len(order), batch_size):
         batch = order[start : start + batch_size]
         parts = [prompts[i] for i in batch], [seeds[i] for i in batch]
-        draws.update(zip(batch, sample_replies(model, *parts, temperature, max_tokens, is_complete), strict=True))
+        draws.update(zip(batch, sample(*parts), strict=True))
     return [draws[i] for i in range(len(prompts))]
 
 
@@ -49,13 +47,21 @@ def sample_replies(
     temperature: float,
     max_tokens: int,
     is_complete: Callable[[Sequence[int]], bool],
+    prefill: Callable[[Sequence[TokenIds]], Any] | None = None,
 ) -> list[Draw]:
-    """Sample one reply to each prompt. Identical prompts are prefilled once, and finished replies leave the batch."""
+    """Sample one reply to each prompt. Identical prompts are prefilled once, and finished replies leave the batch.
+
+    Args:
+        prefill: Gives the key-value cache of some sequences, padded on the left, more cheaply than a padded pass.
+    """
     device = next(model.parameters()).device
     generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
     inputs = left_padded(list(distinct), device)
     past, keyword = None, cache_keyword(model)
+    if prefill:
+        past = prefill([prompt[:-1] for prompt in distinct])
+        inputs |= {name: inputs[name][:, -1:] for name in ("input_ids", "position_ids")}
     tokens: list[list[int]] = [[] for _ in prompts]
     logps: list[list[float]] = [[] for _ in prompts]
     live = list(range(len(prompts)))

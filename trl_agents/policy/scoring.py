@@ -1,20 +1,18 @@
 """Log-probabilities of replies, from one forward pass over a prefix tree or over padded rows."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
 
 from trl_agents.episodes import Query
+from trl_agents.policy.head import plain_head, read_out, reading_out
 from trl_agents.policy.model_inputs import cache_keyword, left_padded
 from trl_agents.policy.prefix_cache import PrefixCache
 from trl_agents.policy.prefix_tree import PrefixTree
-
-logger = logging.getLogger(__name__)
+from trl_agents.policy.tree_attention import TreeMask
 
 
 @dataclass(frozen=True)
@@ -36,100 +34,72 @@ def score(
     temperature: float = 1.0,
     with_entropy: bool = False,
     cache: PrefixCache | None = None,
+    chunk_head: bool = False,
 ) -> list[Scores]:
-    """Score every reply of every query in exactly one call of `model`, which may be wrapped for several ranks."""
-    logits, rows = _tree_logits(model, queries, cache) if share_prefixes else _padded_logits(model, queries)
-    replies = [reply for query in queries for reply in query.replies]
-    targets = torch.tensor([token for reply in replies for token in reply], device=logits.device)
-    rows = rows.to(logits.device)
-    distributions = (logits.float() / temperature).log_softmax(-1)
+    """Score every reply of every query in exactly one call of `model`, which may be wrapped for several ranks.
 
-    def by_query(per_token: Tensor) -> list[Tensor]:
-        by_reply = iter(per_token.split([len(reply) for reply in replies]))
+    Args:
+        chunk_head: Never hold all the logits. Only for a tree, and a model that does not scale or cap them.
+    """
+    device = next(model.parameters()).device
+    targets = torch.tensor([token for query in queries for reply in query.replies for token in reply], device=device)
+    reading = {"targets": targets, "temperature": temperature, "with_entropy": with_entropy}
+    if share_prefixes:
+        tree = PrefixTree()
+        predictors = [node for query in queries for node in tree.add_query(query)]
+        kept, rows = torch.tensor(predictors, device=device).unique(return_inverse=True)
+        if chunk_head and (head := plain_head(model)):
+            with reading_out(head, rows=rows, **reading):
+                results = run_tree(model, tree, kept.tolist(), cache)
+            return by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
+        logits = run_tree(model, tree, kept.tolist(), cache)
+    else:
+        logits, rows = _padded_logits(model, queries, device)
+    results = read_out(nn.Identity(), logits, rows, targets, temperature, with_entropy, logits.shape[-1])
+    return by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
+
+
+def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) -> list[Scores]:
+    """Sort out figures that run over all reply tokens, reply after reply."""
+
+    def tables(per_token: Tensor) -> list[Tensor]:
+        by_reply = iter(per_token.split([len(reply) for query in queries for reply in query.replies]))
         return [pad_sequence([next(by_reply) for _ in query.replies], batch_first=True) for query in queries]
 
-    logps = by_query(distributions[rows, targets])
-    if not with_entropy:
-        return [Scores(query_logps) for query_logps in logps]
-    entropies = by_query(-(distributions.exp() * distributions).sum(-1)[rows])
-    return [Scores(*pair) for pair in zip(logps, entropies, strict=True)]
+    columns = [tables(logps)] if entropies is None else [tables(logps), tables(entropies)]
+    return [Scores(*parts) for parts in zip(*columns, strict=True)]
 
 
-def can_share_prefixes(model: PreTrainedModel) -> bool:
-    """Check that a prefix tree gives this model's plain result, and say so if not: some models fail silently."""
-    reason = _why_no_prefix_tree(model)
-    if reason:
-        logger.warning(f"Prefixes are not shared, because {reason}. Results are the same, but scoring is slower.")
-    return reason is None
-
-
-@torch.no_grad()
-def _why_no_prefix_tree(model: PreTrainedModel) -> str | None:
-    config = model.config.get_text_config()
-    if config._attn_implementation not in ("eager", "sdpa"):
-        return f"{config._attn_implementation} attention takes no tree mask (sdpa does)"
-    # A window shows only in sequences longer than itself, so the probe below would miss it.
-    windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    layer_types = getattr(config, "layer_types", None) or ["windowed" if windowed else "full_attention"]
-    if set(layer_types) != {"full_attention"} or "local" in getattr(config, "attention_layers", ()):
-        return "some of the model's layers do not attend to the whole sequence"
-
-    stem = tuple(range(20, 32))
-    queries = [Query(stem + tuple(range(start, start + 9)), ((5, 6, 7), (5, 8), (9,))) for start in (33, 43, 53)]
-    plain = score(model, queries, share_prefixes=False)
-    cache = PrefixCache(capacity=256)
-    try:
-        packed = [*score(model, queries[:2], True, cache=cache), *score(model, queries[2:], True, cache=cache)]
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        return f"the model rejects a tree mask ({error})"
-    gap = float(torch.stack([a.logps - b.logps for a, b in zip(plain, packed, strict=True)]).abs().mean())
-    weight = next(model.parameters())
-    exact = weight.dtype == torch.float32 and weight.is_cpu and not torch.is_autocast_enabled("cpu")
-    return None if gap < (1e-3 if exact else 0.15) else f"a prefix tree moves the log-probabilities by {gap:.2g}"
-
-
-def _tree_logits(model: nn.Module, queries: Sequence[Query], cache: PrefixCache | None) -> tuple[Tensor, Tensor]:
-    """Return logits [predicting nodes, vocabulary], and the row of them that predicts each reply token."""
-    tree = PrefixTree()
-    predictors = [node for query in queries for node in tree.add_query(query)]
-    predicting = set(predictors)
-    cached = cache.find(tree, predicting) if cache else {}
+def run_tree(model: nn.Module, tree: PrefixTree, predicting: Collection[int], cache: PrefixCache | None) -> Tensor:
+    """Feed the nodes that `cache` lacks, add them to it, and return the model's output at the `predicting` nodes."""
+    wanted = set(predicting)
+    cached = cache.find(tree, wanted) if cache else {}
     fresh = [node for node in range(len(tree)) if node not in cached]
-    order = [*cached, *fresh]
-
-    # The mask is additive because eager attention takes a boolean one without complaint and adds it to the scores.
-    weight = next(model.parameters())
-    visible = torch.from_numpy(tree.ancestors()[fresh][:, order]).to(weight.device)
-    mask = torch.zeros_like(visible, dtype=weight.dtype).masked_fill_(~visible, torch.finfo(weight.dtype).min)
+    if not fresh:
+        return torch.empty(0)
+    order, weight = [*cached, *fresh], next(model.parameters())
     positions = {node: position for position, node in enumerate(fresh)}
-    kept, rows = torch.tensor([positions[node] for node in predictors]).unique(return_inverse=True)
+    visible = torch.from_numpy(tree.ancestors()[fresh][:, order] if cached else tree.ancestors())
     past = cache.load(list(cached.values())) if cache else None
-    logits = _logits_at(
-        model,
-        kept.to(weight.device),
+    output = model(
         input_ids=torch.tensor([[tree.tokens[node] for node in fresh]], device=weight.device),
         position_ids=torch.tensor([[tree.depths[node] for node in fresh]], device=weight.device),
-        attention_mask=mask[None, None],
+        attention_mask=TreeMask.of(visible.to(weight.device), weight.dtype),
+        logits_to_keep=torch.tensor([positions[node] for node in predicting] or [0], device=weight.device),
         use_cache=cache is not None,
         **({cache_keyword(model): past} if cache else {}),
     )
     if cache:
-        cache.store(tree, order, past, predicting)
-    return logits[0], rows
+        cache.store(tree, order, past, wanted)
+    return output.logits[0]
 
 
-def _padded_logits(model: nn.Module, queries: Sequence[Query]) -> tuple[Tensor, Tensor]:
-    """Like `_tree_logits`, with a row of its own for each reply."""
+def _padded_logits(model: nn.Module, queries: Sequence[Query], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return logits [positions, vocabulary], and the position that predicts each reply token."""
     pairs = [(query.prompt, reply) for query in queries for reply in query.replies]
-    device = next(model.parameters()).device
     inputs = left_padded([prompt + reply[:-1] for prompt, reply in pairs], device)
-    width, longest = inputs["input_ids"].shape[1], max(len(reply) for _, reply in pairs)
-    logits = _logits_at(model, torch.arange(width - longest, width, device=device), **inputs, use_cache=False)
-    rows = [row for i, (_, reply) in enumerate(pairs, 1) for row in range(i * longest - len(reply), i * longest)]
-    return logits.flatten(0, 1), torch.tensor(rows)
-
-
-def _logits_at(model: nn.Module, positions: Tensor, **inputs: object) -> Tensor:
-    logits = model(**inputs, logits_to_keep=positions).logits
+    longest = max(len(reply) for _, reply in pairs)
     # A model that does not know `logits_to_keep` returns every position.
-    return logits if logits.shape[1] == len(positions) else logits[:, positions]
+    logits = model(**inputs, logits_to_keep=longest, use_cache=False).logits[:, -longest:]
+    rows = [row for i, (_, reply) in enumerate(pairs, 1) for row in range(i * longest - len(reply), i * longest)]
+    return logits.flatten(0, 1), torch.tensor(rows, device=device)

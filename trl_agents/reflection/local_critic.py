@@ -1,6 +1,7 @@
 """A critic that runs in this process, with transformers."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ from trl_agents.episodes import Messages
 from trl_agents.hardware import has_accelerator, is_sharded, load_whole, own_device
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_inputs import attention_for_any_shape
-from trl_agents.policy.sampling import sample_in_batches
+from trl_agents.policy.sampling import sample_in_batches, sample_replies
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
 
@@ -56,16 +57,15 @@ class LocalCritic(ModelCritic):
         fitting = [ids for ids in prompts if context is None or len(ids) + self.max_new_tokens <= context]
         if len(fitting) < len(prompts):
             self.last_problem = f"a request and its reply do not fit its {context} tokens. Lower `lookahead`"
+        sample = partial(
+            sample_replies,
+            self.model,
+            temperature=0.0,
+            max_tokens=self.max_new_tokens,
+            is_complete=lambda tokens: tokens[-1] in self._chat.stop_ids,
+        )
         with attention_for_any_shape():
-            draws = sample_in_batches(
-                self.model,
-                fitting,
-                seeds=[0] * len(fitting),
-                temperature=0.0,
-                max_tokens=self.max_new_tokens,
-                is_complete=lambda tokens: tokens[-1] in self._chat.stop_ids,
-                batch_size=self.batch_size,
-            )
+            draws = sample_in_batches(sample, self.batch_size, fitting, seeds=[0] * len(fitting))
         texts = {draw.query.prompt: self._text(draw.query.replies[0]) for draw in draws}
         return [texts.get(ids) for ids in prompts]
 

@@ -11,7 +11,10 @@ class Pool(Protocol):
     """Numbered seats, each with one episode at a time."""
 
     def run(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome]]:
-        """Answer each seat's request, in any order. A `Reset` at one seat ends the episodes at all the others."""
+        """Answer each seat's request, in any order. A `Reset` at one seat ends the episodes at all the others.
+
+        The work may begin before the answers are asked for. Take all of them before the next `run`.
+        """
 
     def close(self) -> None:
         """Close the environments. A later `run` makes new ones."""

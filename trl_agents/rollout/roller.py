@@ -1,6 +1,6 @@
 """Plays many episodes in step with each other, so that the policy sees them as a batch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,10 @@ class Played:
 
 @dataclass(frozen=True)
 class Roller:
-    """Plays episodes on a pool of environments, at most `max_environments` at a time."""
+    """Plays episodes on a pool of environments, at most `max_environments` at a time.
+
+    With `overlap`, the episodes take turns in two halves: the policy acts for one while the other is stepped.
+    """
 
     pool: Pool
     max_episode_steps: int
@@ -62,6 +65,7 @@ class Roller:
     max_environments: int = 128
     max_dropped_rate: float = 0.0
     action_mode: str = "generate"
+    overlap: bool = False
 
     def play(
         self,
@@ -75,47 +79,64 @@ class Roller:
         Args:
             out_of: The episodes of all ranks, if these are a share. Play stops once too many of them are dropped.
         """
-        stopwatch = stopwatch or Stopwatch()
-        played = Played([], [])
-
-        def ask(wave: Sequence[Assignment], requests: Mapping[int, Request]) -> dict[int, TimeStep]:
-            answers = {}
-            with stopwatch("environments"):
-                for seat, outcome in self.pool.run(requests):
-                    if isinstance(outcome, Fault):
-                        lost, steps = wave[seat], games.pop(seat).length if seat in games else 0
-                        drop = Dropped(lost.task_id, lost.group, lost.index, steps, outcome)
-                        log_drop(drop, played.dropped)
-                        played.dropped.append(drop)
-                        check_drops(played.dropped, out_of or len(assignments), self.max_dropped_rate)
-                    else:
-                        answers[seat] = outcome
-            return dict(sorted(answers.items()))
-
+        stopwatch, played = stopwatch or Stopwatch(), Played([], [])
         for start in range(0, len(assignments), self.max_environments):
-            wave = assignments[start : start + self.max_environments]
-            games: dict[int, _Game] = {}
-            firsts = ask(wave, {seat: Reset(one.task, one.task_id) for seat, one in enumerate(wave)})
-            games = {seat: _Game(wave[seat], first, self) for seat, first in firsts.items()}
-            while live := {seat: game for seat, game in games.items() if game.ending is None}:
-                with stopwatch("acting"):
-                    decided = policy([g.situation for g in live.values()], [g.seed() for g in live.values()])
-                decisions = dict(zip(live, decided, strict=True))
-                acts = {seat: Act(decisions[seat].action, game.at_last_step) for seat, game in live.items()}
-                for seat, after in ask(wave, acts).items():
-                    games[seat].advance(decisions[seat], after)
+            games = {
+                seat: _Game(one, self) for seat, one in enumerate(assignments[start : start + self.max_environments])
+            }
+            for seat, fault in self._play_wave(games, policy, stopwatch):
+                lost, steps = games[seat].assignment, games.pop(seat).length
+                drop = Dropped(lost.task_id, lost.group, lost.index, steps, fault)
+                log_drop(drop, played.dropped)
+                played.dropped.append(drop)
+                check_drops(played.dropped, out_of or len(assignments), self.max_dropped_rate)
             played.episodes.extend(game.episode() for game in games.values())
         return played
+
+    def _play_wave(
+        self, games: Mapping[int, "_Game"], policy: Policy, stopwatch: Stopwatch
+    ) -> Iterator[tuple[int, Fault]]:
+        """Play the games to their end, and report the seats at which the environment fails."""
+        requests: dict[int, Request] = {
+            seat: Reset(game.assignment.task, game.assignment.task_id) for seat, game in games.items()
+        }
+        ready: list[int] = []
+        while requests or ready:
+            with stopwatch("environments"):
+                answers = self.pool.run(requests)
+            # Without overlap, the environments have nothing to do here, or the policy has not.
+            requests = _decide(games, ready, policy, stopwatch)
+            ready = []
+            with stopwatch("environments"):
+                for seat, outcome in answers:
+                    if isinstance(outcome, Fault):
+                        yield seat, outcome
+                    elif games[seat].observe(outcome):
+                        ready.append(seat)
+            ready.sort()
+            if self.overlap and not requests and len(ready) > 1:
+                # Every other seat, so that each worker has a part of both halves.
+                first, ready = ready[::2], ready[1::2]
+                requests = _decide(games, first, policy, stopwatch)
+
+
+def _decide(
+    games: Mapping[int, "_Game"], seats: Sequence[int], policy: Policy, stopwatch: Stopwatch
+) -> dict[int, Request]:
+    with stopwatch("acting"):
+        acting = [games[seat] for seat in seats]
+        decisions = policy([game.situation for game in acting], [game.seed() for game in acting]) if acting else []
+    return {seat: games[seat].decide(decision) for seat, decision in zip(seats, decisions, strict=True)}
 
 
 class _Game:
     """An episode in progress."""
 
-    def __init__(self, assignment: Assignment, first: TimeStep, roller: Roller) -> None:
-        self._assignment = assignment
+    def __init__(self, assignment: Assignment, roller: Roller) -> None:
+        self.assignment = assignment
         self._roller = roller
         self._steps: list[Step] = []
-        self._first = self._now = first
+        self._decision: Decision | None = None
         self.ending: Ending | None = None
 
     @property
@@ -127,14 +148,26 @@ class _Game:
         return self.length + 1 == self._roller.max_episode_steps
 
     def seed(self) -> int:
-        return derive_seed(self._assignment.seed, len(self._steps))
+        return derive_seed(self.assignment.seed, len(self._steps))
 
     @property
     def situation(self) -> Situation:
         history, roller = [(step.observation, step.action) for step in self._steps], self._roller
         return Situation.of(self._first, self._now, history, roller.history_length, roller.action_mode)
 
-    def advance(self, decision: Decision, after: TimeStep) -> None:
+    def decide(self, decision: Decision) -> Act:
+        self._decision = decision
+        return Act(decision.action, self.at_last_step)
+
+    def observe(self, time_step: TimeStep) -> bool:
+        """Take in the environment's answer, and say whether the episode goes on."""
+        if self._decision is None:
+            self._first = self._now = time_step
+        else:
+            self._advance(self._decision, time_step)
+        return self.ending is None
+
+    def _advance(self, decision: Decision, after: TimeStep) -> None:
         before, situation, at_limit = self._now, self.situation, self.at_last_step
         self._now = after
         self._steps.append(
@@ -160,7 +193,7 @@ class _Game:
             self.ending = "step_limit" if at_limit else "truncated"
 
     def episode(self) -> Episode:
-        assignment, last = self._assignment, self._now
+        assignment, last = self.assignment, self._now
         return Episode(
             group=assignment.group,
             index=assignment.index,

@@ -24,9 +24,9 @@ _MOST_WORKERS = 8
 _STARTING_SECONDS = 300.0
 
 
-def make_pool(source: Source, workers: int | None = None, timeout: float | None = None) -> Pool:
-    """With `workers` unset, they are used for a time limit, and for a factory that says it is `slow`."""
-    if workers is None and (timeout is not None or (getattr(source, "slow", False) and os.name == "posix")):
+def make_pool(source: Source, workers: int | None = None, timeout: float | None = None, overlap: bool = False) -> Pool:
+    """With `workers` unset, they are used for a time limit, for `overlap`, and for a `slow` factory."""
+    if workers is None and (timeout is not None or overlap or (getattr(source, "slow", False) and os.name == "posix")):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))
     return WorkerPool(source, workers, timeout or DEFAULT_TIMEOUT) if workers else LocalPool(source)
@@ -81,13 +81,8 @@ class WorkerPool:
         if any(isinstance(request, Reset) for request in requests.values()):
             self._assign_seats(list(requests))
         pending = dict(requests)
-        while pending:
-            self._send(pending)
-            busy = [lane for lane in self._lanes if lane.awaited]
-            # A process that the environment forked can keep a dead worker's socket open, so look up now and then.
-            wait([lane.worker.connection for lane in busy if lane.worker], timeout=min(self._timeout / 4, 0.5))
-            for lane in busy:
-                yield from self._receive(lane, pending)
+        self._send(pending)
+        return self._collect(pending)
 
     def close(self) -> None:
         idle = [lane.worker for lane in self._lanes if lane.worker and not lane.awaited]
@@ -99,6 +94,15 @@ class WorkerPool:
         finally:
             for lane in self._lanes:
                 self._discard(lane)
+
+    def _collect(self, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
+        while pending:
+            self._send(pending)
+            busy = [lane for lane in self._lanes if lane.awaited]
+            # A process that the environment forked can keep a dead worker's socket open, so look up now and then.
+            wait([lane.worker.connection for lane in busy if lane.worker], timeout=min(self._timeout / 4, 0.5))
+            for lane in busy:
+                yield from self._receive(lane, pending)
 
     def _assign_seats(self, numbers: list[int]) -> None:
         """In runs, so that the episodes of a group share a worker and its caches."""

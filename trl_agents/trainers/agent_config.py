@@ -40,7 +40,9 @@ class AgentConfig(GRPOConfig):
         "generate", "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one."
     )
     eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
-    share_prefixes: bool = option(True, "Compute a prefix that several prompts or actions share only once.")
+    share_prefixes: bool = option(
+        True, "Compute what prompts or actions share only once. False uses TRL's padded scoring and `generate`."
+    )
     max_packed_tokens: int = option(
         2048, "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own."
     )
@@ -53,6 +55,9 @@ class AgentConfig(GRPOConfig):
     )
     environment_timeout: float | None = option(
         None, "Most seconds for one `reset` or `step`. Setting it brings workers, in which it is 300 by default."
+    )
+    overlap_environments: bool = option(
+        False, "Step half of the episodes in workers while the model acts for the others. For slow environments."
     )
     max_dropped_rate: float = option(
         0.5, "Stop if environments fail in more than this share of the episodes of a rollout or an evaluation."
@@ -125,8 +130,9 @@ class AgentConfig(GRPOConfig):
             check_count("environment_workers", self.environment_workers, least=0)
         if self.environment_timeout is not None:
             check_range("environment_timeout", self.environment_timeout, low=0.01)
-            if self.environment_workers == 0:
-                raise ValueError("`environment_timeout` needs workers, but `environment_workers` is 0. Unset either.")
+        for name in ("environment_timeout", "overlap_environments"):
+            if getattr(self, name) and self.environment_workers == 0:
+                raise ValueError(f"`{name}` needs workers, but `environment_workers` is 0. Unset either.")
         if self.updates_per_rollout and self.samples_per_update:
             raise ValueError(
                 f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "

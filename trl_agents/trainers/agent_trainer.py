@@ -16,11 +16,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from transformers.trainer_utils import TrainOutput
 
 from trl_agents.envs.mix import ROUTING_COLUMN, Factories, Mix, Source, as_source
-from trl_agents.episodes import Episode, Query
+from trl_agents.episodes import Episode
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.scoring import Scores, score
 from trl_agents.policy.settings import CUSTOM_PARTS, write_agent_file
 from trl_agents.ranks import on_first_rank
 from trl_agents.rollout.metrics import episode_metrics
@@ -106,7 +105,7 @@ class AgentTrainer(GRPOSeam, ABC):
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
                 _check_tasks("eval_dataset", tasks, source)
-        pool = make_pool(source, args.environment_workers, args.environment_timeout)
+        pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
 
         super().__init__(
             str(model) if isinstance(model, Path) else model,
@@ -122,7 +121,11 @@ class AgentTrainer(GRPOSeam, ABC):
         if args.trainable_layers:
             freeze_all_but_last_layers(self.model, args.trainable_layers)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        limits = args.per_device_eval_batch_size, args.max_packed_tokens, args.share_prefixes
+        limits = (
+            args.per_device_eval_batch_size,
+            args.max_packed_tokens,
+            None if args.share_prefixes else self.stock_scores,
+        )
         self.actor = Actor(
             tokenizer, self.eos_token_ids, args.acting_settings(), prompt_builder, action_parser, *limits
         )
@@ -171,7 +174,7 @@ class AgentTrainer(GRPOSeam, ABC):
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
         if self.progress.at_boundary:
             self._roll_out()
-        elif not self.actor.examined:
+        elif self.actor.shortcuts is None:
             # The run was resumed in the middle of a rollout.
             with self.acting_model() as whole:
                 self.actor.examine(whole)
@@ -179,9 +182,7 @@ class AgentTrainer(GRPOSeam, ABC):
         ranks = self.accelerator.process_index, self.accelerator.num_processes
         self._sums.clear()
         with stopwatch("update"):
-            batches = micro_batches(
-                update, args.per_device_train_batch_size, args.max_packed_tokens, self.actor.shares_prefixes, *ranks
-            )
+            batches = micro_batches(update, self.actor.packing(args.per_device_train_batch_size), *ranks)
             loss = self.accumulate_gradients(model, batches)
             totals = self.accelerator.reduce(torch.stack([loss, *map(torch.as_tensor, self._sums.values())]), "mean")
             if not totals[0].isfinite():
@@ -197,12 +198,8 @@ class AgentTrainer(GRPOSeam, ABC):
             terms = self.loss_terms(model, inputs)
         for name, term in terms.items():
             if name != "loss":
-                self._sums[name] += term.detach() * inputs.weight
+                self._sums[name] += term.detach() * inputs.weight / (inputs.coverage if name == "entropy" else 1)
         return terms["loss"] * inputs.weight
-
-    def score_queries(self, model: nn.Module, queries: Sequence[Query], **kwargs: Any) -> list[Scores]:
-        """One forward pass, over a prefix tree if the model can take one."""
-        return score(model, queries, self.actor.shares_prefixes, **kwargs)
 
     def evaluate(
         self,
@@ -258,7 +255,12 @@ class AgentTrainer(GRPOSeam, ABC):
                 self.push_to_hub("Model save")
 
     def create_model_card(
-        self, model_name: str | None = None, tags: str | list[str] | None = None, folder: Path | None = None
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        *,
+        folder: Path | None = None,
     ) -> None:
         """Write README.md, with the latest success that was measured."""
         if not self.is_world_process_zero():
@@ -271,6 +273,7 @@ class AgentTrainer(GRPOSeam, ABC):
             method=self.method_name,
             paper=self.paper,
             base_model=base if base and not Path(base).exists() else None,
+            dataset=dataset_name,
             is_adapter=isinstance(self.model, PeftModel),
             source=self._source,
             args=self.args,

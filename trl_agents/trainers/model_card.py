@@ -31,6 +31,7 @@ class ModelCard:
     method: str
     paper: Mapping[str, str]
     base_model: str | None
+    dataset: str | None
     is_adapter: bool
     source: Source
     args: AgentConfig
@@ -43,6 +44,7 @@ class ModelCard:
     def __str__(self) -> str:
         header = ModelCardData(
             base_model=self.base_model,
+            datasets=self.dataset,
             library_name="peft" if self.is_adapter else "transformers",
             pipeline_tag="text-generation",
             tags=list(self.tags),

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_agents.episodes import Episode, Query
 from trl_agents.policy.actor import Actor
-from trl_agents.policy.prefix_tree import pack
+from trl_agents.policy.model_policies import ActionScorer
+from trl_agents.policy.prefix_cache import PrefixCache
 from trl_agents.policy.protocol import Policy
-from trl_agents.policy.scoring import score
 from trl_agents.ranks import joined, on_every_rank, own_share
 from trl_agents.rollout.drops import check_drops
 from trl_agents.rollout.metrics import episode_metrics
@@ -25,8 +25,9 @@ class Player:
         self._trainer, self._actor = trainer, actor
         self._args = args = trainer.args
         limits = args.max_episode_steps, args.history_length, args.episodes_at_once, args.max_dropped_rate
-        self._roller = Roller(pool, *limits, args.action_mode)
+        self._roller = Roller(pool, *limits, args.action_mode, args.overlap_environments)
         self._vllm = VLLMSampler(trainer.vllm_generation, actor.chat, args) if args.use_vllm else None
+        self._cache: PrefixCache | None = None
 
     @contextmanager
     def rollout(
@@ -36,7 +37,7 @@ class Player:
         temperature, vllm = self._args.temperature, self._vllm
         # Loading vLLM gathers and releases the weights by itself, so it has to come first.
         episodes = self._play_with_vllm(vllm, assignments, temperature, stopwatch) if vllm else []
-        with self._trainer.whole_model():
+        with self._trainer.whole_model(), self._keeping_prefixes():
             if vllm:
                 with stopwatch("rescoring"):
                     episodes = joined(on_every_rank(lambda: self._rescore(vllm, own_share(episodes))))
@@ -65,14 +66,28 @@ class Player:
         check_drops(joined(share.dropped for share in shares), len(assignments), self._args.max_dropped_rate)
         return joined(share.episodes for share in shares)
 
+    def scorer(self, model: nn.Module) -> ActionScorer:
+        """Within a `rollout`, it starts from the prefixes of the prompts that were played."""
+        return self._actor.scorer(model, self._cache or self._actor.new_cache(model))
+
     def close(self) -> None:
         self._roller.pool.close()
+
+    @contextmanager
+    def _keeping_prefixes(self) -> Iterator[None]:
+        with self._trainer.acting_model() as model:
+            self._cache = self._actor.new_cache(model)
+        try:
+            yield
+        finally:
+            self._cache = None
 
     def _play_with_model(
         self, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch
     ) -> list[Episode]:
         with self._trainer.acting_model() as model:
-            return self.play(assignments, nullcontext(self._actor.policy(model, temperature)), stopwatch)
+            policy = self._actor.policy(model, temperature, self._cache or self._actor.new_cache(model))
+            return self.play(assignments, nullcontext(policy), stopwatch)
 
     def _play_with_vllm(
         self, vllm: VLLMSampler, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch
@@ -91,10 +106,7 @@ class Player:
         queries = [step.decision.draw.query for episode in episodes for step in episode.steps if step.decision.draw]
         logps: dict[Query, Tensor] = {}
         with self._trainer.acting_model() as model:
-            actor.examine(model)
-            for batch in pack(
-                queries, args.per_device_train_batch_size, args.max_packed_tokens, actor.shares_prefixes
-            ):
-                scores = score(model, batch, actor.shares_prefixes, args.temperature)
+            for batch in actor.packing(args.per_device_train_batch_size).cut(queries):
+                scores = actor.score(model, batch, args.temperature, cache=self._cache)
                 logps |= {query: result.logps[0].cpu() for query, result in zip(batch, scores, strict=True)}
         return vllm.corrected(episodes, logps)

@@ -77,7 +77,7 @@ class RICOLTrainer(AgentTrainer):
 
         steps = [step for episode in episodes for step in episode.steps]
         samples = [
-            TargetSample(step.decision.draw, 1, reflection.target)
+            TargetSample(step.decision.draw, 1, reflection.target, idle=len(reflection.target) == 1)
             for step, reflection in zip(steps, reflections, strict=True)
             if reflection and step.decision.draw
         ]
@@ -91,7 +91,7 @@ class RICOLTrainer(AgentTrainer):
         usable = [(i, steps[i], text) for i, text in enumerate(feedback) if text]
         queries = [self._with_feedback(step, text) for _, step, text in usable]
         with self.acting_model() as model:
-            informed = self.actor.scorer(model)(queries, args.temperature)
+            informed = self.player.scorer(model)(queries, args.temperature)
 
         reflections: list[Reflection | None] = [None] * len(steps)
         for (i, step, text), logps in zip(usable, informed, strict=True):
@@ -102,7 +102,7 @@ class RICOLTrainer(AgentTrainer):
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
         losses, entropies = [], []
-        for samples, scores in zip(batch.samples, self.score_queries(model, batch.queries), strict=True):
+        for samples, scores in zip(batch.samples, self.actor.score(model, batch.queries), strict=True):
             logps = scores.action_logps(self.args.temperature)
             targets = logps.new_tensor([sample.target for sample in samples if isinstance(sample, TargetSample)])
             losses.append(kl_divergence(targets, logps).sum())

@@ -53,8 +53,14 @@ class ShadowTrainer(AgentTrainer):
         advantages = credit.columns["advantage"]
         draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
         by_token = self.args.action_mode == "generate"
+        regularised = self.args.beta or self.args.entropy_coef
         samples = [
-            CreditedSample(draw, len(draw.logps) if by_token else 1, advantage)
+            CreditedSample(
+                draw,
+                len(draw.logps) if by_token else 1,
+                advantage,
+                idle=not (advantage or regularised) or (not by_token and len(draw.logps) == 1),
+            )
             for draw, advantage in zip(draws, advantages.tolist(), strict=True)
         ]
 
@@ -77,8 +83,8 @@ class ShadowTrainer(AgentTrainer):
         references: Sequence[Scores | None] = [None] * len(batch.queries)
         if args.beta:
             with self.reference_model() as reference_model:
-                references = self.score_queries(reference_model, batch.queries, temperature=temperature)
-        scores = self.score_queries(model, batch.queries, temperature=temperature, with_entropy=by_token)
+                references = self.actor.score(reference_model, batch.queries, temperature=temperature)
+        scores = self.actor.score(model, batch.queries, temperature=temperature, with_entropy=by_token)
 
         to_units = token_units if by_token else action_units
         units, advantages = [], []

@@ -7,7 +7,7 @@ checkpoints and the Hub. Its batching assumes one completion for each prompt, so
 import copy
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -16,15 +16,18 @@ from typing import Any, ClassVar
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerControl
 from transformers.trainer_utils import rotate_checkpoints
 from trl import GRPOTrainer
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
-from trl.trainer.utils import use_adapter
+from trl.trainer.utils import add_fused_lm_head, use_adapter
 
+from trl_agents.episodes import Query
 from trl_agents.hardware import is_sharded
 from trl_agents.policy.model_inputs import attention_for_any_shape
+from trl_agents.policy.scoring import Scores, by_query
 from trl_agents.policy.settings import AGENT_FILE
 from trl_agents.ranks import on_every_rank
 from trl_agents.trainers import run_files
@@ -58,12 +61,16 @@ class GRPOSeam(GRPOTrainer):
             reference, args.beta = _frozen_copy(model), 0.0
         # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
         args.steps_per_generation = -(-args.episodes_at_once // args.per_device_train_batch_size)
+        # TRL builds its temperature into the model's output layer. In "choose", tokens are scored at 1.
+        temperature = args.temperature if args.action_mode == "generate" else 1.0
         try:
-            super().__init__(model, _rewards_come_from_environments, args, train_dataset, **kwargs)
+            with _changed(args, temperature=temperature):
+                super().__init__(model, _rewards_come_from_environments, args, train_dataset, **kwargs)
         finally:
             args.beta = self.beta = beta
             args.steps_per_generation = None
         if reference is not None:
+            add_fused_lm_head(reference, temperature)
             if self.is_deepspeed_enabled:
                 self.ref_model = prepare_deepspeed(reference, self.accelerator)
             else:
@@ -102,6 +109,21 @@ class GRPOSeam(GRPOTrainer):
                 losses.append(Trainer.training_step(self, model, batch))
         return torch.stack(losses).sum()
 
+    def stock_scores(self, model: nn.Module, queries: Sequence[Query], with_entropy: bool) -> list[Scores]:
+        """TRL's own scoring, with a padded row for each reply."""
+        spans = [(len(query.prompt), query.prompt + reply) for query in queries for reply in query.replies]
+        # Padded on the right, because TRL passes no positions.
+        ids = pad_sequence([torch.tensor(row) for _, row in spans], True, -1).to(self.accelerator.device)
+        first = min(start for start, _ in spans)
+        tables = self._get_per_token_logps_and_entropies(
+            model, ids.clamp(min=0), (ids >= 0).long(), ids.shape[1] - first, compute_entropy=with_entropy
+        )
+
+        def replies(table: Tensor) -> Tensor:
+            return torch.cat([table[i, start - first : len(row) - first] for i, (start, row) in enumerate(spans)])
+
+        return by_query(queries, replies(tables[0]), replies(tables[1]) if with_entropy else None)
+
     def tag_model(self, tag: str) -> None:
         """Add a tag to the model card."""
         self._tag_names = [*self._tag_names, tag]
@@ -136,10 +158,7 @@ class GRPOSeam(GRPOTrainer):
 
                 whole = deepspeed.zero.GatheredParameters(list(self.model.parameters()))
         elif is_sharded(self.model):
-            options = self.args.gradient_checkpointing_kwargs
-            whole = unwrap_model_for_generation(
-                self.model_wrapped, self.accelerator, gradient_checkpointing_kwargs=options
-            )
+            whole = _outside_zero3(self.model_wrapped, self.accelerator, self.args.gradient_checkpointing_kwargs)
         with whole:
             self._whole = self.model
             try:
@@ -289,6 +308,18 @@ def _changed(args: Any, **values: Any) -> Iterator[None]:
         yield
     finally:
         vars(args).update(before)
+
+
+@contextmanager
+def _outside_zero3(engine: Any, accelerator: Any, checkpointing: Any) -> Iterator[None]:
+    """TRL gathers the weights and lifts DeepSpeed's hooks, but for one that makes ranks meet at a forward pass."""
+    hooks, key = engine.module._forward_pre_hooks, engine.optimizer.parameter_offload.fwd_pre_hook.id
+    with unwrap_model_for_generation(engine, accelerator, gradient_checkpointing_kwargs=checkpointing):
+        hook = hooks.pop(key)
+        try:
+            yield
+        finally:
+            hooks[key] = hook
 
 
 @contextmanager

@@ -1,0 +1,71 @@
+"""Log-probabilities and entropies from a model's output layer, a bounded number of rows at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+# Logits in one chunk: 64 MB in fp32.
+MAX_LOGITS = 2**24
+
+
+def read_out(
+    logits_of: Callable[[Tensor], Tensor],
+    states: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    temperature: float,
+    with_entropy: bool,
+    vocabulary: int,
+) -> Tensor:
+    """For each target token, its log-probability and the entropy (or 0) at its row of `states`, as [targets, 2].
+
+    Only the last chunk's logits are kept for the backward pass. The others are computed again there.
+    """
+
+    def chunk(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        logps = (logits_of(part).float() / temperature).log_softmax(-1)
+        entropies = -(logps.exp() * logps).sum(-1) if with_entropy else logps.new_zeros(len(logps))
+        return torch.stack([logps[rows, targets], entropies[rows]], dim=1)
+
+    size, order = max(MAX_LOGITS // vocabulary, 1), rows.argsort(stable=True)
+    parts = states.split(size)
+    counts = torch.bincount(rows // size, minlength=len(parts)).tolist()
+    results: list[Tensor] = []
+    for part, members in zip(parts, order.split(counts), strict=True):
+        again = torch.is_grad_enabled() and len(results) < len(parts) - 1
+        run = partial(checkpoint, chunk, use_reentrant=False) if again else chunk
+        results.append(run(part, rows[members] % size, targets[members]))
+    return torch.cat(results)[order.argsort()]
+
+
+def plain_head(model: nn.Module) -> nn.Linear | None:
+    """The output layer, if it is a bare linear one: not adapted, quantized or moved between devices."""
+    head = _unwrapped(model).get_output_embeddings()
+    return head if type(head) is nn.Linear and "forward" not in vars(head) else None
+
+
+@contextmanager
+def reading_out(head: nn.Linear, **arguments: Any) -> Iterator[None]:
+    """Make the output layer return `read_out` in place of logits.
+
+    It stays one call of that layer inside the model's forward pass, which is what DDP and ZeRO-3 rely on.
+    """
+
+    def forward(states: Tensor) -> Tensor:
+        logits_of = partial(nn.Linear.forward, head)
+        return read_out(logits_of, states[0], vocabulary=head.out_features, **arguments)[None]
+
+    vars(head)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(head)["forward"]
+
+
+def _unwrapped(model: nn.Module) -> Any:
+    return next(module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
