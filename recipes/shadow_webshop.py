@@ -58,6 +58,8 @@ CPU = COMMON | dict(
 class ShopOptions:
     data_dir: str | None = field(default=None, metadata={"help": "A folder with the real shop's files."})
     demo_shop: bool = field(default=False, metadata={"help": "Without --data_dir: the built-in shop, no download."})
+    catalogue: str = field(default="small", metadata={"help": "'small' (1,000 products) or 'full' (1.18 million)."})
+    goals: str = field(default="synthetic", metadata={"help": "'synthetic' or 'human'."})
     pages: str = field(default="original", metadata={"help": "'original' or 'compact'."})
     reward: str = field(default="success", metadata={"help": "'success' (10 or 0) or 'score' (graded)."})
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out goals to measure on. All if unset."})
@@ -65,10 +67,16 @@ class ShopOptions:
 
 def main() -> None:
     options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU)
-    if options.demo_shop and options.data_dir is None:
+    if options.demo_shop and options.data_dir is None and (options.catalogue, options.goals) == ("small", "synthetic"):
         shop = WebShop.demo(pages=options.pages, reward=options.reward)
     else:
-        shop = WebShop(options.data_dir, pages=options.pages, reward=options.reward)
+        shop = WebShop(
+            options.data_dir,
+            catalogue=options.catalogue,
+            goals=options.goals,
+            pages=options.pages,
+            reward=options.reward,
+        )
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     trainer = ShadowTrainer(
         model=model.model_name_or_path,

@@ -23,15 +23,15 @@ def traces(reference_data):
 
 def test_the_reference_episodes_give_the_same_pages_clickables_and_scores(shop, traces, monkeypatch):
     assert len(traces) == 20
-    products = shop._shop.products
+    products, read = shop._shop.products, shop._shop.products.at
     for trace in traces:
         goal, env = trace["goal"], shop()
         # The original draws its prices without a seed, so the recorded one is put in.
         clicked = [step["action"][6:-1].upper() for step in trace["steps"]]
         bought = [name for name in clicked if name in products][-1]
-        index = shop._shop.index
-        priced = [replace(p, price=trace["price"]) if p.asin == bought else p for p in index._products]
-        monkeypatch.setattr(index, "_products", priced)
+        product = replace(products[bought], price=trace["price"])
+        monkeypatch.setattr(products, "at", lambda n, p=product: p if read(n).asin == p.asin else read(n))
+        shop._shop.index.search.cache_clear()
 
         options = [{"name": name, "value": value} for name, value in goal["goal_options"].items()]
         first = env.reset(goal["instruction_text"], goal["asin"], goal["attributes"], options, goal["price_upper"])

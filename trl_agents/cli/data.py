@@ -14,17 +14,22 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--data_dir", type=Path, help="where the files belong (default: where the suite looks)")
     parser.add_argument("--check", action="store_true", help="only check what is there")
     parser.add_argument("--source", help="ALFWorld: the path or URL of the games' archive, if not the official one")
+    parser.add_argument(
+        "--full", action="store_true", help="WebShop: all 1.18 million products (5.7 GB), and their index"
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     if options.source and (options.check or options.benchmark != "alfworld"):
         raise ValueError("`--source` is only for fetching ALFWorld.")
+    if options.full and options.benchmark != "webshop":
+        raise ValueError("`--full` is only for WebShop.")
     folder = options.data_dir and options.data_dir.expanduser()
     if options.benchmark == "alfworld":
         _alfworld(folder, options.check, options.source)
     else:
-        _webshop(folder, options.check)
+        _webshop(folder, options.check, "full" if options.full else "small")
 
 
 def _alfworld(folder: Path | None, only_check: bool, source: str | None) -> None:
@@ -47,10 +52,10 @@ def _alfworld(folder: Path | None, only_check: bool, source: str | None) -> None
     print(f"All games in {root} can be read.")
 
 
-def _webshop(folder: Path | None, only_check: bool) -> None:
+def _webshop(folder: Path | None, only_check: bool, catalogue: str) -> None:
     from trl_agents.envs.webshop import WebShop, files
 
-    for name in files.SHA256:
+    for name in (*files.CATALOGUES[catalogue], files.HUMAN_INSTRUCTIONS):
         if folder is None:
             path = files.cached(name) if only_check else files.download(name)
         elif not (path := folder / name).exists() and not only_check:
@@ -64,5 +69,7 @@ def _webshop(folder: Path | None, only_check: bool) -> None:
         else:
             same = files.has_published_checksum(path, name)
             print(f"{path}: {'the published file' if same else 'differs from the published file'}")
-    shop = WebShop(folder)
-    print(", ".join(f"{split}: {len(shop.tasks(split))} goals" for split in ("train", "validation", "test")))
+    shop = WebShop(folder, catalogue=catalogue)
+    # The full shop's training goals run into millions, and are written only when they are asked for.
+    splits = ("validation", "test") if catalogue == "full" else ("train", "validation", "test")
+    print(", ".join(f"{split}: {len(shop.tasks(split))} goals" for split in splits))

@@ -1,13 +1,13 @@
 """The TextWorld suite: a set of games, their tasks, and a factory of environments."""
 
 import copy
-import os
 from pathlib import Path
 from typing import Self
 
 from datasets import Dataset
 
 from trl_agents.checks import check_count
+from trl_agents.envs.caches import cache_folder
 from trl_agents.envs.textworld.environment import TextWorldEnvironment
 from trl_agents.envs.textworld.games import GameFolder, Games, GeneratedGames
 from trl_agents.extras import require
@@ -41,9 +41,7 @@ class TextWorld:
             check_count(name, size)
         if data_dir is not None and (given or cache_dir):
             raise ValueError(f"`{next(iter(given), 'cache_dir')}` is for generated games, but `data_dir` is set.")
-        default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trl_agents", "textworld")
-        cache = Path(cache_dir or default_cache).expanduser().absolute()
-        generated = GeneratedGames(rooms or 3, objects or 6, quest_length or 3, cache)
+        generated = GeneratedGames(rooms or 3, objects or 6, quest_length or 3, cache_folder("textworld", cache_dir))
         self._games: Games = generated if data_dir is None else GameFolder(data_dir)
         self._with_expert = False
 

@@ -3,7 +3,7 @@
 import random
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,22 +38,46 @@ class Product:
 
 
 def read_products(
-    records: Iterable[Mapping[str, Any]], annotations: Mapping[str, Mapping[str, Any]], seed: int, source: str
-) -> dict[str, Product]:
-    """The products by asin, in the file's order. Like the original, it skips repeats and asins that are not valid."""
-    products: dict[str, Product] = {}
+    records: Iterable[Mapping[str, Any]], annotations: Mapping[str, Mapping[str, Any]], source: str
+) -> Iterator[tuple[Product, list[Any]]]:
+    """Each product at its lowest price, and what `restore_product` needs, as JSON's types.
+
+    Like the original, it skips repeats and asins that are not valid.
+    """
+    seen = set()
     for number, record in enumerate(records, start=1):
         try:
             asin = str(record["asin"])
-            if asin != "nan" and len(asin) <= _LONGEST_ASIN and asin not in products:
-                products[asin] = _product(asin, record, annotations.get(asin) or {}, seed)
+            if asin == "nan" or len(asin) > _LONGEST_ASIN or asin in seen:
+                continue
+            fields = _fields(asin, record, annotations.get(asin) or {})
         except KeyError as error:
             raise ValueError(f"{source}: product {number} has no field {error}.") from None
         except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(f"{source}: product {number} is not in WebShop's format ({error}).") from None
-    if not products:
+        seen.add(asin)
+        yield restore_product(fields, seed=None), fields
+    if not seen:
         raise ValueError(f"{source} has no products.")
-    return products
+
+
+def restore_product(fields: list[Any], seed: int | None) -> Product:
+    asin, title, description, bullets, prices, options, attributes, query, categories, instruction, asked_for = fields
+    fixed = len(prices) == 1 or seed is None
+    return Product(
+        asin=asin,
+        title=title,
+        description=description,
+        bullets=tuple(bullets),
+        price=prices[0] if fixed else random.Random(derive_seed(seed or 0, "price", asin)).uniform(*prices),
+        price_tag=" to ".join(f"${price}" for price in prices),
+        options={name: tuple(values) for name, values in options.items()},
+        attributes=tuple(attributes),
+        query=query,
+        categories=frozenset(categories),
+        instruction=instruction,
+        instruction_attributes=tuple(asked_for),
+    )
 
 
 def as_strings(value: Iterable[str] | str | None) -> tuple[str, ...]:
@@ -66,30 +90,28 @@ def as_keywords(value: Iterable[str] | str | None) -> tuple[str, ...]:
     return tuple(unicodedata.normalize("NFC", word).strip().lower() for word in as_strings(value))
 
 
-def _product(asin: str, record: Mapping[str, Any], annotation: Mapping[str, Any], seed: int) -> Product:
+def _fields(asin: str, record: Mapping[str, Any], annotation: Mapping[str, Any]) -> list[Any]:
     for name in ("name", "query", "product_category"):
         if not isinstance(record[name], str):
             raise ValueError(f"its `{name}` is {record[name]!r:.40}, not text")
-    prices = _prices(record.get("pricing"))
     options = {
         name.lower(): tuple(str(choice["value"]).strip().replace("/", " | ").lower() for choice in choices)
         for name, choices in (record.get("customization_options") or {}).items()
         if choices is not None
     }
-    return Product(
-        asin=asin,
-        title=record["name"].strip(),
-        description=record.get("full_description") or "",
-        bullets=as_strings(record.get("small_description")),
-        price=prices[0] if len(prices) == 1 else random.Random(derive_seed(seed, "price", asin)).uniform(*prices),
-        price_tag=" to ".join(f"${price}" for price in prices),
-        options=options,
-        attributes=as_keywords(annotation.get("attributes", "DUMMY_ATTR")),
-        query=record["query"].lower().strip(),
-        categories=frozenset(level.strip() for level in record["product_category"].split("\u203a")),
-        instruction=annotation.get("instruction"),
-        instruction_attributes=as_keywords(annotation.get("instruction_attributes")),
-    )
+    return [
+        asin,
+        record["name"].strip(),
+        record.get("full_description") or "",
+        as_strings(record.get("small_description")),
+        _prices(record.get("pricing")),
+        options,
+        as_keywords(annotation.get("attributes", "DUMMY_ATTR")),
+        record["query"].lower().strip(),
+        [level.strip() for level in record["product_category"].split("\u203a")],
+        annotation.get("instruction"),
+        as_keywords(annotation.get("instruction_attributes")),
+    ]
 
 
 def _prices(pricing: str | float | None) -> list[float]:

@@ -60,7 +60,7 @@ class WebShopEnvironment:
         if match := _ACTION.match(action.strip()):
             argument = match[2].lower()
             if match[1] == "search":
-                self._go(Location(results=tuple(self._shop.index.search(argument))))
+                self._go(Location(results=self._shop.index.search(argument)))
             elif argument in self._page.links:
                 self._go(self._page.links[argument])
 

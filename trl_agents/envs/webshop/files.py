@@ -2,13 +2,21 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+from trl_agents.envs.caches import cache_folder
+
 PRODUCTS = "items_shuffle_1000.json"
 ATTRIBUTES = "items_ins_v2_1000.json"
+FULL_PRODUCTS = "items_shuffle.json"
+FULL_ATTRIBUTES = "items_ins_v2.json"
+# The products and their attributes, for each `catalogue`.
+CATALOGUES = {"small": (PRODUCTS, ATTRIBUTES), "full": (FULL_PRODUCTS, FULL_ATTRIBUTES)}
 HUMAN_INSTRUCTIONS = "items_human_ins.json"
 TITLE_NOUNS = "title_nouns.json"
 
@@ -20,8 +28,13 @@ MIRRORS = (
 SHA256 = {
     PRODUCTS: "30a4765c3a327af72d9a9a95a6b2486d516f0fa1d3ecd83681901ce82a21b269",
     ATTRIBUTES: "f88a36314a397b53b3d9c3fa5878e5f7b26d35019a51ec83fbedeca61a948f6f",
+    FULL_PRODUCTS: "2ef591d65df3af89e972ab72468eb82cbf124d876552d9f3678667edd620a6c8",
+    FULL_ATTRIBUTES: "1d36af476bdb8f82a5da62bd8acdabe54cd8de2fa84010d37da5c4890feb447e",
     HUMAN_INSTRUCTIONS: "cf78667548a71786e1d9049c24b802e48e1084ad4bb021cae56ce1f6d96954a3",
 }
+_LARGE = 100_000_000
+_CHUNK = 1 << 22
+_SPACE = re.compile(r"\s*")
 
 
 def locate(name: str, data_dir: Path | None) -> Path:
@@ -43,7 +56,7 @@ def download(name: str) -> Path:
             # A second try replaces a cached copy that has been damaged.
             for again in (False, True):
                 path = hf_hub_download(repository, name, repo_type="dataset", revision=revision, force_download=again)
-                if has_published_checksum(Path(path), name):
+                if _checked_once(Path(path), name):
                     return Path(path)
             failures.append(f"{repository}: the file has the wrong checksum")
         except Exception as error:  # The client's errors and its HTTP library's have no common base.
@@ -65,6 +78,18 @@ def has_published_checksum(path: Path, name: str) -> bool:
         return hashlib.file_digest(file, "sha256").hexdigest() == SHA256[name]
 
 
+def _checked_once(path: Path, name: str) -> bool:
+    """Hashing gigabytes at every start would take longer than all the rest, so a large file is remembered as good."""
+    status = path.stat()
+    if status.st_size < _LARGE:
+        return has_published_checksum(path, name)
+    note = cache_folder("webshop") / f"{SHA256[name]}-{status.st_size}-{status.st_mtime_ns}.checked"
+    if not note.exists() and has_published_checksum(path, name):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
+    return note.exists()
+
+
 def read_json(path: Path, expected: type[list] | type[dict]) -> Any:
     """Read JSON in any Unicode encoding, with or without a byte-order mark."""
     try:
@@ -74,3 +99,37 @@ def read_json(path: Path, expected: type[list] | type[dict]) -> Any:
     if not isinstance(content, expected):
         raise ValueError(f"{path} must hold a JSON {'list' if expected is list else 'object'}.")
     return content
+
+
+def stream_list(path: Path) -> Iterator[Any]:
+    """The objects of a JSON list of any size, one at a time, in the encodings that `read_json` takes."""
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(raw.read(4))
+    decoder, text, at, expected, count = json.JSONDecoder(), "", 0, "[", 0
+    with path.open(encoding=encoding, errors="surrogatepass") as file:
+        try:
+            while True:
+                # No product is anywhere near a chunk long, so one that does not parse within a chunk never will.
+                if len(text) - at < _CHUNK and (more := file.read(_CHUNK)):
+                    text, at = text[at:] + more, 0
+                at = _skip_space(text, at)
+                mark = text[at : at + 1]
+                if count and mark == "]":
+                    return
+                if mark != expected:
+                    raise ValueError(f"expected {expected!r}, found {mark or 'the end'!r}")
+                at = _skip_space(text, at + 1)
+                if not count and text[at : at + 1] == "]":
+                    return
+                item, at = decoder.raw_decode(text, at)
+                expected, count = ",", count + 1
+                yield item
+        except ValueError as error:
+            raise ValueError(
+                f"{path} is not a valid JSON list after item {count} ({getattr(error, 'msg', error)}). If it was cut "
+                "short, download it again."
+            ) from None
+
+
+def _skip_space(text: str, at: int) -> int:
+    return match.end() if (match := _SPACE.match(text, at)) else at

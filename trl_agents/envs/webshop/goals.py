@@ -1,67 +1,100 @@
-"""WebShop's goals, as task rows, and their splits."""
+"""WebShop's goals, as task rows, and their splits. The full shop has millions, so they are made on demand."""
 
-import itertools
+import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trl_agents.envs.webshop.catalogue import Product, as_strings
 from trl_agents.seeding import derive_seed
 
+if TYPE_CHECKING:
+    from trl_agents.envs.webshop.store import Store
+
 Task = dict[str, Any]
 
+SPLITS = ("train", "validation", "test")
 NO_PRICE_CAP = 1_000_000.0
 _SHUFFLE_SEED = 233
-_HELD_OUT = 500
 
 
-def synthetic_goals(products: Mapping[str, Product], seed: int) -> Iterator[Task]:
-    """One goal for each combination of a product's options."""
-    for product in products.values():
-        if product.instruction is None:
-            continue
-        cap = _price_cap(product.price, derive_seed(seed, "cap", product.asin))
-        names = sorted(product.options)
-        for values in itertools.product(*(product.options[name] for name in names)):
-            options = list(zip(names, values, strict=True))
-            wanted = ", and ".join(f"{name}: {value}" for name, value in options)
-            text = f"{product.instruction} with {wanted}" if wanted else product.instruction
-            yield _task(product, text, product.instruction_attributes, options, cap)
+def count_synthetic_goals(product: Product) -> int:
+    """One for each combination of its options."""
+    return 0 if product.instruction is None else math.prod(map(len, product.options.values()))
 
 
-def human_goals(
-    products: Mapping[str, Product], instructions: Mapping[str, Sequence[Mapping[str, Any]]], seed: int
-) -> Iterator[Task]:
-    """The instructions that WebShop's crowd workers wrote. Their options have no names."""
-    for product in products.values():
-        for number, entry in enumerate(instructions.get(product.asin, ())):
-            if attributes := as_strings(entry.get("instruction_attributes")):
-                cap = _price_cap(product.price, derive_seed(seed, "cap", product.asin, number))
-                options = [("", value) for value in as_strings(entry.get("instruction_options"))]
-                yield _task(product, entry["instruction"].strip("."), attributes, options, cap)
+class Goals:
+    """The goals of a shop, product after product.
 
+    Args:
+        written: The instructions of WebShop's crowd workers, by asin. If None, the goals are the synthetic ones.
+        held_out: The most goals in validation and in test.
+    """
 
-def split_goals(goals: Iterable[Task], kind: str, split_by: str) -> dict[str, list[Task]]:
-    """Shuffle once, as the original does, and number the goals. Test comes first, then validation, then train."""
-    shuffled = list(goals)
-    random.Random(_SHUFFLE_SEED).shuffle(shuffled)
-    tasks = [{"task_id": f"{kind}/{number:08d}", **goal} for number, goal in enumerate(shuffled)]
+    def __init__(
+        self, store: "Store", written: Mapping[str, Any] | None, split_by: str, held_out: tuple[int, int], seed: int
+    ) -> None:
+        self._store, self._split_by, self._held_out, self._seed = store, split_by, held_out, seed
+        self.kind = "synthetic" if written is None else "human"
+        self._written = {
+            number: [(i, entry) for i, entry in enumerate(entries) if as_strings(entry.get("instruction_attributes"))]
+            for asin, entries in (written or {}).items()
+            if (number := store.asins.find(asin)) is not None
+        }
 
-    key = "asin" if split_by == "product" else "task_id"
-    members: dict[str, list[Task]] = {}
-    for task in tasks:
-        members.setdefault(task[key], []).append(task)
-    units = list(members.values())
-    if split_by == "product":
+    def rows(self, split: str) -> Iterable[Task]:
+        """Shuffled once, as the original does, and numbered. Test comes first, then validation, then train."""
+        counts = self._store.goal_counts
+        if self.kind == "human":
+            counts = np.zeros_like(counts)
+            counts[list(self._written)] = list(map(len, self._written.values()))
+        ends, shuffled = np.cumsum(counts), array("q", range(counts.sum()))
+        random.Random(_SHUFFLE_SEED).shuffle(shuffled)
+        owners = ends.searchsorted(shuffled, side="right")
+        for place in np.flatnonzero(self._splits(owners, counts) == SPLITS.index(split)):
+            owner = int(owners[place])
+            make = self._human if self.kind == "human" else self._synthetic
+            goal = make(owner, int(shuffled[place] - ends[owner] + counts[owner]))
+            yield {"task_id": f"{self.kind}/{place:08d}", **goal}
+
+    def _splits(self, owners: NDArray, counts: NDArray) -> NDArray:
+        """For each of the shuffled goals, its split's place in `SPLITS`."""
+        room = [0, *(min(most, len(owners) // 5) for most in self._held_out)]
+        if self._split_by == "goal":
+            return np.repeat(np.array([2, 1, 0], np.int8), [room[2], room[1], len(owners) - sum(room)])
+        by_product = np.zeros(len(counts), np.int8)
         # In the order of their first goals, the products with hundreds of goals would all come first.
-        units.sort(key=lambda unit: derive_seed(_SHUFFLE_SEED, unit[0]["asin"]))
+        for owner in sorted(
+            np.flatnonzero(counts).tolist(), key=lambda n: derive_seed(_SHUFFLE_SEED, self._store.at(n).asin)
+        ):
+            by_product[owner] = split = next((split for split in (2, 1) if counts[owner] <= room[split]), 0)
+            room[split] -= counts[owner]
+        return by_product[owners]
 
-    size = min(_HELD_OUT, len(tasks) // 5)
-    splits: dict[str, list[Task]] = {"train": [], "validation": [], "test": []}
-    for unit in units:
-        name = next((name for name in ("test", "validation") if len(splits[name]) + len(unit) <= size), "train")
-        splits[name] += unit
-    return {name: sorted(split, key=lambda task: task["task_id"]) for name, split in splits.items()}
+    def _synthetic(self, owner: int, number: int) -> Task:
+        product = self._store.at(owner)
+        options: list[tuple[str, str]] = []
+        # The last name varies fastest.
+        for name in sorted(product.options, reverse=True):
+            number, choice = divmod(number, len(product.options[name]))
+            options.insert(0, (name, product.options[name][choice]))
+        wanted = ", and ".join(f"{name}: {value}" for name, value in options)
+        text = f"{product.instruction} with {wanted}" if wanted else f"{product.instruction}"
+        cap = _price_cap(product.price, derive_seed(self._seed, "cap", product.asin))
+        return _task(product, text, product.instruction_attributes, options, cap)
+
+    def _human(self, owner: int, number: int) -> Task:
+        """Its options have no names."""
+        product, (place, entry) = self._store.at(owner), self._written[owner][number]
+        cap = _price_cap(product.price, derive_seed(self._seed, "cap", product.asin, place))
+        options = [("", value) for value in as_strings(entry.get("instruction_options"))]
+        return _task(
+            product, entry["instruction"].strip("."), as_strings(entry["instruction_attributes"]), options, cap
+        )
 
 
 def _price_cap(price: float, seed: int) -> float:

@@ -1,13 +1,16 @@
 """The shop's search engine: BM25, with text analysed the way Lucene does it for the original."""
 
 import unicodedata
-from collections.abc import Iterable
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import regex
 
 from trl_agents.envs.webshop.catalogue import Product
+
+if TYPE_CHECKING:
+    from trl_agents.envs.webshop.store import Store
 
 MAX_RESULTS = 50
 
@@ -60,28 +63,31 @@ _WORD = regex.compile(
 )
 _POSSESSIVE = regex.compile(r"['\u2019]s$")
 _SHORTEST_STEMMED = 3
-_K1, _B = 0.9, 0.4
 
 
 class SearchIndex:
-    def __init__(self, products: Iterable[Product]) -> None:
-        import bm25s
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        # The episodes of a group make the same few searches, and an expert makes them at every step.
+        self.search = lru_cache(maxsize=64)(self._search)
 
-        self._products = list(products)
-        self._bm25 = bm25s.BM25(k1=_K1, b=_B, method="lucene")
-        documents = [_terms(_document(product)) for product in self._products]
-        self._bm25.index(documents, show_progress=False)
-        _use_rounded_lengths(self._bm25.scores, np.array([len(document) for document in documents]))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SearchIndex, (self._store,)
 
-    def search(self, query: str) -> list[Product]:
+    def _search(self, query: str) -> tuple[Product, ...]:
         """The best products among those that match a word of the query. Ties go to the earlier product."""
-        terms = [term for term in _terms(query) if term in self._bm25.vocab_dict]
-        if not terms:
-            return []
-        scores = self._bm25.get_scores(terms)
-        matches = np.flatnonzero(scores > 0)
+        store, scores = self._store, np.zeros(len(self._store), np.float32)
+        starts, documents, weights = store.postings
+        for term in terms(query):
+            if (number := store.terms.find(term)) is not None:
+                span = slice(starts[number], starts[number + 1])
+                np.add.at(scores, documents[span], weights[span])
+        # The 50th best of a sample is a floor for the 50 best of all, and spares sorting a million scores.
+        sample = scores[:: max(len(scores) // 20_000, 1)]
+        floor = np.sort(sample)[-MAX_RESULTS] if len(sample) >= MAX_RESULTS else 0
+        matches = np.flatnonzero(scores >= floor if floor else scores > 0)
         best = matches[np.argsort(-scores[matches], kind="stable")[:MAX_RESULTS]]
-        return [self._products[index] for index in best]
+        return tuple(map(store.at, best.tolist()))
 
 
 def words(text: str) -> list[str]:
@@ -90,7 +96,7 @@ def words(text: str) -> list[str]:
     return [word for word in found if word not in STOP_WORDS]
 
 
-def _terms(text: str) -> list[str]:
+def terms(text: str) -> list[str]:
     return [_stem(word) for word in words(text)]
 
 
@@ -109,20 +115,6 @@ def _stem(word: str) -> str:
     return stem[:-1] if stem.endswith("logi") and regex.search("[aeiou][^aeiou]", stem[:-4]) else stem
 
 
-def _use_rounded_lengths(matrix: dict[str, np.ndarray], lengths: np.ndarray) -> None:
-    """Lucene keeps a document's length in one byte, which decides close rankings. Redo bm25s's scores with that.
-
-    A score is idf * tf / (tf + norm), so 1 / score - 1 / idf is proportional to the norm.
-    """
-    excess = np.maximum(lengths - 24, 0)
-    dropped_bits = np.maximum(np.frexp(excess)[1] - 4, 0)
-    rounded = lengths - excess + (excess >> dropped_bits << dropped_bits)
-    change = (1 - _B + _B * rounded / lengths.mean()) / (1 - _B + _B * lengths / lengths.mean())
-    frequencies = np.diff(matrix["indptr"])
-    idf = np.repeat(np.log1p((len(lengths) - frequencies + 0.5) / (frequencies + 0.5)), frequencies)
-    matrix["data"][:] = 1 / (1 / idf + (1 / matrix["data"] - 1 / idf) * change[matrix["indices"]])
-
-
-def _document(product: Product) -> str:
+def document(product: Product) -> str:
     options = ", and ".join(f"{name}: {', '.join(values)}" for name, values in product.options.items())
     return " ".join([product.title, product.description, *product.bullets[:1], options])

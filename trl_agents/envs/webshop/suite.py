@@ -1,22 +1,28 @@
 """The WebShop suite: one catalogue, its tasks, and a factory of sessions on it."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+import pyarrow as pa
 from datasets import Dataset, Features, List, Value
+from filelock import FileLock
 
 from trl_agents.checks import check_choice
-from trl_agents.envs.webshop import files
-from trl_agents.envs.webshop.catalogue import Product, read_products
+from trl_agents.envs.caches import cache_folder
+from trl_agents.envs.webshop import files, store
 from trl_agents.envs.webshop.demo_shop import demo_records
 from trl_agents.envs.webshop.environment import WebShopEnvironment
-from trl_agents.envs.webshop.goals import human_goals, split_goals, synthetic_goals
+from trl_agents.envs.webshop.goals import SPLITS, Goals, Task
 from trl_agents.envs.webshop.nouns import TitleNouns
 from trl_agents.envs.webshop.search import SearchIndex
 from trl_agents.envs.webshop.shop import Shop
 
+# The goals in validation and in test. The full shop's are the original's.
+_HELD_OUT = {"small": (500, 500), "full": (1000, 500)}
 _TASK_FEATURES = Features(
     {
         "task_id": Value("string"),
@@ -30,39 +36,46 @@ _TASK_FEATURES = Features(
 
 
 class WebShop:
-    """The 1,000-product WebShop: a factory of environments that share one catalogue, and their tasks.
+    """WebShop: a factory of environments that share one catalogue, and their tasks.
 
     Args:
         data_dir: A folder with the benchmark's files. If None, they are downloaded from the Hub and checked.
+        catalogue: "small" is the 1,000 products of the SHADOW paper. "full" is all 1.18 million.
         goals: "synthetic" (made from templates, as in the SHADOW paper) or "human" (written by crowd workers).
         split_by: "goal" is the published split, in which most test products are in train too. "product" keeps each
             product in one split.
         reward: "success" pays 10 for a score of 1, and otherwise 0. "score" pays the graded score.
         pages: "original" is the benchmark's text. "compact" has a field on each line and does not repeat the goal.
         seed: Decides the prices that are drawn from a range, and the goals' price caps.
+        cache_dir: Where the full catalogue's index is kept. By default `~/.cache/trl_agents/webshop`.
     """
 
     def __init__(
         self,
         data_dir: str | Path | None = None,
         *,
+        catalogue: str = "small",
         goals: str = "synthetic",
         split_by: str = "goal",
         reward: str = "success",
         pages: str = "original",
         seed: int = 0,
+        cache_dir: str | Path | None = None,
     ) -> None:
+        check_choice("catalogue", catalogue, files.CATALOGUES)
         check_choice("goals", goals, ("synthetic", "human"))
         self._set_options(split_by, reward, pages, seed)
-        self._goals: str | None = goals
+        self._arguments: str | None = f"catalogue={catalogue!r}, goals={goals!r}"
         folder = None if data_dir is None else Path(data_dir).expanduser()
-        product_file = files.locate(files.PRODUCTS, folder)
-        annotations = files.read_json(files.locate(files.ATTRIBUTES, folder), dict)
-        products = read_products(files.read_json(product_file, list), annotations, seed, str(product_file))
-        noun_file = product_file.with_name(files.TITLE_NOUNS)
-        nouns = files.read_json(noun_file, dict) if noun_file.is_file() else {}
+        product_file, attribute_file = (files.locate(name, folder) for name in files.CATALOGUES[catalogue])
         written = files.read_json(files.locate(files.HUMAN_INSTRUCTIONS, folder), dict) if goals == "human" else None
-        self._stock(products, nouns, written)
+        if catalogue == "full":
+            products = store.cached(product_file, attribute_file, cache_folder("webshop", cache_dir), seed)
+        else:
+            records, annotations = files.read_json(product_file, list), files.read_json(attribute_file, dict)
+            products = store.in_memory(records, annotations, seed, str(product_file))
+        noun_file = product_file.with_name(files.TITLE_NOUNS)
+        self._stock(products, files.read_json(noun_file, dict) if noun_file.is_file() else {}, written, catalogue)
 
     @classmethod
     def demo(
@@ -71,14 +84,14 @@ class WebShop:
         """A built-in shop of 60 made-up products with short titles, on the same engine. It needs no download."""
         suite = cls.__new__(cls)
         suite._set_options(split_by, reward, pages, seed)
-        suite._goals = None
+        suite._arguments = None
         records, annotations, nouns = demo_records()
-        suite._stock(read_products(records, annotations, seed, "the demo shop"), nouns, None)
+        suite._stock(store.in_memory(records, annotations, seed, "the demo shop"), nouns, None, "small")
         return suite
 
     def __repr__(self) -> str:
         options = f"split_by={self._split_by!r}, reward={self._reward!r}, pages={self._pages!r}, seed={self._seed}"
-        return f"WebShop.demo({options})" if self._goals is None else f"WebShop(goals={self._goals!r}, {options})"
+        return f"WebShop.demo({options})" if self._arguments is None else f"WebShop({self._arguments}, {options})"
 
     def __call__(self) -> WebShopEnvironment:
         return WebShopEnvironment(self._shop, self._reward, self._pages, self._with_expert)
@@ -91,9 +104,15 @@ class WebShop:
 
     def tasks(self, split: str) -> Dataset:
         """The goals of "train", "validation" or "test", in the benchmark's order. No goal is in two splits."""
-        check_choice("split", split, self._splits)
-        tasks = self._splits[split]
-        return Dataset.from_dict({name: [task[name] for task in tasks] for name in _TASK_FEATURES}, _TASK_FEATURES)
+        check_choice("split", split, SPLITS)
+        rows, folder = self._goals.rows(split), self._shop.products.folder
+        if folder is None or self._goals.kind == "human":
+            return Dataset(pa.Table.from_pylist(list(rows), _TASK_FEATURES.arrow_schema))
+        path = folder / f"goals-{self._split_by}-{self._seed}-{split}.arrow"
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                _write(rows, path)
+        return Dataset.from_file(str(path))
 
     @property
     def noun_source(self) -> str:
@@ -108,10 +127,16 @@ class WebShop:
         self._with_expert = False
 
     def _stock(
-        self, products: Mapping[str, Product], nouns: Mapping[str, Sequence[str]], written: Mapping[str, Any] | None
+        self, products: store.Store, nouns: Mapping[str, Sequence[str]], written: Mapping[str, Any] | None, size: str
     ) -> None:
-        self._shop = Shop(products, SearchIndex(products.values()), TitleNouns(products, nouns))
-        if written is None:
-            self._splits = split_goals(synthetic_goals(products, self._seed), "synthetic", self._split_by)
-        else:
-            self._splits = split_goals(human_goals(products, written, self._seed), "human", self._split_by)
+        self._shop = Shop(products, SearchIndex(products), TitleNouns(products, nouns))
+        self._goals = Goals(products, written, self._split_by, _HELD_OUT[size], self._seed)
+
+
+def _write(rows: Iterable[Task], path: Path) -> None:
+    """There can be more rows than fit in memory."""
+    remaining, partial, schema = iter(rows), path.with_suffix(".partial"), _TASK_FEATURES.arrow_schema
+    with pa.ipc.new_stream(partial, schema) as writer:
+        while batch := list(islice(remaining, 10_000)):
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+    os.replace(partial, path)

@@ -1,0 +1,39 @@
+"""Every figure of docs/performance.md. Run it on an idle machine.
+
+python benchmarks/speed --alfworld_dir FOLDER --webshop_dir FOLDER [--parts NAME ...]
+"""
+
+import argparse
+import os
+import platform
+
+import credit
+import model_work
+import shop
+
+PARTS = [
+    model_work.shadow_update,
+    model_work.ricol_babyai,
+    model_work.ricol_alfworld,
+    model_work.choose_rollout,
+    model_work.generate_rollout,
+    credit.credit,
+    shop.webshop_steps,
+    shop.webshop_catalogue,
+]
+
+if __name__ == "__main__":
+    names = [part.__name__ for part in PARTS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--alfworld_dir", help="the folder with json_2.1.1, or 'demo' for the built-in games")
+    parser.add_argument("--webshop_dir", help="the folder with the 1,000-product shop")
+    parser.add_argument("--parts", nargs="+", choices=names, default=names)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--products", type=int, default=1_180_000, help="in the generated catalogue")
+    parser.add_argument("--update_samples", type=int, default=32, help="of an update's 256, for shadow_update")
+    options = parser.parse_args()
+    print(f"{os.cpu_count()} cores, {platform.machine()}")
+    for part in PARTS:
+        if part.__name__ in options.parts:
+            print(f"\n{part.__name__}: {part.__doc__}", flush=True)
+            part(options)

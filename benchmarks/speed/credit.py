@@ -1,0 +1,44 @@
+"""SHADOW's credit, as the trainer computes it."""
+
+import random
+
+from measuring import measured
+
+from trl_agents.credit.assign import credit_episodes
+from trl_agents.credit.methods import CreditSettings
+from trl_agents.envs import ALFWorld
+from trl_agents.episodes import Decision, Episode, Step
+from trl_agents.policy.protocol import random_policy
+from trl_agents.rollout.pool import LocalPool
+from trl_agents.rollout.roller import Roller, assign_tasks
+
+SETTINGS = CreditSettings("shadow", 0.95, 0.5, 6, True, "none", 1.0, 0.1)
+
+
+def timed(episodes):
+    costs = []
+    for _ in range(3):
+        with measured() as cost:
+            credit_episodes(episodes, SETTINGS)
+        costs.append(cost)
+    return sorted(cost.seconds for cost in costs)[1], max(cost.peak_mb for cost in costs)
+
+
+def credit(options):
+    """the median of three runs, on random ALFWorld episodes and on a group in which every state looks alike"""
+    suite = ALFWorld.demo() if options.alfworld_dir == "demo" else ALFWorld(options.alfworld_dir)
+    tasks = suite.tasks("train").shuffle(0)
+    assignments = assign_tasks(tasks, [group // 10 for group in range(160)], 8, seed=0)
+    many = Roller(LocalPool(suite), 50, 0).play(assignments, random_policy).episodes
+    few = [episode for episode in many if episode.group % 10 == 0]
+    (small, _), (large, _) = timed(few), timed(many)
+    print(f"  16 x 8 x 50 ({sum(len(episode.steps) for episode in few):,} steps): {small:.3f} s")
+    print(f"  160 x 8 x 50: {large:.3f} s, {large / small:.1f} times that")
+
+    rng, actions = random.Random(0), tuple("abcd")
+
+    def step(last):
+        return Step("o", actions, Decision(rng.choice(actions)), rng.random() * last, last, False, "o", actions)
+
+    seconds, peak = timed([Episode(0, i, tuple(step(t == 199) for t in range(200))) for i in range(16)])
+    print(f"  16 x 200 steps with one observation: {seconds:.3f} s, peak +{peak:.0f} MB")
