@@ -23,6 +23,7 @@ GPU = COMMON | dict(
     samples_per_update=64,
     max_packed_tokens=8192,
     learning_rate=1e-5,
+    save_steps=50,
     save_total_limit=2,
     with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-5),
 )

@@ -28,6 +28,7 @@ PAPER = COMMON | dict(
     max_episode_steps=16,
     samples_per_update=64,
     learning_rate=1e-5,
+    save_steps=16,
     save_total_limit=2,
     with_peft=dict(dtype="bfloat16", lora_r=64, lora_alpha=64, learning_rate=3e-5),
 )

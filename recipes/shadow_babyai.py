@@ -22,6 +22,7 @@ GPU = COMMON | dict(
     learning_rate=1e-6,
     delta=3.0,
     entropy_coef=0.03,
+    save_steps=100,
     save_total_limit=2,
     with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6),
 )

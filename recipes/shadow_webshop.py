@@ -28,6 +28,7 @@ PAPER = COMMON | dict(
     beta=0.01,
     use_bias_correction_kl=False,
     entropy_coef=0.001,
+    save_steps=100,
     save_total_limit=2,
     with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0),
 )

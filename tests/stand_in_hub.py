@@ -44,6 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
         if path.endswith("/objects/batch"):
             objects = json.loads(body)["objects"]
             return self.answer({"objects": [o | {"actions": {"upload": {"href": f"{hub.url}/lfs"}}} for o in objects]})
+        if (repository := path.removeprefix("/api/")) in hub.private:
+            return self.answer({"id": repository.partition("/")[2], "private": hub.private[repository]})
         if path == "/lfs":
             hub.large_files[hashlib.sha256(body).hexdigest()] = body
             return self.answer({})

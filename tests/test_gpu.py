@@ -1,13 +1,17 @@
 """The checks that need a GPU. `make test-gpu` runs these, and those of test_vllm.py."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from tests.policy.test_scoring import branching_queries
 from tests.ranks.launching import PROJECT, launch
 from tests.ranks.test_ranks import alone, compare_with_one_process  # noqa: F401
-from tests.tiny import PLAIN_SGD, make_trainer, weights
+from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, weights
+from trl_agents.policy.scoring import score
+from trl_agents.policy.tree_attention import _flex_works, _Layout
 
 pytestmark = pytest.mark.gpu
 
@@ -46,3 +50,14 @@ def test_the_small_babyai_recipe_learns_in_bf16(tmp_path, config):
     )
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert results["success_after"] > results["success_before"] + 0.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_packs_go_through_flex_attention(dtype):
+    assert _flex_works(torch.device("cuda", 0), dtype, 64)
+    model = tiny_model(hidden_size=256).to("cuda", dtype)
+    with patch.object(_Layout, "with_flex", autospec=True, side_effect=_Layout.with_flex) as flex:
+        packed = score(model, branching_queries(), True, chunk_head=True)
+    assert flex.call_count == model.config.num_hidden_layers
+    for ours, plain in zip(packed, score(model, branching_queries(), False), strict=True):
+        torch.testing.assert_close(ours.logps, plain.logps, rtol=0, atol=1e-2 if dtype == torch.float32 else 0.5)

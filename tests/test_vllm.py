@@ -19,7 +19,7 @@ pytestmark = pytest.mark.vllm
 
 VARIABLES = dict(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 if not ON_GPU:
-    VARIABLES |= dict(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    VARIABLES |= dict(VLLM_TARGET_DEVICE="cpu", TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
 ALONE = "single_gpu" if ON_GPU else "cpu"
 
 

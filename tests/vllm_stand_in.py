@@ -1,8 +1,9 @@
 """A stand-in for the client of a vLLM server, so that TRL's real `VLLMGeneration` runs where vLLM is not installed."""
 
+import copy
 import sys
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -11,13 +12,15 @@ from trl_agents.policy.sampling import sample_replies
 from trl_agents.seeding import derive_seed
 
 SETTINGS = PLAIN_SGD | dict(action_mode="generate", use_vllm=True, vllm_mode="server", updates_per_rollout=2)
+# Made before any config turns ZeRO-3 on, which would shard it.
+SERVED = tiny_model()
 
 
 class Client:
     """It serves its own copy of the tiny model. A reply depends on the prompt and the weights alone."""
 
     def __init__(self, **_):
-        self.model, self.syncs, self.requests = tiny_model(), 0, []
+        self.model, self.syncs, self.requests = copy.deepcopy(SERVED), 0, []
         self.log_shift, self.caching = 0.0, True
 
     def init_communicator(self, device):
@@ -66,6 +69,8 @@ def uneven_run(folder, model):
 
 
 if __name__ == "__main__":
+    if "failing" in sys.argv:
+        Client.generate = Mock(side_effect=ConnectionError("the server is gone"))
     result = uneven_run(Path(sys.argv[1]), sys.argv[2])
     if torch.distributed.get_rank() == 0:
         torch.save(result, Path(sys.argv[1], "result.pt"))

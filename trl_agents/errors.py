@@ -7,3 +7,7 @@ class EnvironmentFailure(RuntimeError):
 
 class RankFailure(RuntimeError):
     """Another process of the run has raised. The message is that of its error."""
+
+
+class BrokenMeeting(RankFailure):
+    """This rank failed while the others wait for it, so it cannot tell them. It ends, and the launcher ends them."""

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from trl_agents.errors import RankFailure
+from trl_agents.errors import BrokenMeeting, RankFailure
 
 Item = TypeVar("Item")
 
@@ -33,6 +33,8 @@ def on_every_rank(work: Callable[[], Item]) -> list[Item]:
     """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do."""
     try:
         result = work()
+    except BrokenMeeting:
+        raise
     except Exception as error:
         gather((None, "".join(traceback.format_exception_only(error)).strip()))
         raise

@@ -46,10 +46,12 @@ def push_rollouts(path: str | Path, repo_id: str, *, private: bool = True, token
     """Upload a run's rollouts as a dataset with a card, in place of any that it held, and return its address.
 
     Args:
-        private: For a new repository. Rollouts hold whatever text the environments showed.
+        private: Unless it is False, a public repository is refused. Rollouts hold whatever text the environments showed.
     """
     files, api = rollout_files(path), HfApi(token=token)
     url = api.create_repo(repo_id, repo_type="dataset", private=private, exist_ok=True)
+    if private and not api.dataset_info(url.repo_id).private:
+        raise ValueError(f"The dataset {url.repo_id} exists and is public. Pass `private=False`, or another name.")
     names = {f"data/{file.name}": file for file in files}
     present = api.list_repo_files(url.repo_id, repo_type="dataset")
     operations: list[Any] = [

@@ -44,16 +44,17 @@ def hub(monkeypatch, tmp_path):
 @pytest.mark.parametrize("strategy", ["every_save", "checkpoint", "end"])
 def test_the_model_repository_never_gets_rollouts_or_the_token(hub, tmp_path, strategy):
     folder = tmp_path / "walker"
-    trainer = make_trainer(folder, max_rollouts=2, hub_strategy=strategy, hub_always_push=True, **PUSHING)
+    trainer = make_trainer(folder, max_rollouts=3, max_steps=9, hub_strategy=strategy, hub_always_push=True, **PUSHING)
     (folder / "private notes.txt").write_text("room 0")
     trainer.train()
+    assert (folder / "checkpoint-9/pending_updates.json.gz").exists()
     assert bool(hub.uploaded) == (strategy != "end")
     trainer.save_model()
     files = hub.repositories["models/me/walker"]
     assert files["model.safetensors"] == (folder / "model.safetensors").read_bytes()
     assert ("last-checkpoint/optimizer.pt" in files) == (strategy == "checkpoint") and len(saved_rows(folder))
     for name, content in hub.uploaded:
-        assert not name.endswith((".parquet", "INCOMPLETE")) and b"room 0" not in content
+        assert not name.endswith((".parquet", ".gz", "INCOMPLETE")) and b"room 0" not in content
         assert TOKEN.encode() not in content, name
 
 
@@ -132,3 +133,22 @@ def test_rollouts_become_a_private_dataset_with_a_card(hub, tmp_path):
     assert rows.to_dict() == saved_rows(tmp_path / "out").to_dict() and hub.private["datasets/me/walks"]
     text = DatasetCard(files["README.md"].decode()).text
     assert f"| steps | {len(rows)} |" in text and 'load_dataset("me/walks"' in text
+
+
+def test_rollouts_do_not_go_to_a_public_repository_unless_that_is_asked_for(hub, tmp_path):
+    make_trainer(tmp_path).train()
+    push_rollouts(tmp_path, "walks", private=False, token=TOKEN)
+    hub.uploaded.clear()
+    with pytest.raises(ValueError, match="is public"):
+        push_rollouts(tmp_path, "walks", token=TOKEN)
+    assert not hub.uploaded
+
+
+def test_the_card_of_the_best_model_has_that_models_figures(tmp_path):
+    when = dict(save_strategy="steps", save_steps=4, eval_strategy="steps", eval_steps=4)
+    trainer = make_trainer(tmp_path, max_rollouts=2, load_best_model_at_end=True, **when)
+    trainer.train()
+    trainer.evaluate(metric_key_prefix="test")
+    trainer.save_model()
+    card = (tmp_path / "README.md").read_text()
+    assert "1 rollouts and 4 updates" in card and card.count("(temperature 0.4) | 4 |") == 2

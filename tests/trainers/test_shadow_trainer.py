@@ -122,8 +122,9 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
     resumed.train(resume_from_checkpoint=first)
     torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=1e-7)
     assert saved_rows(tmp_path).to_list() == rows
-    with pytest.raises(ValueError, match="which is the whole run"):
-        make_trainer(tmp_path, **settings).train(resume_from_checkpoint=True)
+    finished = make_trainer(tmp_path, **settings)
+    assert finished.train(resume_from_checkpoint=True).global_step == whole.state.global_step
+    assert torch.equal(weights(finished.model), weights(resumed.model))
     with pytest.raises(ValueError, match="`tasks_per_rollout` is 1"):
         make_trainer(tmp_path, tasks_per_rollout=1, **settings).train(resume_from_checkpoint=first)
 

@@ -73,3 +73,11 @@ def test_ranks_with_uneven_episodes_share_a_server_under_zero3(tmp_path, saved_m
     )
     assert_same_change(theirs, ours)
     assert their_length == length and saved_rows(tmp_path / "two").to_dict() == saved_rows(tmp_path / "one").to_dict()
+
+
+@pytest.mark.slow
+def test_a_server_that_fails_ends_all_ranks_with_its_message(tmp_path, saved_model):
+    code, output = launch(
+        "multi_gpu", "-m", "tests.vllm_stand_in", tmp_path, saved_model, "failing", check=False, timeout=200
+    )
+    assert code and "vLLM failed with ConnectionError: the server is gone" in output

@@ -1,5 +1,6 @@
 """What the agent trainers share: play a rollout, turn it into samples, and update on them."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from trl_agents.episodes import Episode
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.settings import CUSTOM_PARTS, write_agent_file
+from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, read_agent_file, write_agent_file
 from trl_agents.ranks import on_first_rank
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
@@ -37,6 +38,8 @@ from trl_agents.trainers.model_card import ModelCard
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.progress import resize_progress_bars
 from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -151,8 +154,23 @@ class AgentTrainer(GRPOSeam, ABC):
         checkpoint, position = self.check_start(resume_from_checkpoint)
         self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
         self.progress.restart(position)
-        with closing(self.player):
+        self.best_loaded_at, plan = None, self.progress.plan
+        planned = plan.most_steps
+        if (
+            checkpoint
+            and plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1) <= position.steps
+        ):
+            logger.warning(
+                f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
+                "run, "
+                "so it is only loaded. Raise `max_rollouts` or `max_steps` to train on."
+            )
+            plan.most_steps = position.steps
+        try:
             return super().train(checkpoint and str(checkpoint), **kwargs)
+        finally:
+            plan.most_steps = planned
+            self.player.close()
 
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
         """Raise what `train` would raise on starting. Return the checkpoint to resume, and how far it had come."""
@@ -161,14 +179,7 @@ class AgentTrainer(GRPOSeam, ABC):
         checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
         if checkpoint is None:
             return None, run_files.Position()
-        position = run_files.read_position(checkpoint, args.tasks_per_rollout, self.sample_class)
-        owed = position.steps + len(position.pending)
-        if self.progress.plan.expected_steps(position.rollouts, owed, 1) <= position.steps:
-            raise ValueError(
-                f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
-                "run. Raise `max_rollouts` or `max_steps` to train on."
-            )
-        return checkpoint, position
+        return checkpoint, run_files.read_position(checkpoint, args.tasks_per_rollout, self.sample_class)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
@@ -236,10 +247,11 @@ class AgentTrainer(GRPOSeam, ABC):
             raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
         super().save_model(str(folder), _internal_call=True)
         if args.should_save:
+            rollouts, steps, _ = self._behind_the_weights()
             precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
             content = {
-                "rollouts": self.progress.rollouts,
-                "steps": self.state.global_step,
+                "rollouts": rollouts,
+                "steps": steps,
                 "tasks_per_rollout": args.tasks_per_rollout,
                 "seed": args.seed,
                 **vars(self.actor.settings),
@@ -266,6 +278,7 @@ class AgentTrainer(GRPOSeam, ABC):
         if not self.is_world_process_zero():
             return
         repository = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+        rollouts, steps, log_history = self._behind_the_weights()
         base = self.model.config.name_or_path
         card = ModelCard(
             name=model_name or repository.rpartition("/")[2],
@@ -277,9 +290,9 @@ class AgentTrainer(GRPOSeam, ABC):
             is_adapter=isinstance(self.model, PeftModel),
             source=self._source,
             args=self.args,
-            steps=self.state.global_step,
-            rollouts=self.progress.rollouts,
-            log_history=self.state.log_history,
+            steps=steps,
+            rollouts=rollouts,
+            log_history=log_history,
             tags=list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags or ())])),
             custom_parts=self._custom_parts,
         )
@@ -289,6 +302,16 @@ class AgentTrainer(GRPOSeam, ABC):
         """Upload the saved rollouts as a dataset of their own, and return its address."""
         args = self.args
         return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
+
+    def _behind_the_weights(self) -> tuple[int, int, list[dict[str, Any]]]:
+        """The rollouts, the updates and the log lines that belong to the model as it is now."""
+        state, loaded_at = self.state, self.best_loaded_at
+        if loaded_at is None:
+            return self.progress.rollouts, state.global_step, state.log_history
+        best = read_agent_file(Path(state.best_model_checkpoint, AGENT_FILE))
+        earlier = [line for line in state.log_history[:loaded_at] if line["step"] <= best["steps"]]
+        later = [line | {"step": best["steps"]} for line in state.log_history[loaded_at:]]
+        return best["rollouts"], best["steps"], earlier + later
 
     def _roll_out(self) -> None:
         args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()

@@ -47,9 +47,16 @@ class GRPOSeam(GRPOTrainer):
     paper: ClassVar[dict[str, str]]
 
     control: TrainerControl
+    # How long the log was when the best checkpoint took the place of the last weights, if it has.
+    best_loaded_at: int | None = None
 
     def __init__(self, model: Any, args: AgentConfig, train_dataset: Any, **kwargs: Any) -> None:
         self._tag_names = ["trl", "trl-agents", self.method_name.lower()]
+        if args.n_gpu > 1:
+            logger.warning(
+                f"This process uses one of its {args.n_gpu} GPUs. For all, start it with `accelerate launch`."
+            )
+            args._n_gpu = 1
         if args.hub_token:
             args.hub_token = _Secret(args.hub_token)
         self._whole: PreTrainedModel | None = None
@@ -80,6 +87,9 @@ class GRPOSeam(GRPOTrainer):
             raise ValueError("FSDP is not supported: ranks play episodes of uneven length. Use DeepSpeed ZeRO-3.")
         if args.gradient_accumulation_steps != 1:
             raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
+        if self.is_deepspeed_enabled and not args.optim.startswith("adamw"):
+            # With offload, accelerate would put DeepSpeed's Adam in the place of any optimizer, without a word.
+            self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("zero_force_ds_cpu_optimizer", False)
         if args.disable_dropout:
             _disable_functional_dropout(self.model)
 
@@ -208,10 +218,16 @@ class GRPOSeam(GRPOTrainer):
         position = self.progress.position(self.state.global_step)
         self.on_saving_ranks(run_files.finish_checkpoint, folder, position)
         if args.push_to_hub and self.is_world_process_zero():
-            with surviving_upload_errors():
+            # Remaining updates hold prompts and replies, so of such a checkpoint only the model is uploaded.
+            strategy = "every_save" if position.pending and args.hub_strategy != "end" else args.hub_strategy
+            with surviving_upload_errors(), _changed(args, hub_strategy=strategy):
                 self._push_from_checkpoint(str(folder))
         if args.should_save:
             rotate_checkpoints(run_dir, args.save_total_limit, self.state.best_model_checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self.best_loaded_at = len(self.state.log_history)
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         """Before training, a refusal is worth stopping for. An outage is not: the first upload tries again."""

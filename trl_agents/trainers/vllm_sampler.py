@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trl_agents.episodes import Draw, Episode, Query, TokenIds
+from trl_agents.errors import BrokenMeeting
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_policies import Sampler, is_whole_reply
 from trl_agents.ranks import gather
@@ -57,22 +58,20 @@ class VLLMSampler:
     def sampling(self, temperature: float) -> Iterator[Sampler]:
         """On leaving, a rank goes on turning up with no prompts for as long as another has some."""
         self._generation.temperature = temperature
-        broken = False
 
         def sample(prompts: Sequence[TokenIds], seeds: Sequence[int]) -> list[Draw]:
-            nonlocal broken
             if self._in_step:
                 gather(True)
-            broken = True
-            draws = self._generate(prompts)
-            broken = False
-            return draws
+            return self._generate(prompts)
 
         try:
             yield sample
-        finally:
-            while self._in_step and not broken and any(gather(False)):
-                self._generate([])
+        except BrokenMeeting:
+            raise
+        except Exception:
+            self._see_the_others_out()
+            raise
+        self._see_the_others_out()
 
     def corrected(self, episodes: Sequence[Episode], own_logps: dict[Query, Tensor]) -> list[Episode]:
         """The episodes with the trainer's log-probabilities as the old ones, and each token's importance weight."""
@@ -114,6 +113,10 @@ class VLLMSampler:
             "sampling/masked_rate": float((weights == 0).float().mean()),
         }
 
+    def _see_the_others_out(self) -> None:
+        while self._in_step and any(gather(False)):
+            self._generate([])
+
     def _weights(self, gaps: Tensor) -> Tensor:
         """TRL's four modes."""
         args = self._args
@@ -125,8 +128,13 @@ class VLLMSampler:
         return bounded if treatment == "truncate" else ratios.where(bounded == ratios, 0.0)
 
     def _generate(self, prompts: Sequence[TokenIds]) -> list[Draw]:
-        # One reply for each prompt: with more, the server would take the prompts for repeats of each other.
-        _, replies, logprobs, *_ = self._generation.generate([list(prompt) for prompt in prompts], None, 1)
+        try:
+            # One reply for each prompt: with more, the server would take the prompts for repeats of each other.
+            _, replies, logprobs, *_ = self._generation.generate([list(prompt) for prompt in prompts], None, 1)
+        except Exception as error:
+            if self._in_step:
+                raise BrokenMeeting(f"vLLM failed with {type(error).__name__}: {error}") from error
+            raise
         draws = []
         for prompt, reply, tops in zip(prompts, replies, logprobs, strict=True):
             # vLLM stops on exact text, and may be some tokens past it.
