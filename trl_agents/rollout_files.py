@@ -46,7 +46,7 @@ def push_rollouts(path: str | Path, repo_id: str, *, private: bool = True, token
     """Upload a run's rollouts as a dataset with a card, in place of any that it held, and return its address.
 
     Args:
-        private: Unless it is False, a public repository is refused. Rollouts hold whatever text the environments showed.
+        private: Unless it is False, a public repository is refused. Rollouts may hold private text.
     """
     files, api = rollout_files(path), HfApi(token=token)
     url = api.create_repo(repo_id, repo_type="dataset", private=private, exist_ok=True)

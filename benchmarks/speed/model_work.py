@@ -28,7 +28,7 @@ RECIPES = Path(__file__).parents[2] / "recipes"
 # The baseline's passes are bounded by their batch size alone.
 STOCK = dict(share_prefixes=False, max_packed_tokens=10**9)
 # On a CPU, larger passes than this have nothing more to gain, and run out of memory.
-LARGEST_TRIAL = 6500
+LARGEST_TRIAL = 3300
 
 
 def build(options, recipe, preset, suite, parser=None, **changes):

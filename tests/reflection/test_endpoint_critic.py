@@ -128,6 +128,6 @@ def test_the_key_reaches_no_file_and_no_log(stub, tmp_path, caplog, capsys):
     with caplog.at_level(logging.INFO):
         make_ricol_trainer(tmp_path, critic, save_strategy="steps").train()
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert (tmp_path / "README.md").is_file() and len(files) > 8
+    assert any(tmp_path.glob("checkpoint-*/README.md")) and len(files) > 8
     assert not any(KEY.encode() in content for content in [*files, pickle.dumps(critic)])
     assert KEY not in caplog.text + "".join(capsys.readouterr())
