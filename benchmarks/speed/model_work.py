@@ -146,8 +146,8 @@ def ricol_babyai(options):
 
 
 def ricol_alfworld(options):
-    """the same on 2 steps of one ALFWorld game"""
-    settings = dict(tasks_per_rollout=1, max_episode_steps=2, history_length=2, updates_per_rollout=1)
+    """the same on the first step of one ALFWorld game, since the baseline takes minutes for each"""
+    settings = dict(tasks_per_rollout=1, max_episode_steps=1, updates_per_rollout=1)
     whole_rollout(options, "ricol_alfworld", alfworld(options), **settings)
 
 

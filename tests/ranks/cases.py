@@ -20,6 +20,7 @@ CASES = {
         action_mode="generate", updates_per_rollout=None, samples_per_update=1, max_steps=2
     ),
     "last-layer-two-rollouts": dict(trainable_layers=1, updates_per_rollout=1, max_rollouts=2),
+    "two-passes": dict(updates_per_rollout=1, num_iterations=2),
     "ricol": dict(learning_rate=1.0),
     "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
 }

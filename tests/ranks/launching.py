@@ -22,7 +22,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(config, *arguments, ranks=2, cwd=PROJECT, timeout=900, check=True, env=()):
+def launch(config, *arguments, ranks=2, cwd=PROJECT, timeout=900, check=True, env=(), flags=()):
     """Run to the end and return the exit code and the output. `config` names a file of accelerate_configs/."""
     if sys.platform != "linux":
         pytest.skip("names Linux's loopback interface")
@@ -39,6 +39,7 @@ def launch(config, *arguments, ranks=2, cwd=PROJECT, timeout=900, check=True, en
     # Runs that are compared with one process are in fp32.
     if config == "multi_gpu":
         command += ["--mixed_precision", "no"]
+    command += flags
     variables["PYTHONPATH"] = os.pathsep.join(paths)
     with subprocess.Popen(
         list(map(str, [*command, *arguments])),

@@ -1,6 +1,7 @@
 """Two processes, started by `accelerate launch` with the project's config files, against one."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from tests.ranks.cases import CASES, run_case
-from tests.ranks.launching import PROJECT, launch
+from tests.ranks.launching import PROJECT, free_port, launch
 from tests.tiny import assert_same_change, saved_rows, weights
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,28 @@ def test_a_run_that_is_killed_twice_ends_like_an_unbroken_one(tmp_path, saved_mo
     assert torch.equal(*(torch.load(tmp_path / folder / "weights.pt") for folder in ("whole", "broken")))
     assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
     assert len(list(tmp_path.glob("broken/checkpoint-*"))) == 1
+
+
+def test_two_launchers_with_the_multi_node_config_make_one_run(tmp_path, saved_model, alone):
+    port = free_port()
+
+    def node(rank):
+        flags = ["--num_machines", 2, "--machine_rank", rank, "--main_process_port", port]
+        launch(
+            "multi_node",
+            "-m",
+            "tests.ranks.cases",
+            "multi_node",
+            tmp_path,
+            saved_model,
+            "choose",
+            flags=flags,
+            timeout=300,
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(node, range(2)))
+    assert_same_change(torch.load(tmp_path / "choose/result.pt")[0], alone[1]["choose"][0])
 
 
 def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):

@@ -139,3 +139,10 @@ def test_a_sliding_window_model_falls_back_with_a_notice_and_the_same_update(tmp
 
     assert_same_change(change("default"), change("stock", share_prefixes=False))
     assert caplog.text.count("Prefixes are not shared") == 1
+
+
+def test_the_reference_model_scores_a_rollout_once_however_many_passes_there_are(tmp_path):
+    trainer, passes = make_trainer(tmp_path, num_iterations=3, **ALL_TERMS), []
+    trainer.ref_model.register_forward_hook(lambda *_: passes.append(trainer.state.global_step))
+    trainer.train()
+    assert set(passes) == {0} and trainer.state.log_history[5]["kl"] > 0

@@ -156,14 +156,11 @@ class AgentTrainer(GRPOSeam, ABC):
         self.progress.restart(position)
         self.best_loaded_at, plan = None, self.progress.plan
         planned = plan.most_steps
-        if (
-            checkpoint
-            and plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1) <= position.steps
-        ):
+        end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
+        if checkpoint and end <= position.steps:
             logger.warning(
                 f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
-                "run, "
-                "so it is only loaded. Raise `max_rollouts` or `max_steps` to train on."
+                "run, so it is only loaded. Raise `max_rollouts` or `max_steps` to train on."
             )
             plan.most_steps = position.steps
         try:

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.episodes import Episode
 from trl_agents.policy.scoring import Scores
+from trl_agents.ranks import gather, rank_and_count
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
-from trl_agents.trainers.batching import MicroBatch, Sample
+from trl_agents.trainers.batching import MicroBatch, Sample, micro_batches
 from trl_agents.trainers.policy_loss import action_units, clipped_loss, token_units
 from trl_agents.trainers.shadow_config import ShadowConfig
 
@@ -31,6 +33,8 @@ _CITATION = f"""@inproceedings{{liu2026shadow,
 @dataclass(frozen=True)
 class CreditedSample(Sample):
     advantage: float
+    # The reference model's token log-probabilities of each reply, where they are worked out ahead.
+    reference: tuple[tuple[float, ...], ...] | None = None
 
 
 class ShadowTrainer(AgentTrainer):
@@ -64,6 +68,10 @@ class ShadowTrainer(AgentTrainer):
             for draw, advantage in zip(draws, advantages.tolist(), strict=True)
         ]
 
+        if self.args.beta and self.args.num_iterations > 1:
+            with stopwatch("reference"):
+                samples = self._with_references(samples)
+
         if credit.counts.get("stochastic_transitions") and not self._warned_of_randomness:
             self._warned_of_randomness = True
             logger.warning(
@@ -78,12 +86,13 @@ class ShadowTrainer(AgentTrainer):
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
         args, by_token = self.args, self.args.action_mode == "generate"
-        # In "choose" the temperature divides the sums, not each token's logits.
-        temperature = args.temperature if by_token else 1.0
-        references: Sequence[Scores | None] = [None] * len(batch.queries)
-        if args.beta:
-            with self.reference_model() as reference_model:
-                references = self.actor.score(reference_model, batch.queries, temperature=temperature)
+        temperature = self._token_temperature
+        known = [getattr(samples[0], "reference", None) for samples in batch.samples]
+        references: Sequence[Scores | None] = [None] * len(known)
+        if all(known):
+            references = [Scores(torch.tensor(logps, device=self.accelerator.device)) for logps in known]
+        elif args.beta:
+            references = self._reference_scores(batch)
         scores = self.actor.score(model, batch.queries, temperature=temperature, with_entropy=by_token)
 
         to_units = token_units if by_token else action_units
@@ -94,3 +103,23 @@ class ShadowTrainer(AgentTrainer):
                 units.append(to_units(sample.draw, current, reference, args))
                 advantages.append(sample.advantage)
         return clipped_loss(units, advantages, args)
+
+    @property
+    def _token_temperature(self) -> float:
+        """In "choose" the temperature divides the sums, not each token's logits."""
+        return self.args.temperature if self.args.action_mode == "generate" else 1.0
+
+    def _reference_scores(self, batch: MicroBatch) -> list[Scores]:
+        with self.reference_model() as model:
+            return self.actor.score(model, batch.queries, self._token_temperature)
+
+    def _with_references(self, samples: list[CreditedSample]) -> list[CreditedSample]:
+        """Score the rollout once, in place of once in each pass over it."""
+        own = {}
+        for batch in micro_batches(
+            samples, self.actor.packing(self.args.per_device_train_batch_size), *rank_and_count()
+        ):
+            for query, scores in zip(batch.queries, self._reference_scores(batch), strict=True):
+                own[query] = tuple(map(tuple, scores.logps.tolist()))
+        logps = {query: value for share in gather(own) for query, value in share.items()}
+        return [replace(sample, reference=logps.get(sample.draw.query)) for sample in samples]

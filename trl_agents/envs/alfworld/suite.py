@@ -76,8 +76,7 @@ class ALFWorld:
         if len(set(wordings.values())) > 1:
             logger.warning(
                 f'The split {split!r} mixes games that say "put X in/on Y" with games that say "move X to Y". An '
-                "agent "
-                "that learns one fails on the other. The column `wording` tells them apart."
+                "agent that learns one fails on the other. The column `wording` tells them apart."
             )
         types = [task_type(task_id) for task_id in wordings]
         return Dataset.from_dict({"task_id": list(wordings), "task_type": types, "wording": list(wordings.values())})
