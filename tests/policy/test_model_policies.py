@@ -125,7 +125,7 @@ def test_generate_stops_after_the_action_or_the_turn(opening, script, completion
 def test_shared_prefixes_and_transformers_generate_give_the_same_replies(capacity):
     model, cache = tiny_model(), PrefixCache(capacity)
     model.generation_config.repetition_penalty = 5.0
-    limits = dict(temperature=0.8, max_tokens=90, is_complete=lambda tokens: tokens[-1] % 41 == 0)
+    limits = dict(temperature=0.8, max_tokens=140, is_complete=lambda tokens: tokens[-1] % 97 == 0)
     for prompts in (PROMPTS, [(4,)], [(1, 2, 3, 4, 5), (1, 2), (5, 6, 7, 7)]):
         expected = sample_replies(model, prompts, range(len(prompts)), **limits)
         shared = partial(sample_replies, prefill=partial(prefill, model, cache=cache, max_tokens=4))

@@ -13,7 +13,7 @@ from trl_agents.policy.prefix_cache import PrefixCache
 from trl_agents.policy.prefix_tree import Packing, PrefixTree
 from trl_agents.policy.scoring import run_tree
 
-_SPARE_TOKENS = 64
+_SPARE_TOKENS = 128
 
 
 def prefill(model: nn.Module, prefixes: Sequence[TokenIds], cache: PrefixCache, max_tokens: int) -> DynamicCache:
@@ -37,19 +37,28 @@ class _RoomyLayer(DynamicLayer):
 
     keys: Tensor
     values: Tensor
-    _buffers: Sequence[Tensor] = ()
-    _view: Tensor | None = None
+    _buffers: Sequence[Tensor]
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-            self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]
+            self.keys, self.values = self._buffers = key_states[:, :, :0], value_states[:, :, :0]
         start, end = self.keys.shape[2], self.keys.shape[2] + key_states.shape[2]
-        # The keys are a new tensor after finished replies have left the batch.
-        if self.keys is not self._view or end > self._buffers[0].shape[2]:
+        if end > self._buffers[0].shape[2]:
             self._buffers = [pad(kept, (0, 0, 0, end - start + _SPARE_TOKENS)) for kept in (self.keys, self.values)]
         for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
             buffer[:, :, start:end] = new
         self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
-        self._view = self.keys
         return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Only the rows that change their place are copied."""
+        sources = beam_idx.to(self.keys.device)
+        if len(sources) > len(self.keys):
+            self._buffers = [buffer[sources] for buffer in self._buffers]
+        else:
+            moved = (sources != torch.arange(len(sources), device=sources.device)).nonzero()[:, 0]
+            for buffer in self._buffers:
+                buffer[moved] = buffer[sources[moved]]
+            self._buffers = [buffer[: len(sources)] for buffer in self._buffers]
+        self.keys, self.values = (buffer[:, :, : self.keys.shape[2]] for buffer in self._buffers)

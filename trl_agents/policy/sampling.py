@@ -77,6 +77,9 @@ def sample_replies(
             logps[i] += logp
 
         going = [k for k, i in enumerate(live) if len(tokens[i]) < max_tokens and not is_complete(tokens[i])]
+        # The last rows fill the gaps, so that the others can stay where they are in the cache.
+        late = [k for k in going if k >= len(going)]
+        going = [k if k in going else late.pop() for k in range(len(going))]
         sources = [rows[k] for k in going]
         past = output[keyword]
         if going and sources != list(range(len(output.logits))):
