@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from common import plot_runs, run
+from common import run
+from plots import plot_runs
 
 from trl_agents import RICOLTrainer, ShadowTrainer
 from trl_agents.episodes import Step

@@ -2,7 +2,8 @@
 
 import argparse
 
-from common import plot_runs, run
+from common import run
+from plots import plot_runs
 
 from trl_agents.reflection import ScriptedCritic
 

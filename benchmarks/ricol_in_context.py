@@ -8,7 +8,8 @@ from dataclasses import replace
 from statistics import fmean, stdev
 
 import matplotlib.pyplot as plt
-from common import BABYAI, COLOURS, MODEL, save
+from common import BABYAI, MODEL
+from plots import COLOURS, save
 
 from trl_agents import Agent
 from trl_agents.episodes import Episode, Step

@@ -8,8 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.stand_in_endpoint import KEY, stand_in_endpoint
+from tests.stand_in_hub import StandInHub
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 
@@ -59,3 +63,35 @@ def file_server():
             return f"http://127.0.0.1:{server.server_port}"
 
         yield serve
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    import datasets
+    import huggingface_hub
+    from huggingface_hub import constants
+    from transformers.utils.hub import hf_api
+
+    with StandInHub() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for client in (huggingface_hub.hf_api.api, hf_api()):
+            monkeypatch.setattr(client, "endpoint", server.url)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def stub(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with stand_in_endpoint() as server:
+        yield server

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "0" * 40
 
@@ -44,15 +44,15 @@ class _Handler(BaseHTTPRequestHandler):
         if path.endswith("/objects/batch"):
             objects = json.loads(body)["objects"]
             return self.answer({"objects": [o | {"actions": {"upload": {"href": f"{hub.url}/lfs"}}} for o in objects]})
-        if (repository := path.removeprefix("/api/")) in hub.private:
-            return self.answer({"id": repository.partition("/")[2], "private": hub.private[repository]})
+        if (repository := path.removeprefix("/api/").partition("/revision/")[0]) in hub.private:
+            return self.answer({"id": repository.partition("/")[2], "private": hub.private[repository], "sha": COMMIT})
         if path == "/lfs":
             hub.large_files[hashlib.sha256(body).hexdigest()] = body
             return self.answer({})
-        if match := re.fullmatch(r"/api/(\w+/[^/]+/[^/]+)/(preupload|commit|tree)/[^/]+(/.*)?", path):
-            return getattr(self, match[2])(match[1], body, match[3])
-        match = re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
-        content = hub.repositories.get(f"models/{match[1]}", {}).get(match[2]) if match else None
+        if match := re.fullmatch(r"/api/(\w+/[^/]+/[^/]+)/(preupload|commit|tree|paths-info)/[^/]+(/.*)?", path):
+            return getattr(self, match[2].replace("-", "_"))(match[1], body, match[3])
+        match = re.fullmatch(r"/(datasets/)?([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
+        content = hub.repositories.get((match[1] or "models/") + match[2], {}).get(match[3]) if match else None
         self.answer(content or {}, 200 if content else 404)
 
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
@@ -78,9 +78,20 @@ class _Handler(BaseHTTPRequestHandler):
         )
 
     def tree(self, repository, body, folder):
-        files = self.server.repositories[repository].items()
-        entries = [{"type": "file", "path": name, "size": len(content), "oid": COMMIT} for name, content in files]
-        self.answer([] if folder else entries)
+        inside = f"{folder.strip('/')}/" if folder else ""
+        self.answer([entry for entry in self.entries(repository) if entry["path"].startswith(inside)])
+
+    def paths_info(self, repository, body, _):
+        wanted = parse_qs(body.decode())["paths"]
+        self.answer([entry for entry in self.entries(repository) if entry["path"] in wanted])
+
+    def entries(self, repository):
+        files = self.server.repositories[repository]
+        folders = {name.rpartition("/")[0] for name in files} - {""}
+        return [
+            *({"type": "directory", "path": name, "oid": COMMIT} for name in folders),
+            *({"type": "file", "path": name, "size": len(content), "oid": COMMIT} for name, content in files.items()),
+        ]
 
     def answer(self, content, status=200):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()

@@ -17,8 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.conftest import needs
 from tests.reflection.examples import request
 from tests.tiny import saved_rows
-from trl_agents import RICOLConfig, RICOLTrainer
-from trl_agents.envs import WebShop
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import RICOLConfig, RICOLTrainer, load_rollouts
+from trl_agents.envs import BabyAI, WebShop
+from trl_agents.evaluation import Endpoint, Evaluation, evaluate
 from trl_agents.reflection import EndpointCritic, LocalCritic, ScriptedCritic
 
 pytestmark = pytest.mark.slow
@@ -40,6 +42,21 @@ def test_the_demo_learns_and_saves_its_model(tmp_path):
     assert results["success_before"] < 0.2 and results["success_after"] >= 0.9
     assert AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters() > 130e6
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template
+
+    options = "--option level=GoToObj --option actions=move --option captions=terse --output_dir test"
+    BabyAI("GoToObj").tasks("test").select(range(64)).to_json(tmp_path / "tasks.jsonl")
+    run(
+        BIN / "trl-agents",
+        "eval",
+        "babyai",
+        "--model_name_or_path",
+        tmp_path,
+        "--tasks",
+        "tasks.jsonl",
+        *options.split(),
+        cwd=tmp_path,
+    )
+    assert Evaluation.load(tmp_path / "test").success.value == results["success_after"]
 
 
 @pytest.mark.parametrize("mode", ["choose", "generate"])
@@ -92,6 +109,7 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
     assert Path(where.strip()).is_relative_to(packages)
     output = run(tmp_path / "env/bin/trl-agents", "demo", "--max_rollouts", 1, "--eval_tasks", 2, cwd=tmp_path)
     assert "after training" in output and (tmp_path / "outputs/demo/model.safetensors").is_file()
+    assert "drawPaths" in (tmp_path / "outputs/demo/view.html").read_text()
 
 
 def test_ricol_trains_on_the_real_shop(tmp_path, reference_data):
@@ -126,7 +144,7 @@ def served_model(tmp_path):
         server.wait()
 
 
-def test_a_served_critic_answers_as_the_same_model_does_in_process(served_model):
+def test_a_served_model_answers_and_plays_as_it_does_in_process(served_model, tmp_path):
     chats = []
     for place in ("a hall", "a cellar"):
         chats.append([{"role": "user", "content": f"I am in {place}. Name one thing that I might see."}])
@@ -137,6 +155,12 @@ def test_a_served_critic_answers_as_the_same_model_does_in_process(served_model)
     assert replies == local.replies(chats)
     assert (served([request()]), served.last_problem) == (local([request()]), local.last_problem)
 
+    settings = dict(prompting="plain", eval_temperature=0, max_episode_steps=2, max_completion_length=12)
+    for name, policy in {"served": Endpoint(MODEL, served_model, api_key_env="NO_KEY"), "local": MODEL}.items():
+        evaluate(policy, Corridor, corridor_tasks([1, 2]), tmp_path / name, **settings)
+    completions = [list(load_rollouts(tmp_path / name)["completion"]) for name in ("served", "local")]
+    assert all(completions[1]) and all(a.startswith(b) for a, b in zip(*completions, strict=True))
+
 
 @pytest.mark.parametrize(
     "command",
@@ -144,10 +168,12 @@ def test_a_served_critic_answers_as_the_same_model_does_in_process(served_model)
         "ricol_against_baselines.py --seeds 0 --steps 1 --shadow_steps 2",
         "ricol_feedback_accuracy.py --steps 1",
         "ricol_in_context.py --episodes 2",
+        "credit_with_a_model.py --seeds 0 1 --steps 1",
+        "credit_exact.py --seeds 2 --groups 2 --updates 2",
     ],
 )
 def test_the_benchmarks_run_on_a_tiny_model(tmp_path, saved_model, monkeypatch, command):
     monkeypatch.setenv("BENCHMARK_MODEL", saved_model)
     script, *flags = command.split()
     run(sys.executable, PROJECT / "benchmarks" / script, *flags, cwd=tmp_path)
-    assert len(list(tmp_path.glob("outputs/benchmarks/*.png"))) == 1
+    assert len(list(tmp_path.glob("outputs/benchmarks/*.png"))) == (2 if "exact" in script else 1)

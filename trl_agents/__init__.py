@@ -7,7 +7,8 @@ from trl_agents.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
-    from trl_agents.rollout_files import load_rollouts, push_rollouts
+    from trl_agents.storage.hub import push_rollouts
+    from trl_agents.storage.tables import load_rollouts
     from trl_agents.trainers.ricol_config import RICOLConfig
     from trl_agents.trainers.ricol_trainer import RICOLTrainer
     from trl_agents.trainers.shadow_config import ShadowConfig
@@ -32,8 +33,8 @@ __getattr__, __dir__ = lazy_exports(
     globals(),
     {
         "Agent": "agent",
-        "load_rollouts": "rollout_files",
-        "push_rollouts": "rollout_files",
+        "load_rollouts": "storage.tables",
+        "push_rollouts": "storage.hub",
         "RICOLConfig": "trainers.ricol_config",
         "RICOLTrainer": "trainers.ricol_trainer",
         "ShadowConfig": "trainers.shadow_config",

@@ -12,19 +12,17 @@ from transformers.utils import find_adapter_config_file
 
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import checked
-from trl_agents.episodes import Episode, Situation, TimeStep
+from trl_agents.episodes import Decision, Episode, Situation, TimeStep
 from trl_agents.hardware import load_whole, own_device
+from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
-from trl_agents.policy.model_inputs import attention_for_any_shape
+from trl_agents.policy.model_inputs import attention_for_any_shape, end_ids
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import Policy
-from trl_agents.policy.settings import CUSTOM_PARTS, ActingSettings, find_agent_file
+from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file, hub_options
 from trl_agents.rollout.roller import Roller, evaluation_assignments
 from trl_agents.rollout.worker_pool import make_pool
-from trl_agents.seeding import derive_seed
-
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 class Agent:
@@ -42,15 +40,13 @@ class Agent:
         *,
         prompt_builder: PromptBuilder | None = None,
         action_parser: ActionParser | None = None,
-        seed: int = 42,
+        seed: int = DEFAULT_SEED,
         autocast: str | None = None,
         **settings: Any,
     ) -> None:
         self.model, self.tokenizer, self.seed = model.eval(), tokenizer, seed
         self.settings = ActingSettings(**settings)
-        eos = model.generation_config.eos_token_id
-        eos_ids = [eos] if isinstance(eos, int) else eos or ()
-        self.actor = Actor(tokenizer, eos_ids, self.settings, prompt_builder, action_parser)
+        self.actor = Actor(tokenizer, end_ids(model), self.settings, prompt_builder, action_parser)
         self._autocast = autocast
         self._episodes = -1
         self.reset()
@@ -73,8 +69,7 @@ class Agent:
             settings: `seed`, or any field of `agent.settings`, in place of the saved value.
         """
         options = dict(model_init_kwargs or {})
-        hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
-        saved = find_agent_file(path, **hub_options)
+        saved, where = find_agent_file(path, options), hub_options(options)
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, (prompt_builder, action_parser), strict=True))
         for name, given in parts.items():
             if saved.get(name) and given is None:
@@ -84,7 +79,7 @@ class Agent:
         # A model that no trainer of ours has saved runs in fp32 on a CPU, where half precision is slow.
         dtype = saved.get("dtype") or ("float32" if device.type == "cpu" else "auto")
         # PEFT's own loader keeps an adapter in the precision that it was trained in, and transformers' does not.
-        is_adapter = find_adapter_config_file(str(path), **hub_options) is not None
+        is_adapter = find_adapter_config_file(str(path), **where) is not None
         model = load_whole(
             AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM,
             str(path),
@@ -93,7 +88,7 @@ class Agent:
         if saved.get("eos_token_ids"):
             model.generation_config.eos_token_id = saved["eos_token_ids"]
         trust = {"trust_remote_code": options["trust_remote_code"]} if "trust_remote_code" in options else {}
-        tokenizer = AutoTokenizer.from_pretrained(str(path), **hub_options, **trust)
+        tokenizer = AutoTokenizer.from_pretrained(str(path), **where, **trust)
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
         return cls(model, tokenizer, **parts, **vars(ActingSettings().updated(saved)) | kept | settings)
 
@@ -109,7 +104,7 @@ class Agent:
     def reset(self) -> None:
         """Forget the episode so far. The next `act` must be given what the environment's `reset` returned."""
         self._first: TimeStep | None = None
-        self._history: list[tuple[str, str]] = []
+        self._history: list[tuple[str, Decision]] = []
         self._episodes += 1
 
     def act(self, time_step: TimeStep) -> str:
@@ -120,13 +115,14 @@ class Agent:
         situation = Situation.of(self._first, now, self._history, settings.history_length, settings.action_mode)
         with self.acting() as policy:
             (decision,) = policy([situation], [derive_seed(self.seed, "act", self._episodes, len(self._history))])
-        self._history.append((now.observation, decision.action))
+        self._history.append((now.observation, decision))
         return decision.action
 
     @contextmanager
-    def acting(self) -> Iterator[Policy]:
-        """The policy, at the temperature of evaluation."""
+    def acting(self, actor: Actor | None = None) -> Iterator[Policy]:
+        """The policy, at the temperature of evaluation. Another `actor` brings other prompts or settings."""
+        actor = actor or self.actor
         dtype = getattr(torch, self._autocast or "bfloat16")
         autocast = torch.autocast(self.model.device.type, dtype, enabled=self._autocast is not None)
         with torch.no_grad(), autocast, attention_for_any_shape():
-            yield self.actor.policy(self.model, self.settings.eval_temperature, self.actor.new_cache(self.model))
+            yield actor.policy(self.model, actor.settings.eval_temperature, actor.new_cache(self.model))

@@ -51,6 +51,7 @@ class Situation:
     Attributes:
         history: Earlier (observation, action) pairs, oldest first. The action is "" where a reply had none.
         action_mode: "generate" or "choose", which ask for different replies.
+        replies: The model's whole reply at each step of `history`.
     """
 
     goal: str
@@ -60,14 +61,23 @@ class Situation:
     history: tuple[tuple[str, str], ...] = ()
     free_form: bool = False
     action_mode: str = "generate"
+    replies: tuple[str, ...] = ()
 
     @classmethod
     def of(
-        cls, first: TimeStep, now: TimeStep, history: Sequence[tuple[str, str]], history_length: int, action_mode: str
+        cls,
+        first: TimeStep,
+        now: TimeStep,
+        past: Sequence[tuple[str, "Decision"]],
+        history_length: int,
+        action_mode: str,
     ) -> "Situation":
-        """In an episode that began with `first` and has come to `now`."""
-        recent = tuple(history[max(len(history) - history_length, 0) :])
-        return cls(first.goal, now.observation, tuple(now.actions), first.rules, recent, now.free_form, action_mode)
+        """In an episode that began with `first`, and has come to `now` by way of `past` observations and decisions."""
+        recent = past[max(len(past) - history_length, 0) :]
+        history = tuple((observation, decision.action) for observation, decision in recent)
+        replies = tuple(decision.completion for _, decision in recent)
+        actions = tuple(now.actions)
+        return cls(first.goal, now.observation, actions, first.rules, history, now.free_form, action_mode, replies)
 
 
 class ParsedAction(NamedTuple):
@@ -119,7 +129,8 @@ class Decision:
 class Step:
     """One transition: what was seen, what was decided and what came of it.
 
-    `privileged` and `expert_action` describe the state in which the step was taken.
+    `privileged` and `expert_action` describe the state in which the step was taken. `next_known` is false where a
+    log does not say what an episode's last step led to.
     """
 
     observation: str
@@ -135,6 +146,7 @@ class Step:
     privileged: str | None = None
     expert_action: str | None = None
     situation: Situation | None = None
+    next_known: bool = True
 
     @property
     def action(self) -> str:

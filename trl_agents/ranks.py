@@ -1,10 +1,12 @@
 """Sharing work among the processes of a distributed run. With one process, these do the obvious."""
 
+import atexit
+import os
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
-
-import torch.distributed as dist
 
 from trl_agents.errors import BrokenMeeting, RankFailure
 
@@ -12,7 +14,20 @@ Item = TypeVar("Item")
 
 
 def rank_and_count() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    # A process that has not imported torch is in no group, and need not spend seconds to find that out.
+    dist = sys.modules.get("torch.distributed")
+    grouped = dist is not None and dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if dist and grouped else (0, 1)
+
+
+def join_launched_ranks() -> None:
+    """Join the processes that `accelerate launch` or `torchrun` has started, unless a trainer has done that."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > rank_and_count()[1]:
+        import torch.distributed as dist
+
+        # Only Python objects travel, and a rank may wait long for one that has drawn longer episodes.
+        dist.init_process_group("gloo", timeout=timedelta(days=1))
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
@@ -25,7 +40,7 @@ def gather(value: Item) -> list[Item]:
     """The value of each rank."""
     values: list[Any] = [value] * rank_and_count()[1]
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        sys.modules["torch.distributed"].all_gather_object(values, value)
     return values
 
 

@@ -34,6 +34,7 @@ def test_the_demo_reports_and_saves(tmp_path, saved_model, capsys):
     assert results["rollouts"] == 1 and {"success_before", "success_after"} <= results.keys()
     assert f"random policy{results['success_random']:16.2f}" in capsys.readouterr().out
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "outputs/demo").config.hidden_size == 32
+    assert "go to the" in (tmp_path / "outputs/demo/view.html").read_text()
 
     main(flags)
     assert (tmp_path / "outputs/demo-2/results.json").is_file()
@@ -76,6 +77,28 @@ def test_with_a_gpu_the_defaults_are_the_papers(monkeypatch, capsys):
     assert capsys.readouterr().out == ""
     _, config, model = parse("--use_peft")
     assert (model.lora_r, model.lora_alpha, config.learning_rate, config.beta) == (64, 64, 3e-6, 0)
+
+
+def test_there_is_a_config_for_each_row_of_the_papers_tables():
+    found = set()
+    for path in RECIPES.glob("configs/*.yaml"):
+        environment = path.name.partition("_")[0]
+        script = runpy.run_path(str(RECIPES / f"shadow_{environment}.py"))
+        classes = (script.get("ShopOptions") or script["GameOptions"], ShadowConfig, ModelConfig)
+        _, config, model = parse_recipe(classes, script["PAPER"], script["CPU"], ["--config", str(path)])
+        assert (config.max_rollouts, config.action_mode) == (150, "generate")
+        assert (config.scale_rewards == "group") == (config.credit_method == "grpo")
+        shadow = config.gae_lambda, config.dca_weight, config.separate_states
+        method = shadow if config.credit_method == "shadow" else config.credit_method
+        found.add((environment, model.model_name_or_path.split("-")[1], method))
+    table_1 = {
+        (environment, size, method)
+        for environment, shadow in {"alfworld": (0.5, 6, True), "webshop": (0, 30, True)}.items()
+        for size in ("1.5B", "7B")
+        for method in (shadow, "gigpo", "grpo", "rloo")
+    }
+    table_2 = {("alfworld", "1.5B", shadow) for shadow in [(0.5, 0, True), (1, 6, True), (0.5, 6, False)]}
+    assert found == table_1 | table_2
 
 
 def test_ricols_gpu_preset_keeps_trained_weights_out_of_bf16():

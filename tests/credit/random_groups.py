@@ -1,6 +1,7 @@
 """Random partly observed worlds, and the paper's algorithm written out on an n x n matrix to compare with."""
 
 import itertools
+import json
 import random
 
 import numpy as np
@@ -75,3 +76,33 @@ def literal_values(rows, gamma, k):
         returns[i] = rows[i]["reward"] + (gamma * returns[i + 1] if successors[i] < n else 0)
     apart = sum(a[-1] == b[-1] for a in histories[:n] for b in histories[:n]) - alike[:n, :n].sum()
     return matrix @ returns / matrix.sum(axis=1), apart // 2
+
+
+def shirt_group():
+    """Like the paper's Figure 2: seven episodes buy the right shirt, and one picks another colour on the way."""
+    pages = ["search page", "results page", *["item page"] * 3, "receipt"]
+    options = [
+        ["search[shirt]"],
+        ["click[shirt]"],
+        *[["click[blue]", "click[teal]", "click[large]", "click[buy now]"]] * 3,
+        [],
+    ]
+    rows = []
+    for episode in range(8):
+        colour = "blue" if episode else "teal"
+        for t, action in enumerate(
+            ["search[shirt]", "click[shirt]", f"click[{colour}]", "click[large]", "click[buy now]"]
+        ):
+            seen = dict(
+                observation=pages[t], actions=options[t], action=action, reward=10.0 * (t == 4 and episode > 0)
+            )
+            after = dict(
+                terminated=t == 4, truncated=False, next_observation=pages[t + 1], next_actions=options[t + 1]
+            )
+            rows.append({"group": "shirt", "episode": episode, "step": t, **seen, **after})
+    return rows
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

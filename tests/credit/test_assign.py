@@ -9,7 +9,7 @@ from tests.credit.random_groups import literal_values, random_group
 from trl_agents.credit import assign_credit
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.methods import METHODS, CreditSettings
-from trl_agents.rollout_format import episodes_from_rows
+from trl_agents.storage.rows import Rows, episodes_from_rows
 
 COLUMNS = ["value", "step_advantage", "episode_advantage", "advantage"]
 
@@ -20,7 +20,7 @@ def credit(rows, column="advantage", **settings):
 
 def counts(rows):
     settings = CreditSettings("shadow", 0.9, 0.5, 6, True, "none", 1, 0)
-    return credit_episodes(episodes_from_rows(rows)[0], settings).counts
+    return credit_episodes(episodes_from_rows(Rows(rows))[0], settings).counts
 
 
 def one_step(episode, reward, **changes):
@@ -145,7 +145,7 @@ def test_numbers_and_booleans_may_be_text():
         ([one_step(0, 0, actions="a, b")], "`actions` .* a list of strings"),
         ([one_step(0, 0, terminated="maybe")], "`terminated` .* true or false"),
         ([one_step(0, 0, terminated=False), one_step(0, 0, step=2)], "has no step 1"),
-        ([one_step(0, 0), one_step(0, 0)], "Rows 0 and 1 are both step 0"),
+        ([one_step(0, 0), one_step(0, 0)], "Row 1 is step 0 .*Row 0"),
         ([one_step(0, 0), one_step(0, 0, step=1)], "Row 0 ends episode 0"),
         ([one_step(0, 0, format_version=2)], "format_version 2"),
     ],

@@ -1,18 +1,14 @@
 """Uploads, through the real Hub client, to a stand-in on loopback."""
 
 import re
-import threading
 import time
 
-import huggingface_hub
 import pytest
 from datasets import load_dataset
-from huggingface_hub import DatasetCard, ModelCard, constants
+from huggingface_hub import DatasetCard, ModelCard
 from huggingface_hub.errors import HfHubHTTPError
 from peft import LoraConfig
-from transformers.utils.hub import hf_api
 
-from tests.stand_in_hub import StandInHub
 from tests.tiny import make_ricol_trainer, make_trainer, saved_rows
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, push_rollouts
@@ -22,23 +18,6 @@ from trl_agents.reflection import ScriptedCritic
 
 TOKEN = "hf_not_a_real_token"
 PUSHING = dict(push_to_hub=True, hub_token=TOKEN, save_strategy="steps", save_steps=4)
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with StandInHub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for client in (huggingface_hub.hf_api.api, hf_api()):
-            monkeypatch.setattr(client, "endpoint", server.url)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("strategy", ["every_save", "checkpoint", "end"])

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from trl_agents import __version__
-from trl_agents.cli import data, demo, play
+from trl_agents.cli import credit, data, demo, evaluation, play, view
 from trl_agents.cli.errors import short_errors
 
 
@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="trl-agents", description="Train LLM agents on long, sparse-reward tasks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, play, data):
+    for command in (demo, evaluation, view, credit, play, data):
         command.add_command(commands)
     options = parser.parse_args(argv)
     with short_errors():

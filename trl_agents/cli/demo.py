@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +27,7 @@ def run(options: argparse.Namespace) -> None:
     from trl_agents.cli.experiment import first_tasks, train_and_report
     from trl_agents.cli.rollout_lines import RolloutLines
     from trl_agents.envs import BabyAI
+    from trl_agents.report import view
     from trl_agents.trainers.run_files import unused_folder
 
     babyai = BabyAI("GoToObj", actions="move", captions="terse")
@@ -64,3 +66,7 @@ def run(options: argparse.Namespace) -> None:
     )
     trainer.remove_callback(PrinterCallback)
     train_and_report(trainer, test_tasks, started=start)
+    if trainer.is_world_process_zero():
+        page = Path(config.output_dir, "view.html")
+        view(config.output_dir).save(page)
+        print(f"Open {page} to see why each action got its credit.")

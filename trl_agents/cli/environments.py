@@ -7,6 +7,7 @@ import inspect
 import os
 import runpy
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -17,7 +18,7 @@ _SUITES = {"alfworld": "ALFWorld", "babyai": "BabyAI", "textworld": "TextWorld",
 _NAMES = (*_SUITES, "alfworld-demo", "webshop-demo")
 
 
-def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
+def add_environment_arguments(parser: argparse.ArgumentParser, split: str) -> None:
     parser.add_argument("environment", help=f"{', '.join(_NAMES)}, or your own factory as FILE.py:NAME or MODULE:NAME")
     parser.add_argument("--data_dir", help="the folder with the suite's files")
     parser.add_argument(
@@ -27,6 +28,25 @@ def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="an argument of the suite or the factory, such as level=GoToObj; can be repeated",
     )
+    parser.add_argument("--split", help=f"of the suite's tasks (default: {split})")
+    parser.add_argument("--tasks", metavar="FILE", help="your own task rows, as Parquet, JSON Lines or JSON")
+    parser.set_defaults(default_split=split)
+
+
+def load_tasks(factory: Any, options: argparse.Namespace) -> Sequence[Any]:
+    """A factory without tasks of its own gets one empty task."""
+    if options.tasks:
+        from trl_agents.storage.sources import read_source
+
+        return read_source(options.tasks, options.split).rows
+    if not hasattr(factory, "tasks"):
+        if options.split:
+            raise ValueError(f"{options.environment} has no `tasks(split)`. Name a file of tasks with `--tasks`.")
+        return [{}]
+    split = options.split or options.default_split
+    if not len(tasks := factory.tasks(split)):
+        raise ValueError(f"The split {split!r} has no tasks.")
+    return tasks
 
 
 def load_factory(options: argparse.Namespace) -> Any:
@@ -44,7 +64,11 @@ def load_factory(options: argparse.Namespace) -> Any:
         _check_keywords(options.environment, make, keywords)
         return make(**keywords)
 
-    own = _import(options.environment)
+    if ":" not in options.environment:
+        raise ValueError(
+            f"There is no environment {options.environment!r}. Use {', '.join(_NAMES)}, FILE.py:NAME or MODULE:NAME."
+        )
+    own = import_object(options.environment)
     if isinstance(own, type) and hasattr(own, "tasks") and not hasattr(own, "reset"):
         _check_keywords(options.environment, own, keywords)
         return own(**keywords)
@@ -71,12 +95,10 @@ def _check_keywords(name: str, function: Any, keywords: dict[str, Any]) -> None:
         raise ValueError(f"{name} {error}. Its options are: {', '.join(signature.parameters) or 'none'}.") from None
 
 
-def _import(reference: str) -> Any:
+def import_object(reference: str) -> Any:
     place, _, name = reference.rpartition(":")
     if not place:
-        raise ValueError(
-            f"There is no environment {reference!r}. Use {', '.join(_NAMES)}, FILE.py:NAME or MODULE:NAME."
-        )
+        raise ValueError(f"{reference!r} names nothing. Write it as FILE.py:NAME or MODULE:NAME.")
     is_file = place.endswith(".py")
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
     names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))

@@ -9,11 +9,11 @@ from typing import Any
 from datasets import Dataset
 
 from trl_agents.checks import check_count
+from trl_agents.hashing import derive_seed
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks
 from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.seeding import derive_seed
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.trl_seam import surviving_upload_errors
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from trl_agents.cli.environments import add_environment_arguments, load_factory
+from trl_agents.cli.environments import add_environment_arguments, load_factory, load_tasks
 from trl_agents.envs.mix import as_source
 from trl_agents.episodes import Decision, Situation
 from trl_agents.errors import EnvironmentFailure
@@ -19,8 +19,7 @@ from trl_agents.rollout.roller import Roller, assign_tasks
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("play", help="play an environment yourself, and see the agent's prompt")
-    add_environment_arguments(parser)
-    parser.add_argument("--split", default="train", help="where to take the task from (default: %(default)s)")
+    add_environment_arguments(parser, split="train")
     parser.add_argument("--task", default="0", help="a row number, a task_id, or a whole task as JSON")
     parser.add_argument("--model_name_or_path", help="apply its chat template, and a trained agent's settings")
     parser.add_argument("--action_mode", choices=("generate", "choose"))
@@ -33,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     if options.max_prompt_length is not None and not options.model_name_or_path:
         raise ValueError("`--max_prompt_length` counts tokens, so it needs `--model_name_or_path`.")
     factory = load_factory(options)
-    task = _find_task(factory, options.split, options.task)
+    task = _find_task(factory, options)
     saved = find_agent_file(options.model_name_or_path) if options.model_name_or_path else {}
     if saved.get("prompt_builder"):
         print(
@@ -62,21 +61,20 @@ def run(options: argparse.Namespace) -> None:
     print(f"Ended in {episode.ending} after {len(episode.steps)} steps: reward {episode.total_reward:g}{score}.")
 
 
-def _find_task(factory: Any, split: str, wanted: str) -> dict[str, Any]:
+def _find_task(factory: Any, options: argparse.Namespace) -> dict[str, Any]:
+    wanted = options.task
     if wanted.lstrip().startswith("{"):
         try:
             return json.loads(wanted)
         except ValueError as error:
             raise ValueError(f"`--task` is not valid JSON ({error}).") from None
-    tasks = list(factory.tasks(split)) if hasattr(factory, "tasks") else [{}]
-    if not tasks:
-        raise ValueError(f"The split {split!r} has no tasks.")
+    tasks = list(load_tasks(factory, options))
     by_name = {str(row): task for row, task in enumerate(tasks)} | {
         str(t["task_id"]): t for t in tasks if "task_id" in t
     }
     if wanted not in by_name:
         raise ValueError(
-            f"`--task` is {wanted!r}. Use a task_id of {split!r}, a row from 0 to {len(tasks) - 1}, or JSON."
+            f"`--task` is {wanted!r}. Use a task_id of the split, a row from 0 to {len(tasks) - 1}, or JSON."
         )
     return by_name[wanted]
 

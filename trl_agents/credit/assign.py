@@ -10,7 +10,8 @@ from datasets import Dataset
 from trl_agents.credit.methods import METHODS, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
-from trl_agents.rollout_format import Row, episodes_from_rows
+from trl_agents.storage.rows import Row, Rows, episodes_from_rows
+from trl_agents.storage.tables import table_of
 
 
 @dataclass(frozen=True)
@@ -89,15 +90,10 @@ def assign_credit(
     rows = rollouts.to_list() if isinstance(rollouts, Dataset) else list(rollouts)
     if not rows:
         raise ValueError("`rollouts` has no rows.")
-    episodes, order = episodes_from_rows(rows)
+    episodes, order = episodes_from_rows(Rows(rows))
     columns = credit_episodes(episodes, settings).columns
 
-    if isinstance(rollouts, Dataset):
-        dataset = rollouts
-    else:
-        # `Dataset.from_list` would drop the columns that the first row lacks.
-        names = dict.fromkeys(name for row in rows for name in row)
-        dataset = Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
+    dataset = rollouts if isinstance(rollouts, Dataset) else Dataset(table_of(rows))
     dataset = dataset.remove_columns([name for name in columns if name in dataset.column_names])
     step_of_row = np.argsort(order)
     for name, column in columns.items():

@@ -27,7 +27,8 @@ class HistoryTrie:
         arrivals: The id of the action that led to each node.
         buckets: Nodes that look alike share a bucket.
         transitions: One row (node, action id, outcome id) for each distinct transition. Two outcomes are the same when
-            they pay the same reward and lead to states that look alike.
+            they pay the same reward and lead to states that look alike. If some next state was not logged, each action
+            has a second id, under which rewards alone are compared.
     """
 
     step_nodes: Indices
@@ -51,6 +52,7 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
     nodes: list[tuple[int, int, int]] = []
     transitions: dict[tuple[int, int, int], None] = {}
     step_nodes = []
+    partly_unknown = any(not (episode.steps[-1].next_known or episode.steps[-1].terminated) for episode in episodes)
 
     def enter(parent: int, action: int, reward: float, seen: str, admissible: Sequence[str]) -> tuple[int, int]:
         look = _number(looks, (seen, frozenset(admissible)))
@@ -60,19 +62,28 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
         return node, look
 
     for episode in episodes:
-        states = [(_key(step.state_key, step.observation), step.actions) for step in episode.steps]
-        last = episode.steps[-1]
-        states.append((_key(last.next_state_key, last.next_observation), last.next_actions))
+        states, last = states_of(episode), episode.steps[-1]
         node, _ = enter(NONE, NONE, 0.0, *states[0])
         for step, after in zip(episode.steps, states[1:], strict=True):
             step_nodes.append(node)
             action = _number(action_ids, step.action)
+            if partly_unknown:
+                transitions[node, _number(action_ids, (step.action,)), _number(outcome_ids, step.reward)] = None
+            if step is last and not (step.next_known or step.terminated):
+                break
             child, look = (NONE, NONE) if step.terminated else enter(node, action, step.reward, *after)
             transitions[node, action, _number(outcome_ids, (step.reward, look))] = None
             node = child
 
     parents, arrivals, buckets = np.array(nodes, dtype=np.int64).T
     return HistoryTrie(np.array(step_nodes), parents, arrivals, buckets, np.array(list(transitions)))
+
+
+def states_of(episode: Episode) -> list[tuple[str, tuple[str, ...]]]:
+    """What is compared of each state, and of the one after the last step: its key or observation, and its actions."""
+    last = episode.steps[-1]
+    states = [(_key(step.state_key, step.observation), step.actions) for step in episode.steps]
+    return [*states, (_key(last.next_state_key, last.next_observation), last.next_actions)]
 
 
 def _key(state_key: str | None, observation: str) -> str:

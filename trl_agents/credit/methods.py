@@ -17,14 +17,14 @@ _EPSILON = 1e-6
 class CreditSettings:
     """The arguments of `assign_credit`, which documents them."""
 
-    method: str
-    gamma: float
-    gae_lambda: float
-    dca_weight: float
-    separate_states: bool
-    scale_rewards: str
-    step_advantage_weight: float
-    format_penalty: float
+    method: str = "shadow"
+    gamma: float = 0.95
+    gae_lambda: float = 0.5
+    dca_weight: float = 6.0
+    separate_states: bool = True
+    scale_rewards: str = "none"
+    step_advantage_weight: float = 1.0
+    format_penalty: float = 0.1
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, METHODS)
@@ -50,7 +50,7 @@ def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     """GAE on values averaged over states that look alike and behave alike, plus the episode term."""
     trie = build_trie(episodes, compare_actions=settings.separate_states)
     separated = separated_pairs(trie) if settings.separate_states else np.empty((0, 2), dtype=np.int64)
-    values = state_values(trie, separated, _discounted_returns(episodes, settings.gamma), settings.dca_weight)
+    values = state_values(trie, separated, discounted_returns(episodes, settings.gamma), settings.dca_weight)
     by_episode = np.split(values, np.cumsum(_lengths(episodes))[:-1])
     advantages = [
         step_advantages(_rewards(episode), episode_values, settings.gamma, settings.gae_lambda)
@@ -64,7 +64,7 @@ def gigpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     """Eq. 2: the discounted return against those of all steps with the same observation, plus the episode term."""
     trie = build_trie(episodes, compare_actions=False)
     anchors = trie.buckets[trie.step_nodes]
-    returns = _discounted_returns(episodes, settings.gamma)
+    returns = discounted_returns(episodes, settings.gamma)
     sizes = np.bincount(anchors)[anchors]
     values = np.bincount(anchors, returns)[anchors] / sizes
     advantages = returns - values
@@ -116,7 +116,7 @@ def _rewards(episode: Episode) -> Floats:
     return np.array([step.reward for step in episode.steps], dtype=np.float64)
 
 
-def _discounted_returns(episodes: Sequence[Episode], gamma: float) -> Floats:
+def discounted_returns(episodes: Sequence[Episode], gamma: float) -> Floats:
     return np.concatenate([discounted_sums(_rewards(episode), gamma) for episode in episodes])
 
 

@@ -49,7 +49,7 @@ class Actor:
         self.settings = settings
         self.chat = ChatFormat(tokenizer, eos_ids, settings.chat_template_kwargs)
         self.prompter = Prompter(self.chat, prompt_builder or default_prompt, settings.max_prompt_length)
-        self._parser = action_parser or parse_action
+        self.parser = action_parser or parse_action
         self.batch_size, self.max_packed_tokens = batch_size, max_packed_tokens
         self._stock_scorer = stock_scorer
         self.shortcuts: Shortcuts | None = Shortcuts() if stock_scorer else None
@@ -102,4 +102,4 @@ class Actor:
         return self.sampling_with(partial(sample_in_batches, sample, self.batch_size))
 
     def sampling_with(self, sampler: Sampler) -> Policy:
-        return GeneratePolicy(sampler, self.prompter, self._parser)
+        return GeneratePolicy(sampler, self.prompter, self.parser)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,12 @@ def left_padded(sequences: Sequence[TokenIds], device: torch.device) -> dict[str
     ids = torch.tensor([(0,) * (width - len(row)) + row for row in sequences], device=device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
     return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
+
+
+def end_ids(model: Any) -> list[int]:
+    """The tokens at which its own `generate` would stop."""
+    eos = model.generation_config.eos_token_id
+    return [eos] if isinstance(eos, int) else list(eos or ())
 
 
 def cache_keyword(model: nn.Module) -> str:

@@ -7,9 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from trl_agents.episodes import Decision, Draw, ParsedAction, Query, Situation
+from trl_agents.episodes import Decision, Draw, Query, Situation
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.parsing import ACTION_END, ActionParser
+from trl_agents.policy.parsing import ACTION_END, ActionParser, apply_parser
 from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.prompts import Prompt, Prompter
 from trl_agents.policy.sampling import Sampler, draw_indices
@@ -89,6 +89,5 @@ class GeneratePolicy:
     def _decide(self, situation: Situation, prompt: Prompt, draw: Draw) -> Decision:
         chat = self.prompter.chat
         completion = chat.decode_reply(draw.query.replies[0])
-        parsed = self.parser(chat.reply_opening + completion, situation.actions)
-        action, well_formed = parsed if isinstance(parsed, tuple) else ParsedAction(parsed or "")
-        return Decision(action, well_formed and bool(action), prompt.text, completion, prompt.shortened, draw)
+        action, well_formed = apply_parser(self.parser, chat.reply_opening + completion, situation.actions)
+        return Decision(action, well_formed, prompt.text, completion, prompt.shortened, draw)

@@ -29,6 +29,14 @@ def parse_action(reply: str, actions: Sequence[str]) -> ParsedAction:
     return ParsedAction(match_action(written, actions) or written, well_formed)
 
 
+def apply_parser(parser: ActionParser, reply: str, actions: Sequence[str]) -> ParsedAction:
+    parsed = parser(reply, actions)
+    action, well_formed = parsed if isinstance(parsed, tuple) else (parsed, True)
+    if not isinstance(action, str | None):
+        raise ValueError(f"`action_parser` returned {parsed!r:.80}. Return a string, None or a `ParsedAction`.")
+    return ParsedAction(action or "", bool(well_formed and action))
+
+
 def match_action(written: str, actions: Sequence[str]) -> str | None:
     """The admissible action that a text stands for, if there is exactly one."""
     if written in actions:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any
 
 from trl_agents.episodes import Messages, Situation, TokenIds
 
@@ -24,6 +25,18 @@ _CUT_MARK = " [...] "
 
 
 def default_prompt(situation: Situation) -> list[dict[str, str]]:
+    return chat_for(situation, _REPLY_FORMATS[situation.action_mode], describe_history(situation))
+
+
+def describe_history(situation: Situation, thoughts: Sequence[str] = ()) -> list[str]:
+    lines = []
+    for (observation, action), thought in zip(situation.history, chain(thoughts, repeat("")), strict=False):
+        lines += [f"Earlier observation: {observation}", *([f"Your thought: {thought}"] if thought else [])]
+        lines.append(f"Your action: {action or '(none)'}")
+    return lines
+
+
+def chat_for(situation: Situation, instruction: str, past: Sequence[str]) -> list[dict[str, str]]:
     """Write the chat for one step. What changes least comes first, so that the steps of a group share a prefix."""
     lines = [f"Goal: {situation.goal}"] if situation.goal else []
     if situation.actions:
@@ -33,11 +46,24 @@ def default_prompt(situation: Situation) -> list[dict[str, str]]:
         lines.append(
             f"{'Suggested actions' if open_list else 'Actions'}: {separator.join(_stable_first(situation.actions))}"
         )
-    for observation, action in situation.history:
-        lines += [f"Earlier observation: {observation}", f"Your action: {action or '(none)'}"]
-    lines.append(f"Observation: {situation.observation}")
-    system = "\n".join(filter(None, [situation.rules, _REPLY_FORMATS[situation.action_mode]]))
+    lines += [*past, f"Observation: {situation.observation}"]
+    system = "\n".join(filter(None, [situation.rules, instruction]))
     return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
+
+
+def as_messages(built: Any) -> Messages:
+    """What a prompt builder returned."""
+    if isinstance(built, str):
+        return [{"role": "user", "content": built}]
+    if not (isinstance(built, Sequence) and built and all(map(_is_message, built))):
+        raise ValueError(
+            f'`prompt_builder` returned {built!r:.80}. Return a string, or a list of {{"role": ..., "content": text}}.'
+        )
+    return built
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
 def _stable_first(actions: Sequence[str]) -> list[str]:
@@ -67,7 +93,8 @@ class Prompter:
     def __call__(self, situation: Situation) -> Prompt:
         """If the prompt is too long, drop the oldest history first, then the middle of the observation."""
         for dropped in range(len(situation.history) + 1):
-            prompt = self._build(replace(situation, history=situation.history[dropped:]), shortened=dropped > 0)
+            recent = replace(situation, history=situation.history[dropped:], replies=situation.replies[dropped:])
+            prompt = self._build(recent, shortened=dropped > 0)
             if len(prompt.ids) <= self.max_length:
                 return prompt
 
@@ -97,9 +124,8 @@ class Prompter:
     def _keeping(self, situation: Situation, characters: int) -> Prompt:
         text, tail = situation.observation, characters // 2
         observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
-        return self._build(replace(situation, history=(), observation=observation), shortened=True)
+        return self._build(replace(situation, history=(), replies=(), observation=observation), shortened=True)
 
     def _build(self, situation: Situation, shortened: bool) -> Prompt:
-        built = self.builder(situation)
-        messages = [{"role": "user", "content": built}] if isinstance(built, str) else built
+        messages = as_messages(self.builder(situation))
         return Prompt(*self.chat.encode_prompt(messages), messages, shortened)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trl_agents.checks import check_choice, check_count, check_range
+from trl_agents.files import write_json
 
 AGENT_FILE = "agent_config.json"
 # A file that is in a checkpoint for as long as it is being written.
@@ -14,6 +15,9 @@ INCOMPLETE = "INCOMPLETE"
 FORMAT_VERSION = 1
 # Arguments of the trainers that are code. Only their names are saved.
 CUSTOM_PARTS = ("prompt_builder", "action_parser")
+# transformers' own.
+DEFAULT_SEED = 42
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 @dataclass(frozen=True)
@@ -40,20 +44,30 @@ class ActingSettings:
         return replace(self, **{f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None})
 
 
-def find_agent_file(model: str | Path, **hub_options: Any) -> dict[str, Any]:
+def name_of(part: object) -> str:
+    """Of a function, a class or a callable object."""
+    return getattr(part, "__name__", type(part).__name__)
+
+
+def hub_options(model_init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say where a model's files are."""
+    return {name: model_init_kwargs[name] for name in _HUB_OPTIONS if name in model_init_kwargs}
+
+
+def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What was saved with a model, in a folder or on the Hub. It is empty for a model from elsewhere."""
     from transformers.utils import cached_file
 
     if Path(model, INCOMPLETE).exists():
         raise ValueError(f"{model} was not written to its end. Use an earlier checkpoint.")
-    path = cached_file(str(model), AGENT_FILE, _raise_exceptions_for_missing_entries=False, **hub_options)
+    path = cached_file(
+        str(model), AGENT_FILE, _raise_exceptions_for_missing_entries=False, **hub_options(model_init_kwargs or {})
+    )
     return {} if path is None else read_agent_file(Path(path))
 
 
 def write_agent_file(folder: Path, content: Mapping[str, Any]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
-    (folder / AGENT_FILE).write_text(text + "\n", encoding="utf-8")
+    write_json(folder / AGENT_FILE, {"format_version": FORMAT_VERSION, **content})
 
 
 def read_agent_file(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from trl_agents.checks import check_count
 from trl_agents.episodes import Messages
 from trl_agents.hardware import has_accelerator, is_sharded, load_whole, own_device
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_inputs import attention_for_any_shape
+from trl_agents.policy.model_inputs import attention_for_any_shape, end_ids
 from trl_agents.policy.sampling import sample_in_batches, sample_replies
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
@@ -47,9 +47,8 @@ class LocalCritic(ModelCritic):
         if is_sharded(model):
             raise ValueError("The critic's model is sharded by ZeRO-3, but each rank needs all of it. Pass its name.")
         self.model = cast(Any, model).eval()
-        eos = self.model.generation_config.eos_token_id
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(self.model.name_or_path)
-        self._chat = ChatFormat(tokenizer, [eos] if isinstance(eos, int) else eos or ())
+        self._chat = ChatFormat(tokenizer, end_ids(self.model))
 
     def replies(self, chats: Sequence[Messages]) -> list[str | None]:
         prompts = [self._chat.encode_prompt(chat)[1] for chat in chats]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trl_agents.episodes import Episode, Step
-from trl_agents.seeding import derive_seed
+from trl_agents.hashing import derive_seed
 
 
 @dataclass(frozen=True)

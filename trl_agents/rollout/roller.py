@@ -1,27 +1,28 @@
 """Plays many episodes in step with each other, so that the policy sees them as a batch."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trl_agents.envs.runner import Act, Fault, Request, Reset
 from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
+from trl_agents.hashing import derive_seed
 from trl_agents.policy.protocol import Policy
 from trl_agents.rollout.drops import Dropped, check_drops, log_drop
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.seeding import derive_seed
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """An episode to play. Its `seed` and the step number decide every draw in it."""
+    """An episode to play. Its `seed` and the step number decide every draw in it. `advice` joins the rules."""
 
     task: Mapping[str, Any]
     task_id: str
     group: int
     index: int
     seed: int
+    advice: str = ""
 
 
 def assign_tasks(
@@ -70,13 +71,14 @@ class Roller:
     def play(
         self,
         assignments: Sequence[Assignment],
-        policy: Policy,
+        policy: Policy | None,
         stopwatch: Stopwatch | None = None,
         out_of: int | None = None,
     ) -> Played:
         """Play each assignment to its end. The policy is asked only about episodes that are still going.
 
         Args:
+            policy: None takes the environment's `expert_action`, which no policy may see.
             out_of: The episodes of all ranks, if these are a share. Play stops once too many of them are dropped.
         """
         stopwatch, played = stopwatch or Stopwatch(), Played([], [])
@@ -94,7 +96,7 @@ class Roller:
         return played
 
     def _play_wave(
-        self, games: Mapping[int, "_Game"], policy: Policy, stopwatch: Stopwatch
+        self, games: Mapping[int, "_Game"], policy: Policy | None, stopwatch: Stopwatch
     ) -> Iterator[tuple[int, Fault]]:
         """Play the games to their end, and report the seats at which the environment fails."""
         requests: dict[int, Request] = {
@@ -121,16 +123,21 @@ class Roller:
 
 
 def _decide(
-    games: Mapping[int, "_Game"], seats: Sequence[int], policy: Policy, stopwatch: Stopwatch
+    games: Mapping[int, "_Game"], seats: Sequence[int], policy: Policy | None, stopwatch: Stopwatch
 ) -> dict[int, Request]:
     with stopwatch("acting"):
         acting = [games[seat] for seat in seats]
-        decisions = policy([game.situation for game in acting], [game.seed() for game in acting]) if acting else []
+        if policy is None or not acting:
+            decisions = [game.expert_decision() for game in acting]
+        else:
+            decisions = policy([game.situation for game in acting], [game.seed() for game in acting])
     return {seat: games[seat].decide(decision) for seat, decision in zip(seats, decisions, strict=True)}
 
 
 class _Game:
     """An episode in progress."""
+
+    situation: Situation
 
     def __init__(self, assignment: Assignment, roller: Roller) -> None:
         self.assignment = assignment
@@ -150,10 +157,8 @@ class _Game:
     def seed(self) -> int:
         return derive_seed(self.assignment.seed, len(self._steps))
 
-    @property
-    def situation(self) -> Situation:
-        history, roller = [(step.observation, step.action) for step in self._steps], self._roller
-        return Situation.of(self._first, self._now, history, roller.history_length, roller.action_mode)
+    def expert_decision(self) -> Decision:
+        return Decision(self._now.expert_action or "", well_formed=bool(self._now.expert_action))
 
     def decide(self, decision: Decision) -> Act:
         self._decision = decision
@@ -162,9 +167,12 @@ class _Game:
     def observe(self, time_step: TimeStep) -> bool:
         """Take in the environment's answer, and say whether the episode goes on."""
         if self._decision is None:
-            self._first = self._now = time_step
+            rules = "\n".join(filter(None, [time_step.rules, self.assignment.advice]))
+            self._first = self._now = replace(time_step, rules=rules)
         else:
             self._advance(self._decision, time_step)
+        past, roller = [(step.observation, step.decision) for step in self._steps], self._roller
+        self.situation = Situation.of(self._first, self._now, past, roller.history_length, roller.action_mode)
         return self.ending is None
 
     def _advance(self, decision: Decision, after: TimeStep) -> None:

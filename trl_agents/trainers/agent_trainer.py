@@ -18,18 +18,18 @@ from transformers.trainer_utils import TrainOutput
 
 from trl_agents.envs.mix import ROUTING_COLUMN, Factories, Mix, Source, as_source
 from trl_agents.episodes import Episode
+from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, read_agent_file, write_agent_file
+from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, name_of, read_agent_file, write_agent_file
 from trl_agents.ranks import on_first_rank
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
-from trl_agents.rollout_files import push_rollouts
-from trl_agents.rollout_format import ROLLOUT_FOLDER, write_rollout
-from trl_agents.seeding import derive_seed
+from trl_agents.storage.format import rollout_path, write_episodes
+from trl_agents.storage.hub import push_rollouts
 from trl_agents.trainers import run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
@@ -50,11 +50,13 @@ class Lesson:
         samples: What to train on.
         columns: Values to store with the rollout, one for each step of its episodes.
         metrics: Figures to log.
+        credit_settings: What gave the credit in `columns`, if there is any. It is stored with them.
     """
 
     samples: Sequence[Sample]
     columns: Mapping[str, Any]
     metrics: Mapping[str, float]
+    credit_settings: Mapping[str, Any] | None = None
 
 
 class AgentTrainer(GRPOSeam, ABC):
@@ -135,7 +137,7 @@ class AgentTrainer(GRPOSeam, ABC):
         self.player = Player(self, self.actor, pool)
         self._source = source
         self._custom_parts = {
-            name: getattr(part, "__name__", type(part).__name__)
+            name: name_of(part)
             for name, part in zip(CUSTOM_PARTS, (prompt_builder, action_parser), strict=True)
             if part
         }
@@ -317,9 +319,9 @@ class AgentTrainer(GRPOSeam, ABC):
         with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
             lesson = self.learn_from(episodes, stopwatch)
         if args.save_rollouts:
-            folder = Path(args.output_dir, ROLLOUT_FOLDER)
+            path = rollout_path(Path(args.output_dir), number)
             with stopwatch("saving"):
-                on_first_rank(lambda: write_rollout(folder, number, episodes, lesson.columns))
+                on_first_rank(lambda: write_episodes(path, number, episodes, lesson.columns, lesson.credit_settings))
 
         count = plan.updates_for(len(lesson.samples))
         updates = [

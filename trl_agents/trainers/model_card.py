@@ -12,6 +12,7 @@ from trl import GRPOConfig
 from trl_agents import __version__
 from trl_agents.cards import plain, table
 from trl_agents.envs.mix import Mix, Source
+from trl_agents.policy.settings import name_of
 from trl_agents.trainers.agent_config import AgentConfig
 
 _INHERITED = ("learning_rate", "num_generations", "num_iterations", "temperature", "beta", "entropy_coef", "seed")
@@ -118,8 +119,7 @@ Trained with trl_agents {__version__}, {versions}.
 def describe(source: Source) -> str:
     if isinstance(source, Mix):
         return f"a mix of {', '.join(map(describe, source.factories.values()))}"
-    named = getattr(source, "func", source)
-    name = getattr(named, "__name__", type(named).__name__)
+    name = name_of(getattr(source, "func", source))
     return _suite(source) or (f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment")
 
 

@@ -4,7 +4,7 @@ import math
 import random
 from functools import lru_cache
 
-from trl_agents.seeding import derive_seed
+from trl_agents.hashing import derive_seed
 from trl_agents.trainers.agent_config import AgentConfig
 
 _DEFAULT_UPDATES = 4

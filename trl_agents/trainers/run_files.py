@@ -12,7 +12,7 @@ from typing import Any
 
 from trl_agents.episodes import Draw, Query
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
-from trl_agents.rollout_format import ROLLOUT_FOLDER
+from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.trainers.batching import Sample
 
 logger = logging.getLogger(__name__)

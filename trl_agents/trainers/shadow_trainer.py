@@ -82,7 +82,7 @@ class ShadowTrainer(AgentTrainer):
         metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
         metrics["credit/advantage_std"] = float(advantages.std())
         metrics["credit/zero_advantage_rate"] = float(np.isclose(advantages, 0).mean())
-        return Lesson(samples, credit.columns, metrics)
+        return Lesson(samples, credit.columns, metrics, vars(self.args.credit_settings()))
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
         args, by_token = self.args, self.args.action_mode == "generate"

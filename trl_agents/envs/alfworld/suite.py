@@ -2,9 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from datasets import Dataset
 
@@ -15,6 +15,7 @@ from trl_agents.envs.alfworld.environment import ALFWorldEnvironment
 from trl_agents.envs.alfworld.fast_engine import FastEngine, unknown_versions
 from trl_agents.envs.alfworld.games import SPLITS, TASK_TYPES, GameFolder, Games, playable, task_type
 from trl_agents.extras import require
+from trl_agents.hashing import checksum
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,11 @@ class ALFWorld:
             )
         types = [task_type(task_id) for task_id in wordings]
         return Dataset.from_dict({"task_id": list(wordings), "task_type": types, "wording": list(wordings.values())})
+
+    def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str:
+        """A checksum of these tasks' games."""
+        games = (self.games.read(task["task_id"]) for task in tasks)
+        return checksum(text for game in games for text in (game.domain, game.grammar, game.problem))
 
     def _choose_engine(self, engine: str) -> None:
         check_choice("engine", engine, ("fast", "stock"))

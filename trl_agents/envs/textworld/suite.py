@@ -1,8 +1,9 @@
 """The TextWorld suite: a set of games, their tasks, and a factory of environments."""
 
 import copy
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from datasets import Dataset
 
@@ -11,6 +12,7 @@ from trl_agents.envs.caches import cache_folder
 from trl_agents.envs.textworld.environment import TextWorldEnvironment
 from trl_agents.envs.textworld.games import GameFolder, Games, GeneratedGames
 from trl_agents.extras import require
+from trl_agents.hashing import checksum
 
 
 class TextWorld:
@@ -62,3 +64,9 @@ class TextWorld:
     def tasks(self, split: str) -> Dataset:
         """The seeds of "train", "validation" or "test", none of which is in two splits. Or a subfolder's games."""
         return Dataset.from_dict(self._games.tasks(split))
+
+    def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str:
+        """A checksum of these tasks' games, unless they follow from their seeds."""
+        if isinstance(self._games, GeneratedGames):
+            return "generated"
+        return checksum(self._games.file(**task).read_bytes() for task in tasks)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trl_agents.seeding import derive_seed
+from trl_agents.hashing import derive_seed
 
 _DEFAULT_PRICE = 100.0
 _LONGEST_ASIN = 10

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trl_agents.envs.webshop.catalogue import Product, as_strings
-from trl_agents.seeding import derive_seed
+from trl_agents.hashing import derive_seed
 
 if TYPE_CHECKING:
     from trl_agents.envs.webshop.store import Store

@@ -20,7 +20,7 @@ from trl_agents.envs.webshop.catalogue import Product, read_products, restore_pr
 from trl_agents.envs.webshop.goals import count_synthetic_goals
 from trl_agents.envs.webshop.postings import IndexBuilder, Lookup, Postings
 from trl_agents.envs.webshop.search import document, terms
-from trl_agents.seeding import derive_seed
+from trl_agents.hashing import checksum, derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,9 @@ class Store(Mapping[str, Product]):
         if (number := self.asins.find(asin)) is None or self.at(number).asin != asin:
             raise KeyError(asin)
         return self.at(number)
+
+    def checksum(self) -> str:
+        return checksum([self._records.data])
 
     def _read(self, number: int) -> Product:
         start, end = self._offsets[number : number + 2]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 from datasets import Dataset, Features, List, Value
@@ -49,6 +49,9 @@ class WebShop:
         seed: Decides the prices that are drawn from a range, and the goals' price caps.
         cache_dir: Where the full catalogue's index is kept. By default `~/.cache/trl_agents/webshop`.
     """
+
+    # The SHADOW paper's, for evaluating a model that has no saved ones.
+    limits: ClassVar[Mapping[str, int]] = {"max_episode_steps": 15, "max_prompt_length": 4096}
 
     def __init__(
         self,
@@ -113,6 +116,10 @@ class WebShop:
             if not path.exists():
                 _write(rows, path)
         return Dataset.from_file(str(path))
+
+    def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str:
+        """A checksum of the whole catalogue, since a search can lead to any product, and the source of title nouns."""
+        return f"{self._shop.products.checksum()}, nouns from {self.noun_source}"
 
     @property
     def noun_source(self) -> str:

@@ -1,0 +1,7 @@
+# SHADOW without DCA with Qwen2.5-1.5B-Instruct on ALFWorld: a row of Table 2 of the SHADOW paper. Never run by us.
+# accelerate launch --config_file accelerate_configs/zero3.yaml recipes/shadow_alfworld.py --config recipes/configs/alfworld_1.5b_shadow_no_dca.yaml
+preset: gpu
+model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
+credit_method: shadow
+gae_lambda: 0.5
+dca_weight: 0

@@ -1,0 +1,230 @@
+"""The page, in headless Chromium."""
+
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.credit.random_groups import random_group, shirt_group, write_lines
+from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic
+from trl_agents import load_rollouts
+from trl_agents.cli import main
+from trl_agents.credit import assign_credit
+from trl_agents.report import view
+from trl_agents.storage.format import metadata_of, rollout_path
+
+# Selects each step as a user would, and reads the two tables that explain its value.
+READ_ALL_STEPS = """() => [...document.querySelectorAll(".step")].map((button) => {
+    button.click();
+    const cells = (id) =>
+        [...document.querySelectorAll(`#${id} tr`)].slice(1).map((row) => [...row.cells].map((c) => c.textContent));
+    return { value: cells("credit")[0][1], averaged: cells("averaged"), apart: cells("apart") };
+})"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        (pytest.fail if os.environ.get("TRL_AGENTS_TEST_EXTRAS") else pytest.skip)("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        flags = ["--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens HTML from a file, offline. No script may fail, and nothing else may be fetched."""
+    problems, context = [], browser.new_context(offline=True)
+
+    def open_page(html, scheme="light"):
+        path, tab = tmp_path / "page.html", context.new_page()
+        path.write_text(html, encoding="utf-8")
+        tab.on("pageerror", problems.append)
+        tab.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        tab.on("request", lambda request: request.url != path.as_uri() and problems.append(request.url))
+        tab.emulate_media(color_scheme=scheme)
+        tab.goto(path.as_uri())
+        return tab
+
+    yield open_page
+    context.close()
+    assert not problems
+
+
+def page_of(rows, tmp_path, **settings):
+    return view(write_lines(tmp_path / "log.jsonl", rows), **settings)
+
+
+def number(text):
+    return float(text.replace("\u2212", "-"))
+
+
+def strips(tab, at):
+    return [number(text) for text in tab.locator(f'[data-at="{at}"] span').all_text_contents()[1:]]
+
+
+def test_figure_2_branches_where_the_colour_is_picked_and_says_why(show, tmp_path):
+    rows, paper = shirt_group(), dict(gae_lambda=0, dca_weight=30)
+    tab = show(page_of(rows, tmp_path, **paper).html)
+    assert tab.locator(".lane b").all_text_contents() == ["episode 0", "7 episodes"]
+    assert "".join(tab.locator(".state").all_text_contents()) == "ABCCCCC"
+    methods = [{}, {"method": "gigpo"}, {"method": "grpo", "scale_rewards": "group"}]
+    credit = [assign_credit(rows, **paper, **method)[2] for method in methods]
+    assert strips(tab, "0:2") == pytest.approx([row["advantage"] for row in credit], abs=0.006)
+    tab.select_option("#term", label="the step term alone")
+    assert strips(tab, "0:0")[:2] == [0, -7.13] and strips(tab, "0:2")[0] == -5.24
+
+    tab.click('[data-at="0:4"]')
+    assert "click[buy now] paid 10 there and 0 here" in tab.locator("#apart td").all_text_contents()
+    tab.keyboard.press("ArrowLeft")
+    assert "after click[large]: click[buy now] paid 10 there and 0 here" in tab.inner_text("#apart")
+    assert tab.locator("#averaged tr").nth(1).locator("td").all_text_contents()[1:3] == ["the same", "31"]
+    tab.click("#apart .link")
+    assert tab.inner_text("#details h2") == "Step 3: click[large], reward 0"
+    assert tab.locator("#details option").count() == 7
+
+
+def assert_weights_give_the_values(tab):
+    reasons = []
+    for place in range(tab.locator("#groups option").count()):
+        tab.select_option("#groups", index=place)
+        for step in tab.evaluate(READ_ALL_STEPS):
+            weights = [float(row[2]) * (row[0].count(",") + 1) for row in step["averaged"]]
+            mean = np.average([number(row[4]) for row in step["averaged"]], weights=weights)
+            assert number(step["value"]) == pytest.approx(mean, abs=0.011)
+            reasons += [reason for _, reason in step["apart"]]
+    return reasons
+
+
+@pytest.mark.parametrize("form", ["whole", "ends not logged", "no DIS"])
+def test_the_weights_that_are_shown_give_the_value_that_was_computed(show, tmp_path, form):
+    rows = [row for seed in range(24) for row in random_group(seed, stochastic=seed % 3 == 0, group=seed)]
+    if form == "ends not logged":
+        rows = [row | {"next_observation": None} for row in rows]
+    reasons = assert_weights_give_the_values(show(page_of(rows, tmp_path, separate_states=form != "no DIS").html))
+    kinds = [
+        kind for kind in ("paid", "led to", "ended the episode", "is offered", "after") if kind in " ".join(reasons)
+    ]
+    assert len(kinds) == (0 if form == "no DIS" else 5) and "undefined" not in " ".join(reasons)
+
+
+def test_so_they_do_for_the_papers_group_and_real_alfworld_groups(show, tmp_path, reference_data):
+    groups = map(json.loads, (reference_data / "credit/vectors.jsonl").read_text().splitlines())
+    rows = [row for group in groups if not re.match("world|noisy", group["name"]) for row in group["rows"]]
+    tab = show(page_of(rows, tmp_path).html)
+    assert tab.locator("#groups option").count() == 3 and assert_weights_give_the_values(tab)
+
+
+def test_a_run_shows_its_curves_its_prompts_and_the_credit_that_it_trained_on(show, tmp_path):
+    settings = dict(max_rollouts=3, credit_method="rloo", eval_strategy="steps", eval_steps=4, save_strategy="epoch")
+    make_trainer(tmp_path / "run", **settings).train()
+    main(["view", str(tmp_path / "run"), "--output", str(tmp_path / "run.html")])
+    tab, rows = show((tmp_path / "run.html").read_text(encoding="utf-8")), load_rollouts(tmp_path / "run")
+    assert {"Training success", "eval_success_rate", "Entropy"} <= set(tab.locator("figcaption b").all_text_contents())
+    last = np.mean([row["success"] for row in rows if row["step"] == 0 and row["rollout"] == 2])
+    assert tab.locator("figcaption span").first.text_content() == f"{last:.3g} at 2"
+    group = int(tab.locator("#groups option:checked").text_content().split()[0])
+    first = next(row for row in rows if row["group"] == group)
+    assert (tab.text_content("#prompt"), tab.text_content("#reply")) == (first["prompt"], first["completion"])
+    assert first["advantage"] and strips(tab, "0:0")[3] == pytest.approx(first["advantage"], abs=0.006)
+    assert "The stored advantages are RLOO's" in tab.inner_text("#key") and not tab.locator(".note").count()
+    assert "other settings gave them" in show(view(tmp_path / "run", method="shadow").html).inner_text("#goal")
+
+
+def test_ricol_shows_the_feedback_and_the_probabilities_before_and_after(show, tmp_path):
+    make_ricol_trainer(tmp_path, patchy_critic, num_generations=1, tasks_per_rollout=6).train()
+    tab, rows = show(view(tmp_path).html), load_rollouts(tmp_path)
+    assert None in rows["feedback"]
+    for row in rows:
+        tab.select_option("#groups", index=row["group"])
+        tab.click(f'[data-at="0:{row["step"]}"]')
+        assert (row["feedback"] or "left out of the loss") in tab.text_content("#feedback")
+        expected = np.array([row[name] for name in ("action_probs", "feedback_probs", "target") if row[name]]).T
+        shown = list(map(float, tab.locator("#probabilities .bar").all_text_contents()))
+        assert shown == pytest.approx(expected.flatten().tolist(), abs=0.006)
+
+
+MARKUP = """</script><!--<script><img src=x onerror="document.title='run'"><b id=made>&amp; ${x} $title \u2028'"\\"""
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_markup_shows_as_text(show, tmp_path, in_notebook):
+    texts = dict.fromkeys(
+        ["group", "task_id", "goal", "observation", "next_observation", "prompt", "completion"], MARKUP
+    )
+    rows = [
+        row | texts | {"episode": f"{row['episode']}{MARKUP}", "action": MARKUP + row["action"]}
+        for row in shirt_group()
+    ]
+    page = view(write_lines(tmp_path / "<b id=made>$x.jsonl", rows))
+    tab = show(f"<meta charset=utf-8>{page._repr_html_()}" if in_notebook else page.html)
+    frame = tab.frames[-1]
+    frame.click('[data-at="0:4"]')
+    assert [frame.text_content(f"#{name}") for name in ("observation", "reply", "prompt", "last")] == [MARKUP] * 4
+    assert "<img src=x" in frame.text_content("#apart") and frame.text_content("h1") == "<b id=made>$x.jsonl"
+    assert frame.locator("img, #made").count() == 0 and (frame is not tab.main_frame) == in_notebook
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_figures_are_legible_and_their_colours_are_blue_and_orange(show, tmp_path, scheme):
+    tab = show(page_of(shirt_group(), tmp_path).html, scheme)
+    cells = tab.evaluate(
+        """() => [...document.querySelectorAll(".step span:not(:first-child)")].map((cell) => {
+            const pen = document.createElement("canvas").getContext("2d"), style = getComputedStyle(cell);
+            const rgb = (colour) =>
+                (pen.fillStyle = colour, pen.fillRect(0, 0, 1, 1), [...pen.getImageData(0, 0, 1, 1).data]);
+            return [cell.textContent, rgb(style.color).slice(0, 3), rgb(style.backgroundColor).slice(0, 3)];
+        })"""
+    )
+    assert len(cells) == 30
+    for text, ink, paper in cells:
+        luminance = [
+            (((np.array(c) / 255 + 0.055) / 1.055) ** 2.4) @ [0.2126, 0.7152, 0.0722] + 0.05 for c in (ink, paper)
+        ]
+        assert max(luminance) / min(luminance) >= 4.5 and (luminance[0] > luminance[1]) == (scheme == "dark")
+        assert (paper[2] > paper[0]) == text.startswith("+")
+
+
+def write_long_run(folder, rollouts):
+    """16 groups of 8 episodes of 50 steps in each, with prompts of 2,000 characters and replies of 500."""
+    rng, count = np.random.default_rng(0), 6400
+    step, episode = np.arange(count) % 50, np.arange(count) // 50
+    seen = [rng.bytes(100).hex() for _ in range(count + 1)]
+    actions = [f"go to shelf {n}" for n in range(30)]
+    table = pa.table(
+        {"episode": episode % 8, "step": step, "observation": seen[:-1], "next_observation": seen[1:]}
+        | {"actions": [actions] * count, "next_actions": [actions] * count, "action": rng.choice(actions, count)}
+        | {"prompt": [f"{'rule ' * 280}\n{seen[i - 2]}\n{seen[i - 1]}\n{seen[i]}" for i in range(count)]}
+        | {"completion": [rng.bytes(250).hex() for _ in range(count)], "success": episode % 3 == 0}
+        | {"reward": 10.0 * (step == 49) * (episode % 3 == 0), "terminated": step == 49, "truncated": step < 0}
+    )
+    (folder / "rollouts").mkdir()
+    for rollout in range(rollouts):
+        numbered = table.append_column("rollout", [np.full(count, rollout)]).append_column(
+            "group", [16 * rollout + episode // 8]
+        )
+        pq.write_table(numbered.replace_schema_metadata(metadata_of(None)), rollout_path(folder, rollout))
+
+
+@pytest.mark.parametrize(("rollouts", "megabytes"), [(3, 2), pytest.param(150, None, marks=pytest.mark.slow)])
+def test_a_long_run_gives_a_small_page_that_says_what_it_left_out(show, tmp_path, rollouts, megabytes):
+    write_long_run(tmp_path, rollouts)
+    page = view(tmp_path, **({"max_megabytes": megabytes} if megabytes else {}))
+    assert len(page.html.encode()) < (megabytes or 20) * 1e6
+    tab = show(page.html)
+    shown = [int(re.search(r"rollout (\d+)", text)[1]) for text in tab.locator("#groups option").all_text_contents()]
+    assert (shown[0], shown[-1]) == (0, rollouts - 1) and max(np.diff(shown)) <= 8
+    left_out = 6400 * rollouts - 400 * len(shown)
+    assert f"{len(shown)} of {16 * rollouts:,} groups, and leaves out {left_out:,} of" in tab.inner_text("#notes")
+    assert len(tab.locator("polyline").first.get_attribute("points").split()) == rollouts
+    assert show(view(tmp_path, groups=[21]).html).inner_text("#groups").startswith("21 · rollout 1")
+    with pytest.raises(ValueError, match=f"no rollout 999. They run from 0 to {rollouts - 1}"):
+        view(tmp_path, rollouts=[999])
+    shutil.rmtree(tmp_path / "rollouts")

@@ -1,0 +1,114 @@
+"""`trl-agents eval` and `trl-agents compare`: a policy's results on a split, and two of those side by side."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from trl_agents.cli.environments import add_environment_arguments, import_object, load_factory, load_tasks
+from trl_agents.hashing import checksum
+from trl_agents.policy.settings import CUSTOM_PARTS
+
+_LIMITS = ("max_episode_steps", "history_length", "max_prompt_length", "max_completion_length")
+_SETTINGS = (*_LIMITS, "eval_temperature", "action_mode", "chat_template_kwargs", "model_init_kwargs")
+_HOW_IT_RUNS = ("batch_size", "environment_workers", "environment_timeout")
+_OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("eval", help="play each task of a split once for each seed, and report success")
+    add_environment_arguments(parser, split="test")
+    parser.add_argument("--eval_tasks", type=int, help="play only so many, spread evenly over the split")
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: the one that the model was trained with, or 42")
+    parser.add_argument("--output_dir", help="default: a folder under outputs/eval that the same command finds again")
+
+    who = parser.add_argument_group("who plays")
+    one = who.add_mutually_exclusive_group(required=True)
+    one.add_argument("--model_name_or_path", help="a model, an adapter or a checkpoint; or its name at --base_url")
+    one.add_argument("--policy", choices=("random", "expert"))
+    who.add_argument("--prompting", default="default", choices=("default", "plain", "react", "reflexion"))
+    who.add_argument("--attempts", type=int, help="most attempts at a task with reflexion (default: 3)")
+    who.add_argument("--model_init_kwargs", type=json_object, metavar="JSON", help="for `from_pretrained`")
+    who.add_argument("--base_url", help="of an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
+    who.add_argument("--api_key_env", help="the variable with the endpoint's key (default: OPENAI_API_KEY)")
+    who.add_argument("--max_concurrency", type=int, help="most requests in flight on each rank (default: 16)")
+    who.add_argument("--request_options", type=json_object, metavar="JSON", help="further fields of each request")
+
+    settings = parser.add_argument_group("settings", "By default, those saved with the model, or else the paper's.")
+    for name in _LIMITS:
+        settings.add_argument(f"--{name}", type=int)
+    settings.add_argument("--eval_temperature", type=float, help="0 is greedy")
+    settings.add_argument("--action_mode", choices=("generate", "choose"))
+    settings.add_argument("--chat_template_kwargs", type=json_object, metavar="JSON")
+    for name in CUSTOM_PARTS:
+        settings.add_argument(f"--{name}", metavar="FILE.py:NAME")
+
+    parser.add_argument("--batch_size", type=int, default=64, help="episodes side by side on a rank (default: 64)")
+    parser.add_argument("--environment_workers", type=int, help="processes that step each rank's environments")
+    parser.add_argument("--environment_timeout", type=float, help="most seconds for one reset or step")
+    parser.set_defaults(run=run)
+
+    parser = commands.add_parser("compare", help="compare two evaluations task by task")
+    parser.add_argument("first", metavar="A", help="an evaluation's folder")
+    parser.add_argument("second", metavar="B", help="another")
+    parser.set_defaults(run=run_comparison)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError
+    return value
+
+
+def run(options: argparse.Namespace) -> None:
+    from trl_agents.checks import check_count
+    from trl_agents.evaluation import evaluate
+    from trl_agents.ranks import rank_and_count
+
+    given, policy, factory = vars(options), _policy(options), load_factory(options)
+    tasks = load_tasks(factory, options)
+    if options.eval_tasks is not None:
+        check_count("eval_tasks", options.eval_tasks)
+        # A split may be sorted by the type of task.
+        count = min(options.eval_tasks, len(tasks))
+        tasks = [tasks[place * len(tasks) // count] for place in range(count)]
+    evaluation = evaluate(
+        policy,
+        factory,
+        tasks,
+        options.output_dir or _default_folder(options),
+        **{name: given[name] for name in ("seeds", "prompting", "attempts", *_HOW_IT_RUNS, *_SETTINGS)},
+        **{name: given[name] and import_object(given[name]) for name in CUSTOM_PARTS},
+    )
+    if rank_and_count()[0] == 0:
+        print(f"{evaluation}\nEach task's result and the episodes are in {evaluation.folder}.", flush=True)
+        if evaluation.missing:
+            raise SystemExit(1)
+
+
+def run_comparison(options: argparse.Namespace) -> None:
+    from trl_agents.evaluation import compare
+
+    print(compare(options.first, options.second))
+
+
+def _policy(options: argparse.Namespace) -> Any:
+    from trl_agents.evaluation import Endpoint
+
+    given = {name: value for name in _OF_ENDPOINTS if (value := getattr(options, name)) is not None}
+    if options.base_url is None:
+        if given:
+            raise ValueError(f"`--{min(given)}` is for an endpoint, so it needs `--base_url`.")
+        name = options.model_name_or_path
+        return options.policy or (Path(name) if name in ("random", "expert") else name)
+    if options.policy:
+        raise ValueError("`--base_url` needs the model's name at the endpoint, as `--model_name_or_path`.")
+    return Endpoint(options.model_name_or_path, options.base_url, **given)
+
+
+def _default_folder(options: argparse.Namespace) -> Path:
+    incidental = (*_HOW_IT_RUNS, "max_concurrency", "api_key_env", "run")
+    command = json.dumps({name: value for name, value in vars(options).items() if name not in incidental})
+    names = Path(options.environment).name, options.policy or Path(options.model_name_or_path).name
+    return Path("outputs/eval", re.sub(r"[^\w.-]+", "-", "-".join([*names, checksum([command])[:6]])))

@@ -1,0 +1,53 @@
+"""Naming logged episodes and the settings of credit on the command line."""
+
+import argparse
+from typing import Any
+
+_NUMBERS = {
+    "gamma": "the discount (0.95)",
+    "gae_lambda": "lambda of GAE (0.5)",
+    "dca_weight": "K, the extra weight of states with the same history (6)",
+    "step_advantage_weight": "the weight of the step term (1)",
+    "format_penalty": "taken off a step whose `well_formed` is false (0.1)",
+}
+
+
+def add_log_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path",
+        help="a run's folder; a file or folder of Parquet, JSON Lines or JSON; or a Dataset, saved or on the Hub",
+    )
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="OURS=YOURS",
+        help="your name for a column, such as observation=obs or terminated=info.done; can be repeated",
+    )
+    parser.add_argument("--split", help="which one, if a Dataset has several")
+    credit = parser.add_argument_group(
+        "credit", "By default, as stored with a run's rollouts, or else as in brackets."
+    )
+    credit.add_argument("--method", choices=("shadow", "gigpo", "grpo", "rloo"), help="(shadow)")
+    for name, text in _NUMBERS.items():
+        credit.add_argument(f"--{name}", type=float, help=text)
+    credit.add_argument("--separate_states", type=str.lower, choices=("true", "false"), help="DIS (true)")
+    credit.add_argument("--scale_rewards", choices=("none", "group"), help="divide by the standard deviation (none)")
+
+
+def log_options(options: argparse.Namespace) -> dict[str, Any]:
+    """For `load_rollouts`."""
+    columns = {}
+    for pair in options.column:
+        ours, _, theirs = pair.partition("=")
+        if not theirs:
+            raise ValueError(f"`--column` is {pair!r}. Write it as OURS=YOURS, such as observation=obs.")
+        columns[ours] = theirs
+    return {"columns": columns, "split": options.split}
+
+
+def credit_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    settings = {name: getattr(options, name) for name in (*_NUMBERS, "method", "scale_rewards")}
+    settings["separate_states"] = options.separate_states and options.separate_states == "true"
+    return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,55 @@
+"""95% intervals. Tasks are the independent draws: more seeds on the same tasks say less than more tasks would."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
+
+from scipy.special import stdtrit
+
+_QUANTILE = 0.975
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean, and the ends of its 95% interval. They are None where a single value gives no interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+    def scaled(self, factor: float) -> "Estimate":
+        low, high = (None if end is None else end * factor for end in (self.low, self.high))
+        return Estimate(self.value * factor, low, high)
+
+    def ends(self, spec: str) -> str:
+        return "none" if self.low is None else f"{self.low:{spec}} to {self.high:{spec}}"
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} ({self.ends(spec)})"
+
+
+def mean_interval(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
+    """Student's t, cut to what the mean can be."""
+    mean, count = fmean(values), len(values)
+    if count < 2:
+        return Estimate(mean, None, None)
+    margin = float(stdtrit(count - 1, _QUANTILE)) * stdev(values) / math.sqrt(count)
+    return Estimate(mean, max(mean - margin, least), min(mean + margin, most))
+
+
+def rate_interval(rates: Sequence[float], episodes: int) -> Estimate:
+    """Wilson's interval for the mean of the tasks' success rates, which come from so many episodes in all.
+
+    Its sample size is that of independent trials with the same variance (Kish). That lies between the number of
+    tasks, where a task always comes out the same, and the number of episodes.
+    """
+    rate, tasks = fmean(rates), len(rates)
+    variance = fmean((one - rate) ** 2 for one in rates)
+    size: float = tasks
+    if 0 < rate < 1:
+        size = min(tasks * rate * (1 - rate) / variance if variance else math.inf, episodes)
+    z = NormalDist().inv_cdf(_QUANTILE)
+    centre = (rate + z * z / (2 * size)) / (1 + z * z / size)
+    margin = z * math.sqrt(rate * (1 - rate) / size + z * z / (4 * size * size)) / (1 + z * z / size)
+    return Estimate(rate, max(min(centre - margin, rate), 0.0), min(max(centre + margin, rate), 1.0))

@@ -1,0 +1,184 @@
+"""Playing an evaluation, in parts that are saved as they finish."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from trl_agents.checks import check_count
+from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.protocol import with_expert
+from trl_agents.episodes import Episode
+from trl_agents.evaluation.prompting import looking_back, note_in, with_note
+from trl_agents.evaluation.results import Evaluation, episode_files
+from trl_agents.evaluation.setups import Tasks, begin, describe_setup
+from trl_agents.evaluation.subjects import Subject, make_subject
+from trl_agents.hashing import derive_seed
+from trl_agents.policy.endpoint import Endpoint
+from trl_agents.ranks import join_launched_ranks, joined, on_every_rank, on_first_rank, own_share, rank_and_count
+from trl_agents.rollout.drops import Dropped, check_drops
+from trl_agents.rollout.roller import Assignment, Roller, evaluation_assignments
+from trl_agents.rollout.worker_pool import make_pool
+from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
+
+if TYPE_CHECKING:
+    from trl_agents.agent import Agent
+
+_REFLEXION_ATTEMPTS = 3
+_MAX_DROPPED_RATE = 0.5
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    episode: Episode
+    # Reflexion's, if another attempt followed.
+    note: str | None = None
+
+
+def evaluate(
+    policy: "str | Path | Agent | Endpoint",
+    environment_factory: Factories,
+    tasks: Iterable[Mapping[str, Any]],
+    output_dir: str | Path,
+    *,
+    seeds: Sequence[int] | None = None,
+    prompting: str = "default",
+    attempts: int | None = None,
+    batch_size: int = 64,
+    environment_workers: int | None = None,
+    environment_timeout: float | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Play each task exactly once for each seed, on all the ranks that a launcher has started, and save the results.
+
+    Called again with the same arguments, it plays only what is missing.
+
+    Args:
+        policy: A model, adapter or checkpoint by its name or path, an `Agent`, an `Endpoint`, "random" or "expert".
+        seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
+        prompting: "default" is the trainers' prompt. The baselines are "plain", "react" and "reflexion".
+        attempts: Most attempts at a task under "reflexion". 3 if unset.
+        batch_size: Episodes that a rank plays side by side. Results are saved after each such batch.
+        environment_workers, environment_timeout: As in the trainers' configs.
+        settings: Those of `Agent.from_pretrained`, such as `eval_temperature`, `max_episode_steps`, `prompt_builder`
+            or `model_init_kwargs`.
+    """
+    source, rows, folder = as_source(environment_factory), list(tasks), Path(output_dir).expanduser()
+    _check_tasks(rows)
+    check_count("batch_size", batch_size)
+    if attempts is not None and prompting != "reflexion":
+        raise ValueError('`attempts` is set, but only `prompting="reflexion"` tries a task again.')
+    attempts = (_REFLEXION_ATTEMPTS if prompting == "reflexion" else 1) if attempts is None else attempts
+    check_count("attempts", attempts)
+    if seeds is not None:
+        _check_seeds(seeds)
+    pool = make_pool(with_expert(source) if policy == "expert" else source, environment_workers, environment_timeout)
+
+    join_launched_ranks()
+    subject = make_subject(policy, prompting, settings, getattr(source, "limits", {}), batch_size)
+    seeds = [subject.seed] if seeds is None else list(map(int, seeds))
+    facts = {**subject.facts, "seeds": seeds, "attempts": attempts}
+    earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows)))
+
+    done = {(result.task_id, result.seed) for result in earlier.results}
+    by_seed = [evaluation_assignments(rows, 1, seed) for seed in seeds]
+    waiting = [
+        replace(assignment, index=place * attempts)
+        for of_task in zip(*by_seed, strict=True)
+        for place, assignment in enumerate(of_task)
+        if (assignment.task_id, seeds[place]) not in done
+    ]
+    acting, (rank, ranks) = subject.settings, rank_and_count()
+    roller = Roller(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
+    total, dropped = len(rows) * len(seeds), list[Dropped]()
+    with closing(pool), tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
+        for start in range(0, len(waiting), batch_size * ranks):
+            part = waiting[start : start + batch_size * ranks]
+            shares = on_every_rank(partial(_play, own_share(part), subject, roller, attempts, total))
+            played = joined(share[0] for share in shares)
+            if played and policy == "expert" and not (done or start):
+                _check_expert(played)
+            if played:
+                on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
+            dropped += joined(share[1] for share in shares)
+            check_drops(dropped, total, _MAX_DROPPED_RATE)
+            bar.update(len(part))
+    return on_first_rank(lambda: _finish(folder))
+
+
+def _play(
+    assignments: Sequence[Assignment], subject: Subject, roller: Roller, attempts: int, total: int
+) -> tuple[list[_Attempt], list[Dropped]]:
+    """A task whose environment fails in any attempt is left out whole, so that the next run begins it afresh."""
+    kept: list[_Attempt] = []
+    dropped: list[Dropped] = []
+    for attempt in range(1, attempts + 1):
+        with subject.acting() as policy:
+            played = roller.play(assignments, policy, out_of=total)
+        dropped += played.dropped
+        failed = [episode for episode in played.episodes if not episode.success and attempt < attempts]
+        given: dict[Any, Assignment] = {(one.group, one.index): one for one in assignments}
+        retried = [given[episode.group, episode.index] for episode in failed]
+        notes = []
+        if failed:
+            with subject.reflecting() as write:
+                replies = write(list(map(looking_back, failed)), [derive_seed(one.seed, "note") for one in retried])
+            notes = [note_in(reply.completion) for reply in replies]
+        kept += [_Attempt(episode) for episode in played.episodes if episode.success or attempt == attempts]
+        kept += map(_Attempt, failed, notes)
+        assignments = [
+            replace(one, index=one.index + 1, seed=derive_seed(one.seed, "again"), advice=with_note(one.advice, note))
+            for one, note in zip(retried, notes, strict=True)
+        ]
+        if not assignments:
+            break
+    lost = {(drop.group, drop.index // attempts) for drop in dropped}
+    return [one for one in kept if (one.episode.group, int(one.episode.index) // attempts) not in lost], dropped
+
+
+def _save(folder: Path, played: Sequence[_Attempt], tasks: Tasks, seeds: Sequence[int], attempts: int) -> None:
+    played = sorted(played, key=lambda one: (one.episode.group, one.episode.index))
+    by_step = [(int(one.episode.group), int(one.episode.index), one.note) for one in played for _ in one.episode.steps]
+    kinds = [tasks[group].get("task_type") for group, _, _ in by_step]
+    columns = {
+        "task_type": pa.array([None if kind is None else str(kind) for kind in kinds], pa.string()),
+        "seed": pa.array([seeds[index // attempts] for _, index, _ in by_step], pa.int64()),
+        "attempt": pa.array([index % attempts for _, index, _ in by_step], pa.int64()),
+        "reflection": pa.array([note for _, _, note in by_step], pa.string()),
+    }
+    number = max((int(path.stem.removeprefix("part-")) + 1 for path in episode_files(folder)), default=0)
+    write_episodes(folder / EPISODE_FOLDER / f"part-{number:06d}.parquet", 0, [one.episode for one in played], columns)
+
+
+def _finish(folder: Path) -> Evaluation:
+    evaluation = Evaluation.load(folder)
+    evaluation.save_summary()
+    return evaluation
+
+
+def _check_tasks(tasks: Sequence[Any]) -> None:
+    if not tasks:
+        raise ValueError("`tasks` is empty.")
+    if not all(isinstance(task, Mapping) for task in tasks):
+        raise TypeError('`tasks` must be a Dataset or a list of dicts, such as `suite.tasks("test")`.')
+    ((task_id, count),) = Counter(str(task.get("task_id", row)) for row, task in enumerate(tasks)).most_common(1)
+    if count > 1:
+        raise ValueError(f"`tasks` has {task_id!r} {count} times, which would give it more weight. Use more `seeds`.")
+
+
+def _check_seeds(seeds: Sequence[int]) -> None:
+    if not isinstance(seeds, Sequence) or not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"`seeds` is {seeds!r}. List one or more whole numbers, each once.")
+    for seed in seeds:
+        check_count("seeds", seed, least=0)
+
+
+def _check_expert(played: Sequence[_Attempt]) -> None:
+    if not any(step.action for one in played for step in one.episode.steps):
+        raise ValueError("The environment has no expert: none of its time steps had an `expert_action`.")

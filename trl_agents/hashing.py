@@ -1,0 +1,19 @@
+"""Numbers that follow from content alone: checksums, and seeds that never depend on the order of the draws."""
+
+import hashlib
+from collections.abc import Iterable
+
+
+def derive_seed(*parts: int | str) -> int:
+    """Return a 63-bit seed that is the same for the same parts in every process and on every platform."""
+    digest = hashlib.blake2b("\x1f".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+def checksum(parts: Iterable[str | bytes | memoryview]) -> str:
+    """The first 16 hexadecimal digits of a SHA-256."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode() if isinstance(part, str) else part)
+        digest.update(b"\x1f")
+    return digest.hexdigest()[:16]

@@ -1,0 +1,124 @@
+"""One group of episodes, as the page's script reads it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trl_agents.credit.assign import credit_episodes
+from trl_agents.credit.histories import build_trie, states_of
+from trl_agents.credit.methods import CreditSettings, discounted_returns
+from trl_agents.episodes import Episode
+from trl_agents.storage.rows import Row, Rows, episodes_from_rows
+
+LONGEST_TEXT = 20_000
+_LABELS = {"shadow": "SHADOW", "gigpo": "GiGPO", "grpo": "GRPO", "rloo": "RLOO"}
+_CREDIT = ("value", "step_advantage", "episode_advantage", "advantage")
+_PROBABILITIES = ("action_probs", "feedback_probs", "target")
+
+
+class _Texts:
+    """Most of a group's text repeats, so each piece is stored once, and known by its number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Any, int] = {}
+
+    def __call__(self, text: object) -> int | None:
+        return None if text is None else self._number(_shortened(str(text)))
+
+    def listed(self, texts: Sequence[str]) -> int:
+        return self._number(tuple(map(self, texts)))
+
+    def lines(self, text: str | None) -> int | None:
+        return self.listed(_shortened(text).split("\n")) if text else None
+
+    def table(self) -> list[Any]:
+        return list(self._numbers)
+
+    def _number(self, entry: Hashable) -> int:
+        return self._numbers.setdefault(entry, len(self._numbers))
+
+
+def methods_to_show(settings: CreditSettings) -> dict[str, CreditSettings]:
+    """The method of the settings with those, and the others as they were published."""
+    return {
+        label: settings if name == settings.method else replace(settings, method=name, scale_rewards=scaling)
+        for name, label in _LABELS.items()
+        for scaling in ["group" if name == "grpo" else "none"]
+        if name in ("shadow", "gigpo", "grpo", settings.method)
+    }
+
+
+def group_data(rows: Sequence[Row], settings: CreditSettings) -> dict[str, Any]:
+    episodes, order = episodes_from_rows(Rows(rows, [f"A row of group {rows[0]['group']!r}"] * len(rows)))
+    rows, texts = [rows[number] for number in order], _Texts()
+    credit = {label: credit_episodes(episodes, one).columns for label, one in methods_to_show(settings).items()}
+    figures = np.array([[columns[name] for name in _CREDIT] for columns in credit.values()]).transpose(2, 0, 1)
+    steps = [
+        place | _step_texts(row, texts) | {"ret": _rounded(discounted), "credit": _rounded(figure)}
+        for row, place, discounted, figure in zip(
+            rows, _places(episodes), discounted_returns(episodes, settings.gamma), figures, strict=True
+        )
+    ]
+    described, start = [], 0
+    for episode in episodes:
+        end = start + len(episode.steps)
+        last = rows[end - 1]
+        outcome = {name: last.get(name) for name in ("success", "score", "ending", "terminated")}
+        outcome |= {"reward": _rounded(episode.total_reward), "end": texts(last.get("next_observation"))}
+        described.append({"name": str(episode.index), **outcome, "steps": steps[start:end]})
+        start = end
+
+    stored: list[Any] = [row.get("advantage") for row in rows]
+    trained_on = all(isinstance(value, float) for value in stored)
+    agrees = trained_on and np.allclose(stored, credit[_LABELS[settings.method]]["advantage"], atol=1e-6)
+    goal = texts(rows[0].get("goal"))
+    return {"goal": goal, "episodes": described, "texts": texts.table(), "storedDiffers": trained_on and not agrees}
+
+
+def _places(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    """For each step, the ids from which the script works out the weights, and the reason for a separation.
+
+    `node` is its history, `seen` its observation and `look` that with its actions. `next` is the look that it led to,
+    "end" if it terminated, and None if that was not logged.
+    """
+    nodes = iter(build_trie(episodes).step_nodes.tolist())
+    seen: dict[str, int] = {}
+    looks: dict[Hashable, int] = {}
+    places = []
+    for episode in episodes:
+        states = states_of(episode)
+        ids = [looks.setdefault((key, frozenset(actions)), len(looks)) for key, actions in states]
+        for step, (key, _), look, after in zip(episode.steps, states, ids, ids[1:], strict=False):
+            unknown = step is episode.steps[-1] and not step.next_known
+            following = "end" if step.terminated else None if unknown else after
+            places.append(
+                {"node": next(nodes), "seen": seen.setdefault(key, len(seen)), "look": look, "next": following}
+            )
+    return places
+
+
+def _step_texts(row: Row, texts: _Texts) -> dict[str, Any]:
+    entries = {
+        "observation": texts(row["observation"] or ""),
+        "actions": texts.listed(row["actions"] or ()),
+        "action": texts(row["action"] or ""),
+        "reward": row["reward"],
+        "malformed": row.get("well_formed") is False or None,
+        "prompt": texts.lines(row.get("prompt")),
+        **{name: texts(row.get(name) or None) for name in ("completion", "feedback", "expert_action", "reflection")},
+        **{name: _rounded(row[name]) for name in _PROBABILITIES if row.get(name)},
+    }
+    return {name: value for name, value in entries.items() if value is not None}
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= LONGEST_TEXT:
+        return text
+    half = LONGEST_TEXT // 2 - 50
+    return f"{text[:half]} [{len(text) - 2 * half:,} characters are left out of this page] {text[-half:]}"
+
+
+def _rounded(values: Any) -> Any:
+    return (np.round(values, 6) + 0.0).tolist()

@@ -1,0 +1,160 @@
+"""The page: its data, within a budget of bytes, inside one HTML file."""
+
+import html
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.dataset as pds
+import pyarrow.parquet as pq
+
+from trl_agents.checks import check_range
+from trl_agents.credit.methods import CreditSettings
+from trl_agents.files import write_text
+from trl_agents.report.curves import episode_curves, logged_curves
+from trl_agents.report.groups import group_data, methods_to_show
+from trl_agents.report.selection import GroupSummary, by_priority, summarise_episodes, summarise_groups, wanted
+from trl_agents.storage.sources import own_files, stored_credit_settings
+from trl_agents.storage.tables import load_rollouts
+
+_MOST_GROUPS = 400
+_MOST_MISFITS = 8
+# For the script, the style, the curves and the notes, and for each group's entry in the list.
+_FRAME_BYTES, _ENTRY_BYTES = 200_000, 400
+_SCRIPTS = ("dom.js", "weights.js", "curves.js", "paths.js", "details.js", "main.js")
+
+
+@dataclass(frozen=True)
+class Page:
+    """A self-contained page. As the last value of a notebook's cell, it shows itself.
+
+    Attributes:
+        notes: What it leaves out.
+    """
+
+    html: str = field(repr=False)
+    notes: Sequence[str]
+
+    def save(self, path: str | Path) -> None:
+        write_text(Path(path).expanduser(), self.html)
+
+    def _repr_html_(self) -> str:
+        # In a frame, neither the page nor the notebook can reach the other's styles or scripts.
+        attributes = 'title="Credit" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
+        return f'<iframe {attributes} srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+def view(
+    path: str | Path,
+    *,
+    rollouts: Collection[int] | None = None,
+    groups: Collection[int | str] | None = None,
+    max_megabytes: float = 16,
+    columns: Mapping[str, str] | None = None,
+    split: str | None = None,
+    **credit: Any,
+) -> Page:
+    """Make the page for a run, an evaluation or any log that `load_rollouts` reads.
+
+    Args:
+        rollouts: Take the groups from these rollouts only.
+        groups: Show these only, named by their `group` or their `task_id`.
+        max_megabytes: Groups are left out to stay below this. The curves always cover all episodes.
+        columns, split: As in `load_rollouts`.
+        credit: Settings of `assign_credit`, in place of those that are stored with the rollouts.
+    """
+    check_range("max_megabytes", max_megabytes, low=0.25)
+    stored = stored_credit_settings(path)
+    settings = CreditSettings(**stored | credit)
+    steps = _open(path, columns, split)
+    episodes = summarise_episodes(steps)
+    summaries = summarise_groups(episodes)
+    candidates = wanted(summaries, rollouts, [groups] if isinstance(groups, str | int) else groups)
+    shown = _fit(steps, candidates, settings, max_megabytes)
+
+    kept = [summary for summary in summaries if summary in shown]
+    notes = []
+    if len(kept) < len(summaries):
+        total = sum(summary.steps for summary in summaries)
+        how = " They are spread over the run, and those whose rewards differ came first." * (
+            len(kept) < len(candidates)
+        )
+        notes.append(
+            f"This page has {len(kept):,} of {len(summaries):,} groups, and leaves out "
+            f"{total - sum(summary.steps for summary in kept):,} of {total:,} steps.{how} The curves cover all of "
+            "them. `--rollouts` and `--groups` pick others."
+        )
+    place = Path(path).expanduser().absolute()
+    run = {
+        "title": place.name,
+        "totals": {"groups": len(summaries), "episodes": len(episodes), "steps": sum(e["steps"] for e in episodes)},
+        "notes": notes,
+        "curves": episode_curves(episodes) + logged_curves(place.parent if place.name == "rollouts" else place),
+        "methods": [{"label": label, **vars(one)} for label, one in methods_to_show(settings).items()],
+        "storedMethod": stored.get("method") if vars(settings) == stored else None,
+        "ricol": "action_probs" in steps.schema.names,
+        "groups": list(map(_entry, kept)),
+    }
+    blocks = {"run": _as_json(run), **{f"group-{number}": shown[one] for number, one in enumerate(kept)}}
+    return Page(_assemble(place.name, blocks), notes)
+
+
+def _open(path: str | Path, columns: Mapping[str, str] | None, split: str | None) -> pds.Dataset:
+    """A run's own files stay on disk, since their prompts can be many times the size of memory."""
+    if not (columns or split) and (paths := own_files(path)):
+        return pds.dataset(paths, pa.unify_schemas(list(map(pq.read_schema, paths)), promote_options="permissive"))
+    return pds.dataset(load_rollouts(path, columns=columns, split=split).data.table)
+
+
+def _fit(
+    steps: pds.Dataset, candidates: Sequence[GroupSummary], settings: CreditSettings, megabytes: float
+) -> dict[GroupSummary, str]:
+    room, shown, misfits = megabytes * 1e6 - _FRAME_BYTES, {}, []
+    for summary in by_priority(candidates):
+        rows = steps.to_table(filter=pds.field("group") == summary.group).to_pylist()
+        text = _as_json(group_data(rows, settings))
+        if (size := len(text.encode()) + _ENTRY_BYTES) <= room:
+            room, shown[summary] = room - size, text
+        else:
+            misfits.append(size)
+        if len(shown) == _MOST_GROUPS or len(misfits) == _MOST_MISFITS:
+            break
+    if not shown:
+        needed = (min(misfits) + _FRAME_BYTES) / 1e6
+        raise ValueError(f"`max_megabytes` is {megabytes:g}, but a page with one group takes {needed:.1f}. Raise it.")
+    return shown
+
+
+def _entry(summary: GroupSummary) -> dict[str, Any]:
+    return {
+        "name": str(summary.group)[:80],
+        "rollout": summary.rollout,
+        "task": summary.task_id and summary.task_id[:120],
+        "episodes": len(summary.rewards),
+        "successes": summary.successes,
+        "mixed": len(set(summary.rewards)) > 1,
+    }
+
+
+def _as_json(content: Any) -> str:
+    # Without a "<", no text can end the script element that holds it, or open a comment in it.
+    return json.dumps(content, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _assemble(title: str, blocks: Mapping[str, str]) -> str:
+    def asset(name: str) -> str:
+        return (files(__package__) / "viewer" / name).read_text(encoding="utf-8")
+
+    return Template(asset("page.html")).substitute(
+        title=html.escape(title),
+        style=asset("page.css"),
+        data="\n".join(
+            f'<script type="application/json" id="{name}">{text}</script>' for name, text in blocks.items()
+        ),
+        script="\n".join(map(asset, _SCRIPTS)),
+    )

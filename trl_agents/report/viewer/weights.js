@@ -1,0 +1,67 @@
+// A group, and SHADOW's weights on demand. There are too many pairs of steps to store a reason for each.
+
+function readGroup(data) {
+  const text = (number) => (number === undefined || number === null ? null : data.texts[number]);
+  const nodes = new Map();
+  for (const episode of data.episodes) {
+    episode.end = text(episode.end);
+    episode.steps.forEach((step, t) => {
+      for (const name of ["observation", "action", "completion", "feedback", "expert_action", "reflection"]) {
+        step[name] = text(step[name]);
+      }
+      Object.assign(step, { episode, t, following: episode.steps[t + 1], label: step.action || "(no action)" });
+      step.actions = text(step.actions).map(text);
+      step.prompt = text(step.prompt)?.map(text).join("\n");
+      if (!nodes.has(step.node)) nodes.set(step.node, []);
+      nodes.get(step.node).push(step);
+    });
+  }
+  return { ...data, goal: text(data.goal), nodes };
+}
+
+function outcomeOf(step) {
+  return step.next === "end" ? "ended the episode" : `led to “${clipped(step.following?.observation ?? step.episode.end ?? "", 70)}”`;
+}
+
+// Algorithm 1 for one pair of look-alike histories: the shortest run of actions that shows them to differ, or null.
+function contradiction(group, here, there) {
+  for (const pairs = [[here, there, []]]; pairs.length; ) {
+    const [u, v, before] = pairs.shift();
+    const after = before.length ? `after ${before.join(", then ")}: ` : "";
+    const onward = new Map();
+    for (const a of group.nodes.get(u)) {
+      for (const b of group.nodes.get(v)) {
+        if (a.action !== b.action) continue;
+        if (a.reward !== b.reward) return `${after}${a.label} paid ${b.reward} there and ${a.reward} here`;
+        if (a.next !== b.next && a.next !== null && b.next !== null) {
+          const [mine, theirs] = [outcomeOf(a), outcomeOf(b)];
+          const sameText = a.following && b.following && a.following.seen === b.following.seen;
+          const difference = sameText ? "the same observation with other actions" : "another state";
+          return after + (mine === theirs ? `${a.label} led to ${difference} there` : `${a.label} ${theirs} there and ${mine} here`);
+        }
+        if (a.following && b.following) onward.set(a.action, [a.following.node, b.following.node, [...before, a.label]]);
+      }
+    }
+    pairs.push(...onward.values());
+  }
+  return null;
+}
+
+function otherActions(here, there) {
+  const only = (a, b) => a.actions.find((action) => !b.actions.includes(action));
+  const theirs = only(there, here);
+  return theirs === undefined ? `${only(here, there)} is offered here and not there` : `${theirs} is offered there and not here`;
+}
+
+// Every history with this step's observation: its steps, the weight of each, and the reason if that is 0.
+function lookAlikes(group, step, settings) {
+  return [...group.nodes.values()]
+    .filter(([other]) => other.seen === step.seen)
+    .map((steps) => {
+      const [other] = steps;
+      if (other.node === step.node) return { steps, weight: settings.dca_weight + 1, same: true };
+      if (!settings.separate_states) return { steps, weight: 1 };
+      const reason = other.look === step.look ? contradiction(group, step.node, other.node) : otherActions(step, other);
+      return { steps, weight: reason ? 0 : 1, reason };
+    });
+}

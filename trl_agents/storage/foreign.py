@@ -1,0 +1,145 @@
+"""Another framework's log, brought into the rollout format: columns renamed, typed, and derived where they can be."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from trl_agents.checks import check_choice
+from trl_agents.storage.rows import COLUMN_TYPES, Row, Rows, episodes_from_rows, is_absent, rows_by_episode
+
+logger = logging.getLogger(__name__)
+
+_NEEDED = ("group", "episode", "observation", "action", "reward")
+_FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
+# Other frameworks may well use these names for something else, and credit does not read them.
+_ONLY_SHOWN = {"rollout", "score", "success", "action_probs", "feedback_probs", "target"}
+
+
+def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]]:
+    """One checked row for each step, in the order of the log, with all of its other columns.
+
+    Args:
+        columns: For names of the rollout format, the log's own. `a.b` is the field `b` of the column `a`.
+    """
+    flat = _one_row_per_step(logged, columns)
+    for ours, theirs in columns.items():
+        check_choice("columns", ours, COLUMN_TYPES)
+        if not any(_look_up(row, theirs) is not None for row in flat.rows):
+            raise ValueError(f"{flat.place(0)} has no column `{theirs}`. It has: {', '.join(flat.rows[0])}.")
+    rows = [_renamed(row, columns) for row in flat.rows]
+    steps = Rows(rows, flat.places)
+    steps.check_version(0)
+    present = {name for row in rows for name in row}
+    if missing := [name for name in _NEEDED if name not in present]:
+        raise ValueError(
+            f"{steps.place(0)} has no column `{missing[0]}`. It has: {', '.join(rows[0])}. Say which one it is, as in "
+            f'`--column {missing[0]}=NAME` or `columns={{"{missing[0]}": NAME}}`.'
+        )
+
+    _set_types(steps, rows)
+    _number_steps(steps, rows, "step" in present)
+    for numbers in rows_by_episode(steps).values():
+        _derive([rows[number] for number in numbers], present)
+    if "terminated" not in present:
+        logger.warning(
+            "There is no column `terminated`, so every episode is taken as cut off, and only its last reward can tell "
+            "its last state from another. Name the column if there is one, as in `--column terminated=done`."
+        )
+    episodes_from_rows(steps)
+    return rows
+
+
+def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
+    """A row with a list of `steps` is an episode."""
+    rows, places = [], []
+    for number, row in enumerate(logged.rows):
+        steps = row.get("steps")
+        if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
+            rows += _steps_of({"episode": number, **row}, columns)
+            places += [f"{logged.place(number)}, step {t}" for t in range(len(steps))]
+        else:
+            rows.append(dict(row))
+            places.append(logged.place(number))
+    if not rows:
+        raise ValueError(f"{logged.place(0)} has no steps, and nor has any other row.")
+    return Rows(rows, places)
+
+
+def _steps_of(episode: dict[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The episode's other values hold for each step. A reward or an ending that no step has belongs to the last."""
+    steps = episode.pop("steps")
+    rows = [episode | step for step in steps]
+    for name, before_the_end in (("reward", 0.0), ("terminated", False), ("truncated", False)):
+        name = columns.get(name, name)
+        if (value := _look_up(episode, name)) is not None:
+            of_steps = [_look_up(step, name) for step in steps]
+            if all(found is None for found in of_steps):
+                of_steps = [before_the_end] * (len(steps) - 1) + [value]
+            for row, found in zip(rows, of_steps, strict=False):
+                row[name] = found
+    return rows
+
+
+def _look_up(row: Any, name: str) -> Any:
+    if not isinstance(row, Mapping):
+        return None
+    outer, dot, inner = name.partition(".")
+    return _look_up(row.get(outer), inner) if dot and name not in row else row.get(name)
+
+
+def _renamed(row: Row, columns: Mapping[str, str]) -> dict[str, Any]:
+    """A column that has to make way is kept as `original_<name>`."""
+    moved = {theirs for theirs in columns.values() if theirs not in COLUMN_TYPES or theirs in columns}
+    kept = {f"original_{name}" if name in columns else name: v for name, v in row.items() if name not in moved}
+    return kept | {ours: _look_up(row, theirs) for ours, theirs in columns.items()}
+
+
+def _set_types(steps: Rows, rows: list[dict[str, Any]]) -> None:
+    for name in COLUMN_TYPES:
+        having = [number for number, row in enumerate(rows) if name in row]
+        try:
+            values = [None if is_absent(rows[n][name]) else steps.read(n, name) for n in having]
+        except ValueError:
+            if name not in _ONLY_SHOWN:
+                raise
+            for number in having:
+                rows[number][f"original_{name}"] = rows[number].pop(name)
+            continue
+        # One column cannot hold both 1 and "1", and they name the same thing.
+        as_text = name in ("group", "episode") and any(isinstance(value, str) for value in values)
+        for number, value in zip(having, values, strict=True):
+            rows[number][name] = str(value) if as_text and value is not None else value
+
+
+def _number_steps(steps: Rows, rows: list[dict[str, Any]], numbered: bool) -> None:
+    """Without numbers, the order of the rows is that of the steps. Some logs count from 1."""
+    episodes = [(steps.read(number, "group"), steps.read(number, "episode")) for number in range(len(rows))]
+    if not numbered:
+        counts: Counter[Any] = Counter()
+        for row, episode in zip(rows, episodes, strict=True):
+            row["step"] = counts[episode]
+            counts[episode] += 1
+        return
+    numbers = defaultdict(list)
+    for number, episode in enumerate(episodes):
+        numbers[episode].append(steps.read(number, "step"))
+    if all(min(found) == 1 for found in numbers.values()):
+        logger.warning("Every episode starts at step 1, so the steps are taken to count from 1, and are renumbered.")
+        for row in rows:
+            row["step"] -= 1
+
+
+def _derive(episode: list[dict[str, Any]], present: set[str]) -> None:
+    for row in episode:
+        if "actions" not in present:
+            row["actions"] = ()
+        if row.get("terminated") is None:
+            row["terminated"] = False
+        if row.get("truncated") is None:
+            row["truncated"] = row is episode[-1] and not row["terminated"]
+    for row, following in zip(episode, [*episode[1:], {}], strict=True):
+        for name, source in _FROM_NEXT_ROW.items():
+            if row.get(name) is None and source in row:
+                row[name] = following.get(source)
+        row.setdefault("next_observation", None)

@@ -1,0 +1,105 @@
+"""The rollout format: episodes as one row per step, and those rows as Parquet files."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trl_agents.episodes import Episode
+from trl_agents.files import replacing
+
+FORMAT_VERSION = 1
+ROLLOUT_FOLDER = "rollouts"
+# Of an evaluation.
+EPISODE_FOLDER = "episodes"
+# The key of a Parquet file's metadata under which are the settings that gave its credit, as JSON.
+METADATA_KEY = b"trl_agents"
+
+# Fixed types, so that files agree even where one rollout has only nulls or empty lists in a column.
+_SCHEMA = pa.schema(
+    {
+        "rollout": pa.int64(),
+        "group": pa.int64(),
+        "episode": pa.int64(),
+        "step": pa.int64(),
+        "task_id": pa.string(),
+        "goal": pa.string(),
+        "observation": pa.string(),
+        "actions": pa.list_(pa.string()),
+        "prompt": pa.string(),
+        "completion": pa.string(),
+        "action": pa.string(),
+        "well_formed": pa.bool_(),
+        "reward": pa.float64(),
+        "terminated": pa.bool_(),
+        "truncated": pa.bool_(),
+        "next_observation": pa.string(),
+        "next_actions": pa.list_(pa.string()),
+        "state_key": pa.string(),
+        "next_state_key": pa.string(),
+        "success": pa.bool_(),
+        "score": pa.float64(),
+        "ending": pa.string(),
+        "format_version": pa.int64(),
+    }
+)
+
+
+def rollout_path(output_dir: Path, rollout: int) -> Path:
+    return output_dir / ROLLOUT_FOLDER / f"rollout-{rollout:06d}.parquet"
+
+
+def metadata_of(credit: Mapping[str, Any] | None) -> dict[bytes, bytes]:
+    return {METADATA_KEY: json.dumps({"credit": credit}, default=float).encode()}
+
+
+def write_episodes(
+    path: Path,
+    rollout: int,
+    episodes: Iterable[Episode],
+    columns: Mapping[str, Any],
+    credit: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a file whole or not at all.
+
+    Args:
+        columns: Further values, one for each step.
+        credit: The arguments of `assign_credit` that give the credit among those.
+    """
+    rows = [
+        {
+            "rollout": rollout,
+            "group": episode.group,
+            "episode": episode.index,
+            "step": t,
+            "task_id": episode.task_id,
+            "goal": episode.goal,
+            "observation": step.observation,
+            "actions": step.actions,
+            "prompt": step.decision.prompt,
+            "completion": step.decision.completion,
+            "action": step.action,
+            "well_formed": step.decision.well_formed,
+            "reward": step.reward,
+            "terminated": step.terminated,
+            "truncated": step.truncated,
+            "next_observation": step.next_observation,
+            "next_actions": step.next_actions,
+            "state_key": step.state_key,
+            "next_state_key": step.next_state_key,
+            "success": episode.success,
+            "score": episode.score,
+            "ending": episode.ending,
+            "format_version": FORMAT_VERSION,
+        }
+        for episode in episodes
+        for t, step in enumerate(episode.steps)
+    ]
+    table = pa.Table.from_pylist(rows, schema=_SCHEMA)
+    for name, values in columns.items():
+        table = table.append_column(name, pa.array(values))
+    with replacing(path) as partial:
+        pq.write_table(table.replace_schema_metadata(metadata_of(credit)), partial, compression="zstd")

@@ -1,0 +1,165 @@
+"""Rows in the rollout format, checked and turned back into episodes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trl_agents.episodes import Decision, Episode, Step
+from trl_agents.storage.format import FORMAT_VERSION
+
+Row = Mapping[str, Any]
+
+_REQUIRED = object()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows, and for messages, where each came from."""
+
+    rows: Sequence[Row]
+    places: Sequence[str] = ()
+
+    def place(self, number: int) -> str:
+        return self.places[number] if self.places else f"Row {number}"
+
+    def read(self, number: int, column: str, default: Any = _REQUIRED) -> Any:
+        """A value in the type of its column. Numbers and booleans may have been saved as text."""
+        row = self.rows[number]
+        value = row.get(column)
+        if default is not _REQUIRED and is_absent(value):
+            return default
+        if column not in row:
+            raise ValueError(f"{self.place(number)} has no column `{column}`. It has: {', '.join(map(str, row))}.")
+        convert = COLUMN_TYPES[column]
+        try:
+            return convert(value)
+        except (TypeError, ValueError, KeyError, OverflowError):
+            raise ValueError(
+                f"{self.place(number)}: `{column}` is {value!r:.80}, but must be {_EXPECTED[convert]}."
+            ) from None
+
+    def check_version(self, number: int) -> None:
+        if (version := self.read(number, "format_version", default=FORMAT_VERSION)) > FORMAT_VERSION:
+            raise ValueError(
+                f"{self.place(number)} has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade trl-agents."
+            )
+
+
+def is_absent(value: Any) -> bool:
+    # pandas writes NaN for an absent value.
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def episodes_from_rows(rows: Rows) -> tuple[list[Episode], list[int]]:
+    """Rebuild episodes from rows in any order. Also returns the row number of each step, episode after episode."""
+    episodes, order = [], []
+    for (group, index), numbers in rows_by_episode(rows).items():
+        steps = tuple(_step(rows, number) for number in numbers)
+        for number, step in zip(numbers[:-1], steps, strict=False):
+            if step.terminated or step.truncated:
+                raise ValueError(
+                    f"{rows.place(number)} ends episode {index!r} in group {group!r}, but more steps follow."
+                )
+        episodes.append(Episode(group, index, steps))
+        order += numbers
+    return episodes, order
+
+
+def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
+    """The row numbers of each (group, episode), in the order of its steps."""
+    found: dict[tuple[Any, Any], dict[int, int]] = defaultdict(dict)
+    for number in range(len(rows.rows)):
+        rows.check_version(number)
+        group, index, t = (rows.read(number, column) for column in ("group", "episode", "step"))
+        if (first := found[group, index].setdefault(t, number)) != number:
+            raise ValueError(
+                f"{rows.place(number)} is step {t} of episode {index!r} in group {group!r}, as was an earlier one "
+                f"({rows.place(first)}). If the rows come from several runs, give each its own `group` values."
+            )
+    for (group, index), numbers in found.items():
+        for expected, t in enumerate(sorted(numbers)):
+            if t != expected:
+                raise ValueError(
+                    f"{rows.place(numbers[t])} is step {t} of episode {index!r} in group {group!r}, which has no step "
+                    f"{expected} before it. Steps count from 0, without gaps."
+                )
+    return {key: [numbers[t] for t in range(len(numbers))] for key, numbers in found.items()}
+
+
+def _step(rows: Rows, number: int) -> Step:
+    row = rows.rows[number]
+    actions, key = rows.read(number, "actions"), rows.read(number, "state_key", default=None)
+    next_key = rows.read(number, "next_state_key", default=None)
+    seen_next = next_key is not None if key is not None else not is_absent(row.get("next_observation"))
+    return Step(
+        observation=rows.read(number, "observation"),
+        actions=actions,
+        decision=Decision(rows.read(number, "action"), rows.read(number, "well_formed", default=True)),
+        reward=rows.read(number, "reward"),
+        terminated=rows.read(number, "terminated"),
+        truncated=rows.read(number, "truncated"),
+        next_observation=rows.read(number, "next_observation"),
+        next_actions=rows.read(number, "next_actions"),
+        state_key=key,
+        next_state_key=next_key,
+        next_known=seen_next and not (actions and is_absent(row.get("next_actions"))),
+    )
+
+
+def _label(value: Any) -> int | str:
+    return value if isinstance(value, str) else _whole(value)
+
+
+def _text(value: Any) -> str:
+    return "" if is_absent(value) else str(value)
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        raise TypeError
+    return () if is_absent(value) else tuple(map(str, value))
+
+
+def _finite(value: Any) -> float:
+    if not math.isfinite(number := float(value)):
+        raise ValueError
+    return number
+
+
+def _whole(value: Any) -> int:
+    if not _finite(value).is_integer():
+        raise ValueError
+    return int(float(value)) if isinstance(value, str) else int(value)
+
+
+def _flag(value: Any) -> bool:
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}[str(value).strip().lower()]
+
+
+def _numbers(value: Any) -> tuple[float, ...]:
+    return tuple(map(_finite, _texts(value)))
+
+
+_EXPECTED: dict[Callable[[Any], Any], str] = {
+    _label: "text or a whole number",
+    _text: "text",
+    _texts: "a list of strings",
+    _finite: "a finite number",
+    _numbers: "a list of numbers",
+    _whole: "a whole number",
+    _flag: "true or false",
+}
+_COLUMNS: dict[Callable[[Any], Any], str] = {
+    _label: "group episode",
+    _whole: "step rollout format_version",
+    _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback",
+    _texts: "actions next_actions",
+    _finite: "reward score",
+    _numbers: "action_probs feedback_probs target",
+    _flag: "terminated truncated well_formed success",
+}
+# The columns that credit or the viewer reads.
+COLUMN_TYPES = {name: convert for convert, names in _COLUMNS.items() for name in names.split()}

@@ -1,0 +1,158 @@
+"""Rows from wherever they were logged: Parquet, JSON Lines, JSON, or a Dataset that is saved or on the Hub."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset, load_dataset, load_from_disk
+
+from trl_agents.storage.format import EPISODE_FOLDER, FORMAT_VERSION, METADATA_KEY, ROLLOUT_FOLDER
+from trl_agents.storage.rows import Rows
+
+_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder, of a run or of an evaluation, in order."""
+    if path.is_file():
+        return [path]
+    for folder in (path / ROLLOUT_FOLDER, path / EPISODE_FOLDER, path):
+        for suffix in _SUFFIXES:
+            # A run's own JSON files hold no episodes.
+            if suffix == ".json" and (path / "agent_config.json").exists():
+                continue
+            if files := sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith(".")):
+                return files
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    raise FileNotFoundError(f"{path} holds no rollouts. A trainer writes them unless `save_rollouts` is False.")
+
+
+def own_files(source: str | Path) -> list[Path]:
+    """The source's files if this library wrote them all, so that their rows need no checks. Otherwise none."""
+    path = Path(source).expanduser()
+    if not path.exists() or _is_saved_dataset(path):
+        return []
+    files = data_files(path)
+    ours = all(_is_parquet(file) and METADATA_KEY in _metadata(file) for file in files)
+    return files if ours else []
+
+
+def stored_credit_settings(source: str | Path) -> dict[str, Any]:
+    """Those that gave the credit in the source's last file, if that is one of ours."""
+    files = own_files(source)
+    return (json.loads(_metadata(files[-1])[METADATA_KEY])["credit"] or {}) if files else {}
+
+
+def _metadata(path: Path) -> dict[bytes, bytes]:
+    return read_parquet(path, []).schema.metadata or {}
+
+
+def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            versions = file.read(["format_version"]).to_pydict().get("format_version", [])
+            table = file.read(columns).replace_schema_metadata(file.schema_arrow.metadata)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise ValueError(
+            f"{path} is not a whole Parquet file ({error}). If it was cut short, copy it again."
+        ) from None
+    if (version := max((v for v in set(versions) if isinstance(v, int)), default=0)) > FORMAT_VERSION:
+        raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+    return table
+
+
+def read_source(source: str | Path, split: str | None = None) -> Rows:
+    """The rows as they were logged."""
+    path = Path(source).expanduser()
+    if _is_saved_dataset(path):
+        found = _dataset_rows(load_from_disk(str(path)), str(source), split)
+    elif _is_hub_name(str(source)):
+        found = _dataset_rows(_from_hub(str(source)), str(source), split)
+    elif split:
+        raise ValueError(f"`split` is {split!r}, but {source} is no Dataset with splits.")
+    else:
+        found = (pair for file in data_files(path) for pair in _file_rows(file))
+    pairs = list(found)
+    if not pairs:
+        raise ValueError(f"{source} has no rows.")
+    for place, row in pairs:
+        if not isinstance(row, dict):
+            raise ValueError(f"{place} is {row!r:.60}, but must be an object with a value for each column.")
+    return Rows([row for _, row in pairs], [place for place, _ in pairs])
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
+
+
+def _is_hub_name(name: str) -> bool:
+    match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", name)
+    return match is not None and not name.lower().endswith(_SUFFIXES) and not Path(match[1]).exists()
+
+
+def _is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+
+
+def _from_hub(name: str) -> Any:
+    try:
+        return load_dataset(name)
+    except OSError as error:
+        raise FileNotFoundError(f"{name} is no file here, and could not be had from the Hub: {error}") from error
+
+
+def _dataset_rows(loaded: Any, name: str, split: str | None) -> Iterator[tuple[str, Any]]:
+    splits = {"train": loaded} if isinstance(loaded, Dataset) else loaded
+    if split not in splits and (split or len(splits) > 1):
+        raise ValueError(f"{name} has the splits {', '.join(splits)}. Name one of them as `split`.")
+    for number, row in enumerate(splits[split or next(iter(splits))].to_list()):
+        yield f"{name}, row {number}", row
+
+
+def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    if _is_parquet(path):
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist()))
+        return
+    content = path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is neither Parquet nor JSON in UTF-8 ({error}).") from None
+    # Either name is used for either form. `Dataset.to_json` writes lines, for one.
+    documents = list(_json_documents(text, path))
+    if len(documents) == 1 and (rows := _listed_rows(documents[0][1])) is not None:
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows))
+    else:
+        yield from ((f"{path}, line {line}", row) for line, row in documents)
+
+
+def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """The JSON values that follow each other in a text, each with the line on which it starts."""
+    decoder, something, line, start, end = json.JSONDecoder(), re.compile(r"[^\s\ufeff]"), 1, 0, 0
+    while found := something.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {error.lineno}, is not valid JSON ({error.msg}, column {error.colno}). The formats are "
+                "Parquet, JSON Lines and JSON. If the file was cut short, copy it again."
+            ) from None
+        yield line, value
+
+
+def _listed_rows(document: Any) -> list[Any] | None:
+    """The rows of a list, of an object that wraps one list of rows, or of an object of columns."""
+    if not isinstance(document, dict) or "steps" in document:
+        return document if isinstance(document, list) else None
+    lists = [value for value in document.values() if isinstance(value, list)]
+    if len(lists) == len(document) > 1 and len(set(map(len, lists))) == 1:
+        return [dict(zip(document, values, strict=True)) for values in zip(*lists, strict=True)]
+    wrapped = [value for value in lists if value and isinstance(value[0], dict)]
+    return wrapped[0] if len(wrapped) == 1 else None
