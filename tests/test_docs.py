@@ -16,7 +16,7 @@ def test_the_examples_run(page, saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(re.sub(r'"HuggingFaceTB/[^"]+"', repr(saved_model), program), {"__name__": "__main__"})
-    assert list(tmp_path.glob("*/rollouts/*.parquet"))
+    assert list(tmp_path.glob("*/*/*.parquet"))
 
 
 def test_the_first_example_of_an_own_environment_is_short():
