@@ -6,6 +6,9 @@ EXTRAS := $(VENV)/.extras
 OLDEST := $(VENV)/oldest
 VLLM_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
+# Test processes. Small models gain more from a second process than from a second thread.
+JOBS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
 .PHONY: install install-all demo test test-slow test-oldest test-vllm test-gpu lint format
 
@@ -28,15 +31,16 @@ demo: install
 	$(BIN)/trl-agents demo $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -m 'not (slow or vllm or gpu)' $(ARGS)
+	$(PYTEST) -m 'not (slow or vllm or gpu)' $(ARGS)
 
 test-slow: install
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
-# The fast tests again, on the oldest transformers that setup.cfg allows.
+# The fast tests that are about models, on the oldest transformers that setup.cfg allows.
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c 'import transformers; print("transformers", transformers.__version__)'
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -m 'not (slow or vllm or gpu)' $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m 'not (slow or vllm or gpu)' \
+		$(addprefix --ignore tests/,credit envs report storage) $(ARGS)
 
 $(OLDEST): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ transformers==5.19.0

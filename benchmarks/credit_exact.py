@@ -32,7 +32,7 @@ METHODS = {
     "no DIS": CreditSettings(separate_states=False),
 }
 GROUP_SIZE = 8
-LEARNING_RATES = (0.1, 0.3, 1, 3, 10, 30)
+LEARNING_RATES = (1, 3, 10, 30, 100, 300, 1000)
 # Learning rates are picked on seeds that are not reported.
 TUNING_SEEDS = range(1000, 1010)
 

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic
+from tests.vllm_stand_in import served_trainer
+
 PROJECT = Path(__file__).parents[1]
 PAGES = [
     page for page in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))] if "```python" in page.read_text()
@@ -15,8 +18,33 @@ PAGES = [
 def test_the_examples_run(page, saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    exec(re.sub(r'"HuggingFaceTB/[^"]+"', repr(saved_model), program), {"__name__": "__main__"})
-    assert list(tmp_path.glob("*/*/*.parquet"))
+    if "me/my-agent" in program:
+        make_trainer(tmp_path / "agent").save_model()
+    scope = {"__name__": "__main__"}
+    exec(re.sub(r'"HuggingFaceTB/[^"]+"', repr(saved_model), program).replace("me/my-agent", "agent"), scope)
+    assert list(tmp_path.glob("*/*/*.parquet")) or scope["episodes"]
+
+
+def test_every_link_leads_somewhere():
+    for page in [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings], (page, anchor)
+
+
+def test_every_logged_metric_is_explained(tmp_path):
+    manual = "".join(page.read_text() for page in PROJECT.glob("docs/*.md"))
+    trainers = [
+        make_trainer(tmp_path / "shadow", beta=0.1, num_iterations=2),
+        make_ricol_trainer(tmp_path / "ricol", patchy_critic),
+        served_trainer(tmp_path / "vllm"),
+    ]
+    for trainer in trainers:
+        trainer.train()
+        assert [name for name in trainer.state.log_history[0] if f"`{name}`" not in manual] == []
 
 
 def test_the_first_example_of_an_own_environment_is_short():

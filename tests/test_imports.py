@@ -1,5 +1,23 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
+
+import trl_agents
+
+PACKAGE = Path(trl_agents.__file__).parent
+# A part may import only from the lines above its own.
+LAYERS = (
+    "cards checks episodes errors extras files hardware hashing lazy texts",
+    "exits ranks storage",
+    "credit envs policy",
+    "reflection rollout",
+    "agent",
+    "evaluation report trainers",
+    "recipes",
+    "cli",
+    "__main__",
+)
 
 
 def test_environments_credit_and_help_do_not_import_torch():
@@ -14,3 +32,36 @@ sys.exit("torch" in sys.modules)
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "--output_dir" in result.stdout
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_one_way():
+    heights = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
+    heights |= dict.fromkeys(trl_agents.__all__, heights["trainers"]) | {"__version__": -1}
+    wrong = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("trl_agents.")}
+        wrong += [f"{path} imports {part}" for part in used - {own} if heights[part] >= heights[own]]
+    assert not wrong
+
+
+def test_only_the_seam_touches_the_private_parts_of_trl_and_trainer():
+    from trl import GRPOTrainer
+
+    private = {name for name in dir(GRPOTrainer) if name.startswith("_") and not name.endswith("__")}
+    users = {
+        path.parent.name
+        for path in PACKAGE.glob("trainers/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if getattr(node, "attr", None) in private or (isinstance(node, ast.FunctionDef) and node.name in private)
+    }
+    assert users == {"trl_seam"}

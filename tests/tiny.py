@@ -70,7 +70,7 @@ def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, 
         processing_class=tiny_tokenizer(),
         environment_factory=Corridor,
         train_dataset=corridor_tasks(),
-        eval_dataset=corridor_tasks((1, 2)),
+        eval_dataset=corridor_tasks((2, 1)),
         action_parser=scrambling_parser if config.action_mode == "generate" else None,
     )
     return trainer_class(args=config, **options | (trainer_options or {}))
@@ -92,7 +92,8 @@ def weight_change(trainer, **options):
 
 def assert_same_change(change, expected):
     assert expected.norm() > 1e-3
-    assert (change - expected).norm() <= 1e-4 * expected.norm()
+    error = float((change - expected).norm() / expected.norm())
+    assert error <= 1e-4, error
 
 
 def saved_rows(output_dir):

@@ -52,7 +52,11 @@ class Client:
 
 def served_trainer(folder, options=None, **settings):
     module = "trl.generation.vllm_generation"
-    with patch(f"{module}.VLLMClient", Client), patch(f"{module}.is_vllm_available", lambda **_: True):
+    with (
+        patch(f"{module}.VLLMClient", Client),
+        patch(f"{module}.is_vllm_available", lambda **_: True),
+        patch("trl_agents.trainers.preflight.require"),
+    ):
         return make_trainer(folder, options, vllm_server_base_url="http://127.0.0.1:9", **SETTINGS | settings)
 
 

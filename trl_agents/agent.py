@@ -7,15 +7,17 @@ from typing import Any, Self
 
 import torch
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Decision, Episode, Situation, TimeStep
-from trl_agents.hardware import load_whole, own_device
+from trl_agents.hardware import own_device
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
+from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.loading import load_tokenizer, load_whole
 from trl_agents.policy.model_inputs import attention_for_any_shape, end_ids
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
@@ -75,7 +77,9 @@ class Agent:
             if saved.get(name) and given is None:
                 raise ValueError(f"{path} was trained with its own `{name}`, {saved[name]}. Pass that as `{name}`.")
 
-        device = own_device()
+        tokenizer, device = load_tokenizer(path, options), own_device()
+        # Refuses a tokenizer without a template before the weights are read.
+        ChatFormat(tokenizer)
         # A model that no trainer of ours has saved runs in fp32 on a CPU, where half precision is slow.
         dtype = saved.get("dtype") or ("float32" if device.type == "cpu" else "auto")
         # PEFT's own loader keeps an adapter in the precision that it was trained in, and transformers' does not.
@@ -87,19 +91,19 @@ class Agent:
         )
         if saved.get("eos_token_ids"):
             model.generation_config.eos_token_id = saved["eos_token_ids"]
-        trust = {"trust_remote_code": options["trust_remote_code"]} if "trust_remote_code" in options else {}
-        tokenizer = AutoTokenizer.from_pretrained(str(path), **where, **trust)
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
         return cls(model, tokenizer, **parts, **vars(ActingSettings().updated(saved)) | kept | settings)
 
     def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
         """Play each task once, with the draws that the trainer's `evaluate` would make on these tasks."""
-        settings = self.settings
+        settings, rows = self.settings, list(tasks)
+        if not rows:
+            raise ValueError("`tasks` is empty.")
         with closing(make_pool(as_source(environment_factory))) as pool, self.acting() as policy:
             roller = Roller(
                 pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode
             )
-            return roller.play(evaluation_assignments(list(tasks), 1, self.seed), policy).episodes
+            return roller.play(evaluation_assignments(rows, 1, self.seed), policy).episodes
 
     def reset(self) -> None:
         """Forget the episode so far. The next `act` must be given what the environment's `reset` returned."""

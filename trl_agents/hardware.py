@@ -1,7 +1,6 @@
 """What there is to compute on."""
 
 import os
-from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
@@ -16,18 +15,6 @@ def own_device() -> torch.device:
     """This rank's GPU, or the CPU."""
     accelerator = torch.accelerator.current_accelerator() if has_accelerator() else None
     return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0))) if accelerator else torch.device("cpu")
-
-
-def load_whole(model_class: Any, name: str, **options: Any) -> Any:
-    """`from_pretrained` for a model that is not trained. Under ZeRO-3, transformers would shard it over the ranks."""
-    from transformers.integrations import deepspeed
-
-    config = deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed.unset_hf_deepspeed_config()
-    try:
-        return model_class.from_pretrained(name, **options)
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = config
 
 
 def is_sharded(model: torch.nn.Module) -> bool:

@@ -4,11 +4,15 @@ import atexit
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
-from trl_agents.errors import BrokenMeeting, RankFailure
+from filelock import FileLock, Timeout
+
+from trl_agents.errors import BrokenMeeting, Interrupted, RankFailure
 
 Item = TypeVar("Item")
 
@@ -45,19 +49,50 @@ def gather(value: Item) -> list[Item]:
 
 
 def on_every_rank(work: Callable[[], Item]) -> list[Item]:
-    """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do."""
+    """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do.
+
+    They raise `Interrupted` only if all do, so that they can go on to write a checkpoint together.
+    """
+    result, interruption = None, None
     try:
         result = work()
     except BrokenMeeting:
         raise
+    except Interrupted as stop:
+        interruption = stop.args[0]
     except Exception as error:
-        gather((None, "".join(traceback.format_exception_only(error)).strip()))
+        gather((None, "".join(traceback.format_exception_only(error)).strip(), None))
         raise
-    outcomes: list[tuple[Any, str | None]] = gather((result, None))
-    for rank, (_, failure) in enumerate(outcomes):
+    outcomes: list[tuple[Any, str | None, int | None]] = gather((result, None, interruption))
+    results, failures, interruptions = zip(*outcomes, strict=True)
+    for rank, failure in enumerate(failures):
         if failure:
             raise RankFailure(f"Rank {rank} failed with {failure}")
-    return [value for value, _ in outcomes]
+    if any(interruptions):
+        raise Interrupted(next(filter(None, interruptions)))
+    return list(results)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Keep any other run out of a folder. The lock goes with the process, however that ends."""
+    lock = FileLock(folder / ".lock", timeout=0)
+
+    def claim() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FileExistsError(f"Another run is writing to {folder} now. Choose another `output_dir`.") from None
+        except (OSError, NotImplementedError):
+            # Some network file systems have no locks.
+            pass
+
+    on_first_rank(claim)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def on_first_rank(work: Callable[[], Item]) -> Item:

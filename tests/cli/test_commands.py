@@ -9,8 +9,8 @@ from trl import ModelConfig
 
 from tests.tiny import saved_rows
 from trl_agents import RICOLConfig, ShadowConfig
-from trl_agents.cli import main, presets
-from trl_agents.recipes import parse_recipe
+from trl_agents.cli import main
+from trl_agents.recipes import parse_recipe, presets
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -133,6 +133,8 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path, encoding):
         ("gama: 0.5", "unknown settings: gama"),
         ("- gamma", "name: value"),
         ("", "no settings"),
+        ("gamma: high", "invalid float value: 'high'"),
+        ("env: 3", "`env` must hold"),
         ("gamma: [", "not valid YAML"),
     ],
 )
@@ -140,9 +142,3 @@ def test_a_wrong_config_file_is_named(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"run.yaml.*{message}"):
         parse("--config", "run.yaml")
-
-
-def test_a_misspelt_flag_is_refused(capsys):
-    with pytest.raises((SystemExit, ValueError)) as caught:
-        parse("--gama", "0.5")
-    assert "--gama" in capsys.readouterr().err + str(caught.value)

@@ -132,6 +132,7 @@ def test_webshop_gets_its_score_its_step_limit_and_the_version_of_its_data(capsy
     assert (setup["max_episode_steps"], setup["data"]) == (15, WebShop.demo().data_version([]))
 
 
+@pytest.mark.slow
 def test_the_expert_wins_every_real_alfworld_game_with_a_walkthrough(reference_data, capsys):
     needs("fast_downward")
     folder, won, versions = reference_data / "alfworld", set(), set()

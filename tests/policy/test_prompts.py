@@ -69,6 +69,14 @@ def test_a_builder_may_return_a_string():
         ("<think>I put it in <action> tags</think><action>Wait</action>", "Wait", True),
         ("<think>a</think><action>search[Red Mug]</action>", "search[Red Mug]", True),
         ("<think>a</think><action>WAIT</action>", "WAIT", True),
+        ("<think><action>Wait</action></think><action>go north</action>", "go north", True),
+        ("<think>a</think><action>Click [Buy Now]</action>", "click[buy now]", True),
+        ("<think>a</think><action>\u00ab\u0418\u0434\u0438\u00bb</action>", "\u0438\u0434\u0438", True),
+        ("<think>a</think><action>\u300c\u5f00\u95e8\u300d\u3002</action>", "\u5f00\u95e8", True),
+        ("<think>a</think><action>\uff47\uff4f\u3000north</action>", "go north", True),
+        ("<think>a</think><action>cd ..</action>", "cd ..", True),
+        ("<action>go north</action><think>a</think><action>Wait</action>", "go north", False),
+        ("<think>a</think><action>go north</act", "", False),
         ("<action>go north</action>", "go north", False),
         ("<think>a</think><action>go nor", "", False),
         ("<think>a</think><action> </action>", "", False),
@@ -76,7 +84,8 @@ def test_a_builder_may_return_a_string():
     ],
 )
 def test_replies_are_read_by_one_rule(reply, action, well_formed):
-    assert parse_action(reply, ["go north", "wait", "Wait"]) == (action, well_formed)
+    actions = ["go north", "wait", "Wait", "click[buy now]", "\u0438\u0434\u0438", "\u5f00\u95e8", "cd"]
+    assert parse_action(reply, actions) == (action, well_formed)
 
 
 def test_the_actions_of_the_commonest_verb_come_first():

@@ -30,9 +30,18 @@ def before(owner, name, mishap):
     setattr(owner, name, patched)
 
 
-def die_if(condition):
+def die_if(condition, number=signal.SIGKILL):
     if condition and int(os.environ.get("WORLD_SIZE", 1)) - 1 == RANK:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), number)
+
+
+def spoil_gradient(trainer):
+    def spoil(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.nan)
+
+    if RANK == 1 and trainer.state.global_step == 3:
+        trainer.model.model.layers[0].mlp.register_forward_hook(spoil)
 
 
 def fail():
@@ -46,6 +55,13 @@ def main(mishap, folder, model, case):
         before(Corridor, "step", lambda: die_if(trainer.progress.rollouts == 1))
     elif mishap == "killed-while-saving":
         before(Trainer, "_save_rng_state", lambda: die_if(trainer.progress.rollouts == 3))
+    elif mishap == "sigterm-in-a-rollout":
+        before(Corridor, "step", lambda: die_if(trainer.progress.rollouts == 3, signal.SIGTERM))
+        trainer.args.save_strategy = "no"
+    elif mishap == "sigterm-in-an-update":
+        before(trainer, "loss_terms", lambda: die_if(trainer.state.global_step == 4, signal.SIGTERM))
+    elif mishap == "nan-gradient":
+        before(trainer, "loss_terms", lambda: spoil_gradient(trainer))
     elif mishap == "error":
         before(trainer, "reflect", fail)
     trainer.train()

@@ -50,14 +50,23 @@ def compare_with_one_process(tmp_path, saved_model, alone, kind):
     ("config", "ranks", "case"),
     [("cpu", 1, "generate"), ("zero3", 2, "generate"), ("zero3", 2, "ricol-lora-one-episode")],
 )
-def test_a_run_that_is_killed_twice_ends_like_an_unbroken_one(tmp_path, saved_model, config, ranks, case):
+def test_a_run_that_is_stopped_again_and_again_ends_like_an_unbroken_one(tmp_path, saved_model, config, ranks, case):
+    """Each signal goes to the last rank alone."""
+
     def run(mishap, folder):
         arguments = "-m", "tests.ranks.mishaps", mishap, tmp_path / folder, saved_model, case
         return launch(config, *arguments, ranks=ranks, check=mishap == "none")[0]
 
+    def checkpoints():
+        return sorted(path.name for path in tmp_path.glob("broken/checkpoint-*"))
+
     run("none", "whole")
-    assert run("killed-in-a-rollout", "broken") and not (tmp_path / "broken/checkpoint-4").exists()
+    assert run("killed-in-a-rollout", "broken") and checkpoints() == ["checkpoint-2"]
+    if case == "generate":
+        assert run("sigterm-in-an-update", "broken") and checkpoints() == ["checkpoint-5"]
     assert run("killed-while-saving", "broken") and len(list(tmp_path.glob("broken/checkpoint-*/INCOMPLETE"))) == 1
+    if case == "generate":
+        assert run("sigterm-in-a-rollout", "broken") and checkpoints() == ["checkpoint-6"]
     run("none", "broken")
     assert torch.equal(*(torch.load(tmp_path / folder / "weights.pt") for folder in ("whole", "broken")))
     assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
@@ -90,6 +99,14 @@ def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):
     code, output = launch("zero3", "-m", "tests.ranks.mishaps", "error", tmp_path, saved_model, "ricol", check=False)
     assert code and "Error: the second rank is unwell" in output
     assert "Error: Rank 1 failed with ValueError: the second rank is unwell" in output
+
+
+@pytest.mark.parametrize("config", ["zero2", "zero3"])
+def test_a_nan_gradient_on_one_rank_stops_both_before_it_is_saved(tmp_path, saved_model, config):
+    arguments = "-m", "tests.ranks.mishaps", "nan-gradient", tmp_path, saved_model, "choose"
+    code, output = launch(config, *arguments, check=False)
+    assert code and "not finite at step 4" in output, output[-3000:]
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
 
 
 def test_the_webshop_recipe_runs_under_zero3_and_its_model_loads_without_deepspeed(tmp_path):

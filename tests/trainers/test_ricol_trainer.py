@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -33,16 +35,20 @@ def action_logps(model, prompt, actions, temperature):
     return (torch.stack(sums) / temperature).log_softmax(0)
 
 
-@pytest.mark.parametrize(("target", "alpha", "rate"), [("product", 3, 2.0), ("ratio", 1.4, 10.0)])
+@pytest.mark.parametrize(("target", "alpha", "rate"), [("product", 3, 0.2), ("ratio", 1.4, 1.0)])
 def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_path, target, alpha, rate):
     settings = PLAIN_SGD | dict(target=target, updates_per_rollout=1, num_iterations=2, temperature=30.0)
-    trainer = make_ricol_trainer(tmp_path, patchy_critic, **settings | {"learning_rate": rate})
+    # With smaller weights, feedback moves the policy so little that the gradient of "ratio" is mostly rounding.
+    make_model = partial(tiny_model, initializer_range=0.3)
+    trainer = make_ricol_trainer(
+        tmp_path, patchy_critic, {"model": make_model()}, **settings | {"learning_rate": rate}
+    )
     change, rows = weight_change(trainer), saved_rows(tmp_path).to_list()
     used = [row for row in rows if row["feedback"]]
     assert 4 < len(used) < len(rows) and {"go", "go right"} <= set(rows[0]["actions"])
     assert trainer.state.log_history[0]["feedback/skipped_rate"] == pytest.approx(1 - len(used) / len(rows))
 
-    model, targets, ending = tiny_model(), [], "<|end|>\n<|start|>assistant\n"
+    model, targets, ending = make_model(), [], "<|end|>\n<|start|>assistant\n"
     with torch.no_grad():
         for row in used:
             informed_prompt = f"{row['prompt'].removesuffix(ending)}\nFeedback: {row['feedback']}{ending}"
@@ -62,7 +68,7 @@ def test_targets_losses_and_updates_equal_those_from_plain_forward_passes(tmp_pa
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    assert_same_change(change, weights(model) - weights(tiny_model()))
+    assert_same_change(change, weights(model) - weights(make_model()))
 
 
 def test_no_trained_prompt_holds_feedback_or_hidden_state(tmp_path):

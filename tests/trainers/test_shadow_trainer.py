@@ -140,15 +140,6 @@ def test_rollouts_can_be_turned_off(tmp_path):
     assert not (tmp_path / "rollouts").exists()
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(tmp_path, monkeypatch):
-    loss_terms = ShadowTrainer.loss_terms
-    monkeypatch.setattr(ShadowTrainer, "loss_terms", lambda *args: {"loss": loss_terms(*args)["loss"] * torch.nan})
-    trainer = make_trainer(tmp_path)
-    with pytest.raises(FloatingPointError, match="loss is nan at step 1"):
-        trainer.train()
-    assert weights(trainer.model).isfinite().all()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from trl_agents import __version__
 from trl_agents.cli import credit, data, demo, evaluation, play, view
-from trl_agents.cli.errors import short_errors
+from trl_agents.exits import short_errors
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,11 +1,12 @@
 """`trl-agents data`: fetch a benchmark's files, and check them."""
 
 import argparse
-import os
 import shutil
 from collections import Counter
 from pathlib import Path
 from typing import Any
+
+from trl_agents.files import replacing
 
 
 def add_command(commands: Any) -> None:
@@ -59,9 +60,9 @@ def _webshop(folder: Path | None, only_check: bool, catalogue: str) -> None:
         if folder is None:
             path = files.cached(name) if only_check else files.download(name)
         elif not (path := folder / name).exists() and not only_check:
-            downloaded, partial = files.download(name), folder / f".{name}.partial"
-            folder.mkdir(parents=True, exist_ok=True)
-            os.replace(shutil.copyfile(downloaded, partial), path)
+            downloaded = files.download(name)
+            with replacing(path) as partial:
+                shutil.copyfile(downloaded, partial)
         if path is None or not path.is_file():
             if name != files.HUMAN_INSTRUCTIONS:
                 raise FileNotFoundError(f"{name} is missing. Run this again without --check to fetch it.")

@@ -11,7 +11,7 @@ from trl_agents.envs.mix import as_source
 from trl_agents.episodes import Decision, Situation
 from trl_agents.errors import EnvironmentFailure
 from trl_agents.policy.parsing import match_action, parse_action
-from trl_agents.policy.prompts import default_prompt
+from trl_agents.policy.prompts import as_text, default_prompt
 from trl_agents.policy.settings import ActingSettings, find_agent_file
 from trl_agents.rollout.pool import LocalPool
 from trl_agents.rollout.roller import Roller, assign_tasks
@@ -95,16 +95,15 @@ def _ask(situation: Situation, action_mode: str) -> str:
 
 
 def _show_messages(situation: Situation) -> str:
-    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in default_prompt(situation))
+    return as_text(default_prompt(situation))
 
 
 def _show_tokens(model: str, settings: ActingSettings) -> Callable[[Situation], str]:
-    from transformers import AutoTokenizer
-
     from trl_agents.policy.chat import ChatFormat
+    from trl_agents.policy.loading import load_tokenizer
     from trl_agents.policy.prompts import Prompter
 
-    chat = ChatFormat(AutoTokenizer.from_pretrained(model), template_kwargs=settings.chat_template_kwargs)
+    chat = ChatFormat(load_tokenizer(model), template_kwargs=settings.chat_template_kwargs)
     prompter = Prompter(chat, default_prompt, settings.max_prompt_length)
 
     def show(situation: Situation) -> str:

@@ -1,15 +1,19 @@
 """What the trainers ask of an environment."""
 
 import math
-from collections.abc import Callable, Iterable
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, Protocol
 
 from trl_agents.episodes import TimeStep
+from trl_agents.texts import MOST_ACTIONS, MOST_CHARACTERS, storable
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
 SUCCESS_REWARD = 10.0
 # Beside the state, what must agree for two time steps to be the same.
 OUTCOME_FIELDS = ("reward", "terminated", "truncated", "success", "goal")
+_TEXTS, _OPTIONAL_TEXTS = ("observation", "goal", "rules"), ("state_key", "privileged", "expert_action")
 
 
 class Environment(Protocol):
@@ -54,39 +58,53 @@ def checked(result: object, source: str) -> TimeStep:
         other_way = ", or wrap a TRL tool class in `ToolAdapter`" if isinstance(result, str | None) else ""
         raise ContractError(f"{source} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`{other_way}.")
     listed = isinstance(result.actions, Iterable) and not isinstance(result.actions, str)
-    actions = list(result.actions) if listed else []
+    actions = list(islice(result.actions, MOST_ACTIONS + 1)) if listed else []
+    texts = {name: getattr(result, name) for name in (*_TEXTS, *_OPTIONAL_TEXTS)}
+    _check_sizes(texts, actions, source)
     requirements = {
-        "observation": (isinstance(result.observation, str), "a string"),
-        "goal": (isinstance(result.goal, str), "a string"),
-        "rules": (isinstance(result.rules, str), "a string"),
-        "state_key": (isinstance(result.state_key, str | None), "a string or None"),
-        "privileged": (isinstance(result.privileged, str | None), "a string or None"),
-        "expert_action": (isinstance(result.expert_action, str | None), "a string or None"),
-        "actions": (listed and all(isinstance(a, str) and a for a in actions), "a list of non-empty strings"),
+        **{name: (isinstance(texts[name], str), "a string") for name in _TEXTS},
+        **{name: (isinstance(texts[name], str | None), "a string or None") for name in _OPTIONAL_TEXTS},
+        # An action cannot be mended like other text, since it goes back to the environment.
+        "actions": (
+            listed and all(isinstance(a, str) and a and storable(a) == str.__str__(a) for a in actions),
+            "a list of non-empty strings of valid Unicode",
+        ),
         "reward": (_is_finite(result.reward), "a finite number"),
         "score": (result.score is None or _is_finite(result.score), "a finite number or None"),
     }
     for name, (met, requirement) in requirements.items():
         if not met:
             raise ContractError(
-                f"{source} returned the {name} {getattr(result, name)!r:.80}. It must be {requirement}."
+                f"{source} returned the {name} {reprlib.repr(getattr(result, name))}. It must be {requirement}."
             )
     # A set's order differs from process to process, and a repeat would count twice in "choose".
     ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
-    texts = ("observation", "goal", "rules", "state_key", "privileged", "expert_action")
-    flags = ("terminated", "truncated", "success", "free_form")
-    # `str.__str__` gives the text of a subclass, such as an enum's member, which might not survive the trip from a
-    # worker.
-    fields: dict[str, Any] = {name: str.__str__(text) for name in texts if (text := getattr(result, name)) is not None}
-    fields |= {name: bool(getattr(result, name)) for name in flags}
+    fields: dict[str, Any] = {name: storable(text) for name, text in texts.items() if text is not None}
+    fields |= {name: bool(getattr(result, name)) for name in ("terminated", "truncated", "success", "free_form")}
     score = None if result.score is None else float(result.score)
     return TimeStep(
-        actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
+        actions=tuple(dict.fromkeys(map(storable, ordered))), reward=float(result.reward), score=score, **fields
     )
+
+
+def _check_sizes(texts: Mapping[str, object], actions: Sequence[object], source: str) -> None:
+    if len(actions) > MOST_ACTIONS:
+        raise ContractError(
+            f"{source} returned more than {MOST_ACTIONS:,} actions, which is the limit. List the likely ones, and set "
+            "`free_form` to take the others too."
+        )
+    sizes = {name: len(text) for name, text in texts.items() if isinstance(text, str)}
+    sizes["actions"] = sum(len(action) for action in actions if isinstance(action, str))
+    for name, size in sizes.items():
+        if size > MOST_CHARACTERS:
+            raise ContractError(
+                f"{source} returned {size:,} characters as `{name}`, and the limit is {MOST_CHARACTERS:,}. Cut it "
+                "down to what the agent needs."
+            )
 
 
 def _is_finite(value: Any) -> bool:
     try:
         return math.isfinite(value)
-    except TypeError:
+    except (TypeError, OverflowError):
         return False

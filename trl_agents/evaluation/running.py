@@ -21,7 +21,15 @@ from trl_agents.evaluation.setups import Tasks, begin, describe_setup
 from trl_agents.evaluation.subjects import Subject, make_subject
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.endpoint import Endpoint
-from trl_agents.ranks import join_launched_ranks, joined, on_every_rank, on_first_rank, own_share, rank_and_count
+from trl_agents.ranks import (
+    join_launched_ranks,
+    joined,
+    on_every_rank,
+    on_first_rank,
+    own_share,
+    rank_and_count,
+    sole_writer,
+)
 from trl_agents.rollout.drops import Dropped, check_drops
 from trl_agents.rollout.roller import Assignment, Roller, evaluation_assignments
 from trl_agents.rollout.worker_pool import make_pool
@@ -84,8 +92,16 @@ def evaluate(
     subject = make_subject(policy, prompting, settings, getattr(source, "limits", {}), batch_size)
     seeds = [subject.seed] if seeds is None else list(map(int, seeds))
     facts = {**subject.facts, "seeds": seeds, "attempts": attempts}
-    earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows)))
+    acting = subject.settings
+    roller = Roller(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
+    with sole_writer(folder), closing(pool):
+        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows)))
+        _play_what_is_missing(earlier, rows, subject, roller)
+        return on_first_rank(lambda: _finish(folder))
 
+
+def _play_what_is_missing(earlier: Evaluation, rows: Tasks, subject: Subject, roller: Roller) -> None:
+    folder, seeds, attempts = earlier.folder, earlier.setup["seeds"], earlier.setup["attempts"]
     done = {(result.task_id, result.seed) for result in earlier.results}
     by_seed = [evaluation_assignments(rows, 1, seed) for seed in seeds]
     waiting = [
@@ -94,22 +110,21 @@ def evaluate(
         for place, assignment in enumerate(of_task)
         if (assignment.task_id, seeds[place]) not in done
     ]
-    acting, (rank, ranks) = subject.settings, rank_and_count()
-    roller = Roller(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
+    rank, ranks = rank_and_count()
+    size = roller.max_environments * ranks
     total, dropped = len(rows) * len(seeds), list[Dropped]()
-    with closing(pool), tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
-        for start in range(0, len(waiting), batch_size * ranks):
-            part = waiting[start : start + batch_size * ranks]
+    with tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
+        for start in range(0, len(waiting), size):
+            part = waiting[start : start + size]
             shares = on_every_rank(partial(_play, own_share(part), subject, roller, attempts, total))
             played = joined(share[0] for share in shares)
-            if played and policy == "expert" and not (done or start):
+            if played and subject.is_expert and not (done or start):
                 _check_expert(played)
             if played:
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
             dropped += joined(share[1] for share in shares)
             check_drops(dropped, total, _MAX_DROPPED_RATE)
             bar.update(len(part))
-    return on_first_rank(lambda: _finish(folder))
 
 
 def _play(

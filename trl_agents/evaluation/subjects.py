@@ -14,7 +14,7 @@ from trl_agents.evaluation.prompting import PROMPTINGS, parts_of, reflection_pro
 from trl_agents.hashing import checksum
 from trl_agents.policy.endpoint import Endpoint
 from trl_agents.policy.parsing import ActionParser, apply_parser, parse_action
-from trl_agents.policy.prompts import PromptBuilder, as_messages, default_prompt
+from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text, default_prompt
 from trl_agents.policy.protocol import Policy, random_policy
 from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file, name_of
 
@@ -42,6 +42,7 @@ class Subject:
     acting: Acting
     reflecting: Acting = field(default=nullcontext)
     seed: int = DEFAULT_SEED
+    is_expert: bool = False
 
 
 def make_subject(
@@ -68,7 +69,7 @@ def make_subject(
             raise ValueError(f'`prompting` is "{prompting}", but the {policy} policy reads no prompt.')
         _refuse(given, given.keys() - {"max_episode_steps"}, f"the {policy} policy")
         facts = {"policy": policy, "max_episode_steps": settings.max_episode_steps}
-        return Subject(facts, settings, partial(nullcontext, _SCRIPTED[policy]))
+        return Subject(facts, settings, partial(nullcontext, _SCRIPTED[policy]), is_expert=policy == "expert")
     if isinstance(policy, Endpoint):
         return _served(policy, prompting, given, settings)
     return _local(policy, prompting, given, limits, batch_size)
@@ -90,9 +91,8 @@ def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settin
             raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
         decisions = []
         for situation, chat, reply in zip(situations, chats, replies, strict=True):
-            prompt = "\n".join(f"[{message['role']}]\n{message['content']}" for message in chat)
             text = reply.text or ""
-            decisions.append(Decision(*apply_parser(parser, text, situation.actions), prompt, text))
+            decisions.append(Decision(*apply_parser(parser, text, situation.actions), as_text(chat), text))
         return decisions
 
     facts = {

@@ -22,6 +22,7 @@ class ChatFormat:
         end_id: The token that ends the model's turn.
         stop_ids: All tokens that end a reply.
         reply_opening: The thinking tags that the template has already written on the model's behalf, if any.
+        knows_thinking: The template deals with thinking tags, as those of reasoning models do.
     """
 
     def __init__(
@@ -37,17 +38,28 @@ class ChatFormat:
             )
         self._tokenizer = tokenizer
         self._template_kwargs = dict(template_kwargs or {})
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._control_tokens = {*added, *tokenizer.all_special_tokens}
+        added, template = tokenizer.added_tokens_decoder.values(), str(tokenizer.chat_template)
+        # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
+        unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1 and t.content in template}
+        unmarked -= {"<think>", "</think>"}
+        self._control_tokens = {*unmarked, *(t.content for t in added if t.special), *tokenizer.all_special_tokens}
+        inside = [f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in sorted(unmarked)]
+        self._inside_unmarked = re.compile("|".join(inside) or "(?!)")
+        self.knows_thinking = "<think>" in template or "</think>" in template
 
         end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer)
         self.end_id: int = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
+        if self.end_id is None:
+            raise ValueError(
+                f"The tokenizer of {tokenizer.name_or_path!r} has no token that ends a reply. Pass as "
+                "`processing_class` a tokenizer whose `eos_token` you have set."
+            )
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *eos_ids} - {None})
 
         system, user = ({"role": role, "content": _SLOT.format(i)} for i, role in enumerate(["system", "user"]))
         try:
             self._has_system_role = system["content"] in self._render([system, user])
-        except TemplateError:
+        except ValueError:
             self._has_system_role = False
         tail = self._render([user]).rpartition(user["content"])[2]
         self.reply_opening = "".join(tail.partition("<think>")[1:])
@@ -81,10 +93,15 @@ class ChatFormat:
         return text if len(ids) <= count else self._tokenizer.decode(ids[-count:]).lstrip("\ufffd")
 
     def _render(self, messages: Messages) -> str:
-        return self._tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True, **self._template_kwargs
-        )
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **self._template_kwargs
+            )
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise ValueError(f"The chat template fails on messages with the roles {roles}: {error}") from error
 
     def _encode(self, text: str, as_text: bool) -> TokenIds:
-        encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
-        return tuple(encoded["input_ids"])
+        pieces = self._inside_unmarked.split(text) if as_text else [text]
+        encoded = self._tokenizer(pieces, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
+        return tuple(token for ids in encoded["input_ids"] for token in ids)

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from trl_agents.checks import check_count, check_range
+from trl_agents.texts import storable
 
 # A wrong key or model name. No other request would fare better.
 _HOPELESS = (401, 403, 404)
@@ -78,7 +79,7 @@ class Endpoint:
                 response = client.chat.completions.create(model=self.model, messages=messages, extra_body=fields)
                 choice = response.choices[0]
                 failures_in_a_row = 0
-                return Reply(without_key(choice.message.content or ""), choice.finish_reason == "length")
+                return Reply(storable(without_key(choice.message.content or "")), choice.finish_reason == "length")
             except openai.APIError as error:
                 status, cause = getattr(error, "status_code", None), f"{type(error).__name__}: {error}"
             except (AttributeError, IndexError, TypeError, ValueError):

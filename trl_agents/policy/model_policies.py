@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_agents.episodes import Decision, Draw, Query, Situation
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.parsing import ACTION_END, ActionParser, apply_parser
+from trl_agents.policy.parsing import ACTION_END, ActionParser, apply_parser, has_acted
 from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.prompts import Prompt, Prompter
 from trl_agents.policy.sampling import Sampler, draw_indices
@@ -17,6 +17,8 @@ from trl_agents.policy.scoring import Scores
 
 # No token is shorter than a character, so the closing tag lies within this many.
 _TAG_TOKENS = len(ACTION_END.pattern)
+# A step's actions are scored in one pass, whose mask grows with the square of this.
+_MOST_ACTION_TOKENS = 16_384
 
 
 class ActionScorer:
@@ -56,6 +58,12 @@ class ChoosePolicy:
             Query(prompt.ids, tuple(map(self._reply, situation.actions)))
             for prompt, situation in zip(prompts, situations, strict=True)
         ]
+        for query in queries:
+            if (size := sum(map(len, query.replies))) > _MOST_ACTION_TOKENS:
+                raise ValueError(
+                    f'The {len(query.replies):,} actions of a step take {size:,} tokens, and "choose" scores at most '
+                    f'{_MOST_ACTION_TOKENS:,}. List fewer, or use `action_mode="generate"`.'
+                )
         distributions = self._scorer(queries, self._temperature or 1.0)
 
         decisions = []
@@ -70,7 +78,10 @@ class ChoosePolicy:
 
 def is_whole_reply(chat: ChatFormat, tokens: Sequence[int]) -> bool:
     """Whether the last token ends the turn or the action."""
-    return tokens[-1] in chat.stop_ids or bool(ACTION_END.search(chat.decode_reply(tokens[-_TAG_TOKENS:])))
+    if tokens[-1] in chat.stop_ids:
+        return True
+    closes_a_tag = ACTION_END.search(chat.decode_reply(tokens[-_TAG_TOKENS:]))
+    return bool(closes_a_tag) and has_acted(chat.reply_opening + chat.decode_reply(tokens))
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,32 @@ from trl_agents.episodes import ParsedAction
 ActionParser = Callable[[str, Sequence[str]], ParsedAction | str | None]
 
 ACTION_END = re.compile(r"</action>", re.IGNORECASE)
-_ACTION = re.compile(r"<action>((?:(?!<action>).)*?)</action>", re.IGNORECASE | re.DOTALL)
-_THOUGHT = re.compile(r"<think>.*</think>", re.IGNORECASE | re.DOTALL)
-_WRAPPING = " .\"'`\u2018\u2019\u201c\u201d\u3002"
+_THOUGHT_OR_ACTION = re.compile(r"<think>.*?</think>|<action>((?:(?!<action>).)*?)</action>", re.I | re.DOTALL)
+_ANY_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.IGNORECASE | re.DOTALL)
+_QUOTES = " \"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d"
+# After a space or another dot it is part of the action, as in "cd ..".
+_FULL_STOP = re.compile(r"(?<![\s.])[.\u3002\u0964\u06d4]$")
+_SPACE_BY_A_SIGN = re.compile(r" ?([^\w\s.]) ?")
 
 
 def parse_action(reply: str, actions: Sequence[str]) -> ParsedAction:
-    """Take the first complete `<action>…</action>`. The reply is well formed if `<think>…</think>` came before it.
+    """Take the first complete `<action>…</action>` that is not inside a closed `<think>…</think>`.
 
-    If the text differs from exactly one admissible action only in case, spacing, surrounding quotes or a full stop, it
-    is that action. Any other text goes to the environment as written.
+    The reply is well formed if such a block came before it. If the text differs from exactly one admissible action
+    only in case, spacing, surrounding quotes or a full stop, it is that action. Any other text goes to the environment
+    as written.
     """
-    match = _ACTION.search(reply)
-    written = match[1].strip() if match else ""
-    if not match or not written:
-        return ParsedAction("", well_formed=False)
-    well_formed = bool(_THOUGHT.search(reply, 0, match.start()))
-    return ParsedAction(match_action(written, actions) or written, well_formed)
+    for thoughts, match in enumerate(_THOUGHT_OR_ACTION.finditer(reply)):
+        if match[1] is not None:
+            written = match[1].strip()
+            action = written and (match_action(written, actions) or written)
+            return ParsedAction(action, well_formed=bool(action and thoughts))
+    return ParsedAction("", well_formed=False)
+
+
+def has_acted(reply: str) -> bool:
+    """Whether a reply that is still being written can stop. While it thinks, it may quote any tag."""
+    return bool(ACTION_END.search(_ANY_THOUGHT.sub("", reply)))
 
 
 def apply_parser(parser: ActionParser, reply: str, actions: Sequence[str]) -> ParsedAction:
@@ -47,4 +56,5 @@ def match_action(written: str, actions: Sequence[str]) -> str | None:
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).strip(_WRAPPING)
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return _SPACE_BY_A_SIGN.sub(r"\1", _FULL_STOP.sub("", text.strip(_QUOTES)).strip(_QUOTES))

@@ -62,6 +62,11 @@ def as_messages(built: Any) -> Messages:
     return built
 
 
+def as_text(messages: Messages) -> str:
+    """A chat for people to read, where there is no template."""
+    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)
+
+
 def _is_message(message: object) -> bool:
     return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 

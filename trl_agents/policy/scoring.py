@@ -44,6 +44,10 @@ def score(
     device = next(model.parameters()).device
     targets = torch.tensor([token for query in queries for reply in query.replies for token in reply], device=device)
     reading = {"targets": targets, "temperature": temperature, "with_entropy": with_entropy}
+
+    def from_logits(logits: Tensor, rows: Tensor) -> Tensor:
+        return read_out(nn.Identity(), logits, rows, targets, temperature, with_entropy, logits.shape[-1])
+
     if share_prefixes:
         tree = PrefixTree()
         predictors = [node for query in queries for node in tree.add_query(query)]
@@ -51,11 +55,10 @@ def score(
         if chunk_head and (head := plain_head(model)):
             with reading_out(head, rows=rows, **reading):
                 results = run_tree(model, tree, kept.tolist(), cache)
-            return by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
-        logits = run_tree(model, tree, kept.tolist(), cache)
+        else:
+            results = from_logits(run_tree(model, tree, kept.tolist(), cache), rows)
     else:
-        logits, rows = _padded_logits(model, queries, device)
-    results = read_out(nn.Identity(), logits, rows, targets, temperature, with_entropy, logits.shape[-1])
+        results = from_logits(*_padded_logits(model, queries, device))
     return by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
 
 

@@ -55,14 +55,36 @@ def hub_options(model_init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """What was saved with a model, in a folder or on the Hub. It is empty for a model from elsewhere."""
+    """What was saved with a model, in a folder or on the Hub. It is empty for a model from elsewhere.
+
+    This is the first look at any model, so it is also where a wrong name is found out.
+    """
+    from huggingface_hub import is_offline_mode
     from transformers.utils import cached_file
+
+    def find(name: str) -> str | None:
+        where = hub_options(model_init_kwargs or {})
+        return cached_file(str(model), name, _raise_exceptions_for_missing_entries=False, **where)
 
     if Path(model, INCOMPLETE).exists():
         raise ValueError(f"{model} was not written to its end. Use an earlier checkpoint.")
-    path = cached_file(
-        str(model), AGENT_FILE, _raise_exceptions_for_missing_entries=False, **hub_options(model_init_kwargs or {})
+    unknown = (
+        f"The model {str(model)!r} is no folder with a model, and could not be had from the Hub. Check its spelling "
+        "and your connection. For a private or gated one, run `hf auth login`."
     )
+    try:
+        found = find("config.json") or find("adapter_config.json")
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(f"{unknown} ({str(error).strip().splitlines()[0]})") from error
+    if not found:
+        raise FileNotFoundError(unknown)
+    try:
+        path = find(AGENT_FILE)
+    except OSError:
+        # Offline, the cache may not know that a model has no such file.
+        if not is_offline_mode():
+            raise
+        path = None
     return {} if path is None else read_agent_file(Path(path))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trl_agents.episodes import Episode, Step
 from trl_agents.hashing import derive_seed
+from trl_agents.texts import MOST_CHARACTERS, storable
 
 
 @dataclass(frozen=True)
@@ -62,4 +63,6 @@ def ask(critic: Critic, requests: Sequence[CriticRequest]) -> list[str | None]:
     for answer in answers:
         if not isinstance(answer, str | None):
             raise ValueError(f"The critic gave the feedback {answer!r:.80}. It must be a string or None.")
-    return [(answer or "").strip() or None for answer in answers]
+        if len(answer or "") > MOST_CHARACTERS:
+            raise ValueError(f"The critic gave a feedback of more than {MOST_CHARACTERS:,} characters, the limit.")
+    return [storable(answer or "").strip() or None for answer in answers]

@@ -6,6 +6,12 @@ from typing import get_args
 
 from trl_agents.episodes import Ending, Episode
 
+# Those that can rank checkpoints.
+METRIC_NAMES = (
+    *("success_rate", "reward", "score", "episode_length", "malformed_rate", "completions/mean_length"),
+    *(f"ended/{ending}" for ending in get_args(Ending)),
+)
+
 
 def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) -> dict[str, float]:
     """The number of steps, and means: over the episodes, or over their steps for prompts and replies.

@@ -23,7 +23,7 @@ def data_files(path: Path) -> list[Path]:
     for folder in (path / ROLLOUT_FOLDER, path / EPISODE_FOLDER, path):
         for suffix in _SUFFIXES:
             # A run's own JSON files hold no episodes.
-            if suffix == ".json" and (path / "agent_config.json").exists():
+            if suffix == ".json" and any((path / name).exists() for name in ("agent_config.json", "evaluation.json")):
                 continue
             if files := sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith(".")):
                 return files

@@ -9,6 +9,7 @@ from trl import GRPOConfig
 from trl_agents.checks import check_choice, check_count, check_range
 from trl_agents.hardware import has_accelerator
 from trl_agents.policy.settings import ActingSettings
+from trl_agents.rollout.metrics import METRIC_NAMES
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
 
 
@@ -93,6 +94,7 @@ class AgentConfig(GRPOConfig):
 
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
+        self.metric_for_best_model: str | None
         if self.use_vllm:
             self._check_vllm()
         refuse_unsupported_options(self)
@@ -133,6 +135,11 @@ class AgentConfig(GRPOConfig):
         for name in ("environment_timeout", "overlap_environments"):
             if getattr(self, name) and self.environment_workers == 0:
                 raise ValueError(f"`{name}` needs workers, but `environment_workers` is 0. Unset either.")
+        if self.metric_for_best_model and not self.metric_for_best_model.endswith(METRIC_NAMES):
+            raise ValueError(
+                f"`metric_for_best_model` is {self.metric_for_best_model!r}, which evaluation does not measure. Use "
+                f"one of {', '.join(METRIC_NAMES)}."
+            )
         if self.updates_per_rollout and self.samples_per_update:
             raise ValueError(
                 f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "
@@ -161,13 +168,16 @@ class AgentConfig(GRPOConfig):
             -(-self.tasks_per_rollout * self.num_generations // self.world_size), self.per_device_eval_batch_size
         )
 
+    def identity(self) -> dict[str, Any]:
+        """The settings that a resumed run must share with its checkpoint."""
+        return {name: getattr(self, name) for name in ("seed", "tasks_per_rollout", "action_mode")}
+
     def acting_settings(self) -> ActingSettings:
         return ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})
 
     def _judge_by_success(self) -> None:
         """`Trainer` would go by the evaluation loss, and there is none."""
         plateau = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
-        self.metric_for_best_model: str | None
         self.lr_scheduler_kwargs: Any
         if self.metric_for_best_model is None and (
             self.load_best_model_at_end or self.save_strategy == "best" or plateau

@@ -11,33 +11,36 @@ from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from trl_agents.envs.mix import ROUTING_COLUMN, Factories, Mix, Source, as_source
+from trl_agents.envs.mix import Factories, Source, as_source
 from trl_agents.episodes import Episode
+from trl_agents.errors import Interrupted
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, name_of, read_agent_file, write_agent_file
-from trl_agents.ranks import on_first_rank
+from trl_agents.policy.settings import CUSTOM_PARTS, name_of
+from trl_agents.ranks import on_first_rank, sole_writer
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import rollout_path, write_episodes
-from trl_agents.storage.hub import push_rollouts
-from trl_agents.trainers import run_files
+from trl_agents.trainers import preflight, run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
+from trl_agents.trainers.finiteness import check_gradients, check_loss
 from trl_agents.trainers.freezing import freeze_all_but_last_layers
-from trl_agents.trainers.model_card import ModelCard
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.progress import resize_progress_bars
-from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
+from trl_agents.trainers.publishing import Publishing
+from trl_agents.trainers.stopping import StopSignals, pass_on
+from trl_agents.trainers.tasks import check_tasks, count_shared
+from trl_agents.trainers.warning_signs import Warnings
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ class Lesson:
     credit_settings: Mapping[str, Any] | None = None
 
 
-class AgentTrainer(GRPOSeam, ABC):
+class AgentTrainer(Publishing, ABC):
     """The base of the agent trainers. A method supplies `learn_from` and `loss_terms`.
 
     Args:
@@ -100,20 +103,18 @@ class AgentTrainer(GRPOSeam, ABC):
         args = self.config_class(f"outputs/{self.method_name.lower()}") if args is None else args
         if not isinstance(args, self.config_class):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
-        args.check()
-        source = as_source(environment_factory)
-        if action_parser and args.action_mode == "choose":
-            raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
-        if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
-            raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
-        _check_tasks("train_dataset", train_dataset, source)
+        model, source = str(model) if isinstance(model, Path) else model, as_source(environment_factory)
+        self.signals, self.warnings, self._checked_tasks = StopSignals(), Warnings(), list[Dataset]()
+        preflight.check_arguments(model, args, peft_config, action_parser)
+        check_tasks("train_dataset", train_dataset, source)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
-                _check_tasks("eval_dataset", tasks, source)
+                self._check_held_out(tasks, source, train_dataset)
+        preflight.check_model(model, processing_class, args)
         pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
 
         super().__init__(
-            str(model) if isinstance(model, Path) else model,
+            model,
             args,
             train_dataset,
             eval_dataset=eval_dataset,
@@ -134,7 +135,7 @@ class AgentTrainer(GRPOSeam, ABC):
         self.actor = Actor(
             tokenizer, self.eos_token_ids, args.acting_settings(), prompt_builder, action_parser, *limits
         )
-        self.player = Player(self, self.actor, pool)
+        self.player = Player(self, self.actor, pool, self.signals, self.warnings)
         self._source = source
         self._custom_parts = {
             name: name_of(part)
@@ -152,24 +153,25 @@ class AgentTrainer(GRPOSeam, ABC):
         """Return "loss", and any figures to log, each summed over the units of the micro-batch."""
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
-        """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in the output folder."""
-        checkpoint, position = self.check_start(resume_from_checkpoint)
-        self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
-        self.progress.restart(position)
-        self.best_loaded_at, plan = None, self.progress.plan
-        planned = plan.most_steps
-        end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
-        if checkpoint and end <= position.steps:
-            logger.warning(
-                f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
-                "run, so it is only loaded. Raise `max_rollouts` or `max_steps` to train on."
-            )
-            plan.most_steps = position.steps
-        try:
-            return super().train(checkpoint and str(checkpoint), **kwargs)
-        finally:
-            plan.most_steps = planned
-            self.player.close()
+        """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in the output folder.
+
+        Ctrl-C and SIGTERM bring a checkpoint first, and then have their usual effect.
+        """
+        with sole_writer(Path(self.args.output_dir)), self.signals.listening():
+            start = self.check_start(resume_from_checkpoint)
+            self.warnings.look_at_set_up(self.model, self.args, self.is_deepspeed_enabled)
+            try:
+                output = self._train_from(*start, **kwargs)
+                self.signals.check_all_ranks()
+                return output
+            except Interrupted as stop:
+                (number,) = stop.args
+            if (checkpoint := self.checkpoint_now()) and self.is_world_process_zero():
+                logger.warning(
+                    f"Stopped at {checkpoint}. To go on, set `resume_from_checkpoint` to True, with the `output_dir` "
+                    f"{self.args.output_dir}."
+                )
+        pass_on(number)
 
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
         """Raise what `train` would raise on starting. Return the checkpoint to resume, and how far it had come."""
@@ -178,10 +180,11 @@ class AgentTrainer(GRPOSeam, ABC):
         checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
         if checkpoint is None:
             return None, run_files.Position()
-        return checkpoint, run_files.read_position(checkpoint, args.tasks_per_rollout, self.sample_class)
+        return checkpoint, run_files.read_position(checkpoint, self._identity(), self.sample_class)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
+        self.signals.check_all_ranks()
         if self.progress.at_boundary:
             self._roll_out()
         elif self.actor.shortcuts is None:
@@ -195,11 +198,12 @@ class AgentTrainer(GRPOSeam, ABC):
             batches = micro_batches(update, self.actor.packing(args.per_device_train_batch_size), *ranks)
             loss = self.accumulate_gradients(model, batches)
             totals = self.accelerator.reduce(torch.stack([loss, *map(torch.as_tensor, self._sums.values())]), "mean")
-            if not totals[0].isfinite():
-                raise FloatingPointError(
-                    f"The loss is {float(totals[0])} at step {self.state.global_step + 1}. Lower `learning_rate`."
-                )
-        self.record({**dict(zip(self._sums, totals[1:].tolist(), strict=True)), **stopwatch.metrics()})
+            terms, step = dict(zip(self._sums, totals[1:].tolist(), strict=True)), self.state.global_step + 1
+            check_loss(float(totals[0]), terms, step)
+            # In fp16 an overflow is routine: the step is skipped, and the loss's scale is lowered.
+            if not (args.fp16 or self.is_deepspeed_enabled):
+                check_gradients(self.model, step)
+        self.record({**terms, **stopwatch.metrics()})
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: MicroBatch, *_: Any, **__: Any) -> Tensor:
@@ -224,7 +228,7 @@ class AgentTrainer(GRPOSeam, ABC):
         if isinstance(tasks, Mapping):
             results = [self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in tasks.items()]
             return {name: value for result in results for name, value in result.items()}
-        _check_tasks("eval_dataset", tasks, self._source)
+        self._check_held_out(tasks, self._source, self.train_dataset)
 
         args, stopwatch = self.args, Stopwatch()
         assignments = evaluation_assignments(tasks, args.num_generations_eval or 1, args.seed)
@@ -239,84 +243,40 @@ class AgentTrainer(GRPOSeam, ABC):
     def predict(self, *_: Any, **__: Any) -> None:
         raise TypeError(f"{type(self).__name__} has no labels to predict. Call `evaluate(tasks)` to play tasks.")
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model or adapter, its tokenizer, its card, and the settings under which it acts."""
-        args, folder = self.args, Path(output_dir or self.args.output_dir)
-        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
-            raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
-        super().save_model(str(folder), _internal_call=True)
-        if args.should_save:
-            rollouts, steps, _ = self._behind_the_weights()
-            precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
-            content = {
-                "rollouts": rollouts,
-                "steps": steps,
-                "tasks_per_rollout": args.tasks_per_rollout,
-                "seed": args.seed,
-                **vars(self.actor.settings),
-                **self._custom_parts,
-                "eos_token_ids": sorted(self.actor.chat.stop_ids),
-                "dtype": str(self.model.dtype).removeprefix("torch."),
-                "autocast": precision if self.accelerator.native_amp else None,
-            }
-            write_agent_file(folder, content)
-            self.create_model_card(folder=folder)
-        if args.push_to_hub and not _internal_call:
-            with surviving_upload_errors():
-                self.push_to_hub("Model save")
+    def _train_from(self, checkpoint: Path | None, position: run_files.Position, **kwargs: Any) -> TrainOutput:
+        self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
+        self.progress.restart(position)
+        self.best_loaded_at, plan = None, self.progress.plan
+        planned = plan.most_steps
+        end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
+        if checkpoint and end <= position.steps:
+            logger.warning(
+                f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
+                "run, so it is only loaded. Raise `max_rollouts` or `max_steps` to train on."
+            )
+            plan.most_steps = position.steps
+        try:
+            return super().train(checkpoint and str(checkpoint), **kwargs)
+        finally:
+            plan.most_steps, self.is_in_train = planned, False
+            self.player.close()
 
-    def create_model_card(
-        self,
-        model_name: str | None = None,
-        dataset_name: str | None = None,
-        tags: str | list[str] | None = None,
-        *,
-        folder: Path | None = None,
-    ) -> None:
-        """Write README.md, with the latest success that was measured."""
-        if not self.is_world_process_zero():
-            return
-        repository = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
-        rollouts, steps, log_history = self._behind_the_weights()
-        base = self.model.config.name_or_path
-        card = ModelCard(
-            name=model_name or repository.rpartition("/")[2],
-            repository=repository,
-            method=self.method_name,
-            paper=self.paper,
-            base_model=base if base and not Path(base).exists() else None,
-            dataset=dataset_name,
-            is_adapter=isinstance(self.model, PeftModel),
-            source=self._source,
-            args=self.args,
-            steps=steps,
-            rollouts=rollouts,
-            log_history=log_history,
-            tags=list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags or ())])),
-            custom_parts=self._custom_parts,
-        )
-        Path(folder or self.args.output_dir, "README.md").write_text(str(card), encoding="utf-8")
-
-    def push_rollouts_to_hub(self, repo_id: str, *, private: bool = True) -> str:
-        """Upload the saved rollouts as a dataset of their own, and return its address."""
-        args = self.args
-        return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
-
-    def _behind_the_weights(self) -> tuple[int, int, list[dict[str, Any]]]:
-        """The rollouts, the updates and the log lines that belong to the model as it is now."""
-        state, loaded_at = self.state, self.best_loaded_at
-        if loaded_at is None:
-            return self.progress.rollouts, state.global_step, state.log_history
-        best = read_agent_file(Path(state.best_model_checkpoint, AGENT_FILE))
-        earlier = [line for line in state.log_history[:loaded_at] if line["step"] <= best["steps"]]
-        later = [line | {"step": best["steps"]} for line in state.log_history[loaded_at:]]
-        return best["rollouts"], best["steps"], earlier + later
+    def _check_held_out(self, tasks: Dataset, source: Source, train_dataset: Dataset) -> None:
+        check_tasks("eval_dataset", tasks, source)
+        if not any(tasks is checked for checked in self._checked_tasks):
+            self._checked_tasks.append(tasks)
+            if shared := count_shared(train_dataset, tasks):
+                text = (
+                    f"{shared} of {len(tasks)} evaluation tasks are in `train_dataset` too, so they are not held out."
+                )
+                self.warnings.give(text, text)
 
     def _roll_out(self) -> None:
         args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
         seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
         assignments = assign_tasks(self.train_dataset, plan.task_rows(number), args.num_generations, seed, first_group)
         with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
+            self.warnings.look_at(episodes, metrics, args)
             lesson = self.learn_from(episodes, stopwatch)
         if args.save_rollouts:
             path = rollout_path(Path(args.output_dir), number)
@@ -332,16 +292,3 @@ class AgentTrainer(GRPOSeam, ABC):
         self.progress.begin_rollout(updates, args, self.state)
         resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
         self.record({**metrics, **lesson.metrics, **stopwatch.metrics()})
-
-
-def _check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
-    if not isinstance(tasks, Dataset):
-        raise TypeError(
-            f'`{name}` is {tasks!r:.60}. Pass a `datasets.Dataset` with one row for each task, such as `suite.tasks("'
-            'train")` or `Dataset.from_list(rows)`.'
-        )
-    if not len(tasks):
-        raise ValueError(f"`{name}` has no tasks.")
-    if isinstance(source, Mix):
-        for kind in tasks.unique(ROUTING_COLUMN) if ROUTING_COLUMN in tasks.column_names else [None]:
-            source.route({ROUTING_COLUMN: kind})

@@ -64,6 +64,7 @@ _REFUSED = {
     ),
     "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions log_completions_hub_repo",
     "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
+    "SIGTERM and Ctrl-C always bring a checkpoint.": "enable_jit_checkpoint",
     "It has no tested path here.": "fsdp fsdp_config parallelism_config use_liger_kernel liger_kernel_config",
 }
 _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}

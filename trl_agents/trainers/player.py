@@ -16,17 +16,19 @@ from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.roller import Assignment, Played, Roller
 from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.trainers.stopping import StopSignals
 from trl_agents.trainers.trl_seam import GRPOSeam
 from trl_agents.trainers.vllm_sampler import VLLMSampler
+from trl_agents.trainers.warning_signs import Warnings
 
 
 class Player:
-    def __init__(self, trainer: GRPOSeam, actor: Actor, pool: Pool) -> None:
-        self._trainer, self._actor = trainer, actor
+    def __init__(self, trainer: GRPOSeam, actor: Actor, pool: Pool, signals: StopSignals, warnings: Warnings) -> None:
+        self._trainer, self._actor, self._signals = trainer, actor, signals
         self._args = args = trainer.args
         limits = args.max_episode_steps, args.history_length, args.episodes_at_once, args.max_dropped_rate
         self._roller = Roller(pool, *limits, args.action_mode, args.overlap_environments)
-        self._vllm = VLLMSampler(trainer.vllm_generation, actor.chat, args) if args.use_vllm else None
+        self._vllm = VLLMSampler(trainer.vllm_generation, actor.chat, args, warnings) if args.use_vllm else None
         self._cache: PrefixCache | None = None
 
     @contextmanager
@@ -59,7 +61,8 @@ class Player:
         """The episodes that were not dropped, in the order of `assignments`."""
 
         def play_share() -> Played:
-            with acting as policy:
+            # vLLM is not left in the middle of a call. Its policy looks for a signal between turns.
+            with acting as policy, nullcontext() if self._vllm else self._signals.breakable():
                 return self._roller.play(own_share(assignments), policy, stopwatch, out_of=len(assignments))
 
         shares = on_every_rank(play_share)
@@ -68,10 +71,13 @@ class Player:
 
     def scorer(self, model: nn.Module) -> ActionScorer:
         """Within a `rollout`, it starts from the prefixes of the prompts that were played."""
-        return self._actor.scorer(model, self._cache or self._actor.new_cache(model))
+        return self._actor.scorer(model, self._cache_for(model))
 
     def close(self) -> None:
         self._roller.pool.close()
+
+    def _cache_for(self, model: nn.Module) -> PrefixCache | None:
+        return self._cache or self._actor.new_cache(model)
 
     @contextmanager
     def _keeping_prefixes(self) -> Iterator[None]:
@@ -86,7 +92,7 @@ class Player:
         self, assignments: Sequence[Assignment], temperature: float, stopwatch: Stopwatch
     ) -> list[Episode]:
         with self._trainer.acting_model() as model:
-            policy = self._actor.policy(model, temperature, self._cache or self._actor.new_cache(model))
+            policy = self._actor.policy(model, temperature, self._cache_for(model))
             return self.play(assignments, nullcontext(policy), stopwatch)
 
     def _play_with_vllm(
@@ -94,7 +100,7 @@ class Player:
     ) -> list[Episode]:
         @contextmanager
         def acting() -> Iterator[Policy]:
-            with vllm.sampling(temperature) as sampler:
+            with vllm.sampling(temperature, self._signals.check) as sampler:
                 yield self._actor.sampling_with(sampler)
 
         with vllm.loaded():

@@ -1,6 +1,5 @@
 """RICOL: what the policy would do with a critic's hindsight becomes the target for what it does without."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -19,8 +18,6 @@ from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.ricol_config import RICOLConfig
-
-logger = logging.getLogger(__name__)
 
 _TITLE = "Fine-tuning LLM Agents with Retrospective In-Context Online Learning"
 _CITATION = f"""@misc{{chen_ricol,
@@ -51,7 +48,6 @@ class RICOLTrainer(AgentTrainer):
     paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
 
     args: RICOLConfig
-    _warned_of_gaps = False
 
     def __init__(self, model: Any, *args: Any, critic: Critic, environment_factory: Factories, **kwargs: Any) -> None:
         if isinstance(critic, type) or not callable(critic):
@@ -68,9 +64,9 @@ class RICOLTrainer(AgentTrainer):
     def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
         def reflect_on_share() -> list[Reflection | None]:
             requests = own_share(requests_for(episodes, self.args.seed))
-            with stopwatch("critic"):
+            with stopwatch("critic"), self.signals.breakable():
                 feedback = ask(self.critic, requests)
-            with stopwatch("targets"):
+            with stopwatch("targets"), self.signals.breakable():
                 return self.reflect([request.steps[0] for request in requests], feedback)
 
         reflections = joined(on_every_rank(reflect_on_share))
@@ -82,8 +78,13 @@ class RICOLTrainer(AgentTrainer):
             if reflection and step.decision.draw
         ]
         self._check_coverage(len(samples), len(steps))
-        columns = reflection_columns(steps, reflections, self.uses_expert)
-        return Lesson(samples, columns, reflection_metrics(steps, reflections))
+        metrics = reflection_metrics(steps, reflections)
+        ignored = (
+            "the feedback hardly moved the policy. Unless the tasks are learnt, have the critic name the better "
+            "action, or use a stronger policy."
+        )
+        self.warnings.watch("ignored", ignored if metrics["feedback/policy_shift"] < 1e-3 else None, episodes)
+        return Lesson(samples, reflection_columns(steps, reflections, self.uses_expert), metrics)
 
     def reflect(self, steps: Sequence[Step], feedback: Sequence[str | None]) -> list[Reflection | None]:
         """Score each step's actions with its feedback in the prompt (pi'), and make its target from that and pi_k."""
@@ -121,9 +122,9 @@ class RICOLTrainer(AgentTrainer):
         cause = next(filter(None, problems), "it returned None or blank text")
         if not usable:
             raise ValueError(f"The critic had no usable feedback on any of the rollout's {total} steps: {cause}.")
-        if not self._warned_of_gaps:
-            self._warned_of_gaps = True
-            logger.warning(f"The critic had usable feedback on only {usable} of {total} steps. Last time, {cause}.")
+        self.warnings.give(
+            "gaps", f"The critic had usable feedback on only {usable} of {total} steps. Last time, {cause}."
+        )
 
 
 def _parameter_ids(model: object) -> set[int]:

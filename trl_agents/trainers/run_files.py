@@ -3,12 +3,16 @@
 import gzip
 import json
 import logging
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from trl_agents.episodes import Draw, Query
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
@@ -19,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _TRAINER_STATE = "trainer_state.json"
 _PENDING = "pending_updates.json.gz"
+# Any of these would be overwritten.
+_SAVED_MODEL = (AGENT_FILE, "config.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,28 @@ def finish_checkpoint(folder: Path, position: Position) -> None:
     (folder / INCOMPLETE).unlink()
 
 
+@contextmanager
+def naming_write_errors(folder: Path) -> Iterator[None]:
+    """torch and safetensors report a full disk in errors of their own, without the path."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, RuntimeError) and not re.search("unexpected pos|write failed|No space", str(error)):
+            raise
+        raise OSError(
+            f"Could not write {folder}, whose disk has {free_gigabytes(folder):.2f} GB free ({error}). Earlier "
+            "checkpoints are intact: make room, and resume. `save_total_limit` bounds their number."
+        ) from error
+
+
+def free_gigabytes(folder: Path) -> float:
+    return shutil.disk_usage(nearest_existing(folder)).free / 1e9
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(place for place in (folder, *folder.absolute().parents) if place.exists())
+
+
 def is_whole(checkpoint: Path) -> bool:
     return (checkpoint / _TRAINER_STATE).is_file() and not (checkpoint / INCOMPLETE).exists()
 
@@ -58,24 +86,24 @@ def checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
 
 
-def read_position(checkpoint: Path, tasks_per_rollout: int, sample_class: type[Sample]) -> Position:
+def read_position(checkpoint: Path, identity: Mapping[str, Any], sample_class: type[Sample]) -> Position:
+    """`identity` is what makes a run the one that it is, and must be as it was saved."""
     content = read_agent_file(checkpoint / AGENT_FILE)
+    for name, value in identity.items():
+        if content.get(name, value) != value:
+            raise ValueError(
+                f"`{name}` is {value!r}, but {checkpoint} was trained with {content[name]!r}, so it is another run's. "
+                "Keep it, or choose another `output_dir`. A new run can start from the checkpoint as its `model`."
+            )
     try:
-        rollouts, steps, tasks = (int(content[name]) for name in ("rollouts", "steps", "tasks_per_rollout"))
+        rollouts, steps = (int(content[name]) for name in ("rollouts", "steps"))
         position = Position(rollouts, steps)
         if (checkpoint / _PENDING).exists():
             owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
             updates = [[_sample(fields, sample_class) for fields in update] for update in owed["updates"]]
             position = Position(rollouts, steps, updates, owed["update_count"])
     except (ValueError, KeyError, TypeError, OSError, EOFError) as error:
-        raise ValueError(
-            f"Cannot resume from {checkpoint}: it is damaged, or another method's ({error!r})."
-        ) from error
-    if tasks != tasks_per_rollout:
-        raise ValueError(
-            f"`tasks_per_rollout` is {tasks_per_rollout}, but {checkpoint} was trained with {tasks}, and the order of "
-            "the tasks follows from it. Keep it, or start a new run with the checkpoint as its `model`."
-        )
+        raise ValueError(f"Cannot resume from {checkpoint}: it is damaged ({error!r}).") from error
     return position
 
 
@@ -97,10 +125,12 @@ def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> P
     if not resume or str(resume).lower() == "false":
         if holds_a_run(output_dir):
             other_way = "set `resume_from_checkpoint` to True" if whole else "delete it"
-            raise FileExistsError(f"{output_dir} already holds a run. Choose another `output_dir`, or {other_way}.")
+            raise FileExistsError(
+                f"{output_dir} already holds a run or a model. Choose another `output_dir`, or {other_way}."
+            )
         return None
     if str(resume).lower() == "true":
-        if not whole and (output_dir / AGENT_FILE).exists():
+        if not whole and any((output_dir / name).exists() for name in _SAVED_MODEL):
             raise ValueError(
                 f"{output_dir} holds a saved model but no checkpoint. Start a new run with it as `model`."
             )
@@ -134,7 +164,7 @@ def rewind(output_dir: Path, position: Position) -> None:
 
 
 def holds_a_run(folder: Path) -> bool:
-    patterns = (f"{ROLLOUT_FOLDER}/*.parquet", "checkpoint-*", AGENT_FILE)
+    patterns = (f"{ROLLOUT_FOLDER}/*.parquet", "checkpoint-*", *_SAVED_MODEL)
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 

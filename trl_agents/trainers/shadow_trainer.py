@@ -1,6 +1,5 @@
 """SHADOW: a clipped policy gradient on credit from states that look alike and behave alike."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_agents.credit.assign import credit_episodes
+from trl_agents.credit.assign import CreditTable, credit_episodes
 from trl_agents.episodes import Episode
 from trl_agents.policy.scoring import Scores
 from trl_agents.ranks import gather, rank_and_count
@@ -18,8 +17,7 @@ from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample, micro_batches
 from trl_agents.trainers.policy_loss import action_units, clipped_loss, token_units
 from trl_agents.trainers.shadow_config import ShadowConfig
-
-logger = logging.getLogger(__name__)
+from trl_agents.trainers.warning_signs import is_rewarded
 
 _TITLE = "SHADOW: Dynamic-Aware Credit Assignment Against Long-Horizon Tasks"
 _CITATION = f"""@inproceedings{{liu2026shadow,
@@ -49,7 +47,6 @@ class ShadowTrainer(AgentTrainer):
     paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
 
     args: ShadowConfig
-    _warned_of_randomness = False
 
     def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
         with stopwatch("credit"):
@@ -72,13 +69,7 @@ class ShadowTrainer(AgentTrainer):
             with stopwatch("reference"):
                 samples = self._with_references(samples)
 
-        if credit.counts.get("stochastic_transitions") and not self._warned_of_randomness:
-            self._warned_of_randomness = True
-            logger.warning(
-                "The same history and action led to different outcomes. SHADOW assumes a deterministic environment, "
-                "and takes chance for a difference between states. Seed the environment from its task, or set "
-                "`state_key` if only the text is noisy. `credit/stochastic_transitions` counts these cases."
-            )
+        self._look_for_trouble(episodes, credit)
         metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
         metrics["credit/advantage_std"] = float(advantages.std())
         metrics["credit/zero_advantage_rate"] = float(np.isclose(advantages, 0).mean())
@@ -103,6 +94,22 @@ class ShadowTrainer(AgentTrainer):
                 units.append(to_units(sample.draw, current, reference, args))
                 advantages.append(sample.advantage)
         return clipped_loss(units, advantages, args)
+
+    def _look_for_trouble(self, episodes: Sequence[Episode], credit: CreditTable) -> None:
+        if credit.counts.get("stochastic_transitions"):
+            self.warnings.give(
+                "stochastic",
+                "The same history and action led to different outcomes. SHADOW assumes a deterministic environment, "
+                "and takes chance for a difference between states. Seed the environment from its task, or set "
+                "`state_key` if only the text is noisy. `credit/stochastic_transitions` counts these cases.",
+            )
+        terms = credit.columns["episode_advantage"], credit.columns["step_advantage"] * self.args.step_advantage_weight
+        sign = (
+            "every advantage from rewards was zero, since the episodes of each task did equally well. Unless the "
+            "tasks are learnt, raise `temperature` or `num_generations`, or make the reward depend on the actions."
+        )
+        # A lack of any reward has a warning of its own.
+        self.warnings.watch("flat", sign if np.allclose(terms, 0) and is_rewarded(episodes) else None, episodes)
 
     @property
     def _token_temperature(self) -> float:

@@ -1,8 +1,7 @@
 """Sampling with vLLM, through TRL's `VLLMGeneration`, and making up for the difference from the trained policy."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,13 +10,13 @@ import torch
 from torch import Tensor
 
 from trl_agents.episodes import Draw, Episode, Query, TokenIds
-from trl_agents.errors import BrokenMeeting
+from trl_agents.errors import BrokenMeeting, Interrupted
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import Sampler, is_whole_reply
+from trl_agents.policy.model_policies import is_whole_reply
+from trl_agents.policy.sampling import Sampler
 from trl_agents.ranks import gather
 from trl_agents.trainers.agent_config import AgentConfig
-
-logger = logging.getLogger(__name__)
+from trl_agents.trainers.warning_signs import Warnings
 
 # The mean gap between the two log-probabilities of a token. Rounding in bf16 explains a few hundredths.
 _DRIFT_LIMIT = 0.1
@@ -25,18 +24,20 @@ _CLOSING_TAGS = ["</action>", "</Action>", "</ACTION>"]
 
 
 class VLLMSampler:
-    def __init__(self, generation: Any, chat: ChatFormat, args: AgentConfig) -> None:
-        self._generation, self._chat, self._args = generation, chat, args
+    def __init__(self, generation: Any, chat: ChatFormat, args: AgentConfig, warnings: Warnings) -> None:
+        self._generation, self._chat, self._args, self._warnings = generation, chat, args, warnings
         generation.generation_kwargs |= {
-            "stop": _CLOSING_TAGS,
+            # vLLM cannot tell a tag in the middle of a thought from the real one, and reasoning models write such.
+            "stop": [] if chat.knows_thinking else _CLOSING_TAGS,
             "include_stop_str_in_output": True,
             "stop_token_ids": sorted(chat.stop_ids),
         }
         # Then each call is a meeting of several ranks, whose episodes do not end at the same turn.
         self._in_step = args.vllm_mode == "server" or args.vllm_tensor_parallel_size > 1
-        self._warned_of_drift = False
         if not self._caches_prefixes():
-            logger.warning("vLLM runs without prefix caching, so each step's prompt is computed in full. Turn it on.")
+            warnings.give(
+                "caching", "vLLM runs without prefix caching, so each prompt is computed in full. Turn it on."
+            )
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
@@ -55,20 +56,21 @@ class VLLMSampler:
                 generation.llm.sleep(level=2)
 
     @contextmanager
-    def sampling(self, temperature: float) -> Iterator[Sampler]:
+    def sampling(self, temperature: float, before_each_turn: Callable[[], None]) -> Iterator[Sampler]:
         """On leaving, a rank goes on turning up with no prompts for as long as another has some."""
         self._generation.temperature = temperature
 
         def sample(prompts: Sequence[TokenIds], seeds: Sequence[int]) -> list[Draw]:
+            before_each_turn()
             if self._in_step:
                 gather(True)
-            return self._generate(prompts)
+            return self._ask(prompts)
 
         try:
             yield sample
         except BrokenMeeting:
             raise
-        except Exception:
+        except (Exception, Interrupted):
             self._see_the_others_out()
             raise
         self._see_the_others_out()
@@ -99,12 +101,12 @@ class VLLMSampler:
         draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
         gaps = torch.tensor([gap for draw in draws for gap in draw.sampler_gaps]).abs()
         weights = torch.tensor([weight for draw in draws for weight in draw.weights])
-        if gaps.mean() > _DRIFT_LIMIT and not self._warned_of_drift:
-            self._warned_of_drift = True
-            logger.warning(
+        if gaps.mean() > _DRIFT_LIMIT:
+            self._warnings.give(
+                "drift",
                 f"vLLM's log-probabilities differ from the trainer's by {gaps.mean():.2f} a token, so the replies "
                 "are not those of the policy that is trained. Check that both have the same model and precision, and "
-                "that a server runs with `--logprobs-mode processed_logprobs`."
+                "that a server runs with `--logprobs-mode processed_logprobs`.",
             )
         return {
             "sampling/logp_gap/mean": float(gaps.mean()),
@@ -115,7 +117,7 @@ class VLLMSampler:
 
     def _see_the_others_out(self) -> None:
         while self._in_step and any(gather(False)):
-            self._generate([])
+            self._ask([])
 
     def _weights(self, gaps: Tensor) -> Tensor:
         """TRL's four modes."""
@@ -127,7 +129,7 @@ class VLLMSampler:
         bounded = ratios.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
         return bounded if treatment == "truncate" else ratios.where(bounded == ratios, 0.0)
 
-    def _generate(self, prompts: Sequence[TokenIds]) -> list[Draw]:
+    def _ask(self, prompts: Sequence[TokenIds]) -> list[Draw]:
         try:
             # One reply for each prompt: with more, the server would take the prompts for repeats of each other.
             _, replies, logprobs, *_ = self._generation.generate([list(prompt) for prompt in prompts], None, 1)

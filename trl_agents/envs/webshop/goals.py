@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trl_agents.envs.webshop.catalogue import Product, as_strings
+from trl_agents.envs.webshop.files import HUMAN_INSTRUCTIONS
 from trl_agents.hashing import derive_seed
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Goals:
         self._store, self._split_by, self._held_out, self._seed = store, split_by, held_out, seed
         self.kind = "synthetic" if written is None else "human"
         self._written = {
-            number: [(i, entry) for i, entry in enumerate(entries) if as_strings(entry.get("instruction_attributes"))]
+            number: _usable(asin, entries)
             for asin, entries in (written or {}).items()
             if (number := store.asins.find(asin)) is not None
         }
@@ -95,6 +96,16 @@ class Goals:
         return _task(
             product, entry["instruction"].strip("."), as_strings(entry["instruction_attributes"]), options, cap
         )
+
+
+def _usable(asin: str, entries: Any) -> list[tuple[int, Mapping[str, Any]]]:
+    """A product's written goals that ask for some attribute, each with its place among them all."""
+    if not isinstance(entries, list):
+        raise ValueError(f"{HUMAN_INSTRUCTIONS}: {asin} has {entries!r:.60}, and not a list of goals.")
+    for place, entry in enumerate(entries):
+        if not isinstance(entry, dict) or not isinstance(entry.get("instruction"), str):
+            raise ValueError(f"{HUMAN_INSTRUCTIONS}: goal {place + 1} of {asin} has no text in `instruction`.")
+    return [(place, entry) for place, entry in enumerate(entries) if as_strings(entry.get("instruction_attributes"))]
 
 
 def _price_cap(price: float, seed: int) -> float:

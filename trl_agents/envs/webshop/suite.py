@@ -1,7 +1,6 @@
 """The WebShop suite: one catalogue, its tasks, and a factory of sessions on it."""
 
 import copy
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -20,6 +19,7 @@ from trl_agents.envs.webshop.goals import SPLITS, Goals, Task
 from trl_agents.envs.webshop.nouns import TitleNouns
 from trl_agents.envs.webshop.search import SearchIndex
 from trl_agents.envs.webshop.shop import Shop
+from trl_agents.files import replacing
 
 # The goals in validation and in test. The full shop's are the original's.
 _HELD_OUT = {"small": (500, 500), "full": (1000, 500)}
@@ -142,8 +142,7 @@ class WebShop:
 
 def _write(rows: Iterable[Task], path: Path) -> None:
     """There can be more rows than fit in memory."""
-    remaining, partial, schema = iter(rows), path.with_suffix(".partial"), _TASK_FEATURES.arrow_schema
-    with pa.ipc.new_stream(partial, schema) as writer:
+    remaining, schema = iter(rows), _TASK_FEATURES.arrow_schema
+    with replacing(path) as partial, pa.ipc.new_stream(partial, schema) as writer:
         while batch := list(islice(remaining, 10_000)):
             writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-    os.replace(partial, path)

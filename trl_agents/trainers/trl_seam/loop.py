@@ -22,6 +22,7 @@ from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.policy.scoring import Scores, by_query
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch
+from trl_agents.trainers.finiteness import check_weights
 from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.progress import RolloutProgress
 
@@ -140,6 +141,7 @@ class LoopSeam(GRPOTrainer):
         return inputs
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        check_weights(self.model, self.state.global_step)
         if self.progress.take_finished_epoch():
             self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
             self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)

@@ -1,6 +1,5 @@
 """The experiment that the demo and the recipes run: measure, train, measure again, and save."""
 
-import json
 import time
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from datasets import Dataset
 
 from trl_agents.checks import check_count
+from trl_agents.files import write_json
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.metrics import episode_metrics
@@ -68,7 +68,7 @@ def train_and_report(
         **notes,
     }
     if trainer.is_world_process_zero():
-        Path(args.output_dir, "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+        write_json(Path(args.output_dir, "results.json"), results)
 
     say(f"\n{f'On {len(test_tasks)} held-out tasks':<24}success   score")
     for stage, label in (("random", "random policy"), ("before", "before training"), ("after", "after training")):

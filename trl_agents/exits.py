@@ -1,6 +1,7 @@
-"""How commands and recipes report a mistake in their input."""
+"""How commands and recipes end on a mistake in their input, or on Ctrl-C."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,11 @@ def short_errors() -> Iterator[None]:
     """End with the message alone for a wrong value, a missing file and the like. Other errors keep their traceback."""
     try:
         yield
+    except KeyboardInterrupt:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
     except (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure) as error:
         if os.environ.get(TRACEBACK_VARIABLE):
             raise

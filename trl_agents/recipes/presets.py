@@ -3,9 +3,10 @@
 import argparse
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -13,10 +14,21 @@ import yaml
 from trl import ModelConfig, TrlParser, get_quantization_config
 
 from trl_agents.hardware import has_accelerator
-from trl_agents.trainers.run_files import unused_folder
+from trl_agents.trainers.run_files import starting_checkpoint, unused_folder
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
 _ALTERNATIVES = ({"updates_per_rollout", "samples_per_update"}, {"max_steps", "max_rollouts", "num_train_epochs"})
+
+
+class _Parser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See `--help`.")
+
+    def refuse_unknown(self, names: Iterable[str], where: str) -> None:
+        known = vars(self.parse_args([]))
+        guesses = {name: get_close_matches(name.lstrip("-"), known, n=1) for name in sorted(names)}
+        if listed := [name + "".join(f" (did you mean {one}?)" for one in close) for name, close in guesses.items()]:
+            raise ValueError(f"{where} has unknown settings: {', '.join(listed)}. See `--help` for the names.")
 
 
 def parse_recipe(
@@ -32,12 +44,14 @@ def parse_recipe(
         cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
             "with_generate" what changes with `--action_mode generate`.
     """
-    parser = TrlParser(list(classes), allow_abbrev=False)
+    parser = _Parser(list(classes), allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [--SETTING VALUE ...]")
     parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
     parser.add_argument(
         "--preset", choices=("gpu", "cpu"), help="Which defaults to start from. The hardware decides if unset."
     )
     flags = list(sys.argv[1:] if argv is None else argv)
+    strays = [flag.partition("=")[0] for flag in parser.parse_known_args(flags)[1] if flag.startswith("--")]
+    parser.refuse_unknown(strays, "The command")
     given = _given(parser, flags)
     from_file = _read_config(Path(given["config"]), parser) if "config" in given else {}
     given = from_file | given
@@ -59,6 +73,8 @@ def parse_recipe(
         preset["output_dir"] = unused_folder(preset["output_dir"])
     elif "output_dir" not in given:
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
+    # The trainer would find this out too, but only once the model is loaded.
+    starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
 
     if small and "preset" not in given and os.environ.get("RANK", "0") == "0":
         print(
@@ -90,7 +106,7 @@ def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(parser.parse_args(flags, namespace)).items() if value is not unset}
 
 
-def _read_config(path: Path, parser: TrlParser) -> dict[str, Any]:
+def _read_config(path: Path, parser: _Parser) -> dict[str, Any]:
     try:
         # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
         content = path.read_bytes()
@@ -99,12 +115,16 @@ def _read_config(path: Path, parser: TrlParser) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{path} has no settings. Write lines of the form `name: value`.")
-    os.environ.update({name: str(value) for name, value in settings.pop("env", {}).items()})
-    if unknown := sorted(map(str, settings.keys() - vars(parser.parse_args([])).keys())):
-        raise ValueError(f"{path} has unknown settings: {', '.join(unknown)}. See `--help` for the names.")
+    if not isinstance(settings.pop("env", None) or {}, dict):
+        raise ValueError(f"{path}: `env` must hold lines of the form `NAME: value`.")
+    os.environ.update(written.get("env") or {})
+    parser.refuse_unknown(map(str, settings.keys() - vars(parser.parse_args([])).keys()), str(path))
     # YAML takes `1e-6` for text and `save_strategy: no` for a boolean. Read each value as its flag would be read.
     plain = [name for name, value in settings.items() if not isinstance(value, list | dict | None)]
-    return settings | _given(parser, [f"--{name}={written[name]}" for name in plain])
+    try:
+        return settings | _given(parser, [f"--{name}={written[name]}" for name in plain])
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _use_all_cores() -> None:

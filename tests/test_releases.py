@@ -1,0 +1,51 @@
+"""What was released keeps working: the public names, and what was stored. Add to these, and take nothing away."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.tiny import make_trainer
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import Agent, load_rollouts
+from trl_agents.credit import assign_credit
+from trl_agents.evaluation import Evaluation
+from trl_agents.report import view
+
+STORED = Path(__file__).parent / "stored"
+PUBLIC = {
+    "": "Agent ParsedAction RICOLConfig RICOLTrainer ShadowConfig ShadowTrainer Situation TimeStep load_rollouts "
+    "push_rollouts",
+    ".credit": "assign_credit",
+    ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter OpenEnvAdapter TextWorld ToolAdapter WebShop "
+    "check_environment",
+    ".evaluation": "Endpoint Evaluation compare evaluate",
+    ".recipes": "first_tasks model_init_kwargs parse_recipe short_errors train_and_report",
+    ".reflection": "Critic CriticRequest EndpointCritic LocalCritic ScriptedCritic ricol_target",
+    ".report": "view",
+}
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_the_public_names_are_these(package):
+    module = importlib.import_module(f"trl_agents{package}")
+    assert sorted(module.__all__) == PUBLIC[package].split()
+    assert all(getattr(module, name) for name in module.__all__)
+
+
+def test_rollouts_of_format_1_open_whole():
+    rollouts = load_rollouts(STORED / "1/run")
+    assert (len(rollouts), len(rollouts.column_names)) == (22, 27)
+    assert list(assign_credit(rollouts)["advantage"]) == pytest.approx(list(rollouts["advantage"]))
+    assert "walk" in view(STORED / "1/run").html
+
+
+def test_a_checkpoint_of_format_1_acts_and_is_resumed_in_the_middle_of_its_rollout(tmp_path):
+    run = shutil.copytree(STORED / "1/run", tmp_path / "run")
+    episodes = Agent.from_pretrained(run / "checkpoint-2").play(Corridor, corridor_tasks())
+    stored = Evaluation.load(STORED / "1/evaluation")
+    assert [(one.success, len(one.steps)) for one in episodes] == [(one.success, one.steps) for one in stored.results]
+    trainer = make_trainer(run, trainable_layers=1)
+    assert trainer.train(resume_from_checkpoint=True).global_step == 4
+    assert len(load_rollouts(run)) == 22

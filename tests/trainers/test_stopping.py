@@ -1,0 +1,141 @@
+"""Runs that are interrupted, run out of disk, or meet another run in their folder."""
+
+import resource
+import signal
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
+from tests.vllm_stand_in import served_trainer
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents.recipes import short_errors
+
+SETTINGS = dict(learning_rate=1e-3, max_rollouts=3, entropy_coef=0.1)
+ENDINGS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit}
+
+
+@pytest.fixture(autouse=True)
+def usual_handlers():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def build(folder, kind):
+    if kind == "ricol":
+        return make_ricol_trainer(folder, patchy_critic, learning_rate=1e-3, max_rollouts=3)
+    if kind == "vllm":
+        return served_trainer(folder, max_rollouts=3, entropy_coef=0.1, updates_per_rollout=4)
+    return make_trainer(folder, **SETTINGS, **(dict(eval_strategy="steps", eval_steps=4) if kind == "eval" else {}))
+
+
+@contextmanager
+def signalled(trainer, place, step, *numbers):
+    """Send signals once, from within `place`, when so many steps are done."""
+    owner, remaining = Corridor if place == "step" else trainer, list(numbers)
+    original = getattr(owner, place)
+
+    def patched(*args):
+        while remaining and trainer.state.global_step == step:
+            signal.raise_signal(remaining.pop())
+        return original(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, place, patched)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "step", "saved", "number"),
+    [
+        ("shadow", "step", 4, 4, signal.SIGINT),
+        ("shadow", "loss_terms", 5, 6, signal.SIGTERM),
+        ("shadow", "loss_terms", 11, 12, signal.SIGINT),
+        ("shadow", "step", 0, None, signal.SIGTERM),
+        ("eval", "step", 8, 8, signal.SIGTERM),
+        ("ricol", "critic", 4, 4, signal.SIGTERM),
+        ("vllm", "step", 4, 4, signal.SIGINT),
+    ],
+)
+def test_an_interrupted_run_is_resumed_and_ends_like_an_unbroken_one(tmp_path, kind, place, step, saved, number):
+    (whole := build(tmp_path / "whole", kind)).train()
+    trainer = build(tmp_path / "broken", kind)
+    with signalled(trainer, place, step, number), pytest.raises(ENDINGS[number]):
+        trainer.train()
+    assert [path.name for path in tmp_path.glob("broken/checkpoint-*")] == [f"checkpoint-{saved}"] * bool(saved)
+
+    # In a notebook, the same trainer goes on.
+    resumed = trainer if number == signal.SIGINT else build(tmp_path / "broken", kind)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+
+
+@pytest.mark.parametrize(("number", "code", "checkpoints"), [(signal.SIGINT, 130, 0), (signal.SIGTERM, 143, 1)])
+def test_only_a_second_ctrl_c_does_without_the_checkpoint(tmp_path, number, code, checkpoints):
+    trainer = build(tmp_path, "shadow")
+    with signalled(trainer, "loss_terms", 1, number, number), pytest.raises(SystemExit) as end, short_errors():
+        trainer.train()
+    assert (end.value.code, len(list(tmp_path.glob("checkpoint-*")))) == (code, checkpoints)
+
+
+def test_a_schedulers_own_handler_runs_once_the_checkpoint_is_there(tmp_path):
+    trainer, seen = build(tmp_path, "shadow"), []
+    signal.signal(signal.SIGTERM, lambda *_: seen.extend(tmp_path.glob("checkpoint-*/trainer_state.json")))
+    with signalled(trainer, "step", 4, signal.SIGTERM), pytest.raises(SystemExit):
+        trainer.train()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("room", "unwritten"), [(3_000, "rollout-000001.parquet"), (50_000, "checkpoint-8"), (200_000, "checkpoint-8")]
+)
+def test_a_full_disk_is_named_and_the_run_is_resumed(tmp_path, room, unwritten):
+    """A limit on the size of files fails the real writes of the rollout, the weights and the optimizer's state."""
+    settings = SETTINGS | dict(save_strategy="steps", save_steps=4, save_total_limit=1, lr_scheduler_type="constant")
+    (whole := make_trainer(tmp_path / "whole", **settings)).train()
+    make_trainer(tmp_path / "full", **settings | {"max_rollouts": 1}).train()
+    trainer, before = make_trainer(tmp_path / "full", **settings), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        with pytest.raises(OSError, match=unwritten):
+            trainer.train(resume_from_checkpoint=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    (resumed := make_trainer(tmp_path / "full", **settings)).train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert saved_rows(tmp_path / "full").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+
+
+def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
+    first, second = build(tmp_path, "shadow"), build(tmp_path, "shadow")
+    learn_from = first.learn_from
+
+    def meanwhile(*args):
+        with pytest.raises(FileExistsError, match="Another run is writing"):
+            second.train(resume_from_checkpoint=True)
+        return learn_from(*args)
+
+    first.learn_from = meanwhile
+    assert first.train().global_step == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("seed", lambda folder: make_trainer(folder, seed=1)),
+        ("credit_method", lambda folder: make_trainer(folder, credit_method="grpo")),
+        ("action_mode", lambda folder: make_trainer(folder, action_mode="generate")),
+        ("train_dataset", lambda folder: make_trainer(folder, {"train_dataset": corridor_tasks([1, 2, 4])})),
+        ("method", lambda folder: make_ricol_trainer(folder, patchy_critic)),
+    ],
+)
+def test_another_runs_checkpoint_is_not_resumed(tmp_path, name, other):
+    make_trainer(tmp_path, save_strategy="steps").train()
+    with pytest.raises(ValueError, match=f"`{name}` is .* so it is another run's"):
+        other(tmp_path).train(resume_from_checkpoint=True)

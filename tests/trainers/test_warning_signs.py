@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.tiny import make_ricol_trainer, make_trainer, saved_rows, tiny_model
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import RICOLTrainer
+from trl_agents.trainers import warning_signs
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [record.message for record in caplog.records if record.name.startswith("trl_agents")]
+
+
+def paying(reward):
+    class Flat(Corridor):
+        def step(self, action):
+            return replace(super().step(action), reward=reward, terminated=True)
+
+    return {"environment_factory": Flat}
+
+
+def test_a_healthy_run_gets_none(tmp_path, warnings):
+    make_trainer(tmp_path, max_rollouts=4, num_generations=16).train()
+    assert warnings() == []
+
+
+def test_replies_that_do_not_parse_are_shown_after_the_first_rollout(tmp_path, warnings):
+    make_trainer(tmp_path, {"action_parser": None}, action_mode="generate").train()
+    (text,) = warnings()
+    assert "32 of a rollout's 32 replies were not well formed" in text and "raise `max_completion_length` (6)" in text
+    assert repr(saved_rows(tmp_path)[0]["completion"]) in text
+
+
+def test_actions_that_are_never_admissible_are_shown(tmp_path, warnings):
+    make_trainer(tmp_path, {"action_parser": lambda *_: "fly"}, action_mode="generate").train()
+    (text,) = warnings()
+    assert "actions were not admissible" in text and "'go right'" in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "episodes"),
+    [(dict(max_rollouts=5), 24), (dict(num_generations=32), 64), (dict(max_rollouts=2), None)],
+)
+def test_no_reward_is_warned_of_once_it_is_more_than_bad_luck(tmp_path, warnings, settings, episodes):
+    make_trainer(tmp_path, {"train_dataset": corridor_tasks([9])}, **settings).train()
+    assert len(warnings()) == bool(episodes)
+    for text in warnings():
+        assert text.startswith(f"In the last {episodes} episodes, no step was rewarded")
+        assert "`max_episode_steps` (4)" in text and "A sample reply: 'go" in text
+
+
+@pytest.mark.parametrize("method", ["shadow", "grpo"])
+def test_a_reward_that_tells_no_episodes_apart_is_warned_of(tmp_path, warnings, method):
+    make_trainer(tmp_path, paying(1.0), max_rollouts=3, credit_method=method).train()
+    (text,) = warnings()
+    assert "every advantage from rewards was zero" in text and "raise `temperature`" in text
+
+
+def test_feedback_that_moves_nothing_is_warned_of(tmp_path, warnings, monkeypatch):
+    monkeypatch.setattr(RICOLTrainer, "_with_feedback", lambda _, step, __: step.decision.draw.query)
+    make_ricol_trainer(tmp_path, lambda requests: ["Hm."] * len(requests), paying(1.0), max_rollouts=3).train()
+    (text,) = warnings()
+    assert "the feedback hardly moved the policy" in text
+
+
+def test_weights_that_would_round_their_updates_away_are_warned_of(tmp_path, warnings):
+    make_trainer(tmp_path, {"model": tiny_model().to(torch.bfloat16)}, learning_rate=1e-6).train()
+    assert any("in bf16, which rounds most updates away" in text for text in warnings())
+
+
+def test_a_disk_that_cannot_hold_the_model_is_warned_of_at_the_start(tmp_path, warnings, monkeypatch):
+    monkeypatch.setattr(warning_signs, "free_gigabytes", lambda _: 1e-5)
+    make_trainer(tmp_path).train()
+    assert "Saving takes about" in warnings()[0]
+
+
+def test_shortened_prompts_are_counted(tmp_path):
+    trainer = make_trainer(tmp_path, max_prompt_length=150)
+    trainer.train()
+    rows = saved_rows(tmp_path)
+    later = [row for row in rows if row["step"]]
+    assert all("Earlier" not in row["prompt"] and "Goal: walk" in row["prompt"] for row in later)
+    assert trainer.state.log_history[0]["prompts/shortened_rate"] == pytest.approx(len(later) / len(rows))

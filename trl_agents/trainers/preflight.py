@@ -1,0 +1,55 @@
+"""What can be found wrong before a model has been loaded, which takes minutes for a large one."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from transformers.integrations import get_available_reporting_integrations
+from transformers.utils import find_adapter_config_file
+
+from trl_agents.extras import require
+from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.loading import load_tokenizer
+from trl_agents.policy.settings import find_agent_file, hub_options
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run_files import nearest_existing
+
+
+def check_arguments(model: Any, args: AgentConfig, peft_config: Any, action_parser: Any) -> None:
+    args.check()
+    if action_parser and args.action_mode == "choose":
+        raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
+    if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
+        raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
+    if args.use_vllm:
+        require("`use_vllm`", "vllm", "vllm")
+    asked = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()
+    if missing := set(asked) - {"all", "none", *get_available_reporting_integrations()}:
+        raise ImportError(f"`report_to` names {min(missing)!r}, which is not installed. Install it, or leave it out.")
+    _check_writable(Path(args.output_dir))
+
+
+def check_model(model: Any, processing_class: Any, args: AgentConfig) -> None:
+    """Its small files show a wrong name, and a tokenizer that cannot write a chat."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    if isinstance(model, str):
+        options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+        find_agent_file(model, options)
+        if find_adapter_config_file(model, **hub_options(options)):
+            raise ValueError(
+                f"{model} is an adapter. To train it further, resume its run, or pass as `model` what "
+                f"`peft.AutoPeftModelForCausalLM.from_pretrained({model!r}, is_trainable=True)` returns."
+            )
+        tokenizer = load_tokenizer(model, options) if tokenizer is None else tokenizer
+    if tokenizer is not None:
+        ChatFormat(tokenizer, template_kwargs=args.chat_template_kwargs)
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    except OSError as error:
+        raise OSError(
+            f"`output_dir` is {folder}, which cannot be written: {error.strerror}. Choose another."
+        ) from None

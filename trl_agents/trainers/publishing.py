@@ -1,0 +1,103 @@
+"""What a trainer leaves for others: the saved agent, its card, and its rollouts on the Hub."""
+
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from trl_agents.envs.mix import Source
+from trl_agents.files import write_text
+from trl_agents.policy.actor import Actor
+from trl_agents.policy.settings import AGENT_FILE, read_agent_file, write_agent_file
+from trl_agents.ranks import on_first_rank
+from trl_agents.storage.hub import push_rollouts
+from trl_agents.trainers.model_card import ModelCard
+from trl_agents.trainers.tasks import describe_tasks
+from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
+
+
+class Publishing(GRPOSeam):
+    actor: Actor
+    _source: Source
+    # The names of the trainer's arguments that are code.
+    _custom_parts: dict[str, str]
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model or adapter, its tokenizer, its card, and the settings under which it acts."""
+        args, folder = self.args, Path(output_dir or self.args.output_dir)
+        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
+            raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
+        super().save_model(str(folder), _internal_call=True)
+        if args.should_save:
+            rollouts, steps, _ = self._behind_the_weights()
+            precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+            content = {
+                "rollouts": rollouts,
+                "steps": steps,
+                **self._identity(),
+                **vars(self.actor.settings),
+                **self._custom_parts,
+                "eos_token_ids": sorted(self.actor.chat.stop_ids),
+                "dtype": str(self.model.dtype).removeprefix("torch."),
+                "autocast": precision if self.accelerator.native_amp else None,
+            }
+            write_agent_file(folder, content)
+            self.create_model_card(folder=folder)
+        if args.push_to_hub and not _internal_call:
+            with surviving_upload_errors():
+                self.push_to_hub("Model save")
+
+    def create_model_card(
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        *,
+        folder: Path | None = None,
+    ) -> None:
+        """Write README.md, with the latest success that was measured."""
+        if not self.is_world_process_zero():
+            return
+        repository = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+        rollouts, steps, log_history = self._behind_the_weights()
+        base = self.model.config.name_or_path
+        card = ModelCard(
+            name=model_name or repository.rpartition("/")[2],
+            repository=repository,
+            method=self.method_name,
+            paper=self.paper,
+            base_model=base if base and not Path(base).exists() else None,
+            dataset=dataset_name,
+            is_adapter=isinstance(self.model, PeftModel),
+            source=self._source,
+            args=self.args,
+            steps=steps,
+            rollouts=rollouts,
+            log_history=log_history,
+            tags=list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags or ())])),
+            custom_parts=self._custom_parts,
+        )
+        write_text(Path(folder or self.args.output_dir, "README.md"), str(card))
+
+    def push_rollouts_to_hub(self, repo_id: str, *, private: bool = True) -> str:
+        """Upload the saved rollouts as a dataset of their own, and return its address."""
+        args = self.args
+        return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
+
+    def _behind_the_weights(self) -> tuple[int, int, list[dict[str, Any]]]:
+        """The rollouts, the updates and the log lines that belong to the model as it is now."""
+        state, loaded_at = self.state, self.best_loaded_at
+        if loaded_at is None:
+            return self.progress.rollouts, state.global_step, state.log_history
+        best = read_agent_file(Path(state.best_model_checkpoint, AGENT_FILE))
+        earlier = [line for line in state.log_history[:loaded_at] if line["step"] <= best["steps"]]
+        later = [line | {"step": best["steps"]} for line in state.log_history[loaded_at:]]
+        return best["rollouts"], best["steps"], earlier + later
+
+    def _identity(self) -> dict[str, Any]:
+        """What tells this run from others."""
+        return {
+            "method": self.method_name,
+            "train_dataset": describe_tasks(self.train_dataset),
+            **self.args.identity(),
+        }
