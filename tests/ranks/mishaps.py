@@ -50,7 +50,7 @@ def fail():
 
 
 def main(mishap, folder, model, case):
-    trainer = build(Path(folder), case, model, **SETTINGS)
+    trainer = build(Path(folder), case, model, **SETTINGS, bf16=mishap.endswith("bf16"))
     if mishap == "killed-in-a-rollout":
         before(Corridor, "step", lambda: die_if(trainer.progress.rollouts == 1))
     elif mishap == "killed-while-saving":
@@ -60,7 +60,7 @@ def main(mishap, folder, model, case):
         trainer.args.save_strategy = "no"
     elif mishap == "sigterm-in-an-update":
         before(trainer, "loss_terms", lambda: die_if(trainer.state.global_step == 4, signal.SIGTERM))
-    elif mishap == "nan-gradient":
+    elif mishap.startswith("nan-gradient"):
         before(trainer, "loss_terms", lambda: spoil_gradient(trainer))
     elif mishap == "error":
         before(trainer, "reflect", fail)

@@ -101,9 +101,9 @@ def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):
     assert "Error: Rank 1 failed with ValueError: the second rank is unwell" in output
 
 
-@pytest.mark.parametrize("config", ["zero2", "zero3"])
-def test_a_nan_gradient_on_one_rank_stops_both_before_it_is_saved(tmp_path, saved_model, config):
-    arguments = "-m", "tests.ranks.mishaps", "nan-gradient", tmp_path, saved_model, "choose"
+@pytest.mark.parametrize(("config", "mishap"), [("zero2", "nan-gradient-bf16"), ("zero3", "nan-gradient")])
+def test_a_nan_gradient_on_one_rank_stops_both_before_it_is_saved(tmp_path, saved_model, config, mishap):
+    arguments = "-m", "tests.ranks.mishaps", mishap, tmp_path, saved_model, "choose"
     code, output = launch(config, *arguments, check=False)
     assert code and "not finite at step 4" in output, output[-3000:]
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]

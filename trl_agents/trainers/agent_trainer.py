@@ -33,7 +33,7 @@ from trl_agents.storage.format import rollout_path, write_episodes
 from trl_agents.trainers import preflight, run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
-from trl_agents.trainers.finiteness import check_gradients, check_loss
+from trl_agents.trainers.finiteness import check_deepspeed_step, check_gradients, check_loss
 from trl_agents.trainers.freezing import freeze_all_but_last_layers
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.progress import resize_progress_bars
@@ -201,8 +201,9 @@ class AgentTrainer(Publishing, ABC):
             terms, step = dict(zip(self._sums, totals[1:].tolist(), strict=True)), self.state.global_step + 1
             check_loss(float(totals[0]), terms, step)
             # In fp16 an overflow is routine: the step is skipped, and the loss's scale is lowered.
-            if not (args.fp16 or self.is_deepspeed_enabled):
-                check_gradients(self.model, step)
+            if self.accelerator.mixed_precision != "fp16":
+                check = check_deepspeed_step if self.is_deepspeed_enabled else check_gradients
+                check(model, step)
         self.record({**terms, **stopwatch.metrics()})
         return loss
 

@@ -1,6 +1,8 @@
 """Stopping at the first NaN or infinity, before it can reach a checkpoint."""
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +16,7 @@ _ADVICE = (
 
 
 def check_loss(loss: float, terms: Mapping[str, float], step: int) -> None:
-    if not torch.tensor(loss).isfinite():
+    if not math.isfinite(loss):
         parts = ", ".join(f"{name} {value:.3g}" for name, value in terms.items())
         raise FloatingPointError(f"The loss is {loss} at step {step}{f' ({parts})' * bool(parts)}. {_ADVICE}")
 
@@ -25,8 +27,14 @@ def check_gradients(model: nn.Module, step: int) -> None:
         raise FloatingPointError(f"The gradient of {name} is not finite at step {step}, though the loss is. {_ADVICE}")
 
 
+def check_deepspeed_step(engine: Any, step: int) -> None:
+    """DeepSpeed steps inside its backward pass. It skips a step whose gradient is not finite, and would go on."""
+    if not engine.was_step_applied():
+        raise FloatingPointError(f"The gradient is not finite at step {step}, though the loss is. {_ADVICE}")
+
+
 def check_weights(model: nn.Module, step: int) -> None:
-    """DeepSpeed steps inside its backward pass, so there a bad gradient shows only in the weights."""
+    """After an update. Under ZeRO-3, each rank looks at its own shards."""
     own = {name: getattr(p, "ds_tensor", p) for name, p in model.named_parameters() if p.requires_grad}
     if name := next(filter(None, gather(_last_broken(own))), None):
         raise FloatingPointError(f"A gradient or the optimizer left {name} not finite at step {step}. {_ADVICE}")
