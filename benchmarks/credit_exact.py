@@ -13,7 +13,7 @@ from plots import COLOURS, MARKERS, save
 from small_worlds import KeyAndDoor, Shop, World, action_values, play
 
 from trl_agents.credit.assign import credit_episodes
-from trl_agents.credit.methods import CreditSettings
+from trl_agents.credit.methods import CreditSettings, discounted_returns
 from trl_agents.evaluation.intervals import Estimate, mean_interval
 
 WORLDS = {
@@ -32,15 +32,17 @@ METHODS = {
     "no DIS": CreditSettings(separate_states=False),
 }
 GROUP_SIZE = 8
-LEARNING_RATES = (1, 3, 10, 30, 100, 300, 1000)
-# Learning rates are picked on seeds that are not reported.
-TUNING_SEEDS = range(1000, 1010)
+LEARNING_RATES = (3, 10, 30, 100, 300, 1000)
+# Learning rates are picked on as many other seeds. With few, one run that collapses would decide.
+FIRST_TUNING_SEED = 1_000_000
+ORACLE = "true values"
 
 
 def accuracy(world: World, seed: int, groups: int) -> dict[tuple[str, str], tuple[float, float]]:
     """The error and the sign agreement of each method's `advantage` and `step_advantage`.
 
     The policy takes a best action half of the time, and otherwise any, like one that is part-way through training.
+    For scale, there is also the discounted return less the true value of the hidden state.
     """
     gamma, rng = CreditSettings().gamma, random.Random(seed)
     best = action_values(world, gamma)
@@ -58,6 +60,8 @@ def accuracy(world: World, seed: int, groups: int) -> dict[tuple[str, str], tupl
             columns = credit_episodes(episodes, settings).columns
             for term in ("advantage", "step_advantage")[: 1 + (settings.method in ("shadow", "gigpo"))]:
                 estimates[label, term] += columns[term].tolist()
+        values = [np.dot(policy(s), q(s, t)) for trace in traces for t, (s, _, _) in enumerate(trace)]
+        estimates[ORACLE, "advantage"] += (discounted_returns(episodes, gamma) - values).tolist()
     return {key: against_truth(np.array(values), np.array(truth)) for key, values in estimates.items()}
 
 
@@ -100,7 +104,7 @@ def print_table(title: str, cells: dict[str, list[str]]) -> None:
 
 
 def margin(estimate: Estimate) -> float:
-    return estimate.high - estimate.value
+    return 0.0 if estimate.high is None else estimate.high - estimate.value
 
 
 def compare_with_truth(seeds: range, groups: int) -> None:
@@ -113,7 +117,7 @@ def compare_with_truth(seeds: range, groups: int) -> None:
             alone, widest = term == "step_advantage", max(widest, *map(margin, figures))
             cells[label + ", step term" * alone].append(" / ".join(f"{one.value:.2f}" for one in figures))
             for panel, one in zip(panels[:, column], figures, strict=True):
-                colour = COLOURS[list(METHODS).index(label)]
+                colour = dict(zip(METHODS, COLOURS, strict=True)).get(label, "black")
                 style = {"color": colour, "fmt": "s" if alone else "o", "mfc": "white" if alone else colour}
                 panel.errorbar(one.value, label, xerr=margin(one), **style)
         panels[0, column].set(title=name, xlabel="relative error (lower is better)")
@@ -132,14 +136,18 @@ def compare_learning(seeds: range, updates: int) -> None:
     cells = defaultdict(list)
     for panel, (name, world) in zip(panels, WORLDS.items(), strict=True):
         for (label, settings), colour, marker in zip(METHODS.items(), COLOURS, MARKERS, strict=True):
-            tried = {r: np.mean([learn(world, settings, r, s, updates) for s in TUNING_SEEDS]) for r in LEARNING_RATES}
+            tuning = [FIRST_TUNING_SEED + seed for seed in seeds]
+            tried = {r: np.mean([learn(world, settings, r, s, updates) for s in tuning]) for r in LEARNING_RATES}
             rate = max(tried, key=tried.get)
             curves = np.array([learn(world, settings, rate, seed, updates) for seed in seeds])
             area = mean_interval(curves.mean(1).tolist())
             cells[label].append(f"{area.value:.2f} ± {margin(area):.2f} ({rate:g})")
             points = [mean_interval(at_update, 0, 1) for at_update in curves.T.tolist()]
             panel.plot([one.value for one in points], color=colour, marker=marker, markevery=10, label=label, lw=1.2)
-            band = [one.low for one in points], [one.high for one in points]
+            band = [
+                [one.value if getattr(one, end) is None else getattr(one, end) for one in points]
+                for end in ("low", "high")
+            ]
             panel.fill_between(range(updates), *band, color=colour, alpha=0.12, linewidth=0)
         panel.set(title=name, xlabel=f"updates of {GROUP_SIZE} episodes")
     panels[0].set(ylabel=f"success, over {len(seeds)} seeds", ylim=(0, 1.02))

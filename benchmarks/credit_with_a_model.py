@@ -8,7 +8,7 @@ from common import TEST_TASKS, run
 from plots import COLOURS, MARKERS, save
 
 from trl_agents import ShadowTrainer
-from trl_agents.evaluation.intervals import mean_interval
+from trl_agents.evaluation.intervals import mean_interval, rate_interval
 
 METHODS = {
     "SHADOW": {},
@@ -39,7 +39,11 @@ def main() -> None:
         curves.plot(grid, lines.mean(0), color=colour, marker=marker, markevery=4, label=label)
         curves.fill_between(grid, lines.min(0), lines.max(0), color=colour, alpha=0.15, linewidth=0)
         scores = [result["held_out"] for result in results]
-        held_out, training = mean_interval(scores, 0, 1), mean_interval(lines.mean(1).tolist(), 0, 1)
+        # The seeds share their tasks and may all come out the same, so this interval is the one of a single run.
+        held_out = rate_interval(
+            [1] * (wins := round(np.mean(scores) * TEST_TASKS)) + [0] * (TEST_TASKS - wins), TEST_TASKS
+        )
+        training = mean_interval(lines.mean(1).tolist(), 0, 1)
         errors = [[held_out.value - held_out.low], [held_out.high - held_out.value]]
         ends.barh(label, held_out.value, xerr=errors, color=colour)
         ends.plot(scores, [label] * len(scores), marker, color="black", markersize=4)

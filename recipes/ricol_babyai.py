@@ -12,7 +12,7 @@ from trl import ModelConfig, get_peft_config
 
 from trl_agents import RICOLConfig, RICOLTrainer
 from trl_agents.envs import BabyAI
-from trl_agents.recipes import first_tasks, model_init_kwargs, parse_recipe, short_errors, train_and_report
+from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 from trl_agents.reflection import Critic, EndpointCritic, LocalCritic, ScriptedCritic
 
 COMMON = dict(output_dir="outputs/ricol_babyai", lr_scheduler_type="constant", history_length=0)
@@ -89,10 +89,10 @@ def main() -> None:
         critic=make_critic(options),
         environment_factory=babyai,
         train_dataset=babyai.tasks("train"),
-        eval_dataset=first_tasks(babyai.tasks("validation"), options.eval_tasks),
+        eval_dataset=take_tasks(babyai.tasks("validation"), options.eval_tasks),
         peft_config=get_peft_config(model),
     )
-    test_tasks = first_tasks(babyai.tasks("test"), options.eval_tasks)
+    test_tasks = take_tasks(babyai.tasks("test"), options.eval_tasks)
     train_and_report(trainer, test_tasks, critic_uses_expert=trainer.uses_expert)
 
 

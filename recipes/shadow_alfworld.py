@@ -11,7 +11,7 @@ from trl import ModelConfig, get_peft_config
 
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import ALFWorld
-from trl_agents.recipes import first_tasks, model_init_kwargs, parse_recipe, short_errors, train_and_report
+from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
 COMMON = dict(output_dir="outputs/shadow_alfworld", lr_scheduler_type="constant", gae_lambda=0.5, dca_weight=6.0)
 PAPER = COMMON | dict(
@@ -69,8 +69,7 @@ def main() -> None:
     named = options.data_dir or os.environ.get("ALFWORLD_DATA")
     alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
-    # The tasks are sorted by type, so a part of them must be drawn from all over.
-    unseen, seen = (first_tasks(alfworld.tasks(s).shuffle(0), options.eval_tasks) for s in ("validation", "test"))
+    unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))
     trainer = ShadowTrainer(
         model=model.model_name_or_path,
         args=config,

@@ -9,7 +9,7 @@ from trl import ModelConfig, get_peft_config
 
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import BabyAI
-from trl_agents.recipes import first_tasks, model_init_kwargs, parse_recipe, short_errors, train_and_report
+from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
 COMMON = dict(output_dir="outputs/shadow_babyai", lr_scheduler_type="constant", action_mode="choose")
 # The SHADOW paper has no BabyAI runs. These are a starting point, adapted from its ALFWorld settings.
@@ -67,10 +67,10 @@ def main() -> None:
         args=config,
         environment_factory=babyai,
         train_dataset=babyai.tasks("train"),
-        eval_dataset=first_tasks(babyai.tasks("validation"), options.eval_tasks),
+        eval_dataset=take_tasks(babyai.tasks("validation"), options.eval_tasks),
         peft_config=get_peft_config(model),
     )
-    train_and_report(trainer, first_tasks(babyai.tasks("test"), options.eval_tasks))
+    train_and_report(trainer, take_tasks(babyai.tasks("test"), options.eval_tasks))
 
 
 if __name__ == "__main__":

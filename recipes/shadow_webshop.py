@@ -9,7 +9,7 @@ from trl import ModelConfig, get_peft_config
 
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import WebShop
-from trl_agents.recipes import first_tasks, model_init_kwargs, parse_recipe, short_errors, train_and_report
+from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
 COMMON = dict(output_dir="outputs/shadow_webshop", lr_scheduler_type="constant", gae_lambda=0.0, dca_weight=30.0)
 PAPER = COMMON | dict(
@@ -84,10 +84,10 @@ def main() -> None:
         args=config,
         environment_factory=shop,
         train_dataset=shop.tasks("train"),
-        eval_dataset=first_tasks(shop.tasks("validation"), options.eval_tasks),
+        eval_dataset=take_tasks(shop.tasks("validation"), options.eval_tasks),
         peft_config=get_peft_config(model),
     )
-    train_and_report(trainer, first_tasks(shop.tasks("test"), options.eval_tasks), noun_source=shop.noun_source)
+    train_and_report(trainer, take_tasks(shop.tasks("test"), options.eval_tasks), noun_source=shop.noun_source)
 
 
 if __name__ == "__main__":

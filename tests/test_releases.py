@@ -15,13 +15,13 @@ from trl_agents.report import view
 
 STORED = Path(__file__).parent / "stored"
 PUBLIC = {
-    "": "Agent ParsedAction RICOLConfig RICOLTrainer ShadowConfig ShadowTrainer Situation TimeStep load_rollouts "
-    "push_rollouts",
+    "": "Agent EnvironmentFailure Episode ParsedAction RICOLConfig RICOLTrainer ShadowConfig ShadowTrainer Situation "
+    "Step TimeStep load_rollouts push_rollouts",
     ".credit": "assign_credit",
     ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter OpenEnvAdapter TextWorld ToolAdapter WebShop "
     "check_environment",
     ".evaluation": "Endpoint Evaluation compare evaluate",
-    ".recipes": "first_tasks model_init_kwargs parse_recipe short_errors train_and_report",
+    ".recipes": "model_init_kwargs parse_recipe short_errors take_tasks train_and_report",
     ".reflection": "Critic CriticRequest EndpointCritic LocalCritic ScriptedCritic ricol_target",
     ".report": "view",
 }

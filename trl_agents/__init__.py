@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from trl_agents.episodes import ParsedAction, Situation, TimeStep
+from trl_agents.episodes import Episode, ParsedAction, Situation, Step, TimeStep
+from trl_agents.errors import EnvironmentFailure
 from trl_agents.lazy import lazy_exports
 
 if TYPE_CHECKING:
@@ -17,12 +18,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Agent",
+    "EnvironmentFailure",
+    "Episode",
     "ParsedAction",
     "RICOLConfig",
     "RICOLTrainer",
     "ShadowConfig",
     "ShadowTrainer",
     "Situation",
+    "Step",
     "TimeStep",
     "load_rollouts",
     "push_rollouts",

@@ -1,7 +1,7 @@
 """The vocabulary: what environments, policies, credit and trainers hand to each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple
 
 TokenIds = tuple[int, ...]
@@ -37,6 +37,7 @@ class TimeStep:
     success: bool = False
     score: float | None = None
     goal: str = ""
+    _: KW_ONLY
     rules: str = ""
     free_form: bool = False
     state_key: str | None = None
@@ -78,6 +79,9 @@ class Situation:
         replies = tuple(decision.completion for _, decision in recent)
         actions = tuple(now.actions)
         return cls(first.goal, now.observation, actions, first.rules, history, now.free_form, action_mode, replies)
+
+    def without_oldest(self, count: int) -> "Situation":
+        return replace(self, history=self.history[count:], replies=self.replies[count:])
 
 
 class ParsedAction(NamedTuple):

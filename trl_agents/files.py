@@ -1,8 +1,9 @@
-"""Writing a file whole or not at all."""
+"""Files that are whole: writing one whole or not at all, and telling one that was cut short."""
 
 import json
 import os
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,4 +33,25 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2) + "\n")
+    write_text(path, json.dumps(content, indent=2, default=_plain_number) + "\n")
+
+
+def check_whole(paths: Iterable[Path]) -> None:
+    """Their readers' own errors do not say which file it is. Of weights, only the header or the index is read."""
+    from safetensors import SafetensorError, safe_open
+
+    for path in paths:
+        try:
+            if path.suffix == ".safetensors":
+                safe_open(path, "numpy")
+            elif path.suffix in (".pt", ".pth"):
+                zipfile.ZipFile(path).close()
+            elif path.suffix == ".json":
+                json.loads(path.read_bytes())
+        except (SafetensorError, zipfile.BadZipFile, ValueError) as error:
+            raise ValueError(f"{path} is damaged ({error}). If it was cut short, copy it again.") from None
+
+
+def _plain_number(value: Any) -> Any:
+    """A sweep over settings hands us numpy's."""
+    return value.item()

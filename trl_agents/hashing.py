@@ -1,7 +1,9 @@
 """Numbers that follow from content alone: checksums, and seeds that never depend on the order of the draws."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -17,3 +19,7 @@ def checksum(parts: Iterable[str | bytes | memoryview]) -> str:
         digest.update(part.encode() if isinstance(part, str) else part)
         digest.update(b"\x1f")
     return digest.hexdigest()[:16]
+
+
+def row_checksum(row: Mapping[str, Any]) -> str:
+    return checksum([json.dumps(dict(row), sort_keys=True, default=str)])

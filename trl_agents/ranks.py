@@ -24,6 +24,11 @@ def rank_and_count() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist and grouped else (0, 1)
 
 
+def usable_cores() -> int:
+    """Of this machine, for all its ranks together."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def join_launched_ranks() -> None:
     """Join the processes that `accelerate launch` or `torchrun` has started, unless a trainer has done that."""
     if int(os.environ.get("WORLD_SIZE", 1)) > rank_and_count()[1]:
@@ -48,6 +53,16 @@ def gather(value: Item) -> list[Item]:
     return values
 
 
+def shared(error: Exception) -> Exception:
+    """Mark an error that all ranks raise at the same point, after which they can still work together."""
+    vars(error)["_on_every_rank"] = True
+    return error
+
+
+def raised_on_every_rank(error: Exception) -> bool:
+    return rank_and_count()[1] == 1 or "_on_every_rank" in vars(error)
+
+
 def on_every_rank(work: Callable[[], Item]) -> list[Item]:
     """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do.
 
@@ -62,12 +77,13 @@ def on_every_rank(work: Callable[[], Item]) -> list[Item]:
         interruption = stop.args[0]
     except Exception as error:
         gather((None, "".join(traceback.format_exception_only(error)).strip(), None))
+        shared(error)
         raise
     outcomes: list[tuple[Any, str | None, int | None]] = gather((result, None, interruption))
     results, failures, interruptions = zip(*outcomes, strict=True)
     for rank, failure in enumerate(failures):
         if failure:
-            raise RankFailure(f"Rank {rank} failed with {failure}")
+            raise shared(RankFailure(f"Rank {rank} failed with {failure}"))
     if any(interruptions):
         raise Interrupted(next(filter(None, interruptions)))
     return list(results)

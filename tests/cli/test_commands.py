@@ -121,10 +121,11 @@ def test_a_flag_displaces_the_presets_answer_to_the_same_question():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_beat_the_file_which_beats_the_preset(tmp_path, encoding):
     text = 'learning_rate: 1e-4\n\ngamma: 0.5\nshare_prefixes: "false"\nmax_rollouts: "7"\nsave_strategy: no\n'
+    text += "lr_scheduler_kwargs:\n  min_lr: 1e-7\nresume_from_checkpoint: false\n"
     (tmp_path / "run.yaml").write_text(text, encoding, newline="\r\n")
     _, config, _ = parse("--config", "run.yaml", "--gamma", "0.25")
     assert (config.learning_rate, config.gamma, config.share_prefixes, config.max_rollouts) == (1e-4, 0.25, False, 7)
-    assert (config.save_strategy, config.action_mode) == ("no", "choose")
+    assert (config.save_strategy, config.action_mode, config.lr_scheduler_kwargs) == ("no", "choose", {"min_lr": 1e-7})
 
 
 @pytest.mark.parametrize(
@@ -134,6 +135,7 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path, encoding):
         ("- gamma", "name: value"),
         ("", "no settings"),
         ("gamma: high", "invalid float value: 'high'"),
+        ("weight_decay:", "`weight_decay` has no value"),
         ("env: 3", "`env` must hold"),
         ("gamma: [", "not valid YAML"),
     ],

@@ -1,8 +1,11 @@
 import json
 from collections import Counter
+from dataclasses import astuple
 
+import numpy as np
 import pytest
 from peft import LoraConfig
+from scipy import stats
 
 from tests.conftest import needs
 from tests.ranks.launching import launch
@@ -10,8 +13,9 @@ from tests.tiny import make_trainer, scrambling_parser
 from tests.worlds import Corridor, Treacherous, corridor_tasks, troubled_tasks
 from trl_agents import Agent, load_rollouts
 from trl_agents.cli import main
-from trl_agents.envs import WebShop
-from trl_agents.evaluation import Evaluation, compare, evaluate
+from trl_agents.envs import BabyAI, WebShop
+from trl_agents.evaluation import Evaluation, compare, evaluate, setups
+from trl_agents.recipes import take_tasks
 
 TASKS = corridor_tasks([1, 2, 3] * 3)
 SAMPLED = dict(action_mode="choose", eval_temperature=30, max_episode_steps=4)
@@ -173,6 +177,71 @@ def test_two_results_are_compared_task_by_task(capsys):
     report = capsys.readouterr().out
     assert "better on 6 and worse on 0" in report and "2 tasks are in only one" in report
     assert "`max_episode_steps` is 2 in A and 15 in B" in report
+
+
+def test_the_figures_are_those_worked_out_by_hand():
+    """Within 3 steps, the expert always solves "near" and never "far", where it gets half-way."""
+
+    class Guided(Corridor):
+        def _look(self, **outcome):
+            return super()._look(expert_action="go right", **outcome)
+
+    lengths = [2, 2, 2, 6]
+    tasks = [{"task_id": i, "length": n, "task_type": "far" if n > 3 else "near"} for i, n in enumerate(lengths)]
+    long, short = (evaluate("expert", Guided, tasks, str(n), seeds=np.arange(5), max_episode_steps=n) for n in (3, 1))
+    assert {kind: one.value for kind, one in long.success_by_type.items()} == {"far": 0, "near": 1}
+    assert str(long).splitlines()[3].split() == ["mean", "87.5", "0.0", "100.0", "75.0"]
+    assert (long.success.low, long.success.high) == pytest.approx(stats.binomtest(3, 4).proportion_ci(method="wilson"))
+    comparison = compare(short, long)
+    assert comparison.score.value == pytest.approx((3 / 2 + 1 / 3) / 4)
+    # Three of six, with the added ones: 0.5 +- 1.96 * sqrt((4 / 6 - 0.25) / 6).
+    assert astuple(comparison.success) == pytest.approx((0.75, -0.0165, 1), abs=1e-4)
+
+
+def test_tasks_without_ids_are_paired_by_their_content():
+    tasks = [{"length": length} for length in range(1, 9)]
+    whole = evaluate("random", Corridor, tasks, "whole", max_episode_steps=1, seeds=range(8))
+    part = evaluate("random", Corridor, tasks[4:], "part", max_episode_steps=1, seeds=range(8))
+    assert whole.success.value > 0 and list(compare(whole, part).tasks.values()) == [(0, 0)] * 4
+
+
+def test_part_of_a_split_is_its_start_unless_it_has_types():
+    assert list(take_tasks(TASKS, 3)["task_id"]) == ["task-0", "task-1", "task-2"]
+    typed = [{"task_type": kind} for kind in "aabbcc"]
+    assert take_tasks(typed, 3) == typed[::2] and take_tasks(typed, 99) == typed
+
+
+def test_an_old_result_is_not_passed_off_as_that_of_new_code_or_options(tmp_path, caplog, capsys):
+    source = "from tests.worlds import *\nclass Suite:\n    def __init__(self, n=1): self.n = n\n"
+    source += "    def __call__(self): return Corridor()\n    def tasks(self, split): return [{'length': self.n}]\n"
+    (tmp_path / "own.py").write_text(source)
+    flags = ["eval", "own.py:Suite", "--policy", "random", "--output_dir", "out"]
+    for _ in range(2):
+        main(flags)
+    assert "1 of 1 episodes are in out already" in caplog.text and "Suite, split test:" in capsys.readouterr().out
+    for more in (["--option", "n=1"], ["--split", "train"]):
+        with pytest.raises(SystemExit, match="its `labels` is"):
+            main(flags + more)
+    (tmp_path / "own.py").write_text(source.replace("Corridor()", "Treacherous()"))
+    with pytest.raises(SystemExit, match="its `code` is"):
+        main(flags)
+
+
+def test_an_unfinished_evaluation_is_not_finished_with_other_packages(tmp_path, monkeypatch):
+    evaluate("random", Corridor, TASKS, "out", batch_size=5)
+    monkeypatch.setattr(setups, "version", lambda _: "99")
+    evaluate("random", Corridor, TASKS, "out")
+    (tmp_path / "out/episodes/part-000001.parquet").unlink()
+    with pytest.raises(FileExistsError, match="its `packages` is"):
+        evaluate("random", Corridor, TASKS, "out")
+
+
+def test_a_model_in_another_variant_of_its_suite_is_told_so(tmp_path):
+    terse, full = BabyAI("GoToObj", captions="terse"), BabyAI("GoToObj")
+    make_trainer("run", {"environment_factory": terse}, max_episode_steps=1).save_model()
+    tasks = take_tasks(terse.tasks("test"), 1)
+    assert "was trained on BabyAI" not in str(evaluate("run", terse, tasks, "same"))
+    assert "captions='terse'), which differs" in str(evaluate("run", full, tasks, "other"))
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trl_agents.evaluation.intervals import mean_interval, rate_interval
+from trl_agents.evaluation.intervals import difference_interval, mean_interval, rate_interval
 
 
 @pytest.mark.parametrize(("wins", "tasks"), [(0, 5), (5, 5), (3, 10), (120, 140), (1, 1)])
@@ -28,3 +28,17 @@ def test_means_get_students_interval_within_their_bounds():
     assert (estimate.low, estimate.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
     assert f"{mean_interval(values, 0, 1):.1f}" == "0.6 (0.0 to 1.0)"
     assert f"{mean_interval([2.0]):.1f}" == "2.0 (none)"
+    assert mean_interval([1.0, 1.0]).low is None
+
+
+@pytest.mark.parametrize(("tasks", "seeds"), [(1, 50), (13, 3), (140, 3)])
+def test_one_failure_never_raises_the_lower_end(tasks, seeds):
+    nearly = rate_interval([1] * (tasks - 1) + [1 - 1 / seeds], tasks * seeds)
+    assert nearly.low <= rate_interval([1] * tasks, tasks * seeds).low
+
+
+@pytest.mark.parametrize(("tasks", "better", "worse"), [(24, 0.05, 0), (140, 0.01, 0), (64, 0.3, 0.2), (5, 0.9, 0)])
+def test_a_paired_difference_is_covered_even_where_few_tasks_differ(tasks, better, worse):
+    draws = np.random.default_rng(0).choice([1, -1, 0], (1000, tasks), p=[better, worse, 1 - better - worse])
+    estimates = map(difference_interval, draws.tolist())
+    assert np.mean([one.low <= better - worse <= one.high for one in estimates]) >= 0.92

@@ -72,3 +72,10 @@ def test_a_lost_request_stops_the_evaluation_and_costs_no_task(stub, tmp_path, m
     lost, again = (body for _, body, _ in stub.seen[1:3])
     assert lost == again and again.keys() == {"model", "messages", "seed", "temperature", "top_p"}
     assert not any(KEY.encode() in path.read_bytes() for path in folder.rglob("*.*"))
+
+
+def test_a_prompt_that_the_endpoint_refuses_loses_its_oldest_history(stub, tmp_path):
+    stub.reply, stub.script = lambda _: "<think>.</think><action>go right</action>", [200, 200, 200, 400]
+    assert play(stub, tmp_path, prompting="react").success.value == 1
+    assert [prompt.count("Earlier observation") for prompt in prompts(stub)] == [0, 1, 2, 3, 1]
+    assert "Earlier observation: room 2" in prompts(stub)[-1]

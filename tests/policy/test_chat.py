@@ -44,10 +44,11 @@ def decide(template, reply):
         (OPENS, "The form is <action>your action</action>, so.</think><action>go</action>"),
         (CLOSES, "<action>go</action>"),
         (CLOSES, "<think>Out.</think><action>go</action>"),
+        (CLOSES.replace("<think>", ""), "<action>go</action>"),
         (REFUSES_SYSTEM, "<think>Out.</think><action>go</action>"),
         (DROPS_SYSTEM, "<think>Out.</think><action>go</action>"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_good_reply_is_well_formed_under_any_template(template, reply):
     decision = decide(template, reply)

@@ -92,3 +92,12 @@ def test_the_actions_of_the_commonest_verb_come_first():
     actions = ("examine bed 1", "go to desk 1", "go to desk 2", "go to shelf 1", "look", "take pen 1 from bed 1")
     listed = default_prompt(Situation("", "a room", actions))[1]["content"].splitlines()[0]
     assert listed == "Actions: go to desk 1, go to desk 2, go to shelf 1, examine bed 1, look, take pen 1 from bed 1"
+
+
+def test_a_huge_observation_is_cut_without_being_tokenized(monkeypatch):
+    sizes, encode = [], ChatFormat._encode
+    monkeypatch.setattr(
+        ChatFormat, "_encode", lambda *args, **more: sizes.append(len(args[1])) or encode(*args, **more)
+    )
+    huge = replace(SITUATION, observation="HEAD" + "x" * 900_000, history=(("y" * 900_000, "north"),))
+    assert len(prompt(huge, limit=500).ids) == 500 and max(sizes) < 20_000

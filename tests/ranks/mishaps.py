@@ -63,7 +63,8 @@ def main(mishap, folder, model, case):
     elif mishap.startswith("nan-gradient"):
         before(trainer, "loss_terms", lambda: spoil_gradient(trainer))
     elif mishap == "error":
-        before(trainer, "reflect", fail)
+        trainer.args.save_strategy = "no"
+        before(trainer, "reflect", lambda: trainer.state.global_step and fail())
     trainer.train()
     weights = whole_weights(trainer)
     if RANK == 0:

@@ -99,6 +99,7 @@ def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):
     code, output = launch("zero3", "-m", "tests.ranks.mishaps", "error", tmp_path, saved_model, "ricol", check=False)
     assert code and "Error: the second rank is unwell" in output
     assert "Error: Rank 1 failed with ValueError: the second rank is unwell" in output
+    assert (tmp_path / "checkpoint-2/trainer_state.json").exists() and not list(tmp_path.glob("*/INCOMPLETE"))
 
 
 @pytest.mark.parametrize(("config", "mishap"), [("zero2", "nan-gradient-bf16"), ("zero3", "nan-gradient")])

@@ -228,3 +228,23 @@ def test_a_long_run_gives_a_small_page_that_says_what_it_left_out(show, tmp_path
     with pytest.raises(ValueError, match=f"no rollout 999. They run from 0 to {rollouts - 1}"):
         view(tmp_path, rollouts=[999])
     shutil.rmtree(tmp_path / "rollouts")
+
+
+def test_a_reason_quotes_long_pages_from_where_they_part(show, tmp_path):
+    rows = []
+    for episode, (first, page) in enumerate([("a", "red shirt"), ("b", "blue shirt")]):
+        steps = [("start", first), ("hall", "look"), ("x" * 200 + page, "leave")]
+        rows += [
+            {"group": 0, "episode": episode, "observation": seen, "action": action, "reward": 0, "ending": np.nan}
+            | {"action_probs": [0.5]}
+            for seen, action in steps
+        ]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.click('[data-at="0:1"]')
+    assert re.search("xblue shirt” there and .*xred shirt” here", tab.inner_text("#apart"))
+
+
+def test_a_log_without_rollouts_is_covered_from_end_to_end(tmp_path):
+    rows = [{"group": n, "episode": 0, "observation": "a", "action": "b", "reward": 0} for n in range(900)]
+    shown = list(map(int, re.findall(r'"name":"(\d+)","rollout"', page_of(rows, tmp_path).html)))
+    assert len(shown) == 400 and max(np.diff([0, *shown, 899])) <= 4

@@ -165,3 +165,42 @@ def test_the_input_is_never_replaced(tmp_path):
         with pytest.raises(SystemExit, match="would replace the input"):
             credit(source, output=output)
     assert (tmp_path / "logs/a.jsonl").read_bytes() == before
+
+
+def test_a_logs_own_credit_and_structured_values_are_kept(tmp_path):
+    chat = [{"role": "user", "content": "hi"}]
+    rows = [row | {"value": 123, "advantage": -9.0, "prompt": chat} for row in ROWS]
+    for row in rows:
+        for name in ("observation", "next_observation"):
+            pairs = [("text", row[name]), ("kind", "page")]
+            row[name] = dict(pairs if row["step"] % 2 else pairs[::-1])
+    result = credit(write_lines(tmp_path / "log.jsonl", rows))
+    assert by_note(result) == EXPECTED
+    assert [result[0][f"original_{name}"] for name in ("value", "advantage", "prompt")] == [123, -9, chat]
+
+
+@pytest.mark.parametrize(("of_steps", "rewards", "kept"), [([0, 0], [0, 5], None), ([1, 2], [1, 2], 5)])
+def test_an_episodes_reward_is_never_lost(tmp_path, of_steps, rewards, kept):
+    steps = [{"observation": "a", "action": "b", "reward": reward} for reward in of_steps]
+    result = credit(write_lines(tmp_path / "log.jsonl", [{"group": "g", "reward": 5, "steps": steps}]))
+    assert list(result["reward"]) == rewards and result[0].get("episode_reward") == kept
+
+
+def test_iterations_of_training_are_not_merged_in_silence(tmp_path, caplog):
+    rows = [{"group": "g", "episode": 0, "rollout": n, "observation": "a", "action": "b", "reward": n} for n in (0, 1)]
+    with pytest.raises(SystemExit, match="line 2 goes on with an episode of another `rollout`"):
+        credit(write_lines(tmp_path / "log.jsonl", rows))
+    credit(write_lines(tmp_path / "log.jsonl", [row | {"episode": row["rollout"]} for row in rows]))
+    assert "'g' has episodes of several rollouts" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"observation": None}, {"actions": {"clickables": ["a"]}}])
+def test_what_would_make_all_states_alike_is_refused(tmp_path, change):
+    with pytest.raises(SystemExit, match=f"line 1: `{min(change)}` is"):
+        credit(write_lines(tmp_path / "log.jsonl", [row | change for row in ROWS]))
+
+
+def test_another_method_does_not_inherit_a_runs_scaling(tmp_path, capsys):
+    make_trainer(tmp_path / "run", credit_method="grpo", scale_rewards="group", gamma=0.5).train()
+    credit("run", "--credit_method", "gigpo")
+    assert "method=gigpo, gamma=0.5" in (printed := capsys.readouterr().out) and "scale_rewards=none" in printed

@@ -49,3 +49,10 @@ def test_the_run_stops_with_the_source_and_can_be_resumed(tmp_path, monkeypatch,
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
     assert torch.isfinite(weights(Agent.from_pretrained(tmp_path / "checkpoint-1").model)).all()
     assert make_trainer(tmp_path, **SETTINGS).train(resume_from_checkpoint=True).global_step == 3
+
+
+def test_a_gradient_whose_norm_would_overflow_is_not_clipped_to_nothing(tmp_path, monkeypatch):
+    step = Corridor.step
+    monkeypatch.setattr(Corridor, "step", lambda *args: replace(seen := step(*args), reward=seen.reward * 1e25))
+    with pytest.raises(FloatingPointError, match="or its norm is not"):
+        make_trainer(tmp_path).train()

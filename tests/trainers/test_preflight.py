@@ -9,6 +9,7 @@ import pytest
 from peft import LoraConfig
 
 from tests.tiny import make_trainer, tiny_model, tiny_tokenizer
+from tests.worlds import corridor_tasks
 from trl_agents import Agent, extras
 from trl_agents.cli import main
 from trl_agents.trainers import preflight
@@ -41,6 +42,10 @@ def weightless(saved_model, tmp_path):
         ("shadow_babyai", "--output_dir weightless/config.json/out", "`output_dir`.*cannot be written"),
         ("shadow_babyai", "--output_dir out --resume_from_checkpoint old", "Cannot resume from old"),
         ("shadow_babyai", "--config none.yaml", "No such file.*none.yaml"),
+        ("shadow_babyai", "--lora_r 8", "`lora_r` is set, but has no effect without `use_peft`"),
+        ("shadow_babyai", "--eval_steps 5", "`eval_steps` needs evaluations"),
+        ("shadow_babyai", "--save_strategy best", '"best"` needs evaluations'),
+        ("shadow_babyai", '--model_init_kwargs {"a"}', 'The value {"a"} is not valid JSON'),
         ("shadow_webshop", "--data_dir nowhere", "`data_dir` is 'nowhere', which is not a folder"),
         ("shadow_alfworld", "", r"ALFWorld needs alfworld.*pip install '.\[alfworld\]'"),
         ("ricol_babyai", "--critic local --local_critic nobody/nothing", "'nobody/nothing' is no folder"),
@@ -83,6 +88,42 @@ def test_an_adapter_is_trained_further_in_the_way_that_the_message_says(tmp_path
         make_trainer(tmp_path / "b", {"model": tmp_path / "a"})
     model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "a", is_trainable=True)
     assert make_trainer(tmp_path / "b", {"model": model}).train().global_step == 4
+
+
+def test_arguments_that_would_fail_late_or_do_nothing_are_refused(tmp_path, saved_model):
+    best = dict(eval_strategy="steps", save_strategy="steps", eval_steps=4, save_steps=4, load_best_model_at_end=True)
+    with pytest.raises(ValueError, match="must name one, as in 'near_success_rate'"):
+        make_trainer(tmp_path, {"eval_dataset": {"near": corridor_tasks([1])}}, **best)
+    with pytest.raises(ValueError, match="`save_rollouts` is 'false'"):
+        make_trainer(tmp_path, save_rollouts="false")
+    with pytest.raises(ValueError, match="no weights to train"):
+        make_trainer(tmp_path, {"model": tiny_model().requires_grad_(False)})
+    with pytest.raises(ValueError, match="`model_init_kwargs` has dtyp='float32'"):
+        make_trainer(tmp_path, {"model": saved_model}, model_init_kwargs={"dtyp": "float32"})
+    with pytest.raises(ValueError, match="`model_init_kwargs` has dtype='bf16'"):
+        Agent.from_pretrained(saved_model, model_init_kwargs={"dtype": "bf16"})
+    (trainer := make_trainer(tmp_path)).args.max_episode_steps = 9
+    with pytest.raises(ValueError, match="`max_episode_steps` was 4 when the trainer was made"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_a_checkpoints_file_that_was_cut_short_is_named(tmp_path, name):
+    make_trainer(tmp_path, save_strategy="steps").train()
+    path = tmp_path / "checkpoint-4" / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        make_trainer(tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_neither_a_trained_model_nor_a_readme_is_replaced(tmp_path):
+    (trainer := make_trainer(tmp_path / "run")).train()
+    trainer.save_model()
+    with pytest.raises(FileExistsError, match="holds a trained model, and this one is untrained"):
+        make_trainer(tmp_path / "run").save_model()
+    (tmp_path / "README.md").write_text("My notes")
+    with pytest.raises(FileExistsError, match="card would replace"):
+        make_trainer(tmp_path).train()
 
 
 def test_a_folder_with_someone_elses_model_is_left_alone(tmp_path):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -61,3 +63,31 @@ def test_a_finished_run_without_checkpoints_is_not_started_again(tmp_path):
     trainer.save_model()
     with pytest.raises(ValueError, match="saved model but no checkpoint"):
         build(tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_a_new_learning_rate_takes_effect_and_changes_are_told(tmp_path, caplog):
+    build(tmp_path).train()
+    trainer = build(tmp_path, max_rollouts=2, learning_rate=1e-6, gamma=0.5)
+    trainer.train(resume_from_checkpoint=True)
+    rates = [line["learning_rate"] for line in trainer.state.log_history if "learning_rate" in line]
+    assert rates == pytest.approx([1e-3] * 4 + [1e-6] * 4)
+    moved = weights(trainer.model) - weights(Agent.from_pretrained(tmp_path / "checkpoint-4").model)
+    assert 0 < moved.abs().max() < 1e-5
+    assert "`learning_rate` was 0.001 and is now 1e-06" in caplog.text and "`gamma` was 0.95" in caplog.text
+
+
+def test_the_same_trainer_goes_on_when_its_run_is_made_longer(tmp_path):
+    (trainer := build(tmp_path)).train()
+    trainer.args.max_rollouts = 2
+    assert trainer.train(resume_from_checkpoint=True).global_step == 8
+    with pytest.raises(ValueError, match="is a run's folder"):
+        trainer.train(resume_from_checkpoint=tmp_path)
+
+
+def test_an_adapter_is_not_resumed_on_another_base(tmp_path, saved_model):
+    def on(model):
+        return make_trainer(tmp_path / "run", {"model": model, "peft_config": LoraConfig()}, **SETTINGS)
+
+    on(saved_model).train()
+    with pytest.raises(ValueError, match=r"`peft_config` is 'LoraConfig\(base=other"):
+        on(shutil.copytree(saved_model, tmp_path / "other")).train(resume_from_checkpoint=True)

@@ -1,15 +1,20 @@
 """Runs that are interrupted, run out of disk, or meet another run in their folder."""
 
+import multiprocessing
 import resource
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
 import torch
+from peft import LoraConfig
 
 from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
 from tests.vllm_stand_in import served_trainer
 from tests.worlds import Corridor, corridor_tasks
+from trl_agents import Agent
+from trl_agents.envs import BabyAI
 from trl_agents.recipes import short_errors
 
 SETTINGS = dict(learning_rate=1e-3, max_rollouts=3, entropy_coef=0.1)
@@ -30,7 +35,11 @@ def build(folder, kind):
         return make_ricol_trainer(folder, patchy_critic, learning_rate=1e-3, max_rollouts=3)
     if kind == "vllm":
         return served_trainer(folder, max_rollouts=3, entropy_coef=0.1, updates_per_rollout=4)
-    return make_trainer(folder, **SETTINGS, **(dict(eval_strategy="steps", eval_steps=4) if kind == "eval" else {}))
+    return make_trainer(folder, **SETTINGS, **(dict(eval_strategy="steps", eval_steps=5) if kind == "eval" else {}))
+
+
+def evaluations(trainer):
+    return [(line["step"], line["eval_score"]) for line in trainer.state.log_history if "eval_score" in line]
 
 
 @contextmanager
@@ -57,6 +66,8 @@ def signalled(trainer, place, step, *numbers):
         ("shadow", "loss_terms", 11, 12, signal.SIGINT),
         ("shadow", "step", 0, None, signal.SIGTERM),
         ("eval", "step", 8, 8, signal.SIGTERM),
+        ("eval", "loss_terms", 5, 6, signal.SIGTERM),
+        ("eval", "step", 12, 12, signal.SIGTERM),
         ("ricol", "critic", 4, 4, signal.SIGTERM),
         ("vllm", "step", 4, 4, signal.SIGINT),
     ],
@@ -72,6 +83,7 @@ def test_an_interrupted_run_is_resumed_and_ends_like_an_unbroken_one(tmp_path, k
     resumed = trainer if number == signal.SIGINT else build(tmp_path / "broken", kind)
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert evaluations(resumed) == evaluations(whole)
     assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
 
 
@@ -112,6 +124,73 @@ def test_a_full_disk_is_named_and_the_run_is_resumed(tmp_path, room, unwritten):
     assert saved_rows(tmp_path / "full").to_dict() == saved_rows(tmp_path / "whole").to_dict()
 
 
+def test_a_final_save_that_fails_is_not_taken_for_a_model(tmp_path):
+    (trainer := make_trainer(tmp_path)).train()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    try:
+        with pytest.raises(OSError, match="Could not write"):
+            trainer.save_model()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    with pytest.raises(ValueError, match="not written to its end"):
+        Agent.from_pretrained(tmp_path)
+    trainer.save_model()
+    assert torch.equal(weights(Agent.from_pretrained(tmp_path).model), weights(trainer.model))
+
+
+def test_an_interrupted_evaluation_can_still_find_the_best_model(tmp_path):
+    def best_is_last(folder):
+        strategies = dict(eval_strategy="steps", save_strategy="steps", eval_steps=4, save_steps=4)
+        trainer = make_trainer(folder, load_best_model_at_end=True, **strategies, **SETTINGS)
+        evaluate = trainer.evaluate
+        trainer.evaluate = lambda **options: evaluate(**options) | {"eval_success_rate": trainer.state.global_step}
+        return trainer
+
+    (whole := best_is_last(tmp_path / "whole")).train()
+    with (
+        signalled(trainer := best_is_last(tmp_path / "broken"), "step", 12, signal.SIGTERM),
+        pytest.raises(SystemExit),
+    ):
+        trainer.train()
+    (resumed := best_is_last(tmp_path / "broken")).train(resume_from_checkpoint=True)
+    assert resumed.state.best_global_step == 12 and torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize("cause", ["critic", "evaluation", "metric"])
+def test_an_error_between_updates_costs_no_training(tmp_path, cause):
+    if cause == "critic":
+        trainer = build(tmp_path, "ricol")
+        trainer.critic = lambda requests: [None if trainer.state.global_step else "Hm."] * len(requests)
+    else:
+        options = {"eval_dataset": corridor_tasks().rename_column("length", "size")} if cause == "evaluation" else {}
+        trainer = make_trainer(tmp_path, options, eval_strategy="steps", eval_steps=4, metric_for_best_model="x_score")
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"no usable feedback|environment failed|evaluation gave only"
+    ):
+        trainer.train()
+    assert torch.equal(weights(Agent.from_pretrained(tmp_path / "checkpoint-4").model), weights(trainer.model))
+
+
+def test_a_forked_child_is_ended_by_sigterm_as_usual(tmp_path, capfd):
+    trainer, codes = make_trainer(tmp_path), []
+    learn_from = trainer.learn_from
+
+    def with_a_child(*args):
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()
+        (child := context.Process(target=lambda: ready.set() or [time.sleep(0.05) for _ in range(200)])).start()
+        ready.wait()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+        return learn_from(*args)
+
+    trainer.learn_from = with_a_child
+    trainer.train()
+    assert codes == [-signal.SIGTERM] and "Stopping" not in capfd.readouterr().err
+
+
 def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
     first, second = build(tmp_path, "shadow"), build(tmp_path, "shadow")
     learn_from = first.learn_from
@@ -132,6 +211,9 @@ def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
         ("credit_method", lambda folder: make_trainer(folder, credit_method="grpo")),
         ("action_mode", lambda folder: make_trainer(folder, action_mode="generate")),
         ("train_dataset", lambda folder: make_trainer(folder, {"train_dataset": corridor_tasks([1, 2, 4])})),
+        ("weight_decay", lambda folder: make_trainer(folder, weight_decay=0.5)),
+        ("peft_config", lambda folder: make_trainer(folder, {"peft_config": LoraConfig()})),
+        ("environment", lambda folder: make_trainer(folder, {"environment_factory": BabyAI()})),
         ("method", lambda folder: make_ricol_trainer(folder, patchy_critic)),
     ],
 )

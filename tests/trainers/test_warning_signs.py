@@ -48,7 +48,7 @@ def test_no_reward_is_warned_of_once_it_is_more_than_bad_luck(tmp_path, warnings
     make_trainer(tmp_path, {"train_dataset": corridor_tasks([9])}, **settings).train()
     assert len(warnings()) == bool(episodes)
     for text in warnings():
-        assert text.startswith(f"In the last {episodes} episodes, no step was rewarded")
+        assert text.startswith(f"In the last {episodes} episodes, none succeeded or had a positive reward")
         assert "`max_episode_steps` (4)" in text and "A sample reply: 'go" in text
 
 
@@ -75,6 +75,25 @@ def test_a_disk_that_cannot_hold_the_model_is_warned_of_at_the_start(tmp_path, w
     monkeypatch.setattr(warning_signs, "free_gigabytes", lambda _: 1e-5)
     make_trainer(tmp_path).train()
     assert "Saving takes about" in warnings()[0]
+
+
+def test_penalties_alone_are_no_reward_and_an_expert_needs_none(tmp_path, warnings):
+    def critic(requests):
+        return ["Go right."] * len(requests)
+
+    critic.uses_expert = True
+    make_ricol_trainer(
+        tmp_path / "a", critic, paying(0.0) | {"train_dataset": corridor_tasks([9])}, max_rollouts=3
+    ).train()
+    assert not any("none succeeded" in text for text in warnings())
+    make_trainer(tmp_path / "b", paying(-0.01) | {"train_dataset": corridor_tasks([9])}, max_rollouts=3).train()
+    assert "none succeeded" in warnings()[-1]
+
+
+def test_an_endless_warmup_and_prompts_past_the_context_are_warned_of(tmp_path, warnings):
+    make_trainer(tmp_path, {"model": tiny_model(max_position_embeddings=32)}, warmup_steps=5000).train()
+    warmup, context = warnings()
+    assert "is 5000, but the run has at most 4 steps" in warmup and "but the model knows 32" in context
 
 
 def test_shortened_prompts_are_counted(tmp_path):

@@ -2,6 +2,8 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from trl_agents import __version__
 from trl_agents.cli import credit, data, demo, evaluation, play, view
@@ -11,7 +13,9 @@ from trl_agents.exits import short_errors
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="trl-agents", description="Train LLM agents on long, sparse-reward tasks.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    # An abbreviation would stop working when a flag is added that begins like it.
+    exact: Any = partial(argparse.ArgumentParser, allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=exact)
     for command in (demo, evaluation, view, credit, play, data):
         command.add_command(commands)
     options = parser.parse_args(argv)

@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
 
     output = options.output.expanduser()
     check_output(output, options.path)
-    settings = vars(CreditSettings(**stored_credit_settings(options.path) | credit_options(options)))
+    settings = vars(CreditSettings(**stored_credit_settings(options.path, options.method) | credit_options(options)))
     table = assign_credit(load_rollouts(options.path, **log_options(options)), **settings).data.table
     save_table(table, output, metadata_of(settings))
 

@@ -26,16 +26,17 @@ def run(options: argparse.Namespace) -> None:
     from trl_agents import ShadowConfig, ShadowTrainer
     from trl_agents.cli.rollout_lines import RolloutLines
     from trl_agents.envs import BabyAI
-    from trl_agents.recipes import first_tasks, train_and_report
+    from trl_agents.recipes import take_tasks, train_and_report
     from trl_agents.report import view
-    from trl_agents.trainers.run_files import holds_a_run, unused_folder
+    from trl_agents.trainers.run_files import starting_checkpoint, unused_folder
 
-    if options.output_dir and holds_a_run(Path(options.output_dir)):
-        raise FileExistsError(f"{options.output_dir} already holds a run or a model. Choose another `--output_dir`.")
+    output_dir = options.output_dir or unused_folder("outputs/demo")
+    # Before the model is fetched.
+    starting_checkpoint(Path(output_dir), resume=False)
     babyai = BabyAI("GoToObj", actions="move", captions="terse")
-    test_tasks = first_tasks(babyai.tasks("test"), options.eval_tasks)
+    test_tasks = take_tasks(babyai.tasks("test"), options.eval_tasks)
     config = ShadowConfig(
-        options.output_dir or unused_folder("outputs/demo"),
+        output_dir,
         seed=options.seed,
         max_rollouts=options.max_rollouts,
         action_mode="choose",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_agents.cli.environments import add_environment_arguments, import_object, load_factory, load_tasks
+from trl_agents.envs.mix import suite_code
 from trl_agents.hashing import checksum
 from trl_agents.policy.settings import CUSTOM_PARTS
 
@@ -19,8 +20,10 @@ _OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("eval", help="play each task of a split once for each seed, and report success")
     add_environment_arguments(parser, split="test")
-    parser.add_argument("--eval_tasks", type=int, help="play only so many, spread evenly over the split")
-    parser.add_argument("--seeds", type=int, nargs="+", help="default: the one that the model was trained with, or 42")
+    parser.add_argument("--eval_tasks", type=int, help="play only so many: those that a recipe's --eval_tasks takes")
+    parser.add_argument(
+        "--seeds", "--seed", type=int, nargs="+", help="default: the one that the model was trained with, or 42"
+    )
     parser.add_argument("--output_dir", help="default: a folder under outputs/eval that the same command finds again")
 
     who = parser.add_argument_group("who plays")
@@ -62,22 +65,18 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from trl_agents.checks import check_count
     from trl_agents.evaluation import evaluate
+    from trl_agents.evaluation.tasks import take_tasks
     from trl_agents.ranks import rank_and_count
 
     given, policy, factory = vars(options), _policy(options), load_factory(options)
-    tasks = load_tasks(factory, options)
-    if options.eval_tasks is not None:
-        check_count("eval_tasks", options.eval_tasks)
-        # A split may be sorted by the type of task.
-        count = min(options.eval_tasks, len(tasks))
-        tasks = [tasks[place * len(tasks) // count] for place in range(count)]
+    tasks = take_tasks(load_tasks(factory, options), options.eval_tasks)
     evaluation = evaluate(
         policy,
         factory,
         tasks,
         options.output_dir or _default_folder(options),
+        labels=_labels(factory, options),
         **{name: given[name] for name in ("seeds", "prompting", "attempts", *_HOW_IT_RUNS, *_SETTINGS)},
         **{name: given[name] and import_object(given[name]) for name in CUSTOM_PARTS},
     )
@@ -105,6 +104,15 @@ def _policy(options: argparse.Namespace) -> Any:
     if options.policy:
         raise ValueError("`--base_url` needs the model's name at the endpoint, as `--model_name_or_path`.")
     return Endpoint(options.model_name_or_path, options.base_url, **given)
+
+
+def _labels(factory: Any, options: argparse.Namespace) -> dict[str, str]:
+    """A built-in suite describes its own options."""
+    split = options.split or (options.default_split if hasattr(factory, "tasks") and not options.tasks else None)
+    labels = {"split": getattr(factory, "split_names", {}).get(split, split)}
+    if suite_code(factory) is None:
+        labels |= {"options": " ".join(sorted(options.option)), "data_dir": options.data_dir}
+    return {name: value for name, value in labels.items() if value}
 
 
 def _default_folder(options: argparse.Namespace) -> Path:

@@ -28,7 +28,7 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     credit = parser.add_argument_group(
         "credit", "By default, as stored with a run's rollouts, or else as in brackets."
     )
-    credit.add_argument("--method", choices=("shadow", "gigpo", "grpo", "rloo"), help="(shadow)")
+    credit.add_argument("--method", "--credit_method", choices=("shadow", "gigpo", "grpo", "rloo"), help="(shadow)")
     for name, text in _NUMBERS.items():
         credit.add_argument(f"--{name}", type=float, help=text)
     credit.add_argument("--separate_states", type=str.lower, choices=("true", "false"), help="DIS (true)")

@@ -51,6 +51,11 @@ def as_source(factories: Factories) -> Source:
     return factories
 
 
+def suite_code(source: Source) -> str | None:
+    """The code that makes a built-in suite. None for any other factory, whose `repr` may hold private things."""
+    return repr(source) if type(source).__module__.startswith("trl_agents.envs.") and callable(source) else None
+
+
 def _check_callable(name: str, factory: object) -> None:
     if not callable(factory):
         raise TypeError(

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from scipy.special import bdtr
 
-from trl_agents.evaluation.intervals import Estimate, mean_interval
+from trl_agents.evaluation.intervals import Estimate, difference_interval, mean_interval
 from trl_agents.evaluation.results import Evaluation, by_task
 
 # If these differ, the two did not play under the same conditions.
-_CONDITIONS = ("environment", "data", "max_episode_steps", "attempts", "eval_temperature")
+_CONDITIONS = ("environment", "labels", "data", "max_episode_steps", "attempts", "eval_temperature")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,6 @@ def compare(first: Evaluation | str | Path, second: Evaluation | str | Path) -> 
         # The checksum of the data may cover only the tasks that were played.
         if name in a.setup and name in b.setup and a.setup[name] != b.setup[name] and not (name == "data" and alone)
     ]
-    success = mean_interval([y - x for x, y in tasks.values()], -1, 1)
+    success = difference_interval([y - x for x, y in tasks.values()])
     p_value = min(1.0, 2 * float(bdtr(min(better, worse), better + worse, 0.5)))
     return Comparison(a, b, tasks, success, score, p_value, caveats)

@@ -12,7 +12,7 @@ _QUANTILE = 0.975
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean, and the ends of its 95% interval. They are None where a single value gives no interval."""
+    """A mean, and the ends of its 95% interval. They are None where values without any spread give no interval."""
 
     value: float
     low: float | None
@@ -32,10 +32,22 @@ class Estimate:
 def mean_interval(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
     """Student's t, cut to what the mean can be."""
     mean, count = fmean(values), len(values)
-    if count < 2:
+    if len(set(values)) < 2:
         return Estimate(mean, None, None)
     margin = float(stdtrit(count - 1, _QUANTILE)) * stdev(values) / math.sqrt(count)
     return Estimate(mean, max(mean - margin, least), min(mean + margin, most))
+
+
+def difference_interval(differences: Sequence[float]) -> Estimate:
+    """Agresti and Min's interval for the mean of paired differences of rates.
+
+    Half a task each way and one without a difference are added, so that it holds where few tasks differ, or all do.
+    """
+    mean, count = fmean(differences), len(differences) + 2
+    centre = sum(differences) / count
+    variance = (sum(one * one for one in differences) + 1) / count - centre**2
+    margin = NormalDist().inv_cdf(_QUANTILE) * math.sqrt(variance / count)
+    return Estimate(mean, max(min(centre - margin, mean), -1.0), min(max(centre + margin, mean), 1.0))
 
 
 def rate_interval(rates: Sequence[float], episodes: int) -> Estimate:
@@ -46,9 +58,8 @@ def rate_interval(rates: Sequence[float], episodes: int) -> Estimate:
     """
     rate, tasks = fmean(rates), len(rates)
     variance = fmean((one - rate) ** 2 for one in rates)
-    size: float = tasks
-    if 0 < rate < 1:
-        size = min(tasks * rate * (1 - rate) / variance if variance else math.inf, episodes)
+    # Few tasks, or few failures, say little of the variance. Both terms are raised, which draws the size to `tasks`.
+    size = min(tasks * (rate * (1 - rate) + 1 / tasks) / (variance + 1 / tasks), episodes)
     z = NormalDist().inv_cdf(_QUANTILE)
     centre = (rate + z * z / (2 * size)) / (1 + z * z / size)
     margin = z * math.sqrt(rate * (1 - rate) / size + z * z / (4 * size * size)) / (1 + z * z / size)

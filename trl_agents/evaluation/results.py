@@ -109,8 +109,9 @@ class Evaluation:
     def __str__(self) -> str:
         setup, seeds = self.setup, self.setup["seeds"]
         how = "" if setup.get("prompting", "default") == "default" else f" ({setup['prompting']})"
+        labels = "".join(f", {name} {value}" for name, value in setup.get("labels", {}).items())
         lines = [
-            f"{setup['policy']}{how} on {setup['environment']}: {setup['tasks']} tasks, "
+            f"{setup['policy']}{how} on {setup['environment']}{labels}: {setup['tasks']} tasks, "
             f"{'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}"
         ]
         if self.results:
@@ -145,7 +146,9 @@ class Evaluation:
             what = "the expert had no action" if self.setup["policy"] == "expert" else "the reply was malformed"
             yield f"At {100 * malformed:.1f}% of the steps, {what}."
         if seen := self.setup.get("tasks_trained_on"):
-            yield f"NOT HELD OUT: the model was trained on {seen} of these tasks."
+            yield f"NOT HELD OUT: the model was trained on {seen} of these tasks, going by their `task_id`."
+        if (trained_in := self.setup.get("trained_in")) not in (None, self.setup["environment"]):
+            yield f"The model was trained on {trained_in}, which differs from this."
 
     def _by_type(self) -> dict[str, Sequence[TaskResult]]:
         present = {result.task_type for result in self.results if result.task_type is not None}

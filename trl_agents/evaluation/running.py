@@ -1,6 +1,6 @@
 """Playing an evaluation, in parts that are saved as they finish."""
 
-from collections import Counter
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,8 +17,9 @@ from trl_agents.envs.protocol import with_expert
 from trl_agents.episodes import Episode
 from trl_agents.evaluation.prompting import looking_back, note_in, with_note
 from trl_agents.evaluation.results import Evaluation, episode_files
-from trl_agents.evaluation.setups import Tasks, begin, describe_setup
+from trl_agents.evaluation.setups import begin, describe_setup
 from trl_agents.evaluation.subjects import Subject, make_subject
+from trl_agents.evaluation.tasks import Tasks, name_tasks
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.endpoint import Endpoint
 from trl_agents.ranks import (
@@ -38,6 +39,8 @@ from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
 
+logger = logging.getLogger(__name__)
+
 _REFLEXION_ATTEMPTS = 3
 _MAX_DROPPED_RATE = 0.5
 
@@ -55,7 +58,8 @@ def evaluate(
     tasks: Iterable[Mapping[str, Any]],
     output_dir: str | Path,
     *,
-    seeds: Sequence[int] | None = None,
+    seeds: Iterable[int] | None = None,
+    labels: Mapping[str, Any] | None = None,
     prompting: str = "default",
     attempts: int | None = None,
     batch_size: int = 64,
@@ -70,6 +74,7 @@ def evaluate(
     Args:
         policy: A model, adapter or checkpoint by its name or path, an `Agent`, an `Endpoint`, "random" or "expert".
         seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
+        labels: Whatever else tells this evaluation from others, such as its split. They are saved and shown.
         prompting: "default" is the trainers' prompt. The baselines are "plain", "react" and "reflexion".
         attempts: Most attempts at a task under "reflexion". 3 if unset.
         batch_size: Episodes that a rank plays side by side. Results are saved after each such batch.
@@ -78,41 +83,43 @@ def evaluate(
             or `model_init_kwargs`.
     """
     source, rows, folder = as_source(environment_factory), list(tasks), Path(output_dir).expanduser()
-    _check_tasks(rows)
+    names = name_tasks(rows)
     check_count("batch_size", batch_size)
     if attempts is not None and prompting != "reflexion":
         raise ValueError('`attempts` is set, but only `prompting="reflexion"` tries a task again.')
     attempts = (_REFLEXION_ATTEMPTS if prompting == "reflexion" else 1) if attempts is None else attempts
     check_count("attempts", attempts)
-    if seeds is not None:
-        _check_seeds(seeds)
+    seeds = None if seeds is None else _checked_seeds(seeds)
     pool = make_pool(with_expert(source) if policy == "expert" else source, environment_workers, environment_timeout)
 
     join_launched_ranks()
     subject = make_subject(policy, prompting, settings, getattr(source, "limits", {}), batch_size)
-    seeds = [subject.seed] if seeds is None else list(map(int, seeds))
-    facts = {**subject.facts, "seeds": seeds, "attempts": attempts}
+    facts = {**subject.facts, "seeds": seeds or [subject.seed], "attempts": attempts, "labels": dict(labels or {})}
     acting = subject.settings
     roller = Roller(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
     with sole_writer(folder), closing(pool):
-        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows)))
-        _play_what_is_missing(earlier, rows, subject, roller)
+        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows, subject.code)))
+        _play_what_is_missing(earlier, rows, names, subject, roller)
         return on_first_rank(lambda: _finish(folder))
 
 
-def _play_what_is_missing(earlier: Evaluation, rows: Tasks, subject: Subject, roller: Roller) -> None:
+def _play_what_is_missing(
+    earlier: Evaluation, rows: Tasks, names: Sequence[str], subject: Subject, roller: Roller
+) -> None:
     folder, seeds, attempts = earlier.folder, earlier.setup["seeds"], earlier.setup["attempts"]
     done = {(result.task_id, result.seed) for result in earlier.results}
     by_seed = [evaluation_assignments(rows, 1, seed) for seed in seeds]
     waiting = [
-        replace(assignment, index=place * attempts)
-        for of_task in zip(*by_seed, strict=True)
+        replace(assignment, task_id=name, index=place * attempts)
+        for name, *of_task in zip(names, *by_seed, strict=True)
         for place, assignment in enumerate(of_task)
-        if (assignment.task_id, seeds[place]) not in done
+        if (name, seeds[place]) not in done
     ]
     rank, ranks = rank_and_count()
     size = roller.max_environments * ranks
     total, dropped = len(rows) * len(seeds), list[Dropped]()
+    if done and rank == 0:
+        logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
     with tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
@@ -177,21 +184,13 @@ def _finish(folder: Path) -> Evaluation:
     return evaluation
 
 
-def _check_tasks(tasks: Sequence[Any]) -> None:
-    if not tasks:
-        raise ValueError("`tasks` is empty.")
-    if not all(isinstance(task, Mapping) for task in tasks):
-        raise TypeError('`tasks` must be a Dataset or a list of dicts, such as `suite.tasks("test")`.')
-    ((task_id, count),) = Counter(str(task.get("task_id", row)) for row, task in enumerate(tasks)).most_common(1)
-    if count > 1:
-        raise ValueError(f"`tasks` has {task_id!r} {count} times, which would give it more weight. Use more `seeds`.")
-
-
-def _check_seeds(seeds: Sequence[int]) -> None:
-    if not isinstance(seeds, Sequence) or not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError(f"`seeds` is {seeds!r}. List one or more whole numbers, each once.")
-    for seed in seeds:
+def _checked_seeds(seeds: Iterable[int]) -> list[int]:
+    listed = list(seeds) if isinstance(seeds, Iterable) else []
+    for seed in listed:
         check_count("seeds", seed, least=0)
+    if not listed or len(set(listed)) < len(listed) or max(listed) >= 2**63:
+        raise ValueError(f"`seeds` is {seeds!r}. List one or more whole numbers below 2**63, each once.")
+    return list(map(int, listed))
 
 
 def _check_expert(played: Sequence[_Attempt]) -> None:

@@ -9,19 +9,19 @@ from typing import Any
 
 from trl_agents import __version__
 from trl_agents.envs.mix import Mix, Source
+from trl_agents.evaluation.code_versions import code_version
 from trl_agents.evaluation.results import FORMAT_VERSION, SETUP_FILE, Evaluation, episode_files
+from trl_agents.evaluation.tasks import Tasks
 from trl_agents.files import write_json
-from trl_agents.hashing import checksum
+from trl_agents.hashing import checksum, row_checksum
 from trl_agents.policy.settings import find_agent_file, name_of
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.sources import read_parquet
 
 _PACKAGES = ("torch", "transformers", "peft", "trl", "datasets", "minigrid", "alfworld", "textworld", "gymnasium")
 
-Tasks = Sequence[Mapping[str, Any]]
 
-
-def describe_setup(facts: Mapping[str, Any], source: Source, tasks: Tasks) -> dict[str, Any]:
+def describe_setup(facts: Mapping[str, Any], source: Source, tasks: Tasks, code: Sequence[object]) -> dict[str, Any]:
     packages = {"trl-agents": __version__}
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -30,9 +30,10 @@ def describe_setup(facts: Mapping[str, Any], source: Source, tasks: Tasks) -> di
         "format_version": FORMAT_VERSION,
         **facts,
         "environment": _describe(source),
+        "code": code_version([*code, *(source.factories.values() if isinstance(source, Mix) else [source])]),
         "data": _data_version(source, tasks),
         "tasks": len(tasks),
-        "tasks_checksum": checksum(json.dumps(task, sort_keys=True, default=str) for task in tasks),
+        "tasks_checksum": checksum(map(row_checksum, tasks)),
         "tasks_trained_on": _trained_on(Path(facts["policy"]), tasks) if "weights" in facts else None,
         "packages": packages,
     }
@@ -47,7 +48,7 @@ def begin(folder: Path, setup: Mapping[str, Any]) -> Evaluation:
     if not episode_files(folder):
         write_json(folder / SETUP_FILE, setup)
     found = Evaluation.load(folder)
-    ignored = {"tasks_trained_on"}
+    ignored = {"tasks_trained_on", "trained_in"}
     if "weights" in setup and "weights" in found.setup:
         # A model is known by its weights, wherever it lies.
         ignored.add("policy")

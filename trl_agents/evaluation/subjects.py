@@ -35,6 +35,7 @@ class Subject:
         facts: What tells it from others.
         acting: Gives the policy, or None for the environment's expert.
         reflecting: Gives the policy whose replies are Reflexion's notes.
+        code: Its prompt builder and its parser.
     """
 
     facts: Mapping[str, Any]
@@ -43,6 +44,7 @@ class Subject:
     reflecting: Acting = field(default=nullcontext)
     seed: int = DEFAULT_SEED
     is_expert: bool = False
+    code: Sequence[object] = ()
 
 
 def make_subject(
@@ -80,20 +82,24 @@ def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settin
     settings, builder, parser = _prompted(prompting, given, settings, default_prompt, parse_action)
 
     def ask(builder: PromptBuilder, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
-        chats = [as_messages(builder(situation)) for situation in situations]
         options = {"temperature": settings.eval_temperature, "max_tokens": settings.max_completion_length}
-        requests = [
-            {"messages": chat, "seed": seed % 2**31, **options} for chat, seed in zip(chats, seeds, strict=True)
-        ]
-        replies = endpoint.complete(requests)
-        # A lost request says nothing of the model, so it must not count as a failed task.
-        if problem := next((reply.problem for reply in replies if reply.problem), None):
-            raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
-        decisions = []
-        for situation, chat, reply in zip(situations, chats, replies, strict=True):
-            text = reply.text or ""
-            decisions.append(Decision(*apply_parser(parser, text, situation.actions), as_text(chat), text))
-        return decisions
+        waiting, decisions = dict(enumerate(situations)), {}
+        while waiting:
+            chats = {i: as_messages(builder(situation)) for i, situation in waiting.items()}
+            replies = endpoint.complete([{"messages": chats[i], "seed": seeds[i] % 2**31, **options} for i in chats])
+            for i, reply in zip(chats, replies, strict=True):
+                asked = waiting.pop(i)
+                if reply.refused and asked.history:
+                    # Most likely it is too long. Only the server knows its tokenizer and its limit.
+                    waiting[i] = asked.without_oldest((len(asked.history) + 1) // 2)
+                elif reply.text is None:
+                    # A lost request says nothing of the model, so it must not count as a failed task.
+                    problem = reply.problem or next(filter(None, (one.problem for one in replies)))
+                    raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
+                else:
+                    parsed = apply_parser(parser, reply.text, asked.actions)
+                    decisions[i] = Decision(*parsed, as_text(chats[i]), reply.text, asked is not situations[i])
+        return [decisions[i] for i in range(len(situations))]
 
     facts = {
         "policy": endpoint.model,
@@ -104,7 +110,7 @@ def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settin
         "max_prompt_length": None,
     }
     acting, reflecting = (partial(nullcontext, partial(ask, one)) for one in (builder, reflection_prompt))
-    return Subject(facts, settings, acting, reflecting)
+    return Subject(facts, settings, acting, reflecting, code=(builder, parser))
 
 
 def _local(
@@ -115,11 +121,12 @@ def _local(
 
     if isinstance(model, Agent):
         _refuse(given, ["model_init_kwargs"], "an Agent, which is loaded already")
-        agent, name = model, model.model.name_or_path
+        agent, name, saved = model, model.model.name_or_path, {}
     elif isinstance(model, str | Path):
         options, name = given.get("model_init_kwargs") or {}, str(model)
         own = [given.get(part) for part in CUSTOM_PARTS] if prompting == "default" else parts_of(prompting)
-        unsaved: Mapping[str, Any] = {} if find_agent_file(model, options) else limits
+        saved = find_agent_file(model, options)
+        unsaved: Mapping[str, Any] = {} if saved else limits
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, own, strict=True))
         agent = Agent.from_pretrained(model, model_init_kwargs=options, **parts, **unsaved)
     else:
@@ -140,10 +147,13 @@ def _local(
     facts = {
         "policy": name,
         "weights": _weights_checksum(agent.model),
+        "trained_in": saved.get("run", {}).get("environment"),
         "dtype": str(agent.model.dtype).removeprefix("torch."),
         **_prompt_facts(prompting, settings, builder, parser),
     }
-    return Subject(facts, settings, acting_with(builder), acting_with(reflection_prompt), agent.seed)
+    return Subject(
+        facts, settings, acting_with(builder), acting_with(reflection_prompt), agent.seed, code=(builder, parser)
+    )
 
 
 def _prompted(

@@ -62,7 +62,8 @@ class ChatFormat:
         except ValueError:
             self._has_system_role = False
         tail = self._render([user]).rpartition(user["content"])[2]
-        self.reply_opening = "".join(tail.partition("<think>")[1:])
+        # Some templates write only the closing tag, to say that there is to be no thinking.
+        self.reply_opening = "".join(tail.partition("<think>")[1:]) or "<think></think>" * ("</think>" in tail)
 
     def encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""

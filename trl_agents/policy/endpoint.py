@@ -22,6 +22,8 @@ class Reply:
     text: str | None = None
     cut_off: bool = False
     problem: str | None = None
+    # It was about this request alone.
+    refused: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Endpoint:
                 )
             # A 400 is about one request, such as one that is too long, and comes at once.
             failures_in_a_row += status != 400
-            return Reply(problem=problem)
+            return Reply(problem=problem, refused=status == 400)
 
         # The client insists on a key, even for a server that takes none.
         settings: dict[str, Any] = {"timeout": self.timeout, "max_retries": self.max_retries}

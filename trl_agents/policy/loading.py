@@ -1,6 +1,7 @@
 """Loading a model or its tokenizer, outside of TRL."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,18 @@ def load_tokenizer(model: str | Path, model_init_kwargs: Mapping[str, Any] | Non
         raise ValueError(f"No tokenizer could be loaded from {model}. {error}") from error
 
 
+@contextmanager
+def naming_wrong_options(options: Mapping[str, Any]) -> Iterator[None]:
+    """`from_pretrained` hands on what it does not know, so that a misspelling fails far from its cause."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        wrong = [name for name, value in options.items() if f"'{name}'" in str(error) or f"'{value}'" in str(error)]
+        if not wrong:
+            raise
+        raise ValueError(f"`model_init_kwargs` has {wrong[0]}={options[wrong[0]]!r}, which fails: {error}") from error
+
+
 def load_whole(model_class: Any, name: str, **options: Any) -> Any:
     """`from_pretrained` for a model that is not trained. Under ZeRO-3, transformers would shard it over the ranks."""
     from transformers.integrations import deepspeed
@@ -25,6 +38,7 @@ def load_whole(model_class: Any, name: str, **options: Any) -> Any:
     config = deepspeed._hf_deepspeed_config_weak_ref
     deepspeed.unset_hf_deepspeed_config()
     try:
-        return model_class.from_pretrained(name, **options)
+        with naming_wrong_options(options):
+            return model_class.from_pretrained(name, **options)
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = config

@@ -22,6 +22,8 @@ _REPLY_FORMATS = {
     "choose": "Reply with one action.",
 }
 _CUT_MARK = " [...] "
+# No real text packs more into a token on average, so a longer prompt need not be tokenized to be too long.
+_MOST_CHARACTERS_A_TOKEN = 32
 
 
 def default_prompt(situation: Situation) -> list[dict[str, str]]:
@@ -98,22 +100,21 @@ class Prompter:
     def __call__(self, situation: Situation) -> Prompt:
         """If the prompt is too long, drop the oldest history first, then the middle of the observation."""
         for dropped in range(len(situation.history) + 1):
-            recent = replace(situation, history=situation.history[dropped:], replies=situation.replies[dropped:])
-            prompt = self._build(recent, shortened=dropped > 0)
-            if len(prompt.ids) <= self.max_length:
+            if prompt := self._fit(situation.without_oldest(dropped), shortened=dropped > 0):
                 return prompt
 
-        best = self._keeping(situation, 0)
-        if len(best.ids) > self.max_length:
+        best = self._fit(_keeping(situation, 0), shortened=True)
+        if best is None:
+            _, ids = self.chat.encode_prompt(as_messages(self.builder(_keeping(situation, 0))))
             raise ValueError(
                 f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {len(situation.actions)} "
-                f"actions alone take {len(best.ids)} tokens ({len(prompt.ids)} with the observation). Raise it."
+                f"actions alone take {len(ids)} tokens. Raise it, with room for an observation of "
+                f"{len(situation.observation):,} characters."
             )
         fits, too_long = 0, len(situation.observation)
         while too_long - fits > 1:
             middle = (fits + too_long) // 2
-            prompt = self._keeping(situation, middle)
-            if len(prompt.ids) <= self.max_length:
+            if prompt := self._fit(_keeping(situation, middle), shortened=True):
                 fits, best = middle, prompt
             else:
                 too_long = middle
@@ -126,11 +127,15 @@ class Prompter:
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
         return Prompt(*self.chat.encode_prompt(messages), messages, prompt.shortened)
 
-    def _keeping(self, situation: Situation, characters: int) -> Prompt:
-        text, tail = situation.observation, characters // 2
-        observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
-        return self._build(replace(situation, history=(), replies=(), observation=observation), shortened=True)
-
-    def _build(self, situation: Situation, shortened: bool) -> Prompt:
+    def _fit(self, situation: Situation, shortened: bool) -> Prompt | None:
         messages = as_messages(self.builder(situation))
-        return Prompt(*self.chat.encode_prompt(messages), messages, shortened)
+        if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
+            return None
+        text, ids = self.chat.encode_prompt(messages)
+        return Prompt(text, ids, messages, shortened) if len(ids) <= self.max_length else None
+
+
+def _keeping(situation: Situation, characters: int) -> Situation:
+    text, tail = situation.observation, characters // 2
+    observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
+    return replace(situation, history=(), replies=(), observation=observation)

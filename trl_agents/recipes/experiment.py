@@ -7,7 +7,6 @@ from typing import Any
 
 from datasets import Dataset
 
-from trl_agents.checks import check_count
 from trl_agents.files import write_json
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.protocol import random_policy
@@ -18,14 +17,6 @@ from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.trl_seam import surviving_upload_errors
 
 _RANDOM_EPISODES_PER_TASK = 8
-
-
-def first_tasks(tasks: Dataset, count: int | None) -> Dataset:
-    """The first `count` tasks, or all of them if there are fewer or `count` is None."""
-    if count is None:
-        return tasks
-    check_count("eval_tasks", count)
-    return tasks.select(range(min(count, len(tasks))))
 
 
 def train_and_report(

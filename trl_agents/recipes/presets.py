@@ -1,7 +1,9 @@
 """A recipe's command line: TRL's parser, with defaults that depend on the hardware."""
 
 import argparse
+import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -14,7 +16,8 @@ import yaml
 from trl import ModelConfig, TrlParser, get_quantization_config
 
 from trl_agents.hardware import has_accelerator
-from trl_agents.trainers.run_files import starting_checkpoint, unused_folder
+from trl_agents.ranks import usable_cores
+from trl_agents.trainers.run_files import starting_checkpoint, unused_folder, wants_to_resume
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
 _ALTERNATIVES = ({"updates_per_rollout", "samples_per_update"}, {"max_steps", "max_rollouts", "num_train_epochs"})
@@ -29,6 +32,13 @@ class _Parser(TrlParser):
         guesses = {name: get_close_matches(name.lstrip("-"), known, n=1) for name in sorted(names)}
         if listed := [name + "".join(f" (did you mean {one}?)" for one in close) for name, close in guesses.items()]:
             raise ValueError(f"{where} has unknown settings: {', '.join(listed)}. See `--help` for the names.")
+
+
+class _Loader(yaml.SafeLoader):
+    """Takes `1e-6` for a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
 def parse_recipe(
@@ -61,6 +71,8 @@ def parse_recipe(
     small = on_cpu or torch.backends.mps.is_available()
     preset = dict(cpu if given.get("preset", "cpu" if small else "gpu") == "cpu" else gpu)
     chosen = preset | given
+    if not chosen.get("use_peft") and (idle := [name for name in given if re.match("lora_|use_[dr].*ora", name)]):
+        raise ValueError(f"`{idle[0]}` is set, but has no effect without `use_peft`.")
     variants = {"with_peft": chosen.get("use_peft"), "with_generate": chosen.get("action_mode") == "generate"}
     for name, applies in variants.items():
         changes = preset.pop(name, {})
@@ -69,7 +81,7 @@ def parse_recipe(
     for names in _ALTERNATIVES:
         if names & given.keys():
             preset = {name: value for name, value in preset.items() if name not in names}
-    if not given.get("resume_from_checkpoint"):
+    if not wants_to_resume(given.get("resume_from_checkpoint")):
         preset["output_dir"] = unused_folder(preset["output_dir"])
     elif "output_dir" not in given:
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
@@ -85,7 +97,10 @@ def parse_recipe(
         _use_all_cores()
     parser.set_defaults_with_config(**preset | from_file)
     # The last item holds `--config` and `--preset`, which belong to no dataclass.
-    return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False)[: len(classes)])
+    try:
+        return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False)[: len(classes)])
+    except json.JSONDecodeError as error:
+        raise ValueError(f"The value {error.doc} is not valid JSON ({error}).") from None
 
 
 def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
@@ -110,7 +125,7 @@ def _read_config(path: Path, parser: _Parser) -> dict[str, Any]:
     try:
         # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
         content = path.read_bytes()
-        settings, written = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
+        settings, written = yaml.load(content, _Loader), yaml.load(content, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
@@ -118,8 +133,11 @@ def _read_config(path: Path, parser: _Parser) -> dict[str, Any]:
     if not isinstance(settings.pop("env", None) or {}, dict):
         raise ValueError(f"{path}: `env` must hold lines of the form `NAME: value`.")
     os.environ.update(written.get("env") or {})
-    parser.refuse_unknown(map(str, settings.keys() - vars(parser.parse_args([])).keys()), str(path))
-    # YAML takes `1e-6` for text and `save_strategy: no` for a boolean. Read each value as its flag would be read.
+    defaults = vars(parser.parse_args([]))
+    parser.refuse_unknown(map(str, settings.keys() - defaults.keys()), str(path))
+    if empty := [name for name, value in settings.items() if value is None and defaults[name] is not None]:
+        raise ValueError(f"{path}: `{empty[0]}` has no value. Give it one, or remove the line.")
+    # YAML takes `save_strategy: no` for a boolean, and numbers may be quoted. Read each as its flag would be.
     plain = [name for name, value in settings.items() if not isinstance(value, list | dict | None)]
     try:
         return settings | _given(parser, [f"--{name}={written[name]}" for name in plain])
@@ -131,5 +149,4 @@ def _use_all_cores() -> None:
     """`accelerate launch` gives a process one thread unless it is told otherwise, even if it is the only process."""
     launched_alone = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("WORLD_SIZE", "1") == "1"
     if launched_alone and os.environ.get("OMP_NUM_THREADS") == "1":
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        torch.set_num_threads(min(allowed or 1, psutil.cpu_count(logical=False) or 1))
+        torch.set_num_threads(min(usable_cores(), psutil.cpu_count(logical=False) or 1))

@@ -10,11 +10,11 @@ from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.histories import build_trie, states_of
 from trl_agents.credit.methods import CreditSettings, discounted_returns
 from trl_agents.episodes import Episode
+from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 
 LONGEST_TEXT = 20_000
 _LABELS = {"shadow": "SHADOW", "gigpo": "GiGPO", "grpo": "GRPO", "rloo": "RLOO"}
-_CREDIT = ("value", "step_advantage", "episode_advantage", "advantage")
 _PROBABILITIES = ("action_probs", "feedback_probs", "target")
 
 
@@ -54,7 +54,7 @@ def group_data(rows: Sequence[Row], settings: CreditSettings) -> dict[str, Any]:
     episodes, order = episodes_from_rows(Rows(rows, [f"A row of group {rows[0]['group']!r}"] * len(rows)))
     rows, texts = [rows[number] for number in order], _Texts()
     credit = {label: credit_episodes(episodes, one).columns for label, one in methods_to_show(settings).items()}
-    figures = np.array([[columns[name] for name in _CREDIT] for columns in credit.values()]).transpose(2, 0, 1)
+    figures = np.array([[columns[name] for name in CREDIT_COLUMNS] for columns in credit.values()]).transpose(2, 0, 1)
     steps = [
         place | _step_texts(row, texts) | {"ret": _rounded(discounted), "credit": _rounded(figure)}
         for row, place, discounted, figure in zip(

@@ -69,7 +69,7 @@ def view(
         credit: Settings of `assign_credit`, in place of those that are stored with the rollouts.
     """
     check_range("max_megabytes", max_megabytes, low=0.25)
-    stored = stored_credit_settings(path)
+    stored = stored_credit_settings(path, credit.get("method"))
     settings = CreditSettings(**stored | credit)
     steps = _open(path, columns, split)
     episodes = summarise_episodes(steps)
@@ -97,7 +97,7 @@ def view(
         "curves": episode_curves(episodes) + logged_curves(place.parent if place.name == "rollouts" else place),
         "methods": [{"label": label, **vars(one)} for label, one in methods_to_show(settings).items()],
         "storedMethod": stored.get("method") if vars(settings) == stored else None,
-        "ricol": "action_probs" in steps.schema.names,
+        "ricol": {"action_probs", "feedback_probs", "target"} <= set(steps.schema.names),
         "groups": list(map(_entry, kept)),
     }
     blocks = {"run": _as_json(run), **{f"group-{number}": shown[one] for number, one in enumerate(kept)}}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.dataset as pds
 
 _OF_EPISODES = ("rollout", "task_id", "success", "score")
@@ -22,11 +24,12 @@ class GroupSummary:
 
 
 def summarise_episodes(steps: pds.Dataset) -> list[dict[str, Any]]:
-    """One row for each episode. No long text is read."""
+    """One row for each episode, in the log's order. No long text is read."""
     names = [name for name in _OF_EPISODES if name in steps.schema.names and steps.schema.field(name).type != "null"]
     table = steps.to_table(["group", "episode", "reward", *names])
-    aggregates = [("reward", "sum"), ("reward", "count"), *((name, "max") for name in names)]
-    episodes = table.group_by(["group", "episode"], use_threads=False).aggregate(aggregates)
+    table = table.append_column("row", pa.array(np.arange(len(table))))
+    aggregates = [("row", "min"), ("reward", "sum"), ("reward", "count"), *((name, "max") for name in names)]
+    episodes = table.group_by(["group", "episode"], use_threads=False).aggregate(aggregates).sort_by("row_min")
     renamed = {"reward_sum": "reward", "reward_count": "steps", **{f"{name}_max": name for name in names}}
     return episodes.rename_columns(renamed).to_pylist()
 
@@ -68,11 +71,14 @@ def by_priority(summaries: Sequence[GroupSummary]) -> Iterator[GroupSummary]:
     Within a rollout, groups whose rewards differ come first, since credit has nothing to say of the others.
     """
     by_rollout = defaultdict(list)
-    for summary in sorted(summaries, key=lambda one: len(set(one.rewards)) == 1):
+    for summary in sorted(_by_halving(summaries), key=lambda one: len(set(one.rewards)) == 1):
         by_rollout[summary.rollout or 0].append(summary)
-    queues = [by_rollout[number] for number in sorted(by_rollout)]
-    last = len(queues) - 1
-    # The last, the first, and then the others by ever finer halving.
-    order = sorted(range(len(queues)), key=lambda place: (place != last, place != 0, -(place & -place), place))
-    for turn in zip_longest(*(queues[place] for place in order)):
+    for turn in zip_longest(*(by_rollout[number] for number in _by_halving(sorted(by_rollout)))):
         yield from filter(None, turn)
+
+
+def _by_halving(items: Sequence[Any]) -> list[Any]:
+    """The last, the first, and then the others by ever finer halving."""
+    last = len(items) - 1
+    order = sorted(range(len(items)), key=lambda place: (place != last, place != 0, -(place & -place), place))
+    return [items[place] for place in order]

@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl_agents.checks import check_choice
-from trl_agents.storage.rows import COLUMN_TYPES, Row, Rows, episodes_from_rows, is_absent, rows_by_episode
+from trl_agents.storage.format import CREDIT_COLUMNS
+from trl_agents.storage.rows import (
+    COLUMN_TYPES,
+    TEXT_COLUMNS,
+    Row,
+    Rows,
+    episodes_from_rows,
+    is_absent,
+    rows_by_episode,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +46,9 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
             f'`--column {missing[0]}=NAME` or `columns={{"{missing[0]}": NAME}}`.'
         )
 
+    _keep_originals(rows)
     _set_types(steps, rows)
+    _check_rollouts(steps, rows, "step" in present)
     _number_steps(steps, rows, "step" in present)
     for numbers in rows_by_episode(steps).values():
         _derive([rows[number] for number in numbers], present)
@@ -67,15 +78,21 @@ def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
 
 
 def _steps_of(episode: dict[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The episode's other values hold for each step. A reward or an ending that no step has belongs to the last."""
+    """The episode's other values hold for each step. A reward or an ending that no step has belongs to the last.
+
+    Where the steps have rewards too, theirs count, and the episode's is kept as `episode_reward`.
+    """
     steps = episode.pop("steps")
     rows = [episode | step for step in steps]
     for name, before_the_end in (("reward", 0.0), ("terminated", False), ("truncated", False)):
         name = columns.get(name, name)
         if (value := _look_up(episode, name)) is not None:
             of_steps = [_look_up(step, name) for step in steps]
-            if all(found is None for found in of_steps):
+            if not any(of_steps):
                 of_steps = [before_the_end] * (len(steps) - 1) + [value]
+            elif before_the_end is not False:
+                for row in rows:
+                    row[f"episode_{name}"] = value
             for row, found in zip(rows, of_steps, strict=False):
                 row[name] = found
     return rows
@@ -93,6 +110,34 @@ def _renamed(row: Row, columns: Mapping[str, str]) -> dict[str, Any]:
     moved = {theirs for theirs in columns.values() if theirs not in COLUMN_TYPES or theirs in columns}
     kept = {f"original_{name}" if name in columns else name: v for name, v in row.items() if name not in moved}
     return kept | {ours: _look_up(row, theirs) for ours, theirs in columns.items()}
+
+
+def _keep_originals(rows: list[dict[str, Any]]) -> None:
+    """Of what will be replaced: another framework's own credit, and values that become text."""
+    first = rows[0]
+    replaced = [] if "format_version" in first else [name for name in CREDIT_COLUMNS if any(name in r for r in rows)]
+    replaced += [
+        name
+        for name in TEXT_COLUMNS
+        if any(not (isinstance(value := row.get(name), str) or is_absent(value)) for row in rows)
+    ]
+    for name in replaced:
+        if f"original_{name}" not in first:
+            for row in rows:
+                row[f"original_{name}"] = row.get(name)
+
+
+def _check_rollouts(steps: Rows, rows: list[dict[str, Any]], numbered: bool) -> None:
+    """A log may use a task's name as `group` in every iteration of training."""
+    of_episodes, of_groups = dict[Any, Any](), dict[Any, Any]()
+    fix = "If a `rollout` is an iteration of training, give each its own `group` values."
+    for number, row in enumerate(rows):
+        rollout, group = row.get("rollout"), row.get("group")
+        if of_episodes.setdefault((group, row.get("episode")), rollout) != rollout and not numbered:
+            raise ValueError(f"{steps.place(number)} goes on with an episode of another `rollout`. {fix}")
+        of_groups.setdefault(group, set()).add(rollout)
+    if mixed := [group for group, rollouts in of_groups.items() if len(rollouts) > 1]:
+        logger.warning(f"The group {mixed[0]!r} has episodes of several rollouts, which are compared. {fix}")
 
 
 def _set_types(steps: Rows, rows: list[dict[str, Any]]) -> None:

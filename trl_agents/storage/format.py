@@ -18,6 +18,8 @@ EPISODE_FOLDER = "episodes"
 # The key of a Parquet file's metadata under which are the settings that gave its credit, as JSON.
 METADATA_KEY = b"trl_agents"
 
+CREDIT_COLUMNS = ("value", "step_advantage", "episode_advantage", "advantage")
+
 # Fixed types, so that files agree even where one rollout has only nulls or empty lists in a column.
 _SCHEMA = pa.schema(
     {

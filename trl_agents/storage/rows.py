@@ -1,5 +1,6 @@
 """Rows in the rollout format, checked and turned back into episodes."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -91,6 +92,8 @@ def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
 
 def _step(rows: Rows, number: int) -> Step:
     row = rows.rows[number]
+    if "observation" in row and is_absent(row["observation"]):
+        raise ValueError(f"{rows.place(number)}: `observation` is null, but must be text.")
     actions, key = rows.read(number, "actions"), rows.read(number, "state_key", default=None)
     next_key = rows.read(number, "next_state_key", default=None)
     seen_next = next_key is not None if key is not None else not is_absent(row.get("next_observation"))
@@ -114,11 +117,13 @@ def _label(value: Any) -> int | str:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, Mapping | list):
+        return json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
     return "" if is_absent(value) else str(value)
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str):
+    if isinstance(value, str | Mapping):
         raise TypeError
     return () if is_absent(value) else tuple(map(str, value))
 
@@ -155,7 +160,8 @@ _EXPECTED: dict[Callable[[Any], Any], str] = {
 _COLUMNS: dict[Callable[[Any], Any], str] = {
     _label: "group episode",
     _whole: "step rollout format_version",
-    _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback",
+    _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback "
+    "ending expert_action reflection",
     _texts: "actions next_actions",
     _finite: "reward score",
     _numbers: "action_probs feedback_probs target",
@@ -163,3 +169,4 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
 }
 # The columns that credit or the viewer reads.
 COLUMN_TYPES = {name: convert for convert, names in _COLUMNS.items() for name in names.split()}
+TEXT_COLUMNS = _COLUMNS[_text].split()

@@ -1,6 +1,7 @@
 """Rows from wherever they were logged: Parquet, JSON Lines, JSON, or a Dataset that is saved or on the Hub."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from datasets import Dataset, load_dataset, load_from_disk
 
 from trl_agents.storage.format import EPISODE_FOLDER, FORMAT_VERSION, METADATA_KEY, ROLLOUT_FOLDER
 from trl_agents.storage.rows import Rows
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
 
@@ -42,10 +45,11 @@ def own_files(source: str | Path) -> list[Path]:
     return files if ours else []
 
 
-def stored_credit_settings(source: str | Path) -> dict[str, Any]:
-    """Those that gave the credit in the source's last file, if that is one of ours."""
+def stored_credit_settings(source: str | Path, method: str | None = None) -> dict[str, Any]:
+    """Those that gave the credit in the source's last file, if that is one of ours. Scaling goes with its method."""
     files = own_files(source)
-    return (json.loads(_metadata(files[-1])[METADATA_KEY])["credit"] or {}) if files else {}
+    stored = (json.loads(_metadata(files[-1])[METADATA_KEY])["credit"] or {}) if files else {}
+    return {name: v for name, v in stored.items() if name != "scale_rewards" or method in (None, stored["method"])}
 
 
 def _metadata(path: Path) -> dict[bytes, bytes]:
@@ -76,7 +80,12 @@ def read_source(source: str | Path, split: str | None = None) -> Rows:
     elif split:
         raise ValueError(f"`split` is {split!r}, but {source} is no Dataset with splits.")
     else:
-        found = (pair for file in data_files(path) for pair in _file_rows(file))
+        files = data_files(path)
+        if files[0].parent == path and (
+            others := [f for f in path.glob("[!.]*") if f.suffix in _SUFFIXES and f not in files]
+        ):
+            logger.warning(f"Only the {files[0].suffix} files of {path} are read, and not {min(others).name}.")
+        found = (pair for file in files for pair in _file_rows(file))
     pairs = list(found)
     if not pairs:
         raise ValueError(f"{source} has no rows.")

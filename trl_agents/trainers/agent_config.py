@@ -94,7 +94,11 @@ class AgentConfig(GRPOConfig):
 
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
-        self.metric_for_best_model: str | None
+        for setting in fields(self):
+            # The text "false" would count as true.
+            if isinstance(setting.default, bool) and getattr(self, setting.name) in ("false", "False"):
+                raise ValueError(f"`{setting.name}` is {getattr(self, setting.name)!r}, which is text. Use False.")
+        self._check_evaluation()
         if self.use_vllm:
             self._check_vllm()
         refuse_unsupported_options(self)
@@ -135,16 +139,22 @@ class AgentConfig(GRPOConfig):
         for name in ("environment_timeout", "overlap_environments"):
             if getattr(self, name) and self.environment_workers == 0:
                 raise ValueError(f"`{name}` needs workers, but `environment_workers` is 0. Unset either.")
-        if self.metric_for_best_model and not self.metric_for_best_model.endswith(METRIC_NAMES):
-            raise ValueError(
-                f"`metric_for_best_model` is {self.metric_for_best_model!r}, which evaluation does not measure. Use "
-                f"one of {', '.join(METRIC_NAMES)}."
-            )
         if self.updates_per_rollout and self.samples_per_update:
             raise ValueError(
                 f"`updates_per_rollout` is {self.updates_per_rollout} and `samples_per_update` is "
                 f"{self.samples_per_update}, but each decides the other. Set only one."
             )
+
+    def _check_evaluation(self) -> None:
+        self.metric_for_best_model: str | None
+        if self.metric_for_best_model and not self.metric_for_best_model.endswith(METRIC_NAMES):
+            raise ValueError(
+                f"`metric_for_best_model` is {self.metric_for_best_model!r}, which evaluation does not measure. Use "
+                f"one of {', '.join(METRIC_NAMES)}."
+            )
+        if self.eval_strategy == "no" and (self.eval_steps or self.save_strategy == "best"):
+            name = "`eval_steps`" if self.eval_steps else '`save_strategy="best"`'
+            raise ValueError(f'{name} needs evaluations, but `eval_strategy` is "no". Set it to "steps".')
 
     def _check_vllm(self) -> None:
         if self.action_mode == "choose":
@@ -168,9 +178,10 @@ class AgentConfig(GRPOConfig):
             -(-self.tasks_per_rollout * self.num_generations // self.world_size), self.per_device_eval_batch_size
         )
 
-    def identity(self) -> dict[str, Any]:
-        """The settings that a resumed run must share with its checkpoint."""
-        return {name: getattr(self, name) for name in ("seed", "tasks_per_rollout", "action_mode")}
+    @property
+    def token_temperature(self) -> float:
+        """In "choose" the temperature divides the actions' sums, and not each token's logits."""
+        return self.temperature if self.action_mode == "generate" else 1.0
 
     def acting_settings(self) -> ActingSettings:
         return ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})

@@ -23,7 +23,7 @@ from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.settings import CUSTOM_PARTS, name_of
+from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, name_of, read_agent_file
 from trl_agents.ranks import on_first_rank, sole_writer
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
@@ -35,11 +35,13 @@ from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
 from trl_agents.trainers.finiteness import check_deepspeed_step, check_gradients, check_loss
 from trl_agents.trainers.freezing import freeze_all_but_last_layers
+from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.progress import resize_progress_bars
 from trl_agents.trainers.publishing import Publishing
 from trl_agents.trainers.stopping import StopSignals, pass_on
 from trl_agents.trainers.tasks import check_tasks, count_shared
+from trl_agents.trainers.trl_seam import changed
 from trl_agents.trainers.warning_signs import Warnings
 
 logger = logging.getLogger(__name__)
@@ -83,6 +85,7 @@ class AgentTrainer(Publishing, ABC):
 
     config_class: ClassVar[type[AgentConfig]]
     sample_class: ClassVar[type[Sample]]
+    needs_rewards = True
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class AgentTrainer(Publishing, ABC):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
         model, source = str(model) if isinstance(model, Path) else model, as_source(environment_factory)
         self.signals, self.warnings, self._checked_tasks = StopSignals(), Warnings(), list[Dataset]()
-        preflight.check_arguments(model, args, peft_config, action_parser)
+        preflight.check_arguments(model, args, peft_config, action_parser, eval_dataset)
         check_tasks("train_dataset", train_dataset, source)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
@@ -159,35 +162,39 @@ class AgentTrainer(Publishing, ABC):
         """
         with sole_writer(Path(self.args.output_dir)), self.signals.listening():
             start = self.check_start(resume_from_checkpoint)
-            self.warnings.look_at_set_up(self.model, self.args, self.is_deepspeed_enabled)
             try:
-                output = self._train_from(*start, **kwargs)
-                self.signals.check_all_ranks()
-                return output
+                return self._train_from(*start, **kwargs)
             except Interrupted as stop:
                 (number,) = stop.args
-            if (checkpoint := self.checkpoint_now()) and self.is_world_process_zero():
-                logger.warning(
-                    f"Stopped at {checkpoint}. To go on, set `resume_from_checkpoint` to True, with the `output_dir` "
-                    f"{self.args.output_dir}."
-                )
         pass_on(number)
 
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
         """Raise what `train` would raise on starting. Return the checkpoint to resume, and how far it had come."""
         args = self.args
+        args.check()
+        for name, value in vars(self.actor.settings).items():
+            if getattr(args, name) != value:
+                raise ValueError(f"`{name}` was {value!r} when the trainer was made. Make a new one to change it.")
         wanted = args.resume_from_checkpoint if resume is None else resume
         checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
         if checkpoint is None:
             return None, run_files.Position()
-        return checkpoint, run_files.read_position(checkpoint, self._identity(), self.sample_class)
+        changes = self._identity().changes_since(checkpoint, read_agent_file(checkpoint / AGENT_FILE))
+        if not run_files.has_optimizer_state(checkpoint):
+            changes.append("the optimizer starts afresh, since its state was not saved")
+        if changes:
+            self.warnings.give(
+                f"{checkpoint}{changes}", f"The run goes on from {checkpoint}, but {'; '.join(changes)}."
+            )
+        return checkpoint, run_files.read_position(checkpoint, self.sample_class)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
-        self.signals.check_all_ranks()
-        if self.progress.at_boundary:
-            self._roll_out()
-        elif self.actor.shortcuts is None:
+        with self.checkpoint_on_a_stop():
+            self.signals.check_all_ranks()
+            if self.progress.at_boundary:
+                self._roll_out()
+        if self.actor.shortcuts is None:
             # The run was resumed in the middle of a rollout.
             with self.acting_model() as whole:
                 self.actor.examine(whole)
@@ -247,8 +254,9 @@ class AgentTrainer(Publishing, ABC):
     def _train_from(self, checkpoint: Path | None, position: run_files.Position, **kwargs: Any) -> TrainOutput:
         self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
         self.progress.restart(position)
-        self.best_loaded_at, plan = None, self.progress.plan
-        planned = plan.most_steps
+        self.progress.plan = plan = RunPlan(self.args, len(self.train_dataset))
+        self.best_loaded_at = None
+        self.warnings.look_at_set_up(self.model, self.args, self.is_deepspeed_enabled, plan.most_steps)
         end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
         if checkpoint and end <= position.steps:
             logger.warning(
@@ -257,9 +265,13 @@ class AgentTrainer(Publishing, ABC):
             )
             plan.most_steps = position.steps
         try:
-            return super().train(checkpoint and str(checkpoint), **kwargs)
+            with changed(self.args, eval_on_start=self.args.eval_on_start or self.progress.owes_evaluation):
+                output = super().train(checkpoint and str(checkpoint), **kwargs)
+            with self.checkpoint_on_a_stop():
+                self.signals.check_all_ranks()
+            return output
         finally:
-            plan.most_steps, self.is_in_train = planned, False
+            self.is_in_train = False
             self.player.close()
 
     def _check_held_out(self, tasks: Dataset, source: Source, train_dataset: Dataset) -> None:
@@ -277,7 +289,7 @@ class AgentTrainer(Publishing, ABC):
         seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
         assignments = assign_tasks(self.train_dataset, plan.task_rows(number), args.num_generations, seed, first_group)
         with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
-            self.warnings.look_at(episodes, metrics, args)
+            self.warnings.look_at(episodes, metrics, args, self.model, self.needs_rewards)
             lesson = self.learn_from(episodes, stopwatch)
         if args.save_rollouts:
             path = rollout_path(Path(args.output_dir), number)

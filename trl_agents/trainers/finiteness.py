@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from trl_agents.ranks import gather
 
+# Beyond this a norm overflows, and clipping by it would leave nothing of any gradient.
+_LARGEST = 1e15
 _ADVICE = (
     "No checkpoint holds this update. Resume with a lower `learning_rate`, with rewards on a smaller scale, or in "
     "bf16 or fp32 in place of fp16."
@@ -24,7 +26,7 @@ def check_loss(loss: float, terms: Mapping[str, float], step: int) -> None:
 def check_gradients(model: nn.Module, step: int) -> None:
     """They must have been averaged over the ranks, and not yet clipped, which would spread a NaN to all of them."""
     if name := _last_broken({name: p.grad for name, p in model.named_parameters() if p.grad is not None}):
-        raise FloatingPointError(f"The gradient of {name} is not finite at step {step}, though the loss is. {_ADVICE}")
+        raise FloatingPointError(f"The gradient of {name} is not finite at step {step}, or its norm is not. {_ADVICE}")
 
 
 def check_deepspeed_step(engine: Any, step: int) -> None:
@@ -46,5 +48,7 @@ def _last_broken(tensors: Mapping[str, Tensor]) -> str | None:
     filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
     # Two reductions that allocate nothing, and one wait for the device.
     ends = [torch.stack(tensor.aminmax()).float() for tensor in filled.values()]
-    finite = torch.stack([pair.to(ends[0].device) for pair in ends]).isfinite().all(-1).tolist() if ends else []
+    finite = (
+        torch.stack([pair.to(ends[0].device) for pair in ends]).abs().lt(_LARGEST).all(-1).tolist() if ends else []
+    )
     return next((name for name, ok in zip(reversed(filled), reversed(finite), strict=True) if not ok), None)

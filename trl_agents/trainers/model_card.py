@@ -2,20 +2,18 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 from huggingface_hub import ModelCardData
-from trl import GRPOConfig
 
 from trl_agents import __version__
 from trl_agents.cards import plain, table
-from trl_agents.envs.mix import Mix, Source
+from trl_agents.envs.mix import Mix, Source, suite_code
 from trl_agents.policy.settings import name_of
 from trl_agents.trainers.agent_config import AgentConfig
-
-_INHERITED = ("learning_rate", "num_generations", "num_iterations", "temperature", "beta", "entropy_coef", "seed")
+from trl_agents.trainers.identity import main_settings
 
 
 @dataclass(frozen=True)
@@ -52,13 +50,12 @@ class ModelCard:
         )
         origin = f" from {plain(self.base_model)}" if self.base_model else ""
         expert = "trained-with-expert-feedback" in self.tags
-        suite = _suite(self.source)
+        suite = suite_code(self.source)
         imports = f"\nfrom trl_agents.envs import {type(self.source).__name__}" if suite else ""
         making = f"suite = {suite}\n" if suite else ""
         playing = 'suite, suite.tasks("test").select(range(8))' if suite else "environment_factory, tasks"
         parts = "".join(f", {name}=..." for name in self.custom_parts)
-        inherited = {field.name for field in fields(GRPOConfig)} - set(_INHERITED)
-        settings = [(f.name, getattr(self.args, f.name)) for f in fields(self.args) if f.name not in inherited]
+        settings = [(name, value) for name, value in main_settings(self.args).items() if value is not None]
         versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "torch"))
         return f"""---
 {header.to_yaml()}
@@ -86,7 +83,7 @@ episodes = agent.play({playing})
 
 ## Settings
 
-{table(("setting", "value"), [(name, value) for name, value in settings if value is not None and name[0] != "_"])}
+{table(("setting", "value"), settings)}
 
 Trained with trl_agents {__version__}, {versions}.
 
@@ -120,9 +117,4 @@ def describe(source: Source) -> str:
     if isinstance(source, Mix):
         return f"a mix of {', '.join(map(describe, source.factories.values()))}"
     name = name_of(getattr(source, "func", source))
-    return _suite(source) or (f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment")
-
-
-def _suite(source: Source) -> str | None:
-    """A built-in suite's `repr` is the code that makes it."""
-    return repr(source) if type(source).__module__.startswith("trl_agents.envs.") and callable(source) else None
+    return suite_code(source) or (f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment")

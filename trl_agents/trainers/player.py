@@ -66,7 +66,8 @@ class Player:
                 return self._roller.play(own_share(assignments), policy, stopwatch, out_of=len(assignments))
 
         shares = on_every_rank(play_share)
-        check_drops(joined(share.dropped for share in shares), len(assignments), self._args.max_dropped_rate)
+        dropped = joined(share.dropped for share in shares)
+        on_every_rank(lambda: check_drops(dropped, len(assignments), self._args.max_dropped_rate))
         return joined(share.episodes for share in shares)
 
     def scorer(self, model: nn.Module) -> ActionScorer:

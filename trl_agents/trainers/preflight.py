@@ -1,6 +1,7 @@
 """What can be found wrong before a model has been loaded, which takes minutes for a large one."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,18 @@ from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run_files import nearest_existing
 
 
-def check_arguments(model: Any, args: AgentConfig, peft_config: Any, action_parser: Any) -> None:
+def check_arguments(model: Any, args: AgentConfig, peft_config: Any, action_parser: Any, eval_dataset: Any) -> None:
     args.check()
     if action_parser and args.action_mode == "choose":
         raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
     if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
         raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
+    metric = (args.metric_for_best_model or "").removeprefix("eval_")
+    if metric and isinstance(eval_dataset, Mapping) and not any(metric.startswith(f"{n}_") for n in eval_dataset):
+        raise ValueError(
+            f"`eval_dataset` has several sets, so `metric_for_best_model` must name one, as in "
+            f"'{next(iter(eval_dataset), 'NAME')}_{metric}'."
+        )
     if args.use_vllm:
         require("`use_vllm`", "vllm", "vllm")
     asked = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()

@@ -18,6 +18,7 @@ class RolloutProgress(TrainerCallback):
 
     Attributes:
         rollouts: How many rollouts have been played.
+        owes_evaluation: An evaluation of the present weights has been called for, and is not finished.
     """
 
     def __init__(self, plan: RunPlan) -> None:
@@ -28,10 +29,14 @@ class RolloutProgress(TrainerCallback):
         self.rollouts = position.rollouts
         self._updates = deque(position.pending)
         self._update_count = position.update_count
-        self._save_due = self._evaluation_due = self._finished_epoch = False
+        self._finished_epoch, self._save_due = False, "save" in position.due
+        self._evaluation_due = "evaluation" in position.due and not self.at_boundary
+        self.owes_evaluation = "evaluation" in position.due and self.at_boundary
 
     def position(self, steps: int) -> Position:
-        return Position(self.rollouts, steps, list(self._updates), self._update_count)
+        flags = {"save": self._save_due, "evaluation": self._evaluation_due or self.owes_evaluation}
+        due = tuple(name for name, is_due in flags.items() if is_due)
+        return Position(self.rollouts, steps, list(self._updates), self._update_count, due)
 
     @property
     def at_boundary(self) -> bool:

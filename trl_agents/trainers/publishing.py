@@ -1,5 +1,6 @@
 """What a trainer leaves for others: the saved agent, its card, and its rollouts on the Hub."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ from peft import PeftModel
 from trl_agents.envs.mix import Source
 from trl_agents.files import write_text
 from trl_agents.policy.actor import Actor
-from trl_agents.policy.settings import AGENT_FILE, read_agent_file, write_agent_file
+from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file, write_agent_file
 from trl_agents.ranks import on_first_rank
 from trl_agents.storage.hub import push_rollouts
+from trl_agents.trainers import run_files
+from trl_agents.trainers.identity import Identity
 from trl_agents.trainers.model_card import ModelCard
-from trl_agents.trainers.tasks import describe_tasks
 from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
 
 
@@ -27,22 +29,30 @@ class Publishing(GRPOSeam):
         args, folder = self.args, Path(output_dir or self.args.output_dir)
         if self.is_deepspeed_enabled and self.model_wrapped is self.model:
             raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
-        super().save_model(str(folder), _internal_call=True)
+        # A checkpoint has more to come, and sees to its own mark.
+        marks = not (_internal_call and folder.name == f"checkpoint-{self.state.global_step}")
+        if marks:
+            self.on_saving_ranks(self._begin_saving, folder)
+        with run_files.naming_write_errors(folder) if marks else nullcontext():
+            super().save_model(str(folder), _internal_call=True)
         if args.should_save:
             rollouts, steps, _ = self._behind_the_weights()
             precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
             content = {
                 "rollouts": rollouts,
                 "steps": steps,
-                **self._identity(),
+                "seed": args.seed,
                 **vars(self.actor.settings),
                 **self._custom_parts,
                 "eos_token_ids": sorted(self.actor.chat.stop_ids),
                 "dtype": str(self.model.dtype).removeprefix("torch."),
                 "autocast": precision if self.accelerator.native_amp else None,
+                **vars(self._identity()),
             }
             write_agent_file(folder, content)
             self.create_model_card(folder=folder)
+            if marks:
+                (folder / INCOMPLETE).unlink()
         if args.push_to_hub and not _internal_call:
             with surviving_upload_errors():
                 self.push_to_hub("Model save")
@@ -94,10 +104,15 @@ class Publishing(GRPOSeam):
         later = [line | {"step": best["steps"]} for line in state.log_history[loaded_at:]]
         return best["rollouts"], best["steps"], earlier + later
 
-    def _identity(self) -> dict[str, Any]:
-        """What tells this run from others."""
-        return {
-            "method": self.method_name,
-            "train_dataset": describe_tasks(self.train_dataset),
-            **self.args.identity(),
-        }
+    def _identity(self) -> Identity:
+        return Identity.of(self.method_name, self.model, self.args, self._source, self.train_dataset)
+
+    def _begin_saving(self, folder: Path) -> None:
+        # As when a notebook is run again, `train` refuses the folder, and the next cell saves.
+        if (
+            not self.state.global_step
+            and (folder / AGENT_FILE).exists()
+            and read_agent_file(folder / AGENT_FILE)["steps"]
+        ):
+            raise FileExistsError(f"{folder} holds a trained model, and this one is untrained. Choose another folder.")
+        run_files.mark_incomplete(folder)

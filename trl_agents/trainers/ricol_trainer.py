@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import with_expert
 from trl_agents.episodes import Episode, Query, Step
-from trl_agents.ranks import gather, joined, on_every_rank, own_share
+from trl_agents.ranks import gather, joined, on_every_rank, own_share, shared
 from trl_agents.reflection.records import Reflection, reflection_columns, reflection_metrics
 from trl_agents.reflection.requests import Critic, ask, requests_for
 from trl_agents.reflection.target import kl_divergence, ricol_target
@@ -58,6 +58,7 @@ class RICOLTrainer(AgentTrainer):
         super().__init__(model, *args, environment_factory=source, **kwargs)
         self.critic = critic
         self.uses_expert = bool(getattr(critic, "uses_expert", False))
+        self.needs_rewards = not self.uses_expert
         if self.uses_expert:
             self.tag_model("trained-with-expert-feedback")
 
@@ -121,7 +122,9 @@ class RICOLTrainer(AgentTrainer):
         problems = gather(getattr(self.critic, "last_problem", None))
         cause = next(filter(None, problems), "it returned None or blank text")
         if not usable:
-            raise ValueError(f"The critic had no usable feedback on any of the rollout's {total} steps: {cause}.")
+            raise shared(
+                ValueError(f"The critic had no usable feedback on any of the rollout's {total} steps: {cause}.")
+            )
         self.warnings.give(
             "gaps", f"The critic had usable feedback on only {usable} of {total} steps. Last time, {cause}."
         )

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -15,6 +15,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trl_agents.episodes import Draw, Query
+from trl_agents.files import check_whole
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.trainers.batching import Sample
@@ -33,23 +34,25 @@ class Position:
 
     Attributes:
         pending: The updates that its last rollout still owes, out of `update_count`.
+        due: What waits for the end of that rollout: "save", "evaluation".
     """
 
     rollouts: int = 0
     steps: int = 0
     pending: Sequence[Sequence[Sample]] = ()
     update_count: int = 1
+    due: tuple[str, ...] = ()
 
 
-def begin_checkpoint(folder: Path) -> None:
+def mark_incomplete(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / INCOMPLETE).write_text("This checkpoint was not written to its end. Do not use it.\n", encoding="utf-8")
+    (folder / INCOMPLETE).write_text("This was not written to its end. Do not use it.\n", encoding="utf-8")
 
 
 def finish_checkpoint(folder: Path, position: Position) -> None:
-    if position.pending:
+    if position.pending or position.due:
         updates = [[asdict(sample) for sample in update] for update in position.pending]
-        content = json.dumps({"update_count": position.update_count, "updates": updates})
+        content = json.dumps({"update_count": position.update_count, "updates": updates, "due": position.due})
         (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
     (folder / INCOMPLETE).unlink()
 
@@ -63,8 +66,8 @@ def naming_write_errors(folder: Path) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not re.search("unexpected pos|write failed|No space", str(error)):
             raise
         raise OSError(
-            f"Could not write {folder}, whose disk has {free_gigabytes(folder):.2f} GB free ({error}). Earlier "
-            "checkpoints are intact: make room, and resume. `save_total_limit` bounds their number."
+            f"Could not write {folder}, whose disk has {free_gigabytes(folder):.2f} GB free ({error}). Make "
+            "room, and resume: any earlier checkpoint is intact. `save_total_limit` bounds their number."
         ) from error
 
 
@@ -86,22 +89,20 @@ def checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
 
 
-def read_position(checkpoint: Path, identity: Mapping[str, Any], sample_class: type[Sample]) -> Position:
-    """`identity` is what makes a run the one that it is, and must be as it was saved."""
+def has_optimizer_state(checkpoint: Path) -> bool:
+    return (checkpoint / "optimizer.pt").exists() or any(checkpoint.glob("global_step*"))
+
+
+def read_position(checkpoint: Path, sample_class: type[Sample]) -> Position:
+    check_whole(checkpoint.rglob("*.*"))
     content = read_agent_file(checkpoint / AGENT_FILE)
-    for name, value in identity.items():
-        if content.get(name, value) != value:
-            raise ValueError(
-                f"`{name}` is {value!r}, but {checkpoint} was trained with {content[name]!r}, so it is another run's. "
-                "Keep it, or choose another `output_dir`. A new run can start from the checkpoint as its `model`."
-            )
     try:
         rollouts, steps = (int(content[name]) for name in ("rollouts", "steps"))
         position = Position(rollouts, steps)
         if (checkpoint / _PENDING).exists():
             owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
             updates = [[_sample(fields, sample_class) for fields in update] for update in owed["updates"]]
-            position = Position(rollouts, steps, updates, owed["update_count"])
+            position = Position(rollouts, steps, updates, owed["update_count"], tuple(owed["due"]))
     except (ValueError, KeyError, TypeError, OSError, EOFError) as error:
         raise ValueError(f"Cannot resume from {checkpoint}: it is damaged ({error!r}).") from error
     return position
@@ -118,11 +119,18 @@ def _sample(fields: dict[str, Any], sample_class: type[Sample]) -> Sample:
     return sample_class(**fields | {"draw": draw})
 
 
+def wants_to_resume(resume: str | Path | bool | None) -> bool:
+    """From the command line, True and False arrive as text."""
+    return bool(resume) and str(resume).lower() != "false"
+
+
 def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> Path | None:
     """The checkpoint that a run starts from, or None to start at the beginning."""
     whole = [path for path in checkpoints(output_dir).values() if is_whole(path)]
-    # From the command line, True and False arrive as text.
-    if not resume or str(resume).lower() == "false":
+    card = output_dir / "README.md"
+    if card.is_file() and b"trl-agents" not in card.read_bytes():
+        raise FileExistsError(f"The model's card would replace {card}. Choose another `output_dir`.")
+    if not wants_to_resume(resume):
         if holds_a_run(output_dir):
             other_way = "set `resume_from_checkpoint` to True" if whole else "delete it"
             raise FileExistsError(
@@ -130,12 +138,17 @@ def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> P
             )
         return None
     if str(resume).lower() == "true":
-        if not whole and any((output_dir / name).exists() for name in _SAVED_MODEL):
+        saved = any((output_dir / name).exists() for name in _SAVED_MODEL)
+        if saved and not whole and not (output_dir / INCOMPLETE).exists():
             raise ValueError(
                 f"{output_dir} holds a saved model but no checkpoint. Start a new run with it as `model`."
             )
         return whole[-1] if whole else None
     checkpoint = Path(str(resume)).expanduser()
+    if holds_rollouts_or_checkpoints(checkpoint):
+        raise ValueError(
+            f"{checkpoint} is a run's folder. Make it the `output_dir`, and `resume_from_checkpoint` True."
+        )
     if not is_whole(checkpoint):
         raise ValueError(f"Cannot resume from {checkpoint}: it is no checkpoint, or was not written to its end.")
     if checkpoint.resolve().parent != output_dir.resolve() and holds_a_run(output_dir):
@@ -163,9 +176,12 @@ def rewind(output_dir: Path, position: Position) -> None:
         )
 
 
+def holds_rollouts_or_checkpoints(folder: Path) -> bool:
+    return any(folder.glob(f"{ROLLOUT_FOLDER}/*.parquet")) or any(folder.glob("checkpoint-*"))
+
+
 def holds_a_run(folder: Path) -> bool:
-    patterns = (f"{ROLLOUT_FOLDER}/*.parquet", "checkpoint-*", *_SAVED_MODEL)
-    return any(any(folder.glob(pattern)) for pattern in patterns)
+    return holds_rollouts_or_checkpoints(folder) or any((folder / name).exists() for name in _SAVED_MODEL)
 
 
 def unused_folder(stem: str) -> str:

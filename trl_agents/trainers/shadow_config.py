@@ -1,7 +1,6 @@
 """The settings of `ShadowTrainer`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from trl_agents.checks import check_choice
 from trl_agents.credit.methods import METHODS, CreditSettings
@@ -26,9 +25,6 @@ class ShadowConfig(AgentConfig):
         self.credit_settings()
         if self.num_generations < 2:
             raise ValueError("`num_generations` is 1, but credit comes from comparing episodes. Use at least 2.")
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"credit_method": self.credit_method}
 
     def credit_settings(self) -> CreditSettings:
         return CreditSettings(

@@ -77,7 +77,7 @@ class ShadowTrainer(AgentTrainer):
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
         args, by_token = self.args, self.args.action_mode == "generate"
-        temperature = self._token_temperature
+        temperature = args.token_temperature
         known = [getattr(samples[0], "reference", None) for samples in batch.samples]
         references: Sequence[Scores | None] = [None] * len(known)
         if all(known):
@@ -111,14 +111,9 @@ class ShadowTrainer(AgentTrainer):
         # A lack of any reward has a warning of its own.
         self.warnings.watch("flat", sign if np.allclose(terms, 0) and is_rewarded(episodes) else None, episodes)
 
-    @property
-    def _token_temperature(self) -> float:
-        """In "choose" the temperature divides the sums, not each token's logits."""
-        return self.args.temperature if self.args.action_mode == "generate" else 1.0
-
     def _reference_scores(self, batch: MicroBatch) -> list[Scores]:
         with self.reference_model() as model:
-            return self.actor.score(model, batch.queries, self._token_temperature)
+            return self.actor.score(model, batch.queries, self.args.token_temperature)
 
     def _with_references(self, samples: list[CreditedSample]) -> list[CreditedSample]:
         """Score the rollout once, in place of once in each pass over it."""

@@ -24,8 +24,18 @@ class StopSignals:
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         in_main = threading.current_thread() is threading.main_thread()
         before = {number: old for number, old in handlers.items() if in_main and old not in (signal.SIG_IGN, None)}
+        owner = os.getpid()
+
+        def receive(number: int, _frame: Any) -> None:
+            if os.getpid() == owner:
+                self._receive(number)
+            else:
+                # A forked child has inherited this handler.
+                signal.signal(number, handlers[signal.Signals(number)])
+                signal.raise_signal(number)
+
         for number in before:
-            signal.signal(number, self._receive)
+            signal.signal(number, receive)
         try:
             yield
         finally:
@@ -53,7 +63,7 @@ class StopSignals:
         if number := next(filter(None, gather(self._received)), None):
             raise Interrupted(number)
 
-    def _receive(self, number: int, _frame: Any) -> None:
+    def _receive(self, number: int) -> None:
         if self._received:
             # A scheduler and a launcher may each send SIGTERM, so only Ctrl-C can insist.
             if number == self._received == signal.SIGINT:

@@ -1,15 +1,11 @@
 """Checks of the Datasets of tasks that a trainer is given."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
-
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
 from trl_agents.envs.mix import ROUTING_COLUMN, Mix, Source
-from trl_agents.hashing import checksum
+from trl_agents.hashing import checksum, row_checksum
 
 
 def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
@@ -27,8 +23,9 @@ def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
 
 def count_shared(train: Dataset, held_out: Dataset) -> int:
     """How many rows of `held_out` are in `train` too. A `task_id` alone says little: each split may count from 0."""
-    names = sorted(set(train.column_names) & set(held_out.column_names))
-    if "task_id" not in names and set(train.column_names) != set(held_out.column_names):
+    ours, theirs = (set(tasks.column_names) - {"split"} for tasks in (train, held_out))
+    names = sorted(ours & theirs)
+    if not names or ("task_id" not in names and ours != theirs):
         return 0
     wanted, found = held_out.with_format("arrow", names)[:], set[str]()
     for batch in train.with_format("arrow", names).iter(100_000):
@@ -36,15 +33,11 @@ def count_shared(train: Dataset, held_out: Dataset) -> int:
             # There can be millions of rows, too many to look at each in Python.
             ids = (table["task_id"].cast(pa.string()) for table in (batch, wanted))
             batch = batch.filter(pc.is_in(*ids))
-        found.update(map(_as_text, batch.to_pylist()))
-    return sum(_as_text(row) in found for row in wanted.to_pylist())
+        found.update(map(row_checksum, batch.to_pylist()))
+    return sum(row_checksum(row) in found for row in wanted.to_pylist())
 
 
 def describe_tasks(tasks: Dataset) -> str:
     """Enough to tell one run's tasks from another's, without reading them all."""
     rows = sorted({place * (len(tasks) - 1) // 7 for place in range(8)})
-    return f"{len(tasks)} tasks ({checksum(map(_as_text, tasks.with_format('arrow')[rows].to_pylist()))})"
-
-
-def _as_text(row: Mapping[str, Any]) -> str:
-    return json.dumps(row, sort_keys=True, default=str)
+    return f"{len(tasks)} tasks ({checksum(map(row_checksum, tasks.with_format('arrow')[rows].to_pylist()))})"

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
@@ -43,7 +44,11 @@ class Warnings:
             reply = episodes[0].steps[0].decision.completion
             self.give(kind, f"In the last {sum(streak)} episodes, {sign} A sample reply: {_quoted(reply)}")
 
-    def look_at_set_up(self, model: nn.Module, args: AgentConfig, has_master_weights: bool) -> None:
+    def look_at_set_up(self, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int) -> None:
+        if args.warmup_steps >= max(most_steps, 2):
+            self.give(
+                "warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps."
+            )
         sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]
         trained = sum(size for size, p in sizes if p.requires_grad)
         rounded = sum(size for size, p in sizes if p.requires_grad and p.dtype == torch.bfloat16)
@@ -61,18 +66,37 @@ class Warnings:
                 "disk", f"Saving takes about {needed:.1f} GB, and the disk of `output_dir` has {free:.1f} GB free."
             )
 
-    def look_at(self, episodes: Sequence[Episode], metrics: Mapping[str, float], args: AgentConfig) -> None:
+    def look_at(
+        self,
+        episodes: Sequence[Episode],
+        metrics: Mapping[str, float],
+        args: AgentConfig,
+        model: Any,
+        needs_rewards: bool,
+    ) -> None:
         """The signs that all methods share."""
+        steps = [step for episode in episodes for step in episode.steps]
+        if sign := _past_the_context(steps, model):
+            self.give("context", sign)
         if args.action_mode == "generate":
-            steps = [step for episode in episodes for step in episode.steps]
             for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", _unlisted(steps))):
                 if sign:
                     self.give(kind, sign)
-        self.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
+        if needs_rewards:
+            self.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
 
 
 def is_rewarded(episodes: Sequence[Episode]) -> bool:
-    return any(step.reward for episode in episodes for step in episode.steps)
+    return any(episode.success or any(step.reward > 0 for step in episode.steps) for episode in episodes)
+
+
+def _past_the_context(steps: Sequence[Step], model: Any) -> str | None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    queries = (step.decision.draw.query for step in steps if step.decision.draw)
+    longest = max(len(query.prompt) + max(map(len, query.replies)) for query in queries)
+    if not context or longest <= context:
+        return None
+    return f"A prompt and its reply took {longest} tokens, but the model knows {context}. Lower `max_prompt_length`."
 
 
 def _malformed(steps: Sequence[Step], args: AgentConfig) -> str | None:
@@ -109,9 +133,9 @@ def _unrewarded(episodes: Sequence[Episode], metrics: Mapping[str, float], args:
     if is_rewarded(episodes):
         return None
     return (
-        f"no step was rewarded, and {metrics['ended/step_limit']:.0%} of the latest ones ran into `max_episode_steps` "
-        f"({args.max_episode_steps}). Check with `trl-agents play` that a win is rewarded. If it is, try easier "
-        "tasks, more steps, a higher `temperature` or a stronger model."
+        f"none succeeded or had a positive reward, and {metrics['ended/step_limit']:.0%} of the latest ones ran into "
+        f"`max_episode_steps` ({args.max_episode_steps}). Check with `trl-agents play` that a win is rewarded. If it "
+        "is, try easier tasks, more steps, a higher `temperature` or a stronger model."
     )
 
 

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from datasets import Dataset
 
@@ -18,9 +18,6 @@ from trl_agents.extras import require
 from trl_agents.hashing import checksum
 
 logger = logging.getLogger(__name__)
-
-# The SHADOW and GiGPO papers report valid_seen.
-_ALIASES = {"test": "valid_seen", "validation": "valid_unseen"}
 
 
 class ALFWorld:
@@ -36,6 +33,8 @@ class ALFWorld:
 
     # Loading a game takes a good part of a second, so the trainers use worker processes.
     slow = True
+    # The SHADOW and GiGPO papers report valid_seen.
+    split_names: ClassVar[Mapping[str, str]] = {"test": "valid_seen", "validation": "valid_unseen"}
 
     def __init__(self, data_dir: str | Path | None = None, *, engine: str = "fast") -> None:
         self._choose_engine(engine)
@@ -69,11 +68,11 @@ class ALFWorld:
             split: An official name, or "test" for valid_seen and "validation" for valid_unseen.
             task_types: Which of the six to keep.
         """
-        check_choice("split", split, [*SPLITS, *_ALIASES])
+        check_choice("split", split, [*SPLITS, *self.split_names])
         kinds = [task_types] if isinstance(task_types, str) else task_types
         for kind in kinds:
             check_choice("task_types", kind, TASK_TYPES)
-        wordings = playable(self.games, _ALIASES.get(split, split), kinds)
+        wordings = playable(self.games, self.split_names.get(split, split), kinds)
         if len(set(wordings.values())) > 1:
             logger.warning(
                 f'The split {split!r} mixes games that say "put X in/on Y" with games that say "move X to Y". An '

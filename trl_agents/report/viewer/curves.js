@@ -23,7 +23,7 @@ function drawCurve({ title, unit, points }) {
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, onpointermove: follow },
     [low, high].map((value) => [
       shape("line", { x1: left, x2: width - 4, y1: y(value), y2: y(value) }),
-      label(brief(value), [left - 4, y(value) + 4], "end"),
+      label(brief(value).length > 6 ? value.toExponential(0) : brief(value), [left - 4, y(value) + 4], "end"),
     ]),
     label(first, [left, height - 5], "start"),
     label(unit, [(left + width) / 2, height - 5], "middle"),

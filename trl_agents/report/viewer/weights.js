@@ -19,8 +19,14 @@ function readGroup(data) {
   return { ...data, goal: text(data.goal), nodes };
 }
 
-function outcomeOf(step) {
-  return step.next === "end" ? "ended the episode" : `led to “${clipped(step.following?.observation ?? step.episode.end ?? "", 70)}”`;
+// Pages often share their opening, so each is quoted from a little before the place where it parts from the other.
+function outcomeOf(step, other) {
+  if (step.next === "end") return "ended the episode";
+  const [text, rival] = [step, other].map((one) => one.following?.observation ?? one.episode.end ?? "");
+  let parting = 0;
+  while (other.next !== "end" && parting < text.length && text[parting] === rival[parting]) parting += 1;
+  const start = parting > 40 ? parting - 20 : 0;
+  return `led to “${start ? "…" : ""}${clipped(text.slice(start), 70)}”`;
 }
 
 // Algorithm 1 for one pair of look-alike histories: the shortest run of actions that shows them to differ, or null.
@@ -34,7 +40,7 @@ function contradiction(group, here, there) {
         if (a.action !== b.action) continue;
         if (a.reward !== b.reward) return `${after}${a.label} paid ${b.reward} there and ${a.reward} here`;
         if (a.next !== b.next && a.next !== null && b.next !== null) {
-          const [mine, theirs] = [outcomeOf(a), outcomeOf(b)];
+          const [mine, theirs] = [outcomeOf(a, b), outcomeOf(b, a)];
           const sameText = a.following && b.following && a.following.seen === b.following.seen;
           const difference = sameText ? "the same observation with other actions" : "another state";
           return after + (mine === theirs ? `${a.label} led to ${difference} there` : `${a.label} ${theirs} there and ${mine} here`);

@@ -18,6 +18,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from trl_agents.episodes import Query
 from trl_agents.hardware import is_sharded
+from trl_agents.policy.loading import naming_wrong_options
 from trl_agents.policy.model_inputs import attention_for_any_shape
 from trl_agents.policy.scoring import Scores, by_query
 from trl_agents.trainers.agent_config import AgentConfig
@@ -53,10 +54,10 @@ class LoopSeam(GRPOTrainer):
             reference, args.beta = _frozen_copy(model), 0.0
         # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
         args.steps_per_generation = -(-args.episodes_at_once // args.per_device_train_batch_size)
-        # TRL builds its temperature into the model's output layer. In "choose", tokens are scored at 1.
-        temperature = args.temperature if args.action_mode == "generate" else 1.0
+        # TRL builds its temperature into the model's output layer.
+        temperature = args.token_temperature
         try:
-            with changed(args, temperature=temperature):
+            with changed(args, temperature=temperature), naming_wrong_options(args.model_init_kwargs or {}):
                 super().__init__(model, _rewards_come_from_environments, args, train_dataset, **kwargs)
         finally:
             args.beta = self.beta = beta
@@ -77,6 +78,9 @@ class LoopSeam(GRPOTrainer):
             self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("zero_force_ds_cpu_optimizer", False)
         if args.disable_dropout:
             _disable_functional_dropout(self.model)
+
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise ValueError("`model` has no weights to train. Load an adapter with `is_trainable=True`.")
 
         self.progress = RolloutProgress(RunPlan(args, len(train_dataset)))
         # Second, to see the default flow's decisions and to be seen by all the others.

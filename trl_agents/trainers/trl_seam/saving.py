@@ -13,7 +13,7 @@ from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
 from trl_agents.policy.settings import AGENT_FILE
-from trl_agents.ranks import on_every_rank, on_first_rank
+from trl_agents.ranks import on_every_rank
 from trl_agents.trainers import run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.trl_seam.loop import LoopSeam, changed
@@ -36,24 +36,13 @@ class SavingSeam(LoopSeam):
 
     def save_locally(self, output_dir: str | None = None) -> None:
         """`save_model` without the upload."""
-        with run_files.naming_write_errors(Path(output_dir or self.args.output_dir)):
-            self.save_model(output_dir, _internal_call=True)
-
-    def checkpoint_now(self) -> Path | None:
-        """The checkpoint of the present step, which is written if need be. None before the first update."""
-        step = self.state.global_step
-        folder = Path(self.args.output_dir, f"checkpoint-{step}")
-        if self.best_loaded_at is not None:
-            return folder if run_files.is_whole(folder) else Path(self.state.best_model_checkpoint)
-        if step and not on_first_rank(lambda: run_files.is_whole(folder)):
-            self._save_checkpoint(self.model_wrapped, None)
-        return folder if step else None
+        self.save_model(output_dir, _internal_call=True)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """It is marked incomplete until every rank is done. Only then is it uploaded, or an older one deleted."""
         args, run_dir = self.args, self._get_output_dir(trial)
         folder = Path(run_dir, f"checkpoint-{self.state.global_step}")
-        self.on_saving_ranks(run_files.begin_checkpoint, folder)
+        self.on_saving_ranks(run_files.mark_incomplete, folder)
         with changed(args, save_total_limit=None, push_to_hub=False), run_files.naming_write_errors(folder):
             Trainer._save_checkpoint(self, model, trial)
         self.accelerator.wait_for_everyone()

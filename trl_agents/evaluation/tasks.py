@@ -1,0 +1,42 @@
+"""The tasks of an evaluation: which of a split's, and what they are called."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from trl_agents.checks import check_count
+from trl_agents.hashing import row_checksum
+
+Tasks = Sequence[Mapping[str, Any]]
+Rows = TypeVar("Rows")
+
+
+def take_tasks(tasks: Rows, eval_tasks: int | None) -> Rows:
+    """The first so many of a Dataset or a list, or all for None. Tasks with a `task_type` are taken from all over."""
+    if eval_tasks is None:
+        return tasks
+    check_count("eval_tasks", eval_tasks)
+    rows: Any = tasks
+    count = min(eval_tasks, len(rows))
+    # Such a split may be sorted by type.
+    span = len(rows) if count and "task_type" in rows[0] else count
+    places = [place * span // count for place in range(count)]
+    taken: Any = rows.select(places) if hasattr(rows, "select") else [rows[place] for place in places]
+    return taken
+
+
+def name_tasks(tasks: Tasks) -> list[str]:
+    """A task without a `task_id` is named after its content, so that two evaluations pair only equal ones."""
+    if not tasks:
+        raise ValueError("`tasks` is empty.")
+    if not all(isinstance(task, Mapping) for task in tasks):
+        raise TypeError('`tasks` must be a Dataset or a list of dicts, such as `suite.tasks("test")`.')
+    names = [row_checksum(task) if task.get("task_id") is None else str(task["task_id"]) for task in tasks]
+    ((name, count),) = Counter(names).most_common(1)
+    if count > 1:
+        task = tasks[names.index(name)]
+        raise ValueError(
+            f"`tasks` has {task.get('task_id', task)!r:.80} {count} times, which would give it more weight. Use more "
+            "`seeds`, or give each row a `task_id` of its own."
+        )
+    return names
