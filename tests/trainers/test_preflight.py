@@ -131,3 +131,13 @@ def test_a_folder_with_someone_elses_model_is_left_alone(tmp_path):
     for resume in (False, True):
         with pytest.raises((FileExistsError, ValueError), match=r"holds a (run or a|saved) model"):
             make_trainer(tmp_path).train(resume_from_checkpoint=resume)
+
+
+def test_a_downloaded_model_is_trained_while_the_hub_is_down(tmp_path, saved_model, hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    shutil.copytree(saved_model, tmp_path / "cache/models--me--base/snapshots" / ("0" * 40))
+    (tmp_path / "cache/models--me--base/refs").mkdir()
+    (tmp_path / "cache/models--me--base/refs/main").write_text("0" * 40)
+    hub.shutdown()
+    hub.server_close()
+    assert make_trainer(tmp_path / "out", {"model": "me/base"}).train().global_step == 4

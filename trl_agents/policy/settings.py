@@ -59,12 +59,11 @@ def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | No
 
     This is the first look at any model, so it is also where a wrong name is found out.
     """
-    from huggingface_hub import is_offline_mode
     from transformers.utils import cached_file
 
-    def find(name: str) -> str | None:
+    def find(name: str, **options: bool) -> str | None:
         where = hub_options(model_init_kwargs or {})
-        return cached_file(str(model), name, _raise_exceptions_for_missing_entries=False, **where)
+        return cached_file(str(model), name, _raise_exceptions_for_missing_entries=False, **where, **options)
 
     if Path(model, INCOMPLETE).exists():
         raise ValueError(f"{model} was not written to its end. Use an earlier checkpoint.")
@@ -79,13 +78,8 @@ def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | No
         raise FileNotFoundError(f"{unknown} ({str(error).strip().splitlines()[0]})") from error
     if not found:
         raise FileNotFoundError(unknown)
-    try:
-        path = find(AGENT_FILE)
-    except OSError:
-        # Offline, the cache may not know that a model has no such file.
-        if not is_offline_mode():
-            raise
-        path = None
+    # Without a connection, the cache may not know that a model has no such file.
+    path = find(AGENT_FILE, _raise_exceptions_for_connection_errors=False)
     return {} if path is None else read_agent_file(Path(path))
 
 

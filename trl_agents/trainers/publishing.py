@@ -31,8 +31,8 @@ class Publishing(GRPOSeam):
             raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
         # A checkpoint has more to come, and sees to its own mark.
         marks = not (_internal_call and folder.name == f"checkpoint-{self.state.global_step}")
-        if marks:
-            self.on_saving_ranks(self._begin_saving, folder)
+        if marks and args.should_save:
+            self._begin_saving(folder)
         with run_files.naming_write_errors(folder) if marks else nullcontext():
             super().save_model(str(folder), _internal_call=True)
         if args.should_save:
