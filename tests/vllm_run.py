@@ -40,7 +40,7 @@ def main(folder, kind, server=None):
 
     def ask(text):
         prompt = chat.encode_prompt([{"role": "user", "content": "Repeat it."}])[1] + chat.encode_reply(text)[:-1]
-        with vllm.loaded(), vllm.sampling(0.0) as sample:
+        with vllm.loaded(), vllm.sampling(0.0, trainer.signals.check) as sample:
             return chat.decode_reply(sample([prompt], [0])[0].query.replies[0])
 
     seen = {"caching": vllm._caches_prefixes(), "stopped": ask("<action>go</action> " * 6 + "<action>go")}

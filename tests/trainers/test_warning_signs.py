@@ -29,27 +29,32 @@ def test_a_healthy_run_gets_none(tmp_path, warnings):
 
 def test_replies_that_do_not_parse_are_shown_after_the_first_rollout(tmp_path, warnings):
     make_trainer(tmp_path, {"action_parser": None}, action_mode="generate").train()
-    (text,) = warnings()
+    text, _no_reward = warnings()
     assert "32 of a rollout's 32 replies were not well formed" in text and "raise `max_completion_length` (6)" in text
     assert repr(saved_rows(tmp_path)[0]["completion"]) in text
 
 
 def test_actions_that_are_never_admissible_are_shown(tmp_path, warnings):
     make_trainer(tmp_path, {"action_parser": lambda *_: "fly"}, action_mode="generate").train()
-    (text,) = warnings()
+    text, _no_reward = warnings()
     assert "actions were not admissible" in text and "'go right'" in text
 
 
 @pytest.mark.parametrize(
     ("settings", "episodes"),
-    [(dict(max_rollouts=5), 24), (dict(num_generations=32), 64), (dict(max_rollouts=2), None)],
+    [(dict(max_rollouts=5), 24), (dict(num_generations=32), 64), (dict(max_rollouts=2), 16)],
 )
 def test_no_reward_is_warned_of_once_it_is_more_than_bad_luck(tmp_path, warnings, settings, episodes):
     make_trainer(tmp_path, {"train_dataset": corridor_tasks([9])}, **settings).train()
-    assert len(warnings()) == bool(episodes)
-    for text in warnings():
-        assert text.startswith(f"In the last {episodes} episodes, none succeeded or had a positive reward")
-        assert "`max_episode_steps` (4)" in text and "A sample reply: 'go" in text
+    (text,) = warnings()
+    assert text.startswith(f"In the last {episodes} episodes, none succeeded or had a positive reward")
+    assert "`max_episode_steps` (4)" in text and "A sample reply: 'go" in text
+
+
+def test_one_rollout_without_reward_is_bad_luck(tmp_path, warnings):
+    settings = dict(tasks_per_rollout=1, num_generations=16, shuffle_dataset=False, max_rollouts=3)
+    make_trainer(tmp_path, {"train_dataset": corridor_tasks([9, 1, 9])}, **settings).train()
+    assert warnings() == []
 
 
 @pytest.mark.parametrize("method", ["shadow", "grpo"])

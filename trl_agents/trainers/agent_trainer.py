@@ -269,6 +269,7 @@ class AgentTrainer(Publishing, ABC):
                 output = super().train(checkpoint and str(checkpoint), **kwargs)
             with self.checkpoint_on_a_stop():
                 self.signals.check_all_ranks()
+            self.warnings.conclude(self.progress.rollouts)
             return output
         finally:
             self.is_in_train = False

@@ -28,6 +28,7 @@ class Warnings:
     def __init__(self) -> None:
         self._given: set[str] = set()
         self._streaks: dict[str, list[int]] = defaultdict(list)
+        self._texts: dict[str, str] = {}
 
     def give(self, kind: str, text: str) -> None:
         if kind not in self._given and rank_and_count()[0] == 0:
@@ -40,9 +41,16 @@ class Warnings:
             self._streaks.pop(kind, None)
             return
         (streak := self._streaks[kind]).append(len(episodes))
+        reply = _quoted(episodes[0].steps[0].decision.completion)
+        self._texts[kind] = f"In the last {sum(streak)} episodes, {sign} A sample reply: {reply}"
         if sum(streak) >= _ENOUGH_EPISODES or len(streak) >= _ENOUGH_ROLLOUTS:
-            reply = episodes[0].steps[0].decision.completion
-            self.give(kind, f"In the last {sum(streak)} episodes, {sign} A sample reply: {_quoted(reply)}")
+            self.give(kind, self._texts[kind])
+
+    def conclude(self, rollouts: int) -> None:
+        """A run can be too short for a sign to last. If all of its rollouts showed one, that is enough."""
+        for kind, streak in self._streaks.items():
+            if len(streak) >= rollouts:
+                self.give(kind, self._texts[kind])
 
     def look_at_set_up(self, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int) -> None:
         if args.warmup_steps >= max(most_steps, 2):
