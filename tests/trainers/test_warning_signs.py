@@ -53,7 +53,7 @@ def test_no_reward_is_warned_of_once_it_is_more_than_bad_luck(tmp_path, warnings
 
 def test_one_rollout_without_reward_is_bad_luck(tmp_path, warnings):
     settings = dict(tasks_per_rollout=1, num_generations=16, shuffle_dataset=False, max_rollouts=3)
-    make_trainer(tmp_path, {"train_dataset": corridor_tasks([9, 1, 9])}, **settings).train()
+    make_trainer(tmp_path, {"train_dataset": corridor_tasks([9, 1, 9]), "eval_dataset": None}, **settings).train()
     assert warnings() == []
 
 
