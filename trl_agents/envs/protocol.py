@@ -83,7 +83,7 @@ def checked(result: object, source: str) -> TimeStep:
     fields |= {name: bool(getattr(result, name)) for name in ("terminated", "truncated", "success", "free_form")}
     score = None if result.score is None else float(result.score)
     return TimeStep(
-        actions=tuple(dict.fromkeys(map(storable, ordered))), reward=float(result.reward), score=score, **fields
+        actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
     )
 
 

@@ -15,7 +15,7 @@ from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 
 LONGEST_TEXT = 20_000
 _LABELS = {"shadow": "SHADOW", "gigpo": "GiGPO", "grpo": "GRPO", "rloo": "RLOO"}
-_PROBABILITIES = ("action_probs", "feedback_probs", "target")
+PROBABILITIES = ("action_probs", "feedback_probs", "target")
 
 
 class _Texts:
@@ -108,7 +108,7 @@ def _step_texts(row: Row, texts: _Texts) -> dict[str, Any]:
         "malformed": row.get("well_formed") is False or None,
         "prompt": texts.lines(row.get("prompt")),
         **{name: texts(row.get(name) or None) for name in ("completion", "feedback", "expert_action", "reflection")},
-        **{name: _rounded(row[name]) for name in _PROBABILITIES if row.get(name)},
+        **{name: _rounded(row[name]) for name in PROBABILITIES if row.get(name)},
     }
     return {name: value for name, value in entries.items() if value is not None}
 

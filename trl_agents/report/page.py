@@ -17,7 +17,7 @@ from trl_agents.checks import check_range
 from trl_agents.credit.methods import CreditSettings
 from trl_agents.files import write_text
 from trl_agents.report.curves import episode_curves, logged_curves
-from trl_agents.report.groups import group_data, methods_to_show
+from trl_agents.report.groups import PROBABILITIES, group_data, methods_to_show
 from trl_agents.report.selection import GroupSummary, by_priority, summarise_episodes, summarise_groups, wanted
 from trl_agents.storage.sources import own_files, stored_credit_settings
 from trl_agents.storage.tables import load_rollouts
@@ -97,7 +97,7 @@ def view(
         "curves": episode_curves(episodes) + logged_curves(place.parent if place.name == "rollouts" else place),
         "methods": [{"label": label, **vars(one)} for label, one in methods_to_show(settings).items()],
         "storedMethod": stored.get("method") if vars(settings) == stored else None,
-        "ricol": {"action_probs", "feedback_probs", "target"} <= set(steps.schema.names),
+        "ricol": set(PROBABILITIES) <= set(steps.schema.names),
         "groups": list(map(_entry, kept)),
     }
     blocks = {"run": _as_json(run), **{f"group-{number}": shown[one] for number, one in enumerate(kept)}}

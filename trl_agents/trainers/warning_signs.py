@@ -66,7 +66,8 @@ class Warnings:
                 f"The trained weights are in bf16, which rounds most updates away at a `learning_rate` of "
                 f"{args.learning_rate:g}. Load them in float32, and set `bf16=True` for mixed precision.",
             )
-        saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or not is_peft_model(model))
+        whole = not is_peft_model(model)
+        saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or whole)
         # Adam keeps two numbers for each trained weight.
         needed = (saved + 8 * trained * (args.save_strategy != "no" and not args.save_only_model)) / 1e9
         if (free := free_gigabytes(Path(args.output_dir))) < needed:
