@@ -2,6 +2,7 @@
 
 trl-agents data alfworld
 accelerate launch recipes/shadow_alfworld.py [--data_dir FOLDER] [--use_peft] [--config FILE.yaml] [--setting VALUE]
+accelerate launch recipes/shadow_alfworld.py --preset pocket    # a very small model on the real games, in minutes
 """
 
 import os
@@ -11,11 +12,15 @@ from trl import ModelConfig, get_peft_config
 
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import ALFWorld
+from trl_agents.pocket import alfworld_prompt, pocket_model
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
 COMMON = dict(output_dir="outputs/shadow_alfworld", lr_scheduler_type="constant", gae_lambda=0.5, dca_weight=6.0)
 PAPER = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
+    action_mode="generate",
+    history_length=2,
+    temperature=1.0,
     tasks_per_rollout=16,
     num_generations=8,
     max_rollouts=150,
@@ -55,30 +60,55 @@ CPU = COMMON | dict(
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
     with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
 )
+POCKET = COMMON | dict(
+    output_dir="outputs/pocket_alfworld",
+    use_cpu=True,
+    pocket_prompt=True,
+    action_mode="choose",
+    tasks_per_rollout=8,
+    num_generations=8,
+    max_rollouts=60,
+    max_episode_steps=50,
+    history_length=1000,
+    per_device_train_batch_size=256,
+    per_device_eval_batch_size=256,
+    max_packed_tokens=512,
+    temperature=1.0,
+    entropy_coef=0.02,
+    learning_rate=1e-3,
+    logging_steps=20,
+)
 
 
 @dataclass
 class GameOptions:
     data_dir: str | None = field(default=None, metadata={"help": "The folder with json_2.1.1; else $ALFWORLD_DATA."})
     demo_games: bool = field(default=False, metadata={"help": "If no folder is named: the built-in games."})
+    pocket_prompt: bool = field(default=False, metadata={"help": "Rooms in a few words, for a model from nothing."})
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out games to measure on. All if unset."})
 
 
 def main() -> None:
-    options, config, model = parse_recipe((GameOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU)
+    options, config, model = parse_recipe((GameOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, pocket=POCKET)
     named = options.data_dir or os.environ.get("ALFWORLD_DATA")
     alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
-    config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
+    policy, tokenizer = model.model_name_or_path, None
+    if policy is None:
+        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed)
+    else:
+        config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))
     trainer = ShadowTrainer(
-        model=model.model_name_or_path,
+        model=policy,
+        processing_class=tokenizer,
+        prompt_builder=alfworld_prompt if options.pocket_prompt else None,
         args=config,
         environment_factory=alfworld,
         train_dataset=alfworld.tasks("train"),
         eval_dataset=unseen,
         peft_config=get_peft_config(model),
     )
-    train_and_report(trainer, seen, wording=seen.unique("wording"))
+    train_and_report(trainer, seen, other_tests={"valid_unseen": unseen}, wording=seen.unique("wording"))
 
 
 if __name__ == "__main__":

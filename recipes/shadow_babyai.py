@@ -15,6 +15,9 @@ COMMON = dict(output_dir="outputs/shadow_babyai", lr_scheduler_type="constant", 
 # The SHADOW paper has no BabyAI runs. These are a starting point, adapted from its ALFWorld settings.
 GPU = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
+    tasks_per_rollout=16,
+    history_length=2,
+    temperature=1.0,
     max_rollouts=150,
     samples_per_update=256,
     max_episode_steps=64,

@@ -1,6 +1,7 @@
 """SHADOW on WebShop: the paper's settings on a GPU, a small preset on a CPU.
 
 accelerate launch recipes/shadow_webshop.py [--data_dir FOLDER] [--use_peft] [--config FILE.yaml] [--any_setting VALUE]
+accelerate launch recipes/shadow_webshop.py --preset pocket    # a very small model on the real shop, in minutes
 """
 
 from dataclasses import dataclass, field
@@ -9,11 +10,15 @@ from trl import ModelConfig, get_peft_config
 
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import WebShop
+from trl_agents.pocket import pocket_model, webshop_prompt
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
 COMMON = dict(output_dir="outputs/shadow_webshop", lr_scheduler_type="constant", gae_lambda=0.0, dca_weight=30.0)
 PAPER = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
+    action_mode="generate",
+    history_length=2,
+    temperature=1.0,
     tasks_per_rollout=16,
     num_generations=8,
     max_rollouts=150,
@@ -53,6 +58,24 @@ CPU = COMMON | dict(
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
     with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
 )
+POCKET = COMMON | dict(
+    output_dir="outputs/pocket_webshop",
+    use_cpu=True,
+    pocket_prompt=True,
+    action_mode="choose",
+    tasks_per_rollout=16,
+    num_generations=8,
+    max_rollouts=60,
+    max_episode_steps=15,
+    history_length=1000,
+    per_device_train_batch_size=256,
+    per_device_eval_batch_size=256,
+    max_packed_tokens=512,
+    temperature=1.0,
+    entropy_coef=0.02,
+    learning_rate=1e-3,
+    logging_steps=20,
+)
 
 
 @dataclass
@@ -63,11 +86,12 @@ class ShopOptions:
     goals: str = field(default="synthetic", metadata={"help": "'synthetic' or 'human'."})
     pages: str = field(default="original", metadata={"help": "'original' or 'compact'."})
     reward: str = field(default="success", metadata={"help": "'success' (10 or 0) or 'score' (graded)."})
+    pocket_prompt: bool = field(default=False, metadata={"help": "Pages in a few words, for a model from nothing."})
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out goals to measure on. All if unset."})
 
 
 def main() -> None:
-    options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU)
+    options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, pocket=POCKET)
     if options.demo_shop and options.data_dir is None and (options.catalogue, options.goals) == ("small", "synthetic"):
         shop = WebShop.demo(pages=options.pages, reward=options.reward)
     else:
@@ -78,9 +102,15 @@ def main() -> None:
             pages=options.pages,
             reward=options.reward,
         )
-    config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
+    policy, tokenizer = model.model_name_or_path, None
+    if policy is None:
+        policy, tokenizer = pocket_model(webshop_prompt.words, config.seed)
+    else:
+        config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     trainer = ShadowTrainer(
-        model=model.model_name_or_path,
+        model=policy,
+        processing_class=tokenizer,
+        prompt_builder=webshop_prompt if options.pocket_prompt else None,
         args=config,
         environment_factory=shop,
         train_dataset=shop.tasks("train"),

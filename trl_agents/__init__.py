@@ -8,8 +8,11 @@ from trl_agents.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
+    from trl_agents.evaluation.collecting import collect_episodes
     from trl_agents.storage.hub import push_rollouts
-    from trl_agents.storage.tables import load_rollouts
+    from trl_agents.storage.tables import episodes_from_rollouts, load_rollouts
+    from trl_agents.trainers.imitation_config import ImitationConfig
+    from trl_agents.trainers.imitation_trainer import ImitationTrainer
     from trl_agents.trainers.ricol_config import RICOLConfig
     from trl_agents.trainers.ricol_trainer import RICOLTrainer
     from trl_agents.trainers.shadow_config import ShadowConfig
@@ -20,6 +23,8 @@ __all__ = [
     "Agent",
     "EnvironmentFailure",
     "Episode",
+    "ImitationConfig",
+    "ImitationTrainer",
     "ParsedAction",
     "RICOLConfig",
     "RICOLTrainer",
@@ -28,6 +33,8 @@ __all__ = [
     "Situation",
     "Step",
     "TimeStep",
+    "collect_episodes",
+    "episodes_from_rollouts",
     "load_rollouts",
     "push_rollouts",
 ]
@@ -37,6 +44,10 @@ __getattr__, __dir__ = lazy_exports(
     globals(),
     {
         "Agent": "agent",
+        "collect_episodes": "evaluation.collecting",
+        "episodes_from_rollouts": "storage.tables",
+        "ImitationConfig": "trainers.imitation_config",
+        "ImitationTrainer": "trainers.imitation_trainer",
         "load_rollouts": "storage.tables",
         "push_rollouts": "storage.hub",
         "RICOLConfig": "trainers.ricol_config",

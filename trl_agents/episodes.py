@@ -119,7 +119,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Decision:
-    """A policy's answer to one situation."""
+    """A policy's answer to one situation. It is `random` if a random action was put in the place of the policy's."""
 
     action: str
     well_formed: bool = True
@@ -127,6 +127,7 @@ class Decision:
     completion: str = ""
     prompt_shortened: bool = False
     draw: Draw | None = None
+    random: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,7 @@ class Step:
     expert_action: str | None = None
     situation: Situation | None = None
     next_known: bool = True
+    free_form: bool = False
 
     @property
     def action(self) -> str:
@@ -174,3 +176,10 @@ class Episode:
     @property
     def total_reward(self) -> float:
         return sum(step.reward for step in self.steps)
+
+    def situations(self, history_length: int, action_mode: str) -> list[Situation]:
+        """What a policy with these settings would have been shown at each step."""
+        first = TimeStep("", goal=self.goal, rules=self.rules)
+        past = [(step.observation, step.decision) for step in self.steps]
+        states = (TimeStep(step.observation, step.actions, free_form=step.free_form) for step in self.steps)
+        return [Situation.of(first, now, past[:t], history_length, action_mode) for t, now in enumerate(states)]

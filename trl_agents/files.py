@@ -10,10 +10,13 @@ from typing import Any
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that takes the place of `path` if the block succeeds. An `OSError` names `path`."""
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """A scratch file that takes the place of `path` if the block succeeds. An `OSError` names `path`.
+
+    Processes that may write the same file at once each give a `writer` of their own.
+    """
     # `datasets` skips hidden files, so a write that is killed cannot spoil a folder of them.
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}{writer}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,7 +1,7 @@
 """Credit for many groups: from episodes for the trainer, from rows for everyone else."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from trl_agents.credit.methods import METHODS, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
-from trl_agents.storage.tables import table_of
+from trl_agents.storage.tables import listed_rows, table_of
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,7 @@ def assign_credit(
     settings = CreditSettings(
         method, gamma, gae_lambda, dca_weight, separate_states, scale_rewards, step_advantage_weight, format_penalty
     )
-    if isinstance(rollouts, Mapping | str):
-        raise TypeError(
-            f"`rollouts` is a {type(rollouts).__name__}. Pass a list of rows or one Dataset, such as "
-            '`load_dataset("parquet", data_dir="out/rollouts", split="train")`.'
-        )
-    rows = rollouts.to_list() if isinstance(rollouts, Dataset) else list(rollouts)
-    if not rows:
-        raise ValueError("`rollouts` has no rows.")
+    rows = listed_rows(rollouts)
     episodes, order = episodes_from_rows(Rows(rows))
     columns = credit_episodes(episodes, settings).columns
 

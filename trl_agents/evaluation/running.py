@@ -18,7 +18,7 @@ from trl_agents.episodes import Episode
 from trl_agents.evaluation.prompting import looking_back, note_in, with_note
 from trl_agents.evaluation.results import Evaluation, episode_files
 from trl_agents.evaluation.setups import begin, describe_setup
-from trl_agents.evaluation.subjects import Subject, make_subject
+from trl_agents.evaluation.subjects import Subject, check_expert, make_subject
 from trl_agents.evaluation.tasks import Tasks, name_tasks
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.endpoint import Endpoint
@@ -126,7 +126,7 @@ def _play_what_is_missing(
             shares = on_every_rank(partial(_play, own_share(part), subject, roller, attempts, total))
             played = joined(share[0] for share in shares)
             if played and subject.is_expert and not (done or start):
-                _check_expert(played)
+                check_expert([one.episode for one in played])
             if played:
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
             dropped += joined(share[1] for share in shares)
@@ -191,8 +191,3 @@ def _checked_seeds(seeds: Iterable[int]) -> list[int]:
     if not listed or len(set(listed)) < len(listed) or max(listed) >= 2**63:
         raise ValueError(f"`seeds` is {seeds!r}. List one or more whole numbers below 2**63, each once.")
     return list(map(int, listed))
-
-
-def _check_expert(played: Sequence[_Attempt]) -> None:
-    if not any(step.action for one in played for step in one.episode.steps):
-        raise ValueError("The environment has no expert: none of its time steps had an `expert_action`.")

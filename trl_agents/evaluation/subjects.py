@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from trl_agents.checks import check_choice
-from trl_agents.episodes import Decision, Situation
+from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.evaluation.prompting import PROMPTINGS, parts_of, reflection_prompt
 from trl_agents.hashing import checksum
 from trl_agents.policy.endpoint import Endpoint
 from trl_agents.policy.parsing import ActionParser, apply_parser, parse_action
-from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text, default_prompt
+from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, as_messages, as_text
 from trl_agents.policy.protocol import Policy, random_policy
 from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file, name_of
 
@@ -62,7 +62,7 @@ def make_subject(
         raise ValueError(f"There is no setting `{min(unknown)}`. The settings are: {', '.join(known)}.")
     settings = ActingSettings().updated(limits).updated(given)
     if prompting != "default":
-        _refuse(given, CUSTOM_PARTS, f'`prompting="{prompting}"`, which brings its own')
+        _refuse(given, (*CUSTOM_PARTS, "prompt_style"), f'`prompting="{prompting}"`, which brings its own')
     if (prompting != "default" or isinstance(policy, Endpoint)) and given.get("action_mode") == "choose":
         raise ValueError('`action_mode` is "choose", but endpoints and the prompting baselines write their actions.')
 
@@ -77,9 +77,16 @@ def make_subject(
     return _local(policy, prompting, given, limits, batch_size)
 
 
+def check_expert(episodes: Sequence[Episode]) -> None:
+    if not any(step.expert_action for episode in episodes for step in episode.steps):
+        raise ValueError("The environment has no expert: none of its time steps had an `expert_action`.")
+
+
 def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settings: ActingSettings) -> Subject:
     _refuse(given, ("max_prompt_length", "chat_template_kwargs", "model_init_kwargs"), "an endpoint")
-    settings, builder, parser = _prompted(prompting, given, settings, default_prompt, parse_action)
+    settings, builder, parser = _prompted(
+        prompting, given, settings, PROMPT_STYLES[settings.prompt_style], parse_action
+    )
 
     def ask(builder: PromptBuilder, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
         options = {"temperature": settings.eval_temperature, "max_tokens": settings.max_completion_length}
@@ -160,6 +167,7 @@ def _prompted(
     prompting: str, given: Mapping[str, Any], settings: ActingSettings, builder: PromptBuilder, parser: ActionParser
 ) -> tuple[ActingSettings, PromptBuilder, ActionParser]:
     if prompting == "default":
+        builder = PROMPT_STYLES[given["prompt_style"]] if "prompt_style" in given else builder
         return settings, given.get("prompt_builder", builder), given.get("action_parser", parser)
     # ReAct reads the whole episode, as far as it fits.
     history = settings.history_length if prompting == "plain" else settings.max_episode_steps
@@ -171,7 +179,8 @@ def _prompt_facts(
     prompting: str, settings: ActingSettings, builder: PromptBuilder, parser: ActionParser
 ) -> dict[str, Any]:
     names = dict(zip(CUSTOM_PARTS, map(name_of, (builder, parser)), strict=True))
-    return {"prompting": prompting, **vars(settings), **names}
+    # The builder's name says which style it is.
+    return {"prompting": prompting, **{k: v for k, v in vars(settings).items() if k != "prompt_style"}, **names}
 
 
 def _weights_checksum(model: Any) -> str:

@@ -25,12 +25,16 @@ def take_tasks(tasks: Rows, eval_tasks: int | None) -> Rows:
     return taken
 
 
-def name_tasks(tasks: Tasks) -> list[str]:
-    """A task without a `task_id` is named after its content, so that two evaluations pair only equal ones."""
+def check_rows(tasks: Tasks) -> None:
     if not tasks:
         raise ValueError("`tasks` is empty.")
     if not all(isinstance(task, Mapping) for task in tasks):
         raise TypeError('`tasks` must be a Dataset or a list of dicts, such as `suite.tasks("test")`.')
+
+
+def name_tasks(tasks: Tasks) -> list[str]:
+    """A task without a `task_id` is named after its content, so that two evaluations pair only equal ones."""
+    check_rows(tasks)
     names = [row_checksum(task) if task.get("task_id") is None else str(task["task_id"]) for task in tasks]
     ((name, count),) = Counter(names).most_common(1)
     if count > 1:

@@ -14,7 +14,7 @@ from trl_agents.policy.prefill import prefill
 from trl_agents.policy.prefix_cache import PrefixCache
 from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.probe import Shortcuts, probe
-from trl_agents.policy.prompts import PromptBuilder, Prompter, default_prompt
+from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, Prompter, labels_actions
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.sampling import Sampler, sample_in_batches, sample_replies
 from trl_agents.policy.scoring import Scores, score
@@ -46,9 +46,13 @@ class Actor:
         max_packed_tokens: int = 2048,
         stock_scorer: StockScorer | None = None,
     ) -> None:
+        if labels_actions(prompt_builder) and settings.action_mode != "choose":
+            raise ValueError('`prompt_builder` has `label_actions`, which only `action_mode="choose"` can use.')
         self.settings = settings
         self.chat = ChatFormat(tokenizer, eos_ids, settings.chat_template_kwargs)
-        self.prompter = Prompter(self.chat, prompt_builder or default_prompt, settings.max_prompt_length)
+        self.prompter = Prompter(
+            self.chat, prompt_builder or PROMPT_STYLES[settings.prompt_style], settings.max_prompt_length
+        )
         self.parser = action_parser or parse_action
         self.batch_size, self.max_packed_tokens = batch_size, max_packed_tokens
         self._stock_scorer = stock_scorer

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +14,7 @@ from trl_agents.episodes import Messages, TokenIds
 # Stands in for a message's content. It is made of private-use characters, which no template writes or trims.
 _SLOT = "\ue000{}\ue001"
 _SLOTS = re.compile(_SLOT.format(r"(\d+)"))
+_REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 1024
 
 
 class ChatFormat:
@@ -37,6 +39,9 @@ class ChatFormat:
                 "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
             )
         self._tokenizer = tokenizer
+        # The same actions are listed again and again, and many situations give the same prompt.
+        self._encode_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self._encode(text, as_text=True))
+        self._encode_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._encode_prompt(list(map(dict, items))))
         self._template_kwargs = dict(template_kwargs or {})
         added, template = tokenizer.added_tokens_decoder.values(), str(tokenizer.chat_template)
         # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
@@ -67,6 +72,11 @@ class ChatFormat:
 
     def encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""
+        if all(len(message) == 2 for message in messages):
+            return self._encode_chat(tuple(tuple(message.items()) for message in messages))
+        return self._encode_prompt(messages)
+
+    def _encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
         if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
@@ -83,7 +93,13 @@ class ChatFormat:
 
     def encode_reply(self, text: str) -> TokenIds:
         """A whole reply. Its end marker keeps an action that is a prefix of another from being favoured."""
-        return (*self._encode(text, as_text=True), self.end_id)
+        return (*self._encode_text(text), self.end_id)
+
+    def after_opening(self, reply: str) -> str:
+        """A reply without the thinking tags that the template has written already."""
+        if "</think>" in self.reply_opening:
+            return reply.rpartition("</think>")[2]
+        return reply.removeprefix("<think>") if self.reply_opening else reply
 
     def decode_reply(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token not in self.stop_ids])

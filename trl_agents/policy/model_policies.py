@@ -38,13 +38,13 @@ class ActionScorer:
 
 
 class ChoosePolicy:
-    """A softmax over the admissible actions."""
+    """A softmax over the admissible actions. Those with the same label are one choice, which takes the first."""
 
     def __init__(self, scorer: ActionScorer, prompter: Prompter, temperature: float) -> None:
         self._scorer = scorer
         self._temperature = temperature
         self._prompt = cache(prompter)
-        self._reply = cache(prompter.chat.encode_reply)
+        self._labels, self._reply = prompter.labels, prompter.chat.encode_reply
 
     def __call__(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
         for situation in situations:
@@ -54,9 +54,10 @@ class ChoosePolicy:
                     'choose. Set `actions` in each TimeStep, or use `action_mode="generate"`.'
                 )
         prompts = [self._prompt(situation) for situation in situations]
+        choices = list(map(self._choices, situations))
         queries = [
-            Query(prompt.ids, tuple(map(self._reply, situation.actions)))
-            for prompt, situation in zip(prompts, situations, strict=True)
+            Query(prompt.ids, tuple(self._reply(label) for label, _ in offered))
+            for prompt, offered in zip(prompts, choices, strict=True)
         ]
         for query in queries:
             if (size := sum(map(len, query.replies))) > _MOST_ACTION_TOKENS:
@@ -67,13 +68,18 @@ class ChoosePolicy:
         distributions = self._scorer(queries, self._temperature or 1.0)
 
         decisions = []
-        for situation, prompt, query, logps, seed in zip(
-            situations, prompts, queries, distributions, seeds, strict=True
-        ):
+        for offered, prompt, query, logps, seed in zip(choices, prompts, queries, distributions, seeds, strict=True):
             chosen = int(draw_indices(logps[None], [torch.Generator().manual_seed(seed)], self._temperature == 0))
-            action, draw = situation.actions[chosen], Draw(query, chosen, tuple(logps.tolist()))
-            decisions.append(Decision(action, True, prompt.text, action, prompt.shortened, draw))
+            (label, action), draw = offered[chosen], Draw(query, chosen, tuple(logps.tolist()))
+            decisions.append(Decision(action, True, prompt.text, label, prompt.shortened, draw))
         return decisions
+
+    def _choices(self, situation: Situation) -> list[tuple[str, str]]:
+        """Each distinct label, and its action."""
+        actions: dict[str, str] = {}
+        for label, action in zip(self._labels(situation), situation.actions, strict=True):
+            actions.setdefault(label, action)
+        return list(actions.items())
 
 
 def is_whole_reply(chat: ChatFormat, tokens: Sequence[int]) -> bool:

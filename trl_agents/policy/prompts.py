@@ -12,6 +12,7 @@ from trl_agents.episodes import Messages, Situation, TokenIds
 if TYPE_CHECKING:
     from trl_agents.policy.chat import ChatFormat
 
+# It may have a method `label_actions(situation)`, which gives the text that stands for each action in "choose".
 PromptBuilder = Callable[[Situation], str | Messages]
 
 _REPLY_FORMATS = {
@@ -28,6 +29,23 @@ _MOST_CHARACTERS_A_TOKEN = 32
 
 def default_prompt(situation: Situation) -> list[dict[str, str]]:
     return chat_for(situation, _REPLY_FORMATS[situation.action_mode], describe_history(situation))
+
+
+def brief_prompt(situation: Situation) -> list[dict[str, str]]:
+    """The goal, the observation and the last actions alone. Steps on one page then differ in only a few tokens."""
+    lines = [f"Goal: {situation.goal}"] if situation.goal else []
+    lines.append(f"Observation: {situation.observation}")
+    if situation.history:
+        lines.append(f"Your last actions: {', '.join(action or '(none)' for _, action in situation.history)}")
+    system = _REPLY_FORMATS[situation.action_mode]
+    return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
+
+
+PROMPT_STYLES: dict[str, PromptBuilder] = {"full": default_prompt, "brief": brief_prompt}
+
+
+def labels_actions(builder: object) -> bool:
+    return hasattr(builder, "label_actions")
 
 
 def describe_history(situation: Situation, thoughts: Sequence[str] = ()) -> list[str]:
@@ -119,6 +137,19 @@ class Prompter:
             else:
                 too_long = middle
         return best
+
+    def labels(self, situation: Situation) -> Sequence[str]:
+        """The reply that stands for each action in "choose": the action itself, unless the builder has labels."""
+        if not labels_actions(self.builder):
+            return situation.actions
+        labels = self.builder.label_actions(situation)  # type: ignore[attr-defined]
+        listed = isinstance(labels, list | tuple) and all(isinstance(label, str) and label for label in labels)
+        if not listed or len(labels) != len(situation.actions):
+            raise ValueError(
+                f"`label_actions` returned {labels!r:.80}. Return a list with a text for each of the "
+                f"{len(situation.actions)} actions."
+            )
+        return labels
 
     def with_feedback(self, situation: Situation, feedback: str) -> Prompt:
         """The prompt with feedback added to its last message. Nothing is cut to make room for it."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from trl_agents.episodes import Query
 from trl_agents.policy.head import plain_head, read_out, reading_out
@@ -65,9 +64,14 @@ def score(
 def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) -> list[Scores]:
     """Sort out figures that run over all reply tokens, reply after reply."""
 
+    lengths = torch.tensor([len(reply) for query in queries for reply in query.replies], device=logps.device)
+    widths = [max(map(len, query.replies)) for query in queries]
+    filled = torch.arange(max(widths), device=logps.device) < lengths[:, None]
+
     def tables(per_token: Tensor) -> list[Tensor]:
-        by_reply = iter(per_token.split([len(reply) for query in queries for reply in query.replies]))
-        return [pad_sequence([next(by_reply) for _ in query.replies], batch_first=True) for query in queries]
+        padded = per_token.new_zeros(filled.shape).masked_scatter(filled, per_token)
+        parts = padded.split([len(query.replies) for query in queries])
+        return [part[:, :width] for part, width in zip(parts, widths, strict=True)]
 
     columns = [tables(logps)] if entropies is None else [tables(logps), tables(entropies)]
     return [Scores(*parts) for parts in zip(*columns, strict=True)]

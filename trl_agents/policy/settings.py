@@ -31,9 +31,11 @@ class ActingSettings:
     max_completion_length: int = 512
     eval_temperature: float = 0.4
     chat_template_kwargs: Mapping[str, Any] | None = None
+    prompt_style: str = "full"
 
     def __post_init__(self) -> None:
         check_choice("action_mode", self.action_mode, ("generate", "choose"))
+        check_choice("prompt_style", self.prompt_style, ("full", "brief"))
         check_count("history_length", self.history_length, least=0)
         for name in ("max_episode_steps", "max_prompt_length", "max_completion_length"):
             check_count(name, getattr(self, name))

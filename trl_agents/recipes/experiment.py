@@ -1,8 +1,11 @@
 """The experiment that the demo and the recipes run: measure, train, measure again, and save."""
 
 import time
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
@@ -20,12 +23,18 @@ _RANDOM_EPISODES_PER_TASK = 8
 
 
 def train_and_report(
-    trainer: AgentTrainer, test_tasks: Dataset, started: float | None = None, **notes: Any
+    trainer: AgentTrainer,
+    test_tasks: Dataset,
+    started: float | None = None,
+    *,
+    other_tests: Mapping[str, Dataset] | None = None,
+    **notes: Any,
 ) -> dict[str, Any]:
     """Train and save the model. Print held-out results before and after, and write them to `results.json`.
 
     Args:
         started: The `time.perf_counter()` from which the run's duration is counted. By default, now.
+        other_tests: Further held-out tasks by name, which are measured after training.
         notes: Further entries for the file.
     """
     started = time.perf_counter() if started is None else started
@@ -40,6 +49,11 @@ def train_and_report(
     trainer.save_locally()
     trainer.save_state()
     stages["after"] = _measure(trainer, test_tasks, "after")
+    by_type = {"test": _success_by_type(trainer, test_tasks)}
+    others = {}
+    for name, tasks in (other_tests or {}).items():
+        others[name] = trainer.evaluate(tasks, metric_key_prefix=name)[f"{name}_success_rate"]
+        by_type[name] = _success_by_type(trainer, tasks)
     trainer.create_model_card()
     if args.push_to_hub:
         with surviving_upload_errors():
@@ -52,6 +66,9 @@ def train_and_report(
         if name in metrics
     }
     results |= {
+        **{f"success_after_{name}": success for name, success in others.items()},
+        **({"success_after_by_type": by_type} if any(by_type.values()) else {}),
+        "warm_start": trainer.warm_start,
         "test_tasks": len(test_tasks),
         "rollouts": trainer.progress.rollouts,
         "seed": args.seed,
@@ -65,6 +82,14 @@ def train_and_report(
     for stage, label in (("random", "random policy"), ("before", "before training"), ("after", "after training")):
         score = f"{stages[stage]['score']:8.2f}" if "score" in stages[stage] else ""
         say(f"  {label:<22}{stages[stage]['success_rate']:7.2f}{score}")
+    for name, success in others.items():
+        say(f"  {f'after, {name}':<22}{success:7.2f}")
+    for kind in by_type["test"]:
+        say(
+            f"    {kind}: {', '.join(f'{rates[kind]:.2f} ({name})' for name, rates in by_type.items() if kind in rates)}"
+        )
+    if trainer.warm_start:
+        say(f'"Before training" follows a warm start: {trainer.warm_start}.')
     if results.get("critic_uses_expert"):
         say("The critic drew on the environment's expert, so this is not learning from rewards alone.")
     say(f"\nThis took {results['seconds']:.0f} s. The model and results.json are in {args.output_dir}.")
@@ -75,6 +100,15 @@ def _measure(trainer: AgentTrainer, tasks: Dataset, stage: str) -> dict[str, flo
     prefix = f"test_{stage}"
     metrics = trainer.evaluate(tasks, metric_key_prefix=prefix)
     return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}
+
+
+def _success_by_type(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
+    """In the trainer's last evaluation, which was of these tasks."""
+    outcomes = defaultdict(list)
+    kinds = list(tasks["task_type"]) if "task_type" in tasks.column_names else []
+    for row, success in trainer.last_outcomes if kinds else ():
+        outcomes[str(kinds[row])].append(success)
+    return {kind: fmean(some) for kind, some in sorted(outcomes.items())}
 
 
 def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:

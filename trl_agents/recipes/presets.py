@@ -46,6 +46,8 @@ def parse_recipe(
     gpu: Mapping[str, Any],
     cpu: Mapping[str, Any],
     argv: Sequence[str] | None = None,
+    *,
+    pocket: Mapping[str, Any] | None = None,
 ) -> tuple[Any, ...]:
     """Parse flags into one instance of each dataclass. Flags beat `--config FILE.yaml`, which beats the presets.
 
@@ -53,11 +55,13 @@ def parse_recipe(
         gpu: The defaults where there is a GPU.
         cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
             "with_generate" what changes with `--action_mode generate`.
+        pocket: The defaults of `--preset pocket`, if the recipe has it.
     """
     parser = _Parser(list(classes), allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [--SETTING VALUE ...]")
     parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
+    presets = {"gpu": gpu, "cpu": cpu, **({"pocket": pocket} if pocket else {})}
     parser.add_argument(
-        "--preset", choices=("gpu", "cpu"), help="Which defaults to start from. The hardware decides if unset."
+        "--preset", choices=list(presets), help="Which defaults to start from. The hardware decides if unset."
     )
     flags = list(sys.argv[1:] if argv is None else argv)
     strays = [flag.partition("=")[0] for flag in parser.parse_known_args(flags)[1] if flag.startswith("--")]
@@ -69,7 +73,7 @@ def parse_recipe(
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
     # A laptop's GPU is no match for the full settings either.
     small = on_cpu or torch.backends.mps.is_available()
-    preset = dict(cpu if given.get("preset", "cpu" if small else "gpu") == "cpu" else gpu)
+    preset = dict(presets[given.get("preset", "cpu" if small else "gpu")])
     chosen = preset | given
     if not chosen.get("use_peft") and (idle := [name for name in given if re.match("lora_|use_[dr].*ora", name)]):
         raise ValueError(f"`{idle[0]}` is set, but has no effect without `use_peft`.")
@@ -93,7 +97,7 @@ def parse_recipe(
             "No training GPU here, so this runs a small CPU preset. `--preset gpu` gives the full settings.",
             flush=True,
         )
-    if on_cpu:
+    if on_cpu and given.get("preset") != "pocket":
         _use_all_cores()
     parser.set_defaults_with_config(**preset | from_file)
     # The last item holds `--config` and `--preset`, which belong to no dataclass.

@@ -13,11 +13,13 @@ from trl_agents.reflection.verdicts import agrees_with_expert
 
 @dataclass(frozen=True)
 class Reflection:
-    """A step's feedback, and over its actions, the policy with that in its prompt (pi') and the target."""
+    """A step's feedback, and over its actions: its reader with that in the prompt (pi'), the target, and the reader
+    without it."""
 
     feedback: str
     feedback_probs: tuple[float, ...]
     target: tuple[float, ...]
+    reader_probs: tuple[float, ...]
 
 
 def reflection_columns(
@@ -43,9 +45,9 @@ def reflection_metrics(steps: Sequence[Step], reflections: Sequence[Reflection |
     figures: dict[str, Sequence[float]] = {
         "skipped_rate": [reflection is None for reflection in reflections],
         "accuracy": [right for right in judged if right is not None],
-        "policy_shift": [_distance(_probs(step), reflection.feedback_probs) for step, reflection in pairs],
+        "policy_shift": [_distance(reflection.reader_probs, reflection.feedback_probs) for _, reflection in pairs],
         "target_shift": [_distance(_probs(step), reflection.target) for step, reflection in pairs],
-        "expert_prob_without": [_probs(step)[i] for step, _, i in expert],
+        "expert_prob_without": [reflection.reader_probs[i] for _, reflection, i in expert],
         "expert_prob_with": [reflection.feedback_probs[i] for _, reflection, i in expert],
     }
     return {f"feedback/{name}": fmean(values) for name, values in figures.items() if values}

@@ -1,5 +1,6 @@
-"""The credit viewer: one page with a run's learning curves, and the reasons for each action's credit."""
+"""Looking at runs: the credit viewer's page for one, and a table and curves for several."""
 
 from trl_agents.report.page import view
+from trl_agents.report.summary import report
 
-__all__ = ["view"]
+__all__ = ["report", "view"]

@@ -1,5 +1,6 @@
 """Plays many episodes in step with each other, so that the policy sees them as a batch."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,7 @@ class Assignment:
     index: int
     seed: int
     advice: str = ""
+    random_action_rate: float = 0.0
 
 
 def assign_tasks(
@@ -161,6 +163,10 @@ class _Game:
         return Decision(self._now.expert_action or "", well_formed=bool(self._now.expert_action))
 
     def decide(self, decision: Decision) -> Act:
+        if self.assignment.random_action_rate and self._now.actions:
+            rng = random.Random(derive_seed(self.seed(), "random action"))
+            if rng.random() < self.assignment.random_action_rate:
+                decision = Decision(rng.choice(self._now.actions), random=True)
         self._decision = decision
         return Act(decision.action, self.at_last_step)
 
@@ -193,6 +199,7 @@ class _Game:
                 privileged=before.privileged,
                 expert_action=before.expert_action,
                 situation=situation,
+                free_form=before.free_form,
             )
         )
         if after.terminated:

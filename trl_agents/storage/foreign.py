@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _NEEDED = ("group", "episode", "observation", "action", "reward")
 _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
 # Other frameworks may well use these names for something else, and credit does not read them.
-_ONLY_SHOWN = {"rollout", "score", "success", "action_probs", "feedback_probs", "target"}
+_ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
 
 
 def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]]:

@@ -29,8 +29,10 @@ _SCHEMA = pa.schema(
         "step": pa.int64(),
         "task_id": pa.string(),
         "goal": pa.string(),
+        "rules": pa.string(),
         "observation": pa.string(),
         "actions": pa.list_(pa.string()),
+        "free_form": pa.bool_(),
         "prompt": pa.string(),
         "completion": pa.string(),
         "action": pa.string(),
@@ -71,6 +73,13 @@ def write_episodes(
         columns: Further values, one for each step.
         credit: The arguments of `assign_credit` that give the credit among those.
     """
+    table = episode_table(rollout, episodes, columns).replace_schema_metadata(metadata_of(credit))
+    with replacing(path) as partial:
+        pq.write_table(table, partial, compression="zstd")
+
+
+def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[str, Any]) -> pa.Table:
+    """One row for each step, with the further `columns`."""
     rows = [
         {
             "rollout": rollout,
@@ -79,8 +88,10 @@ def write_episodes(
             "step": t,
             "task_id": episode.task_id,
             "goal": episode.goal,
+            "rules": episode.rules,
             "observation": step.observation,
             "actions": step.actions,
+            "free_form": step.free_form,
             "prompt": step.decision.prompt,
             "completion": step.decision.completion,
             "action": step.action,
@@ -103,5 +114,4 @@ def write_episodes(
     table = pa.Table.from_pylist(rows, schema=_SCHEMA)
     for name, values in columns.items():
         table = table.append_column(name, pa.array(values))
-    with replacing(path) as partial:
-        pq.write_table(table.replace_schema_metadata(metadata_of(credit)), partial, compression="zstd")
+    return table

@@ -4,10 +4,10 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
-from trl_agents.episodes import Decision, Episode, Step
+from trl_agents.episodes import Decision, Ending, Episode, Step
 from trl_agents.storage.format import FORMAT_VERSION
 
 Row = Mapping[str, Any]
@@ -67,6 +67,30 @@ def episodes_from_rows(rows: Rows) -> tuple[list[Episode], list[int]]:
         episodes.append(Episode(group, index, steps))
         order += numbers
     return episodes, order
+
+
+def with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episode:
+    """An episode with all else that its rows hold, which credit does not need: the task, the replies, the outcome."""
+
+    def detailed(step: Step, number: int) -> Step:
+        texts = {name: rows.read(number, name, default="") for name in ("prompt", "completion")}
+        return replace(
+            step,
+            decision=replace(step.decision, **texts),
+            expert_action=rows.read(number, "expert_action", default=None) or None,
+            free_form=rows.read(number, "free_form", default=False),
+        )
+
+    first, last = numbers[0], numbers[-1]
+    ending = rows.read(last, "ending", default=None)
+    return replace(
+        episode,
+        steps=tuple(map(detailed, episode.steps, numbers)),
+        **{name: rows.read(first, name, default="") for name in ("task_id", "goal", "rules")},
+        success=rows.read(last, "success", default=False),
+        score=rows.read(last, "score", default=None),
+        ending=ending if ending in get_args(Ending) else None,
+    )
 
 
 def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
@@ -161,11 +185,11 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
     _label: "group episode",
     _whole: "step rollout format_version",
     _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback "
-    "ending expert_action reflection",
+    "ending expert_action reflection rules",
     _texts: "actions next_actions",
     _finite: "reward score",
     _numbers: "action_probs feedback_probs target",
-    _flag: "terminated truncated well_formed success",
+    _flag: "terminated truncated well_formed success free_form",
 }
 # The columns that credit or the viewer reads.
 COLUMN_TYPES = {name: convert for convert, names in _COLUMNS.items() for name in names.split()}

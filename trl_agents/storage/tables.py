@@ -1,7 +1,8 @@
 """Logged episodes as a Dataset, and a Dataset as a file."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset
 
+from trl_agents.episodes import Episode
 from trl_agents.files import replacing
 from trl_agents.storage.foreign import standardise
-from trl_agents.storage.rows import Row
+from trl_agents.storage.rows import Row, Rows, episodes_from_rows, with_details
 from trl_agents.storage.sources import data_files, own_files, read_parquet, read_source
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl", ".json")
@@ -29,6 +31,35 @@ def load_rollouts(path: str | Path, *, columns: Mapping[str, str] | None = None,
     if not (columns or split) and (files := own_files(path)):
         return Dataset(pa.concat_tables(map(read_parquet, files), promote_options="permissive"))
     return Dataset(table_of(standardise(read_source(path, split), columns or {})))
+
+
+def episodes_from_rollouts(rollouts: Dataset | Iterable[Row]) -> list[Episode]:
+    """Rebuild episodes from rows in the rollout format.
+
+    Args:
+        rollouts: A Dataset or a list of rows, one for each step, in any order.
+
+    Returns:
+        The episodes, in the order of their first rows, each with its task, its replies and its outcome.
+    """
+    rows = Rows(listed_rows(rollouts))
+    episodes, order = episodes_from_rows(rows)
+    numbers = iter(order)
+    return [with_details(episode, rows, list(islice(numbers, len(episode.steps)))) for episode in episodes]
+
+
+def listed_rows(rollouts: Dataset | Iterable[Row]) -> list[Row]:
+    if isinstance(rollouts, Mapping | str | Path):
+        raise TypeError(
+            f"`rollouts` is a {type(rollouts).__name__}. Pass a list of rows or one Dataset, such as "
+            '`load_rollouts("out")`.'
+        )
+    rows = rollouts.to_list() if isinstance(rollouts, Dataset) else list(rollouts)
+    if not rows:
+        raise ValueError("`rollouts` has no rows.")
+    if not isinstance(rows[0], Mapping):
+        raise TypeError(f"`rollouts` holds a {type(rows[0]).__name__}. Pass rows, with one dict for each step.")
+    return rows
 
 
 def table_of(rows: Sequence[Row]) -> pa.Table:

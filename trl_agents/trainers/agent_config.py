@@ -11,6 +11,7 @@ from trl_agents.hardware import has_accelerator
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.metrics import METRIC_NAMES
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
+from trl_agents.trainers.unset import is_unset, plain, unset
 
 
 def option(default: Any, text: str) -> Any:
@@ -20,7 +21,10 @@ def option(default: Any, text: str) -> Any:
 
 @dataclass
 class AgentConfig(GRPOConfig):
-    """`GRPOConfig` for multi-step episodes. An inherited option either works or, when set, is refused by name."""
+    """`GRPOConfig` for multi-step episodes. An inherited option either works or, when set, is refused by name.
+
+    The trainer replaces a default that is `unset(...)` with a value that suits the model and the environment.
+    """
 
     tasks_per_rollout: int = option(16, "Tasks in one rollout, over all ranks.")
     updates_per_rollout: int | None = option(
@@ -33,12 +37,18 @@ class AgentConfig(GRPOConfig):
         None, "Stop after this many rollouts. With neither this nor `max_steps`, `num_train_epochs` decides."
     )
     max_episode_steps: int = option(50, "An episode is cut off after this many steps.")
-    history_length: int = option(2, "Earlier observations and actions shown in each prompt.")
+    history_length: int = option(
+        unset(2), "Earlier observations and actions shown in each prompt. If unset, 2 to 8, by their length."
+    )
+    prompt_style: str = option(
+        unset("full"), "'brief' leaves out the rules, the list of actions and earlier observations, to save time."
+    )
     max_prompt_length: int = option(
         2048, "Most tokens in a prompt. The oldest history goes first, then the middle of the observation."
     )
     action_mode: str = option(
-        "generate", "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one."
+        unset("generate"),
+        "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one.",
     )
     eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
     share_prefixes: bool = option(
@@ -65,6 +75,7 @@ class AgentConfig(GRPOConfig):
     )
 
     # Inherited, with another default or a sharper meaning.
+    learning_rate: float = option(unset(1e-6), "If unset, chosen by the size of the model and by what is trained.")
     num_generations: int = option(8, "Episodes for each task of a rollout.")
     num_generations_eval: int | None = option(None, "Episodes for each task in evaluation. 1 if unset.")
     per_device_train_batch_size: int = option(
@@ -78,6 +89,7 @@ class AgentConfig(GRPOConfig):
     )
 
     def __post_init__(self) -> None:
+        self.chosen: dict[str, Any] = {}
         # TRL takes booleans for these two as well.
         self.scale_rewards = {"True": "group", "False": "none"}.get(str(self.scale_rewards), self.scale_rewards)
         self.check()
@@ -91,6 +103,22 @@ class AgentConfig(GRPOConfig):
         super().__post_init__()
         self.num_generations, self.num_generations_eval = groups
         self.generation_batch_size = self.steps_per_generation = self.pad_to_multiple_of = None
+
+    def left_unset(self, name: str) -> bool:
+        """Whether a setting is the trainer's to choose: it has its default, or what `choose` last gave it."""
+        value = getattr(self, name)
+        return is_unset(value) or (name in self.chosen and self.chosen[name] == value)
+
+    def choose(self, **values: Any) -> None:
+        """Set those of the settings that the user left unset."""
+        for name, value in values.items():
+            if self.left_unset(name):
+                self.chosen[name] = plain(value)
+                setattr(self, name, plain(value))
+
+    def open_defaults(self) -> dict[str, Any]:
+        """The settings that a trainer may choose, each with the value that holds if it does not."""
+        return {setting.name: setting.default for setting in fields(self) if is_unset(setting.default)}
 
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
@@ -177,6 +205,15 @@ class AgentConfig(GRPOConfig):
         return max(
             -(-self.tasks_per_rollout * self.num_generations // self.world_size), self.per_device_eval_batch_size
         )
+
+    @property
+    def loading_options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, **(self.model_init_kwargs or {})}
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether a frozen copy of the starting model is kept."""
+        return bool(self.beta)
 
     @property
     def token_temperature(self) -> float:

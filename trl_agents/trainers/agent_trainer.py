@@ -3,38 +3,42 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from trl_agents.envs.mix import Factories, Source, as_source
-from trl_agents.episodes import Episode
+from trl_agents.episodes import Draw, Episode, Query
 from trl_agents.errors import Interrupted
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
-from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, name_of, read_agent_file
-from trl_agents.ranks import on_first_rank, sole_writer
+from trl_agents.policy.prompts import PromptBuilder, labels_actions
+from trl_agents.policy.protocol import random_policy
+from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, ActingSettings, name_of, read_agent_file
+from trl_agents.ranks import gather, on_first_rank, rank_and_count, sole_writer
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import rollout_path, write_episodes
-from trl_agents.trainers import preflight, run_files
+from trl_agents.storage.progress import PROGRESS_FILE, ProgressLog
+from trl_agents.trainers import defaults, preflight, run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
+from trl_agents.trainers.calibration import TRIAL_STEPS, TRIAL_TASKS, calibrate
 from trl_agents.trainers.finiteness import check_deepspeed_step, check_gradients, check_loss
-from trl_agents.trainers.freezing import freeze_all_but_last_layers
+from trl_agents.trainers.freezing import freeze_all_but_last_layers, thaw
+from trl_agents.trainers.origin import origin_of, remember_origin
 from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.progress import resize_progress_bars
@@ -45,6 +49,10 @@ from trl_agents.trainers.trl_seam import changed
 from trl_agents.trainers.warning_signs import Warnings
 
 logger = logging.getLogger(__name__)
+
+# If unset, these are as the model was trained before.
+_INHERITED = ("action_mode", "history_length", "prompt_style")
+_TOLD = ("action_mode", "history_length", "tasks_per_rollout", "learning_rate", "temperature", "entropy_target")
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,11 @@ class AgentTrainer(Publishing, ABC):
     """
 
     config_class: ClassVar[type[AgentConfig]]
-    sample_class: ClassVar[type[Sample]]
+    sample_class: ClassVar[type[Sample]] = Sample
     needs_rewards = True
+    supervised = False
+    # Whether it plays episodes to learn from.
+    plays = True
 
     def __init__(
         self,
@@ -108,13 +119,25 @@ class AgentTrainer(Publishing, ABC):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
         model, source = str(model) if isinstance(model, Path) else model, as_source(environment_factory)
         self.signals, self.warnings, self._checked_tasks = StopSignals(), Warnings(), list[Dataset]()
-        preflight.check_arguments(model, args, peft_config, action_parser, eval_dataset)
+        args.check()
         check_tasks("train_dataset", train_dataset, source)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
                 self._check_held_out(tasks, source, train_dataset)
-        preflight.check_model(model, processing_class, args)
-        pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
+        self._origin = origin_of(model, args.loading_options)
+        self._source, self._parts = source, (prompt_builder, action_parser)
+        self._custom_parts = {
+            name: name_of(part) for name, part in zip(CUSTOM_PARTS, self._parts, strict=True) if part
+        }
+        to_try = self._choose_before_loading(args, len(train_dataset))
+        preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset)
+        model = preflight.checked_model(model, self._origin, processing_class, args)
+        self._pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
+        if isinstance(model, nn.Module):
+            if isinstance(model, PeftModel) and self._origin.get("warm_start") and peft_config:
+                # The warm start's adapter is trained further.
+                peft_config = None
+            thaw(model)
 
         super().__init__(
             model,
@@ -129,23 +152,41 @@ class AgentTrainer(Publishing, ABC):
         )
         if args.trainable_layers:
             freeze_all_but_last_layers(self.model, args.trainable_layers)
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        limits = (
-            args.per_device_eval_batch_size,
-            args.max_packed_tokens,
-            None if args.share_prefixes else self.stock_scores,
-        )
-        self.actor = Actor(
-            tokenizer, self.eos_token_ids, args.acting_settings(), prompt_builder, action_parser, *limits
-        )
-        self.player = Player(self, self.actor, pool, self.signals, self.warnings)
-        self._source = source
-        self._custom_parts = {
-            name: name_of(part)
-            for name, part in zip(CUSTOM_PARTS, (prompt_builder, action_parser), strict=True)
-            if part
-        }
         self._sums: dict[str, Tensor | float] = defaultdict(float)
+        self._set_up_acting()
+        self._choose_by_trial(to_try)
+        self.progress_log = ProgressLog({})
+
+    def sample_episodes(self) -> Sequence[Episode]:
+        """A little random play of the first tasks, to see what the environment is like."""
+        tasks, args = self.train_dataset, self.args
+        rows = [place * len(tasks) // TRIAL_TASKS for place in range(TRIAL_TASKS)]
+        assignments = assign_tasks(tasks, rows, 1, derive_seed(args.seed, "trial"))
+        with closing(self._pool), changed(args, max_episode_steps=min(args.max_episode_steps, TRIAL_STEPS)):
+            player = Player(self, self.actor, self._pool, self.signals, self.warnings)
+            return player.play(assignments, nullcontext(random_policy), Stopwatch())
+
+    @contextmanager
+    def next_episodes(self, stopwatch: Stopwatch) -> Iterator[tuple[Sequence[Episode], Mapping[str, float]]]:
+        """Play the next rollout. Gives the episodes of all ranks, and their metrics."""
+        args, number = self.args, self.progress.rollouts
+        seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
+        rows = self.progress.plan.task_rows(number)
+        assignments = assign_tasks(self.train_dataset, rows, args.num_generations, seed, first_group)
+        with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
+            if not self.supervised:
+                self.warnings.look_at(episodes, metrics, args, self.model, self.needs_rewards)
+            yield episodes, metrics
+
+    def reference_logps(self, queries: Iterable[Query]) -> dict[Query, Tensor]:
+        """The starting model's token log-probabilities of each query's replies. The ranks share the work."""
+        samples = [Sample(Draw(query, 0, ()), 1) for query in queries]
+        packing, own = self.actor.packing(self.args.per_device_train_batch_size), {}
+        for batch in micro_batches(samples, packing, *rank_and_count()) if samples else ():
+            with self.reference_model() as model:
+                scores = self.actor.score(model, batch.queries, self.args.token_temperature)
+            own.update((query, result.logps.cpu()) for query, result in zip(batch.queries, scores, strict=True))
+        return {query: logps for share in gather(own) for query, logps in share.items()}
 
     @abstractmethod
     def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
@@ -179,7 +220,12 @@ class AgentTrainer(Publishing, ABC):
         checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
         if checkpoint is None:
             return None, run_files.Position()
-        changes = self._identity().changes_since(checkpoint, read_agent_file(checkpoint / AGENT_FILE))
+        saved = read_agent_file(checkpoint / AGENT_FILE)
+        # A checkpoint without "chosen" comes from a release whose defaults were fixed.
+        chosen = saved.get("chosen", args.open_defaults())
+        args.choose(**{name: chosen[name] for name in args.open_defaults().keys() & chosen.keys()})
+        self._set_up_acting()
+        changes = self._identity().changes_since(checkpoint, saved)
         if not run_files.has_optimizer_state(checkpoint):
             changes.append("the optimizer starts afresh, since its state was not saved")
         if changes:
@@ -211,6 +257,9 @@ class AgentTrainer(Publishing, ABC):
             if self.accelerator.mixed_precision != "fp16":
                 check = check_deepspeed_step if self.is_deepspeed_enabled else check_gradients
                 check(model, step)
+        if self.use_adaptive_entropy:
+            terms["entropy_coef"] = self.entropy_weight
+            self.control_entropy(terms["entropy"])
         self.record({**terms, **stopwatch.metrics()})
         return loss
 
@@ -242,9 +291,12 @@ class AgentTrainer(Publishing, ABC):
         assignments = evaluation_assignments(tasks, args.num_generations_eval or 1, args.seed)
         with stopwatch("evaluation"), nullcontext() if self.is_in_train else closing(self.player):
             episodes = self.player.evaluate(assignments)
+        self.last_outcomes = [(int(episode.group), episode.success) for episode in episodes]
         figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.log_evaluation(metrics)
+        if self.is_in_train:
+            self._note_progress(self.progress.rollouts, figures, metric_key_prefix)
         self.control = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
         return metrics
 
@@ -254,7 +306,13 @@ class AgentTrainer(Publishing, ABC):
     def _train_from(self, checkpoint: Path | None, position: run_files.Position, **kwargs: Any) -> TrainOutput:
         self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
         self.progress.restart(position)
-        self.progress.plan = plan = RunPlan(self.args, len(self.train_dataset))
+        self.progress.plan = plan = RunPlan(self.args, len(self.train_dataset), self.longest_episode)
+        self.progress_log = on_first_rank(lambda: ProgressLog(self._describe_run(), checkpoint))
+        if checkpoint:
+            self.on_saving_ranks(self.progress_log.save, Path(self.args.output_dir))
+        else:
+            Path(self.args.output_dir, PROGRESS_FILE).unlink(missing_ok=True)
+        self.reset_entropy_control()
         self.best_loaded_at = None
         self.warnings.look_at_set_up(self.model, self.args, self.is_deepspeed_enabled, plan.most_steps)
         end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
@@ -270,10 +328,59 @@ class AgentTrainer(Publishing, ABC):
             with self.checkpoint_on_a_stop():
                 self.signals.check_all_ranks()
             self.warnings.conclude(self.progress.rollouts)
+            remember_origin(self.model, self._agent_file_content())
             return output
         finally:
             self.is_in_train = False
             self.player.close()
+
+    def _choose_before_loading(self, args: Any, task_count: int) -> set[str]:
+        """Choose the unset settings that need no trial. Return the names of those that do."""
+        builder, origin = self._parts[0], self._origin
+        args.choose(**args.open_defaults() | {name: origin[name] for name in _INHERITED if name in origin})
+        if labels_actions(builder):
+            args.choose(action_mode="choose")
+        for name in CUSTOM_PARTS:
+            if origin.get(name) and name not in self._custom_parts:
+                text = f"The model was trained with its own `{name}`, {origin[name]}, and this trainer has none."
+                self.warnings.give(text, text)
+        # A prompt builder is written for the settings that it was tried with.
+        return set() if builder or origin or not args.left_unset("history_length") else {"history_length"}
+
+    def _choose_by_trial(self, names: set[str]) -> None:
+        args = self.args
+        # DeepSpeed has read the rate already if its config names the optimizer.
+        if not (self.is_deepspeed_enabled and "optimizer" in self.accelerator.deepspeed_plugin.deepspeed_config):
+            args.choose(learning_rate=defaults.learning_rate(self.model, self.supervised))
+        if names:
+            episodes = self.sample_episodes()
+            with self.acting_model() as model:
+                self.actor.examine(model)
+                args.choose(**on_first_rank(lambda: calibrate(model, self._make_actor, episodes, args, names)))
+            self._set_up_acting()
+        before = args.open_defaults()
+        if told := [
+            f"{name}={args.chosen[name]!r}"
+            for name in _TOLD
+            if name in before and args.left_unset(name) and args.chosen[name] != before[name]
+        ]:
+            self.warnings.tell(f"Chosen for this model and these tasks: {', '.join(told)}.")
+
+    def _make_actor(self, settings: ActingSettings) -> Actor:
+        args, tokenizer = self.args, getattr(self.processing_class, "tokenizer", self.processing_class)
+        limits = args.per_device_eval_batch_size, args.max_packed_tokens
+        stock_scorer = None if args.share_prefixes else self.stock_scores
+        actor = Actor(tokenizer, self.eos_token_ids, settings, *self._parts, *limits, stock_scorer)
+        actor.shortcuts = getattr(self, "actor", actor).shortcuts
+        return actor
+
+    def _set_up_acting(self) -> None:
+        self.actor = self._make_actor(self.args.acting_settings())
+        self.player = Player(self, self.actor, self._pool, self.signals, self.warnings)
+
+    def _note_progress(self, rollouts: int, metrics: Mapping[str, float], evaluation: str | None = None) -> None:
+        self.progress_log.add(rollouts, metrics, evaluation)
+        self.on_saving_ranks(self.progress_log.append_last, Path(self.args.output_dir))
 
     def _check_held_out(self, tasks: Dataset, source: Source, train_dataset: Dataset) -> None:
         check_tasks("eval_dataset", tasks, source)
@@ -287,17 +394,16 @@ class AgentTrainer(Publishing, ABC):
 
     def _roll_out(self) -> None:
         args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
-        seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
-        assignments = assign_tasks(self.train_dataset, plan.task_rows(number), args.num_generations, seed, first_group)
-        with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
-            self.warnings.look_at(episodes, metrics, args, self.model, self.needs_rewards)
+        with self.next_episodes(stopwatch) as (episodes, metrics):
             lesson = self.learn_from(episodes, stopwatch)
-        if args.save_rollouts:
+        if self.plays:
+            self._note_progress(number + 1, metrics)
+        if self.plays and args.save_rollouts:
             path = rollout_path(Path(args.output_dir), number)
             with stopwatch("saving"):
                 on_first_rank(lambda: write_episodes(path, number, episodes, lesson.columns, lesson.credit_settings))
 
-        count = plan.updates_for(len(lesson.samples))
+        count, seed = plan.updates_for(len(lesson.samples)), derive_seed(args.seed, "rollout", number)
         updates = [
             update
             for iteration in range(args.num_iterations)

@@ -18,7 +18,10 @@ _FIXED = (
     *("credit_method", "action_mode", "seed", "data_seed", "shuffle_dataset", "tasks_per_rollout", "trainable_layers"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
-_INHERITED = ("learning_rate", "num_generations", "num_iterations", "temperature", "beta", "entropy_coef", "seed")
+_INHERITED = (
+    *("learning_rate", "num_generations", "num_iterations", "temperature", "beta", "entropy_coef", "seed"),
+    *("use_adaptive_entropy", "entropy_target", "scale_rewards"),
+)
 # A change in these is routine, and changes nothing that has been learnt.
 _INCIDENTAL = ("max_rollouts", "max_packed_tokens", "share_prefixes", "environment_workers", "environment_timeout")
 

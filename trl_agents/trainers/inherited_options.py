@@ -1,30 +1,33 @@
 """Which options of `GRPOConfig` the agent trainers honour. The others are refused by name, never ignored."""
 
+from collections.abc import Collection
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from transformers import TrainingArguments
 from trl import GRPOConfig
 
+_ENTROPY = (
+    *("entropy_coef", "entropy_coef_delta", "entropy_coef_max", "entropy_coef_min"),
+    *("entropy_target", "use_adaptive_entropy"),
+)
+POLICY_GRADIENT_OPTIONS = (
+    *("beta", "delta", "epsilon", "epsilon_high", "scale_rewards", "use_bias_correction_kl"),
+    *_ENTROPY,
+)
 # Of the options that TRL adds, only these are let through, so that one added by a later release is refused too.
 _HONOURED = {
-    "beta",
+    *POLICY_GRADIENT_OPTIONS,
     "chat_template_kwargs",
-    "delta",
     "disable_dropout",
-    "entropy_coef",
-    "epsilon",
-    "epsilon_high",
     "max_completion_length",
     "model_init_kwargs",
     "num_generations",
     "num_generations_eval",
     "num_iterations",
-    "scale_rewards",
     "shuffle_dataset",
     "temperature",
     "trust_remote_code",
-    "use_bias_correction_kl",
     "use_vllm",
 }
 # These are honoured too, in the `vllm_mode` that they belong to.
@@ -89,6 +92,16 @@ def refuse_unsupported_options(config: GRPOConfig) -> None:
             raise ValueError(
                 f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "
                 f"{advice}".strip()
+            )
+
+
+def refuse_unused_options(config: GRPOConfig, names: Collection[str], reason: str) -> None:
+    """Raise if one of the options that this config's method has no use for was moved from its default."""
+    for field in fields(config):
+        if field.name in names and (value := getattr(config, field.name)) != field.default:
+            raise ValueError(
+                f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "
+                f"{reason}"
             )
 
 

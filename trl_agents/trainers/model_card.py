@@ -39,6 +39,7 @@ class ModelCard:
     log_history: Sequence[Mapping[str, Any]]
     tags: Sequence[str]
     custom_parts: Iterable[str]
+    warm_start: str | None
 
     def __str__(self) -> str:
         header = ModelCardData(
@@ -57,6 +58,11 @@ class ModelCard:
         parts = "".join(f", {name}=..." for name in self.custom_parts)
         settings = [(name, value) for name, value in main_settings(self.args).items() if value is not None]
         versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "torch"))
+        method, warm, citation = f"by {plain(self.warm_start)}", "", ""
+        if self.paper:
+            method = f'with {self.method}, the method of "{self.paper["title"]}"'
+            warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
+            citation = f"\n## Citation\n\n```bibtex\n{self.paper['citation']}\n```\n"
         return f"""---
 {header.to_yaml()}
 ---
@@ -64,8 +70,8 @@ class ModelCard:
 # {plain(self.name)}
 
 An agent for {plain(describe(self.source))}. It is {"an adapter" if self.is_adapter else "a model"}
-trained{origin} with {self.method}, the method of "{self.paper["title"]}",
-for {self.rollouts} rollouts and {self.steps} updates.
+trained{origin} {method},
+for {self.rollouts} rollouts and {self.steps} updates.{warm}
 {"Its critic drew on the environment's expert, so it did not learn from rewards alone." if expert else ""}
 
 ## Measured success
@@ -86,13 +92,7 @@ episodes = agent.play({playing})
 {table(("setting", "value"), settings)}
 
 Trained with trl_agents {__version__}, {versions}.
-
-## Citation
-
-```bibtex
-{self.paper["citation"]}
-```
-"""
+{citation}"""
 
     def _results(self) -> str:
         """The latest figure under each name."""

@@ -18,13 +18,13 @@ class RunPlan:
         most_steps: No run under this plan has more optimizer steps.
     """
 
-    def __init__(self, args: AgentConfig, task_count: int) -> None:
+    def __init__(self, args: AgentConfig, task_count: int, longest_episode: int = 0) -> None:
         self._args = args
         self._task_count = task_count
         self.rollouts = args.max_rollouts
         if self.rollouts is None and args.max_steps < 0:
             self.rollouts = math.ceil(args.num_train_epochs * task_count / args.tasks_per_rollout)
-        most_samples = args.tasks_per_rollout * args.num_generations * args.max_episode_steps
+        most_samples = args.tasks_per_rollout * args.num_generations * max(args.max_episode_steps, longest_episode)
         self.most_steps = self.expected_steps(0, 0, self.updates_for(most_samples) * args.num_iterations)
 
     def task_rows(self, rollout: int) -> list[int]:

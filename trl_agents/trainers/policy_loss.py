@@ -1,5 +1,7 @@
 """The clipped policy-gradient loss, with its KL and entropy terms, in both action modes."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +14,7 @@ from trl_agents.trainers.agent_config import AgentConfig
 
 @dataclass(frozen=True)
 class Units:
-    """What the loss needs to know of each of a sample's units: its tokens in "generate", itself in "choose"."""
+    """What the loss needs to know of each unit: a token in "generate", a step in "choose"."""
 
     log_ratios: Tensor
     entropies: Tensor
@@ -34,19 +36,44 @@ def token_units(draw: Draw, scores: Scores, reference: Scores | None, args: Agen
     return Units(log_ratios, scores.entropies[0], kls, logps.new_tensor(draw.weights or [1.0] * len(logps)))
 
 
-def action_units(draw: Draw, scores: Scores, reference: Scores | None, args: AgentConfig) -> Units:
-    """One ratio, of the action's normalised probability. Entropy and KL are exact sums over the actions."""
+def action_units(draws: Sequence[Draw], scores: Scores, reference: Scores | None, args: AgentConfig) -> Units:
+    """For each draw from one state, the ratio of its action's probability. Entropy and KL are exact sums."""
     logps = scores.action_logps(args.temperature)
     gaps = torch.zeros_like(logps) if reference is None else logps - reference.action_logps(args.temperature)
-    log_ratio = logps[draw.chosen] - draw.logps[draw.chosen]
+    old = logps.new_tensor([draw.logps[draw.chosen] for draw in draws])
     entropy, kl = -(logps.exp() * logps).sum(), (logps.exp() * gaps).sum()
-    return Units(log_ratio[None], entropy[None], kl[None], logps.new_ones(1))
+    log_ratios = logps[[draw.chosen for draw in draws]] - old
+    return Units(log_ratios, entropy.expand_as(old), kl.expand_as(old), torch.ones_like(old))
 
 
-def clipped_loss(units: list[Units], advantages: list[float], args: AgentConfig) -> dict[str, Tensor]:
-    """The loss and its logged parts, each summed over all units. There is one advantage for each sample."""
+def wide_entropy(actions: int) -> float:
+    """The entropy of a uniform choice, but among no more actions than a group of episodes can compare."""
+    return math.log(min(actions, 4))
+
+
+def entropy_shortfall(scores: Scores, temperature: float, floor: float) -> Tensor:
+    """How far the logarithm of a state's entropy lies below that of its floor, a share of `wide_entropy`.
+
+    A bonus on the mean entropy can be earned in states that do not matter, and its gradient vanishes in a state that
+    has collapsed. This term's gradient does not.
+    """
+    logps = scores.action_logps(temperature)
+    if len(logps) == 1:
+        return logps.sum() * 0
+    # The likeliest action's own part, -p log p, rounds to 0 in a collapsed state, so it is taken from the others'.
+    others = logps.sort().values[:-1]
+    rest = others.logsumexp(0)
+    top = -(1 - rest.exp()) * (-rest.exp()).log1p() / rest.exp() if rest > -15 else rest.new_ones(())
+    log_entropy = torch.cat([others + (-others).log(), (rest + top.log())[None]]).logsumexp(0)
+    return (math.log(floor * wide_entropy(len(logps))) - log_entropy).clamp(min=0)
+
+
+def clipped_loss(
+    units: list[Units], advantages: list[float], args: AgentConfig, entropy_weight: float
+) -> dict[str, Tensor]:
+    """The loss and its logged parts, each summed over all units. There is one advantage for each unit."""
     ratio = torch.cat([sample.log_ratios for sample in units]).exp()
-    advantage = torch.cat([torch.full_like(s.log_ratios, a) for s, a in zip(units, advantages, strict=True)])
+    advantage = ratio.new_tensor(advantages)
     entropy = torch.cat([sample.entropies for sample in units]).sum()
     kl = torch.cat([sample.kls for sample in units]).sum()
 
@@ -56,7 +83,7 @@ def clipped_loss(units: list[Units], advantages: list[float], args: AgentConfig)
     policy_loss = -(gains * torch.cat([sample.weights for sample in units])).sum()
     clipped = ((ratio < low) & (advantage < 0)) | ((ratio > high) & (advantage > 0))
     return {
-        "loss": policy_loss + args.beta * kl - args.entropy_coef * entropy,
+        "loss": policy_loss + args.beta * kl - entropy_weight * entropy,
         "policy_loss": policy_loss,
         "entropy": entropy,
         "clip_ratio/region_mean": clipped.sum().float(),

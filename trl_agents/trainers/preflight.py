@@ -12,15 +12,19 @@ from transformers.utils import find_adapter_config_file
 from trl_agents.extras import require
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.loading import load_tokenizer
-from trl_agents.policy.settings import find_agent_file, hub_options
+from trl_agents.policy.settings import hub_options
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.origin import load_adapter
 from trl_agents.trainers.run_files import nearest_existing
 
 
-def check_arguments(model: Any, args: AgentConfig, peft_config: Any, action_parser: Any, eval_dataset: Any) -> None:
-    args.check()
+def check_arguments(
+    model: Any, args: AgentConfig, peft_config: Any, prompt_builder: Any, action_parser: Any, eval_dataset: Any
+) -> None:
     if action_parser and args.action_mode == "choose":
         raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
+    if prompt_builder and args.prompt_style != "full" and not args.left_unset("prompt_style"):
+        raise ValueError("`prompt_style` is set, but has no effect beside a `prompt_builder`.")
     if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
         raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
     metric = (args.metric_for_best_model or "").removeprefix("eval_")
@@ -37,20 +41,21 @@ def check_arguments(model: Any, args: AgentConfig, peft_config: Any, action_pars
     _check_writable(Path(args.output_dir))
 
 
-def check_model(model: Any, processing_class: Any, args: AgentConfig) -> None:
-    """Its small files show a wrong name, and a tokenizer that cannot write a chat."""
+def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, args: AgentConfig) -> Any:
+    """Its small files show a tokenizer that cannot write a chat. The adapter of a warm start is loaded."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
-    if isinstance(model, str):
-        options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
-        find_agent_file(model, options)
-        if find_adapter_config_file(model, **hub_options(options)):
-            raise ValueError(
-                f"{model} is an adapter. To train it further, resume its run, or pass as `model` what "
-                f"`peft.AutoPeftModelForCausalLM.from_pretrained({model!r}, is_trainable=True)` returns."
-            )
-        tokenizer = load_tokenizer(model, options) if tokenizer is None else tokenizer
+    options = args.loading_options
+    is_adapter = isinstance(model, str) and find_adapter_config_file(model, **hub_options(options))
+    if is_adapter and not origin.get("warm_start"):
+        raise ValueError(
+            f"{model} is an adapter. To train it further, resume its run, or pass as `model` what "
+            f"`peft.AutoPeftModelForCausalLM.from_pretrained({model!r}, is_trainable=True)` returns."
+        )
+    if isinstance(model, str) and tokenizer is None:
+        tokenizer = load_tokenizer(model, options)
     if tokenizer is not None:
         ChatFormat(tokenizer, template_kwargs=args.chat_template_kwargs)
+    return load_adapter(model, options) if is_adapter else model
 
 
 def _check_writable(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """What a trainer leaves for others: the saved agent, its card, and its rollouts on the Hub."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,14 @@ from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
 class Publishing(GRPOSeam):
     actor: Actor
     _source: Source
+    _origin: Mapping[str, Any]
     # The names of the trainer's arguments that are code.
     _custom_parts: dict[str, str]
+
+    @property
+    def warm_start(self) -> str | None:
+        """What the model was taught before reinforcement learning, in words, if it was."""
+        return self._origin.get("warm_start")
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model or adapter, its tokenizer, its card, and the settings under which it acts."""
@@ -36,20 +43,7 @@ class Publishing(GRPOSeam):
         with run_files.naming_write_errors(folder) if marks else nullcontext():
             super().save_model(str(folder), _internal_call=True)
         if args.should_save:
-            rollouts, steps, _ = self._behind_the_weights()
-            precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
-            content = {
-                "rollouts": rollouts,
-                "steps": steps,
-                "seed": args.seed,
-                **vars(self.actor.settings),
-                **self._custom_parts,
-                "eos_token_ids": sorted(self.actor.chat.stop_ids),
-                "dtype": str(self.model.dtype).removeprefix("torch."),
-                "autocast": precision if self.accelerator.native_amp else None,
-                **vars(self._identity()),
-            }
-            write_agent_file(folder, content)
+            write_agent_file(folder, self._agent_file_content())
             self.create_model_card(folder=folder)
             if marks:
                 (folder / INCOMPLETE).unlink()
@@ -86,6 +80,7 @@ class Publishing(GRPOSeam):
             log_history=log_history,
             tags=list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags or ())])),
             custom_parts=self._custom_parts,
+            warm_start=self.warm_start,
         )
         write_text(Path(folder or self.args.output_dir, "README.md"), str(card))
 
@@ -93,6 +88,36 @@ class Publishing(GRPOSeam):
         """Upload the saved rollouts as a dataset of their own, and return its address."""
         args = self.args
         return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
+
+    def _agent_file_content(self) -> dict[str, Any]:
+        args, (rollouts, steps, _) = self.args, self._behind_the_weights()
+        precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+        return {
+            "rollouts": rollouts,
+            "steps": steps,
+            "seed": args.seed,
+            **vars(self.actor.settings),
+            **self._custom_parts,
+            "eos_token_ids": sorted(self.actor.chat.stop_ids),
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "autocast": precision if self.accelerator.native_amp else None,
+            "warm_start": self.warm_start,
+            "chosen": self._chosen(),
+            **vars(self._identity()),
+        }
+
+    def _describe_run(self) -> dict[str, Any]:
+        """What `trl-agents report` tells runs apart by."""
+        args, identity = self.args, self._identity()
+        settings = {"model": Path(self.model.config.name_or_path).name, **identity.run, **identity.settings}
+        return {
+            "run_name": args.run_name if args.run_name != args.output_dir else None,
+            "warm_start": self.warm_start,
+            "settings": settings | self._custom_parts | dict.fromkeys(self._chosen(), "auto"),
+        }
+
+    def _chosen(self) -> dict[str, Any]:
+        return {name: value for name, value in self.args.chosen.items() if self.args.left_unset(name)}
 
     def _behind_the_weights(self) -> tuple[int, int, list[dict[str, Any]]]:
         """The rollouts, the updates and the log lines that belong to the model as it is now."""

@@ -1,23 +1,13 @@
 """The settings of `RICOLTrainer`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from trl_agents.checks import check_choice, check_count
 from trl_agents.reflection.target import check_target
 from trl_agents.trainers.agent_config import AgentConfig, option
+from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
 
 _DEFAULT_ALPHA = {"product": 3.0, "ratio": 1.4}
-# They belong to a policy gradient, or to written replies. RICOL has neither.
-_UNUSED = (
-    "beta",
-    "delta",
-    "entropy_coef",
-    "epsilon",
-    "epsilon_high",
-    "max_completion_length",
-    "scale_rewards",
-    "use_bias_correction_kl",
-)
 
 
 @dataclass
@@ -26,6 +16,9 @@ class RICOLConfig(AgentConfig):
 
     target: str = option("product", "'product' is the paper's Eq. 1. 'ratio' does not move on feedback that is idle.")
     alpha: float | None = option(None, "The trust region: larger is more cautious. 3 for 'product', 1.4 for 'ratio'.")
+    teacher: str = option(
+        "policy", "Who reads the feedback: the 'policy', as in the paper, or the frozen 'start' model."
+    )
     max_feedback_length: int = option(512, "Most tokens of a feedback that the policy reads. The end is kept.")
 
     # Inherited, with another default.
@@ -38,12 +31,16 @@ class RICOLConfig(AgentConfig):
         check_choice("target", self.target, _DEFAULT_ALPHA)
         check_target(self.target, self.trust_region)
         check_count("max_feedback_length", self.max_feedback_length)
-        for field in fields(self):
-            if field.name in _UNUSED and getattr(self, field.name) != field.default:
-                raise ValueError(
-                    f"RICOLConfig does not support `{field.name}`, which is set to {getattr(self, field.name)!r}. "
-                    "Leave it unset. The loss is the KL to the target alone, and `alpha` bounds how far that moves."
-                )
+        check_choice("teacher", self.teacher, ("policy", "start"))
+        refuse_unused_options(
+            self,
+            (*POLICY_GRADIENT_OPTIONS, "max_completion_length"),
+            "The loss is the KL to the target alone, and `alpha` bounds how far that moves.",
+        )
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.teacher == "start"
 
     @property
     def trust_region(self) -> float:

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import with_expert
 from trl_agents.episodes import Episode, Query, Step
+from trl_agents.policy.prompts import labels_actions
+from trl_agents.policy.scoring import Scores
 from trl_agents.ranks import gather, joined, on_every_rank, own_share, shared
+from trl_agents.reflection.premise import Uptake, measure_uptake
 from trl_agents.reflection.records import Reflection, reflection_columns, reflection_metrics
 from trl_agents.reflection.requests import Critic, ask, requests_for
 from trl_agents.reflection.target import kl_divergence, ricol_target
@@ -18,6 +21,9 @@ from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.ricol_config import RICOLConfig
+
+# SmolLM2-135M has more where RICOL teaches it, and less where it does not.
+_LEAST_UPTAKE = 0.25
 
 _TITLE = "Fine-tuning LLM Agents with Retrospective In-Context Online Learning"
 _CITATION = f"""@misc{{chen_ricol,
@@ -54,6 +60,10 @@ class RICOLTrainer(AgentTrainer):
             raise TypeError(f"`critic` is {critic!r:.60}. Pass a critic such as `ScriptedCritic()`, or a function.")
         if _parameter_ids(model) & _parameter_ids(getattr(critic, "model", None)):
             raise ValueError("`critic` uses the model that is being trained. Give it a copy of its own.")
+        if labels_actions(kwargs.get("prompt_builder")):
+            raise ValueError(
+                "`prompt_builder` has `label_actions`, but RICOL's feedback names the actions themselves."
+            )
         source = with_expert(as_source(environment_factory))
         super().__init__(model, *args, environment_factory=source, **kwargs)
         self.critic = critic
@@ -63,16 +73,21 @@ class RICOLTrainer(AgentTrainer):
             self.tag_model("trained-with-expert-feedback")
 
     def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
-        def reflect_on_share() -> list[Reflection | None]:
-            requests = own_share(requests_for(episodes, self.args.seed))
+        def ask_about_share() -> list[str | None]:
             with stopwatch("critic"), self.signals.breakable():
-                feedback = ask(self.critic, requests)
-            with stopwatch("targets"), self.signals.breakable():
-                return self.reflect([request.steps[0] for request in requests], feedback)
+                return ask(self.critic, own_share(requests_for(episodes, self.args.seed)))
 
-        reflections = joined(on_every_rank(reflect_on_share))
+        def reflect_on_share() -> list[Reflection | None]:
+            with self.signals.breakable():
+                return self.reflect(own_share(steps), own_share(feedback))
 
         steps = [step for episode in episodes for step in episode.steps]
+        feedback = joined(on_every_rank(ask_about_share))
+        with stopwatch("targets"):
+            # The starting model may be sharded, and then all ranks have to go through its passes together.
+            together = self.args.teacher == "start"
+            reflections = self.reflect(steps, feedback) if together else joined(on_every_rank(reflect_on_share))
+
         samples = [
             TargetSample(step.decision.draw, 1, reflection.target, idle=len(reflection.target) == 1)
             for step, reflection in zip(steps, reflections, strict=True)
@@ -80,6 +95,9 @@ class RICOLTrainer(AgentTrainer):
         ]
         self._check_coverage(len(samples), len(steps))
         metrics = reflection_metrics(steps, reflections)
+        if uptake := measure_uptake(steps, reflections):
+            metrics["feedback/uptake"] = uptake.gain
+            self._check_premise(uptake)
         ignored = (
             "the feedback hardly moved the policy. Unless the tasks are learnt, have the critic name the better "
             "action, or use a stronger policy."
@@ -92,14 +110,24 @@ class RICOLTrainer(AgentTrainer):
         args = self.args
         usable = [(i, steps[i], text) for i, text in enumerate(feedback) if text]
         queries = [self._with_feedback(step, text) for _, step, text in usable]
-        with self.acting_model() as model:
-            informed = self.player.scorer(model)(queries, args.temperature)
+        draws = [step.decision.draw for _, step, _ in usable if step.decision.draw]
+        played = plain = [torch.tensor(draw.logps) for draw in draws]
+        if args.teacher == "start":
+            logps = self.reference_logps([*queries, *(draw.query for draw in draws)])
+            informed = [Scores(logps[query]).action_logps(args.temperature) for query in queries]
+            plain = [Scores(logps[draw.query]).action_logps(args.temperature) for draw in draws]
+        else:
+            with self.acting_model() as model:
+                informed = self.player.scorer(model)(queries, args.temperature)
 
         reflections: list[Reflection | None] = [None] * len(steps)
-        for (i, step, text), logps in zip(usable, informed, strict=True):
-            assert step.decision.draw is not None
-            target = ricol_target(torch.tensor(step.decision.draw.logps), logps, args.trust_region, args.target)
-            reflections[i] = Reflection(text, tuple(logps.exp().tolist()), tuple(target.tolist()))
+        for (i, _, text), own, without, read in zip(usable, played, plain, informed, strict=True):
+            # "ratio" moves the policy by what the feedback did to its reader.
+            moved = read + (own - without) if args.target == "ratio" and args.teacher == "start" else read
+            target = ricol_target(own, moved, args.trust_region, args.target)
+            reflections[i] = Reflection(
+                text, *(tuple(probs.tolist()) for probs in (read.exp(), target, without.exp()))
+            )
         return reflections
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
@@ -115,6 +143,20 @@ class RICOLTrainer(AgentTrainer):
         assert step.situation is not None and step.decision.draw is not None
         ending = self.actor.chat.last_tokens(feedback, self.args.max_feedback_length)
         return replace(step.decision.draw.query, prompt=self.actor.prompter.with_feedback(step.situation, ending).ids)
+
+    def _check_premise(self, uptake: Uptake) -> None:
+        """On the first rollout, so that the warning comes before any update."""
+        if self.progress.rollouts or uptake.gain >= _LEAST_UPTAKE:
+            return
+        policy_reads = self.args.teacher == "policy"
+        self.warnings.give(
+            "premise",
+            f"The model hardly follows the feedback, and RICOL learns only from that. At {uptake.steps} steps where "
+            f"it leaned another way, the advised action had a probability of {uptake.without:.2f} without the feedback "
+            f"and {uptake.with_feedback:.2f} with it. Have the critic name the better action, or use a larger model."
+            + ' `teacher="start"` keeps training from making this worse.'
+            * policy_reads,
+        )
 
     def _check_coverage(self, usable: int, total: int) -> None:
         if usable >= total / 2:

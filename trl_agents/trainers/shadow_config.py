@@ -1,10 +1,12 @@
 """The settings of `ShadowTrainer`."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from trl_agents.checks import check_choice
+from trl_agents.checks import check_choice, check_range
 from trl_agents.credit.methods import METHODS, CreditSettings
 from trl_agents.trainers.agent_config import AgentConfig, option
+from trl_agents.trainers.unset import unset
 
 
 @dataclass
@@ -18,9 +20,53 @@ class ShadowConfig(AgentConfig):
     separate_states: bool = option(True, "Keep look-alike states apart when they behave differently (DIS).")
     step_advantage_weight: float = option(1.0, "The weight of the step term beside the episode term.")
     format_penalty: float = option(0.1, "Taken off the advantage of a step whose reply is malformed.")
+    entropy_floor: float = option(
+        unset(0.0),
+        "In 'choose', each state's entropy is pushed up to this share of that of a uniform choice among at most 4 "
+        "actions. If unset, it comes with the entropy controller.",
+    )
+
+    # Inherited, and chosen by the trainer if unset.
+    tasks_per_rollout: int = option(unset(16), "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.")
+    num_train_epochs: float = option(
+        unset(3.0), "Passes over the tasks. If unset, enough for 60 rollouts, at least 3."
+    )
+    temperature: float = option(
+        unset(1.0), "If unset, 'choose' gets the lowest from 1 on at which the model explores."
+    )
+    use_adaptive_entropy: bool | None = option(
+        None, "Hold the entropy at `entropy_target`. If unset, on unless `temperature` or `entropy_coef` is set."
+    )
+    entropy_target: float = option(unset(0.2), "If unset, a share of the entropy that the model starts with.")
+    entropy_coef: float = option(
+        unset(0.0), "The weight of the entropy bonus, or the one that the controller starts at."
+    )
+    entropy_coef_delta: float = option(unset(0.005), "The controller's step. If unset, it grows with the rewards.")
+    entropy_coef_max: float = option(unset(1.0), "The controller's limit. If unset, it grows with the rewards.")
+
+    @property
+    def holds_entropy(self) -> bool:
+        """Whether the entropy controller is on. Someone who sets the exploration by hand has to ask for it."""
+        if self.use_adaptive_entropy is not None:
+            return self.use_adaptive_entropy
+        return not self.left_unset("entropy_target") or all(map(self.left_unset, ("temperature", "entropy_coef")))
+
+    def left_unset(self, name: str) -> bool:
+        return getattr(self, name) is None or super().left_unset(name)
+
+    def open_defaults(self) -> dict[str, Any]:
+        return super().open_defaults() | {"use_adaptive_entropy": False}
 
     def check(self) -> None:
         super().check()
+        check_range("entropy_floor", self.entropy_floor, high=1)
+        if self.entropy_floor and not self.left_unset("entropy_floor") and self.action_mode != "choose":
+            raise ValueError(f'`entropy_floor` is set to {self.entropy_floor!r}, but needs `action_mode="choose"`.')
+        for name in ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max"):
+            check_range(name, getattr(self, name))
+            given = bool(self.entropy_coef_min) if name == "entropy_coef_min" else not self.left_unset(name)
+            if given and not self.holds_entropy:
+                raise ValueError(f"`{name}` is set to {getattr(self, name)!r}, but needs `use_adaptive_entropy=True`.")
         check_choice("credit_method", self.credit_method, METHODS)
         self.credit_settings()
         if self.num_generations < 2:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,13 +11,17 @@ from torch import Tensor, nn
 from trl_agents.credit.assign import CreditTable, credit_episodes
 from trl_agents.episodes import Episode
 from trl_agents.policy.scoring import Scores
-from trl_agents.ranks import gather, rank_and_count
+from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
-from trl_agents.trainers.batching import MicroBatch, Sample, micro_batches
-from trl_agents.trainers.policy_loss import action_units, clipped_loss, token_units
+from trl_agents.trainers.batching import MicroBatch, Sample
+from trl_agents.trainers.policy_loss import action_units, clipped_loss, entropy_shortfall, token_units
 from trl_agents.trainers.shadow_config import ShadowConfig
 from trl_agents.trainers.warning_signs import is_rewarded
+
+# For returns that differ by 1, this is about the most that rewards can pull on a state's logits.
+_SHORTFALL_WEIGHT = 0.3
 
 _TITLE = "SHADOW: Dynamic-Aware Credit Assignment Against Long-Horizon Tasks"
 _CITATION = f"""@inproceedings{{liu2026shadow,
@@ -54,7 +58,7 @@ class ShadowTrainer(AgentTrainer):
         advantages = credit.columns["advantage"]
         draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
         by_token = self.args.action_mode == "generate"
-        regularised = self.args.beta or self.args.entropy_coef
+        regularised = self.args.beta or self.args.entropy_coef or self.use_adaptive_entropy or self.args.entropy_floor
         samples = [
             CreditedSample(
                 draw,
@@ -70,6 +74,7 @@ class ShadowTrainer(AgentTrainer):
                 samples = self._with_references(samples)
 
         self._look_for_trouble(episodes, credit)
+        self._scale_entropy_control(episodes)
         metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
         metrics["credit/advantage_std"] = float(advantages.std())
         metrics["credit/zero_advantage_rate"] = float(np.isclose(advantages, 0).mean())
@@ -86,14 +91,51 @@ class ShadowTrainer(AgentTrainer):
             references = self._reference_scores(batch)
         scores = self.actor.score(model, batch.queries, temperature=temperature, with_entropy=by_token)
 
-        to_units = token_units if by_token else action_units
         units, advantages = [], []
         for samples, current, reference in zip(batch.samples, scores, references, strict=True):
+            draws = [sample.draw for sample in samples]
+            if by_token:
+                units += [token_units(draw, current, reference, args) for draw in draws]
+            else:
+                units.append(action_units(draws, current, reference, args))
             for sample in samples:
                 assert isinstance(sample, CreditedSample)
-                units.append(to_units(sample.draw, current, reference, args))
-                advantages.append(sample.advantage)
-        return clipped_loss(units, advantages, args)
+                advantages += [sample.advantage] * sample.units
+        terms = clipped_loss(units, advantages, args, self.entropy_weight)
+        if args.entropy_floor:
+            pairs = zip(batch.samples, scores, strict=True)
+            shortfall = sum(len(samples) * entropy_shortfall(one, args.temperature, args.entropy_floor) for samples, one in pairs)
+            terms["loss"] = terms["loss"] + _SHORTFALL_WEIGHT * args.entropy_coef_max * shortfall
+        return terms
+
+    def _choose_before_loading(self, args: Any, task_count: int) -> set[str]:
+        if args.chosen.get("use_adaptive_entropy", None) == args.use_adaptive_entropy:
+            args.use_adaptive_entropy = None
+        holds_entropy = args.holds_entropy
+        names = super()._choose_before_loading(args, task_count)
+        args.choose(use_adaptive_entropy=holds_entropy)
+        if args.use_cpu:
+            args.choose(tasks_per_rollout=defaults.TASKS_ON_A_CPU)
+        args.choose(num_train_epochs=max(3.0, defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / task_count))
+        # Each of these is a sign that replies are meant to be written.
+        writes = (
+            any(self._parts) or args.use_vllm or args.max_completion_length != ActingSettings.max_completion_length
+        )
+        wanted = {
+            "action_mode": not (writes or self._origin or not args.share_prefixes),
+            # A warm start explores as its teacher did.
+            "temperature": not self.warm_start,
+        }
+        names |= {name for name, is_open in wanted.items() if is_open and args.left_unset(name)}
+        return names | ({"entropy_target"} if holds_entropy else set())
+
+    def _scale_entropy_control(self, episodes: Sequence[Episode]) -> None:
+        """The bonus competes with advantages, so the controller's unset figures grow with the range of the returns."""
+        args, spread = self.args, float(np.ptp([episode.total_reward for episode in episodes]))
+        scaled = self.use_adaptive_entropy and args.scale_rewards == "none" and args.left_unset("entropy_coef_max")
+        if scaled and (factor := spread / args.entropy_coef_max) > 1:
+            args.choose(entropy_coef_max=spread, entropy_coef_delta=args.entropy_coef_delta * factor)
+            self.entropy_coef *= factor if args.left_unset("entropy_coef") else 1
 
     def _look_for_trouble(self, episodes: Sequence[Episode], credit: CreditTable) -> None:
         if credit.counts.get("stochastic_transitions"):
@@ -117,11 +159,5 @@ class ShadowTrainer(AgentTrainer):
 
     def _with_references(self, samples: list[CreditedSample]) -> list[CreditedSample]:
         """Score the rollout once, in place of once in each pass over it."""
-        own = {}
-        for batch in micro_batches(
-            samples, self.actor.packing(self.args.per_device_train_batch_size), *rank_and_count()
-        ):
-            for query, scores in zip(batch.queries, self._reference_scores(batch), strict=True):
-                own[query] = tuple(map(tuple, scores.logps.tolist()))
-        logps = {query: value for share in gather(own) for query, value in share.items()}
-        return [replace(sample, reference=logps.get(sample.draw.query)) for sample in samples]
+        logps = self.reference_logps(sample.draw.query for sample in samples)
+        return [replace(one, reference=tuple(map(tuple, logps[one.draw.query].tolist()))) for one in samples]

@@ -1,6 +1,7 @@
 """Signs that a run is going to waste, and the warnings that they bring."""
 
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,6 +35,11 @@ class Warnings:
         if kind not in self._given and rank_and_count()[0] == 0:
             logger.warning(text)
         self._given.add(kind)
+
+    def tell(self, text: str) -> None:
+        """Something to know that is no sign of trouble."""
+        if rank_and_count()[0] == 0:
+            print(text, file=sys.stderr, flush=True)
 
     def watch(self, kind: str, sign: str | None, episodes: Sequence[Episode]) -> None:
         """Note whether a rollout showed the sign, and warn if it has lasted."""
@@ -92,6 +98,8 @@ class Warnings:
                 if sign:
                     self.give(kind, sign)
         if needs_rewards:
+            if sign := _stuck(episodes, args):
+                self.give("stuck", sign)
             self.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
 
 
@@ -135,6 +143,34 @@ def _unlisted(steps: Sequence[Step]) -> str | None:
         f"{len(strays)} of a rollout's {len(steps)} actions were not admissible. Try a stronger model or "
         '`action_mode="choose"`, or set `free_form` if the environment takes them. A sample reply: '
         f"{_quoted(strays[0].decision.completion)}, where the actions were {strays[0].actions!r:.200}"
+    )
+
+
+def _stuck(episodes: Sequence[Episode], args: AgentConfig) -> str | None:
+    """Episodes that all do the same have no advantage, so such groups teach nothing."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.group].append(episode)
+    stuck = [
+        members
+        for members in groups.values()
+        if len(members) > 1
+        and not any(one.success for one in members)
+        and len({tuple(step.action for step in one.steps) for one in members}) == 1
+    ]
+    if len(stuck) < len(groups) / 2:
+        return None
+    actions = [step.action for step in stuck[0][0].steps]
+    remedy = (
+        f"Raise `temperature` ({args.temperature:g}) or `entropy_coef`, or leave both unset for the trainer to choose"
+        if any(actions)
+        else 'Use `action_mode="choose"`'
+    )
+    return (
+        f"In {len(stuck)} of a rollout's {len(groups)} groups, every episode took the same actions and none "
+        f"succeeded, so there is nothing to compare. {remedy}, or warm-start with `ImitationTrainer`. If this "
+        f"began during training, lower `learning_rate` ({args.learning_rate:g}). "
+        f"One group's actions: {actions!r:.200}"
     )
 
 

@@ -6,8 +6,10 @@ from typing import Any
 from trl_agents.envs.alfworld.engine import Engine, View
 from trl_agents.envs.alfworld.expert import Expert, read_goal
 from trl_agents.envs.alfworld.games import Games
+from trl_agents.envs.alfworld.searching_expert import SearchingExpert
 from trl_agents.envs.protocol import SUCCESS_REWARD
 from trl_agents.episodes import TimeStep
+from trl_agents.hashing import derive_seed
 
 _RULES = (
     "You are doing a chore in a house. Go to a place before you use it, and open it if it is closed. You can carry one"
@@ -17,14 +19,15 @@ _TASK_OPENING = "Your task is to: "
 
 
 class ALFWorldEnvironment:
-    def __init__(self, games: Games, engine: Engine, with_expert: bool) -> None:
+    def __init__(self, games: Games, engine: Engine, with_expert: bool, searching: bool = False) -> None:
         self._games = games
         self._engine = engine
-        self._with_expert = with_expert
+        self._with_expert, self._searching = with_expert, searching
 
     def reset(self, task_id: str, **_: Any) -> TimeStep:
         game = self._games.read(task_id)
         self._goal = read_goal(game.problem) if self._with_expert else None
+        self._searcher = SearchingExpert(self._goal, derive_seed(task_id)) if self._goal and self._searching else None
         view = self._engine.start(game)
         # The sentence is in the first observation alone, which soon leaves the prompt's history.
         return replace(self._time_step(view), goal=view.text.partition(_TASK_OPENING)[2].strip(), rules=_RULES)
@@ -40,5 +43,7 @@ class ALFWorldEnvironment:
         actions = tuple(command for command in view.commands if command != "help")
         if self._goal is None or view.won:
             return TimeStep(view.text, actions)
-        expert = Expert(self._goal, self._engine.facts(), actions)
-        return TimeStep(view.text, actions, privileged=expert.describe(), expert_action=expert.action())
+        facts = self._engine.facts()
+        expert = Expert(self._goal, facts, actions)
+        advice = self._searcher.action(facts, actions) if self._searcher else expert.action()
+        return TimeStep(view.text, actions, privileged=expert.describe(), expert_action=advice)

@@ -5,18 +5,19 @@ and keeps its one state inside a copy of the planner. Here textworld's translato
 and an episode is no more than a state of that shared game.
 """
 
-import gc
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
-from trl_agents.envs.alfworld.engine import Fact, View, keeping_argv
+from trl_agents.envs.alfworld.engine import Fact, View
 from trl_agents.envs.alfworld.games import Game
 from trl_agents.envs.alfworld.planning_task import Operator, PlanningTask
+from trl_agents.envs.alfworld.translation import Translation, cached_translation, translate
 
 KNOWN_VERSIONS = {"textworld": ("1.8.0",), "fast-downward-textworld": ("20.6.4",)}
 
@@ -45,8 +46,13 @@ def unknown_versions() -> list[str]:
 
 
 class FastEngine:
+    """Keeps its games' translations in `cache_dir`, if there is one."""
+
+    def __init__(self, cache_dir: Path | None = None) -> None:
+        self._cache_dir = cache_dir
+
     def start(self, game: Game) -> View:
-        self._game = _compile(game)
+        self._game = _compile(game, self._cache_dir)
         self._state, self._facts = self._game.task.start, dict(self._game.facts)
         return self._view(self._game.narrate("#intro#", {}, self._facts))
 
@@ -85,32 +91,28 @@ class FastEngine:
 
 
 class _CompiledGame:
-    def __init__(self, game: Game) -> None:
-        import fast_downward
+    def __init__(self, game: Game, translation: Translation) -> None:
         from alfworld.agents.utils.misc import Demangler
         from textworld.generator.game import EntityInfo
         from textworld.logic import Type, TypeHierarchy
 
-        with keeping_argv():
-            pddl, sas = fast_downward.pddl2sas(game.domain, game.problem)
-        self.task = PlanningTask(sas)
+        self.task = PlanningTask(translation.sas)
         self._actions, self._rules = _read_grammar(game.grammar)
-        self._parameters = {a.name: [(p.name.strip("?"), p.type_name) for p in a.parameters] for a in pddl.actions}
+        self._parameters = {
+            action: [(name, kind) for name, kind in some] for action, some in translation.parameters.items()
+        }
         self._types = TypeHierarchy()
-        # ALFWorld's domain declares `object` a second time, as its own subtype.
-        for kind in {kind.name: kind for kind in reversed(pddl.types)}.values():
-            self._types.add(Type(kind.name, kind.supertype_names))
-
-        entities = {entity.name: (entity.name, entity.type_name) for entity in pddl.objects}
+        for kind, supertypes in translation.supertypes.items():
+            self._types.add(Type(kind, supertypes))
 
         def typed(predicate: str, names: Iterable[str]) -> tuple[Signature, tuple[Typed, ...]]:
-            arguments = tuple(entities[name] for name in names)
+            arguments = tuple((name, translation.entities[name]) for name in names)
             return (predicate, tuple(kind for _, kind in arguments)), arguments
 
         parts = (re.findall(r"[^(), ]+", atom) for atom in self.task.atoms)
         self.atoms = [typed(predicate, names) for predicate, *names in parts]
         self._fluents = {prefix + name for (name, _), _ in self.atoms for prefix in ("", "not_")}
-        given = [typed(atom.predicate, atom.args) for atom in pddl.init if getattr(atom, "predicate", "=") != "="]
+        given = [typed(predicate, names) for predicate, *names in translation.facts]
         rows = defaultdict(set)
         for signature, arguments in given + [a for i, a in enumerate(self.atoms) if not self.task.start >> i & 1]:
             rows[signature].add(arguments)
@@ -191,17 +193,11 @@ def _matches(binding: Binding, placeholders: Sequence[Typed], rows: Iterable[Seq
 
 
 @lru_cache(maxsize=_CACHED_GAMES)
-def _compile(game: Game) -> _CompiledGame:
-    # Translation makes objects by the hundred thousand, and each collection that they set off walks the whole heap.
-    collecting = gc.isenabled()
-    gc.disable()
+def _compile(game: Game, cache_dir: Path | None) -> _CompiledGame:
     try:
-        return _CompiledGame(game)
+        return _CompiledGame(game, cached_translation(game, cache_dir) if cache_dir else translate(game))
     except ValueError as error:
         raise ValueError(f"The game cannot be played: {error}.") from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _read_grammar(grammar: str) -> tuple[Mapping[str, Any], Mapping[str, list[Any]]]:

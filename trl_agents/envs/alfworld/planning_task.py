@@ -1,5 +1,6 @@
 """A translated planning task, in Fast Downward's SAS format, with a state as the bits of one integer."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,7 +67,8 @@ class PlanningTask:
         # The order in which the planner lists what is applicable. Of two operators with one command, the first is
         # taken.
         operators.sort(key=lambda pair: pair[0])
-        self._operators = [(*Condition.of(preconditions), operator) for preconditions, operator in operators]
+        self._operators = [operator for _, operator in operators]
+        self._guarded = _by_guard([preconditions for preconditions, _ in operators])
         self._derived = Condition.of((i, 0) for i, layer in enumerate(self._layers) if layer >= 0).mask
         self._axioms = [
             [a for a in axioms if self._layers[a.variable] == layer and a.value != self._first >> a.variable & 1]
@@ -75,7 +77,9 @@ class PlanningTask:
         self.start = self._derive(self._first)
 
     def applicable(self, state: int) -> list[Operator]:
-        return [operator for mask, bits, operator in self._operators if state & mask == bits]
+        candidates = (members for (mask, bits), members in self._guarded if state & mask == bits)
+        numbers = [number for members in candidates for mask, bits, number in members if state & mask == bits]
+        return [self._operators[number] for number in sorted(numbers)]
 
     def successor(self, state: int, operator: Operator) -> int:
         return self._derive(_apply(state, operator.effects))
@@ -90,6 +94,19 @@ class PlanningTask:
             while (changed := _apply(state, layer)) != state:
                 state = changed
         return state
+
+
+def _by_guard(preconditions: list[list[Assignment]]) -> list[tuple[Condition, list[tuple[int, int, int]]]]:
+    """Each operator's condition and number, under the atom it needs that most operators need, such as a location.
+
+    Few such atoms hold in a state, so most of the thousands of operators need no look.
+    """
+    uses = Counter(pair for pairs in preconditions for pair in pairs if pair[1] == 0)
+    groups = defaultdict(list)
+    for number, pairs in enumerate(preconditions):
+        guard = (max(pairs, key=uses.__getitem__),) if pairs else ()
+        groups[guard].append((*Condition.of(pairs), number))
+    return [(Condition.of(guard), members) for guard, members in groups.items()]
 
 
 def _apply(state: int, effects: Iterable[Effect]) -> int:

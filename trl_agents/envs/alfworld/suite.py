@@ -14,6 +14,7 @@ from trl_agents.envs.alfworld.engine import StockEngine
 from trl_agents.envs.alfworld.environment import ALFWorldEnvironment
 from trl_agents.envs.alfworld.fast_engine import FastEngine, unknown_versions
 from trl_agents.envs.alfworld.games import SPLITS, TASK_TYPES, GameFolder, Games, playable, task_type
+from trl_agents.envs.caches import cache_folder
 from trl_agents.extras import require
 from trl_agents.hashing import checksum
 
@@ -26,6 +27,8 @@ class ALFWorld:
     Args:
         data_dir: The folder that holds `json_2.1.1`. By default `$ALFWORLD_DATA`, or else `~/.cache/alfworld`.
         engine: "fast", or "stock" for textworld's own. The text is the same.
+        expert: "knowing" walks straight to what the task needs. "searching" has to find it, so it can be imitated.
+        cache_dir: Where the fast engine keeps compiled games. By default `~/.cache/trl_agents/alfworld`.
 
     Attributes:
         engine: The one in use: "stock" if the fast one does not know the installed textworld.
@@ -36,24 +39,32 @@ class ALFWorld:
     # The SHADOW and GiGPO papers report valid_seen.
     split_names: ClassVar[Mapping[str, str]] = {"test": "valid_seen", "validation": "valid_unseen"}
 
-    def __init__(self, data_dir: str | Path | None = None, *, engine: str = "fast") -> None:
-        self._choose_engine(engine)
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        engine: str = "fast",
+        expert: str = "knowing",
+        cache_dir: str | Path | None = None,
+    ) -> None:
+        self._set_options(engine, expert)
+        self._cache_dir: Path | None = cache_folder("alfworld", cache_dir)
         self.games: Games = GameFolder(data_dir)
 
     @classmethod
-    def demo(cls, *, engine: str = "fast") -> "ALFWorld":
+    def demo(cls, *, engine: str = "fast", expert: str = "knowing") -> "ALFWorld":
         """A built-in kitchen with games of all six types, under the real rules. It needs no download."""
         suite = cls.__new__(cls)
-        suite._choose_engine(engine)
-        suite.games = DemoGames()
+        suite._set_options(engine, expert)
+        suite.games, suite._cache_dir = DemoGames(), None
         return suite
 
     def __repr__(self) -> str:
         return "ALFWorld.demo()" if isinstance(self.games, DemoGames) else "ALFWorld()"
 
     def __call__(self) -> ALFWorldEnvironment:
-        engine = FastEngine() if self.engine == "fast" else StockEngine(with_facts=self._with_expert)
-        return ALFWorldEnvironment(self.games, engine, self._with_expert)
+        engine = FastEngine(self._cache_dir) if self.engine == "fast" else StockEngine(with_facts=self._with_expert)
+        return ALFWorldEnvironment(self.games, engine, self._with_expert, self._searching)
 
     def with_expert(self) -> Self:
         """A copy whose environments also tell a critic where the wanted things are, and an expert's move."""
@@ -86,7 +97,8 @@ class ALFWorld:
         games = (self.games.read(task["task_id"]) for task in tasks)
         return checksum(text for game in games for text in (game.domain, game.grammar, game.problem))
 
-    def _choose_engine(self, engine: str) -> None:
+    def _set_options(self, engine: str, expert: str) -> None:
+        check_choice("expert", expert, ("knowing", "searching"))
         check_choice("engine", engine, ("fast", "stock"))
         require("ALFWorld", "alfworld", "alfworld", "textworld", "fast_downward")
         if engine == "fast" and (unknown := unknown_versions()):
@@ -95,4 +107,4 @@ class ALFWorld:
                 "used. The text is the same, but it is many times slower. constraints.txt has the known versions."
             )
             engine = "stock"
-        self.engine, self._with_expert = engine, False
+        self.engine, self._with_expert, self._searching = engine, False, expert == "searching"

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
@@ -37,6 +38,9 @@ class LoopSeam(GRPOTrainer):
     method_name: ClassVar[str]
     paper: ClassVar[dict[str, str]]
 
+    # The steps of the longest episode, if that is not bounded by `max_episode_steps`.
+    longest_episode = 0
+
     control: TrainerControl
 
     def __init__(self, model: Any, args: AgentConfig, train_dataset: Any, **kwargs: Any) -> None:
@@ -50,7 +54,9 @@ class LoopSeam(GRPOTrainer):
         # TRL reloads the reference from the model's path, where a model built or changed in memory cannot be found.
         beta, reference = args.beta, None
         full_training = not (isinstance(model, str) or kwargs["peft_config"] or is_peft_model(model))
-        if beta and full_training and not is_sharded(model):
+        # TRL keeps a reference only for a KL term.
+        args.beta = beta or float(args.needs_reference)
+        if args.beta and full_training and not is_sharded(model):
             reference, args.beta = _frozen_copy(model), 0.0
         # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
         args.steps_per_generation = -(-args.episodes_at_once // args.per_device_train_batch_size)
@@ -82,7 +88,7 @@ class LoopSeam(GRPOTrainer):
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise ValueError("`model` has no weights to train. Load an adapter with `is_trainable=True`.")
 
-        self.progress = RolloutProgress(RunPlan(args, len(train_dataset)))
+        self.progress = RolloutProgress(RunPlan(args, len(train_dataset), self.longest_episode))
         # Second, to see the default flow's decisions and to be seen by all the others.
         self.callback_handler.callbacks.insert(1, self.progress)
 
@@ -122,6 +128,25 @@ class LoopSeam(GRPOTrainer):
             return torch.cat([table[i, start - first : len(row) - first] for i, (start, row) in enumerate(spans)])
 
         return by_query(queries, replies(tables[0]), replies(tables[1]) if with_entropy else None)
+
+    def reset_entropy_control(self) -> None:
+        self.use_adaptive_entropy, self.entropy_coef = bool(self.args.use_adaptive_entropy), self.args.entropy_coef
+        self._last_world_entropy = math.inf
+
+    @property
+    def entropy_weight(self) -> float:
+        """Of the entropy bonus in this update. TRL's controller gives none while the entropy is above its target."""
+        if not self.use_adaptive_entropy:
+            return self.args.entropy_coef
+        return self.entropy_coef if self._last_world_entropy <= self.args.entropy_target else 0.0
+
+    def control_entropy(self, entropy: float) -> None:
+        """TRL's rule, on TRL's state. Its own code for it lies inside the loss that is bypassed."""
+        args, self._last_world_entropy = self.args, entropy
+        if entropy <= args.entropy_target:
+            self.entropy_coef = min(self.entropy_coef + args.entropy_coef_delta, args.entropy_coef_max)
+        else:
+            self.entropy_coef = max(self.entropy_coef - args.entropy_coef_delta, args.entropy_coef_min)
 
     def tag_model(self, tag: str) -> None:
         """Add a tag to the model card."""

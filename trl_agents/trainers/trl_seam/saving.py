@@ -12,8 +12,10 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
+from trl_agents.files import write_json
 from trl_agents.policy.settings import AGENT_FILE
 from trl_agents.ranks import on_every_rank
+from trl_agents.storage.progress import ProgressLog
 from trl_agents.trainers import run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.trl_seam.loop import LoopSeam, changed
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 class SavingSeam(LoopSeam):
     # How long the log was when the best checkpoint took the place of the last weights, if it has.
     best_loaded_at: int | None = None
+    progress_log: ProgressLog
 
     def __init__(self, model: Any, args: AgentConfig, *others: Any, **kwargs: Any) -> None:
         if args.hub_token:
@@ -47,6 +50,7 @@ class SavingSeam(LoopSeam):
             Trainer._save_checkpoint(self, model, trial)
         self.accelerator.wait_for_everyone()
         position = self.progress.position(self.state.global_step)
+        self.on_saving_ranks(self._save_run_state, folder)
         self.on_saving_ranks(run_files.finish_checkpoint, folder, position)
         if args.push_to_hub and self.is_world_process_zero():
             # Remaining updates hold prompts and replies, so of such a checkpoint only the model is uploaded.
@@ -55,6 +59,13 @@ class SavingSeam(LoopSeam):
                 self._push_from_checkpoint(str(folder))
         if args.should_save:
             rotate_checkpoints(run_dir, args.save_total_limit, self.state.best_model_checkpoint)
+
+    def _save_run_state(self, folder: Path) -> None:
+        self.progress_log.save(folder)
+        if self.use_adaptive_entropy:
+            # TRL's own file, which it reads on resuming.
+            state = {"entropy_coef": self.entropy_coef, "last_world_entropy": self._last_world_entropy}
+            write_json(folder / "entropy_ctrl_state.json", state)
 
     def _load_best_model(self) -> None:
         super()._load_best_model()

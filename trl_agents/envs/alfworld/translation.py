@@ -1,0 +1,89 @@
+"""Translating a game's PDDL, which is nearly all the cost of loading it, and keeping the result on disk."""
+
+import gc
+import gzip
+import json
+import logging
+import os
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from trl_agents.envs.alfworld.engine import keeping_argv
+from trl_agents.envs.alfworld.games import Game
+from trl_agents.files import replacing
+from trl_agents.hashing import checksum
+
+logger = logging.getLogger(__name__)
+
+# Raise this when the fields of `Translation` change their meaning.
+_LAYOUT = 1
+
+
+@dataclass(frozen=True)
+class Translation:
+    """What the translator makes of a domain and a problem. It is plain data, and is stored as JSON.
+
+    Attributes:
+        sas: The grounded task, in Fast Downward's format.
+        parameters: For each action, the name and the type of each parameter.
+        supertypes: For each type, those above it.
+        entities: The type of each thing.
+        facts: What holds at the start, each as a predicate followed by its arguments.
+    """
+
+    sas: str
+    parameters: dict[str, list[list[str]]]
+    supertypes: dict[str, list[str]]
+    entities: dict[str, str]
+    facts: list[list[str]]
+
+
+def cached_translation(game: Game, folder: Path) -> Translation:
+    """Read a game's translation from `folder`, or make it and store it there. A damaged file is made again."""
+    path = folder / _versions() / f"{checksum([game.domain, game.problem])}.json.gz"
+    try:
+        return Translation(**json.loads(gzip.decompress(path.read_bytes())))
+    except (OSError, EOFError, zlib.error, ValueError, TypeError):
+        translation = translate(game)
+    try:
+        # Several workers may be at the same game.
+        with replacing(path, writer=str(os.getpid())) as partial:
+            partial.write_bytes(gzip.compress(json.dumps(vars(translation)).encode(), compresslevel=4))
+    except OSError as error:
+        _warn_once(f"Compiled games cannot be kept in {folder} ({error.strerror}). Name another `cache_dir`.")
+    return translation
+
+
+def translate(game: Game) -> Translation:
+    import fast_downward
+
+    # Translation makes objects by the hundred thousand, and each collection that they set off walks the whole heap.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with keeping_argv():
+            pddl, sas = fast_downward.pddl2sas(game.domain, game.problem)
+    finally:
+        if collecting:
+            gc.enable()
+    return Translation(
+        sas,
+        parameters={a.name: [[p.name.strip("?"), p.type_name] for p in a.parameters] for a in pddl.actions},
+        # ALFWorld's domain declares `object` a second time, as its own subtype.
+        supertypes={kind.name: list(kind.supertype_names) for kind in reversed(pddl.types)},
+        entities={entity.name: entity.type_name for entity in pddl.objects},
+        facts=[[atom.predicate, *atom.args] for atom in pddl.init if getattr(atom, "predicate", "=") != "="],
+    )
+
+
+@cache
+def _versions() -> str:
+    return f"{_LAYOUT}-{version('fast-downward-textworld')}"
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logger.warning(text)

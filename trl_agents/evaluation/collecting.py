@@ -1,0 +1,92 @@
+"""Playing episodes to learn from."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from datasets import Dataset
+
+from trl_agents.checks import check_count, check_range
+from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.protocol import with_expert
+from trl_agents.evaluation.subjects import check_expert, make_subject
+from trl_agents.evaluation.tasks import check_rows
+from trl_agents.hashing import derive_seed
+from trl_agents.policy.endpoint import Endpoint
+from trl_agents.ranks import joined, on_every_rank, own_share
+from trl_agents.rollout.drops import check_drops
+from trl_agents.rollout.roller import Played, Roller, assign_tasks
+from trl_agents.rollout.worker_pool import make_pool
+from trl_agents.storage.format import episode_table
+
+if TYPE_CHECKING:
+    from trl_agents.agent import Agent
+
+_MAX_DROPPED_RATE = 0.5
+
+
+def collect_episodes(
+    policy: "str | Path | Agent | Endpoint",
+    environment_factory: Factories,
+    tasks: Iterable[Mapping[str, Any]],
+    *,
+    episodes_per_task: int = 1,
+    random_action_rate: float = 0.0,
+    seed: int | None = None,
+    batch_size: int = 64,
+    environment_workers: int | None = None,
+    environment_timeout: float | None = None,
+    **settings: Any,
+) -> Dataset:
+    """Play tasks, and return the episodes as demonstrations for `ImitationTrainer`.
+
+    Args:
+        policy: "expert", "random", a model by its name or path, an `Agent` or an `Endpoint`.
+        environment_factory: As for the trainers.
+        tasks: A Dataset or a list of task rows.
+        episodes_per_task: The episodes of a task are one `group`.
+        random_action_rate: How often a random admissible action takes the place of the policy's. It makes a poorer
+            player, who also shows how to recover from mistakes.
+        seed: Decides every draw. By default the seed that the model was trained with, or else 42.
+        batch_size: Episodes that a rank plays side by side.
+        environment_workers, environment_timeout: As in the trainers' configs.
+        settings: Those of `Agent.from_pretrained`, such as `max_episode_steps` or `eval_temperature`.
+
+    Returns:
+        A Dataset in the rollout format, with one row for each step, and whether that was a `random_action`.
+    """
+    source, rows = as_source(environment_factory), list(tasks)
+    check_rows(rows)
+    check_count("episodes_per_task", episodes_per_task)
+    check_count("batch_size", batch_size)
+    check_range("random_action_rate", random_action_rate, high=1)
+    subject = make_subject(policy, "default", settings, getattr(source, "limits", {}), batch_size)
+    seed = derive_seed(subject.seed if seed is None else seed, "demonstrations")
+    assignments = [
+        replace(one, random_action_rate=random_action_rate)
+        for one in assign_tasks(rows, range(len(rows)), episodes_per_task, seed)
+    ]
+    pool = make_pool(with_expert(source) if subject.is_expert else source, environment_workers, environment_timeout)
+    acting = subject.settings
+    roller = Roller(
+        pool, acting.max_episode_steps, acting.history_length, batch_size, _MAX_DROPPED_RATE, acting.action_mode
+    )
+
+    def play_share() -> Played:
+        with closing(pool), subject.acting() as player:
+            return roller.play(own_share(assignments), player, out_of=len(assignments))
+
+    shares = on_every_rank(play_share)
+    check_drops(joined(share.dropped for share in shares), len(assignments), _MAX_DROPPED_RATE)
+    episodes = joined(share.episodes for share in shares)
+    if subject.is_expert:
+        check_expert(episodes)
+    steps = [step for episode in episodes for step in episode.steps]
+    columns = {
+        "random_action": pa.array([step.decision.random for step in steps], pa.bool_()),
+        "expert_action": pa.array([step.expert_action for step in steps], pa.string()),
+    }
+    return Dataset(episode_table(0, episodes, columns))

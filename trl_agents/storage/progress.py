@@ -1,0 +1,80 @@
+"""`progress.jsonl`: what a run is, and a line for each of its rollouts and evaluations, to draw curves from."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trl_agents.files import write_text
+
+PROGRESS_FILE = "progress.jsonl"
+FORMAT_VERSION = 1
+_KEPT = ("success_rate", "reward", "score", "episodes")
+
+
+class ProgressLog:
+    """Counts a run's environment steps and seconds, and keeps its lines."""
+
+    def __init__(self, run: Mapping[str, Any], earlier: Path | None = None) -> None:
+        """`run` is the first line. `earlier` is the checkpoint whose lines are taken up."""
+        path = earlier and earlier / PROGRESS_FILE
+        self._lines = [{"format_version": FORMAT_VERSION, **run}]
+        self._lines += read_progress(path)[1] if path and path.exists() else []
+        last = self._lines[-1]
+        self._steps = last.get("environment_steps", 0)
+        self._origin = time.perf_counter() - last.get("seconds", 0.0)
+
+    def add(self, rollouts: int, metrics: Mapping[str, float], evaluation: str | None = None) -> None:
+        """Note a rollout, or an evaluation by its name. Only rollouts count towards the environment steps."""
+        self._steps += 0 if evaluation else int(metrics["environment_steps"])
+        line = {
+            "rollouts": rollouts,
+            "environment_steps": self._steps,
+            "seconds": round(time.perf_counter() - self._origin, 2),
+            **({"evaluation": evaluation} if evaluation else {}),
+        }
+        self._lines.append(line | {name: round(metrics[name], 4) for name in _KEPT if name in metrics})
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / PROGRESS_FILE, "".join(map(_as_line, self._lines)))
+
+    def append_last(self, folder: Path) -> None:
+        """Bring a file up to date that lacks only the newest line."""
+        if not (path := folder / PROGRESS_FILE).exists():
+            return self.save(folder)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(_as_line(self._lines[-1]))
+
+
+def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The first line, and the others. A last line that a running or killed process has left unfinished is left out."""
+    content = path.read_bytes()
+    texts = content.decode(json.detect_encoding(content), errors="replace").split("\n")
+    lines = []
+    for number, text in enumerate(texts, 1):
+        if not text.strip():
+            continue
+        try:
+            line = json.loads(text)
+        except ValueError:
+            if number == len(texts):
+                break
+            line = None
+        needed = ("rollouts", "environment_steps", "seconds", "success_rate") if lines else ("format_version",)
+        if not isinstance(line, dict) or not all(isinstance(line.get(name), int | float) for name in needed):
+            raise ValueError(
+                f"{path}, line {number}, is damaged: it must be JSON with numbers for {', '.join(needed)}."
+            )
+        if not lines and (version := line["format_version"]) > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade."
+            )
+        lines.append(line)
+    if not lines:
+        raise ValueError(f"{path} is empty.")
+    return lines[0], lines[1:]
+
+
+def _as_line(line: Mapping[str, Any]) -> str:
+    return json.dumps(line, default=float) + "\n"

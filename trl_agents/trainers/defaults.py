@@ -1,0 +1,108 @@
+"""Values for the settings that a user left unset, from the model and from what it does on the first tasks."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from accelerate.utils import is_peft_model
+from scipy.optimize import brentq
+from scipy.special import entr, softmax
+from torch import nn
+
+from trl_agents.episodes import Decision, Episode, Situation
+from trl_agents.policy.chat import ChatFormat
+from trl_agents.trainers.policy_loss import wide_entropy
+
+# A CPU gains nothing from a large batch, and a policy can move only so far on one rollout.
+TASKS_ON_A_CPU = 8
+LEAST_ROLLOUTS = 60
+
+# Learning rates for all weights, by the model's size. The last is the SHADOW paper's.
+_RATES = {1e5: 1e-3, 1.35e8: 3e-5, 1.5e9: 1e-6}
+_ADAPTER_FACTOR, _PARTIAL_FACTOR, _SUPERVISED_FACTOR = 7, 2, 3
+
+_HISTORY_TOKENS, _LEAST_HISTORY, _MOST_HISTORY = 384, 2, 8
+
+# The first policy's entropy is this share of `wide_entropy`.
+_START_SHARE = 0.8
+_HIGHEST_TEMPERATURE = 30.0
+# The controller holds this share of the first policy's entropy.
+_HELD_SHARE = 0.7
+# Each state's floor, as a share of the first policy's entropy.
+_FLOOR_SHARE = 0.9
+# TRL's default, which is meant for tokens.
+_MOST_TOKEN_ENTROPY = 0.2
+
+
+def learning_rate(model: nn.Module, supervised: bool) -> float:
+    """Smaller models take larger steps. So do adapters, a part of the layers, and supervised learning."""
+    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
+    total, trained = sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
+    rate = math.exp(np.interp(math.log(total), np.log(list(_RATES)), np.log(list(_RATES.values()))))
+    rate *= _ADAPTER_FACTOR if is_peft_model(model) else _PARTIAL_FACTOR if trained < total / 2 else 1
+    return _rounded(rate * (_SUPERVISED_FACTOR if supervised else 1), digits=1)
+
+
+def history_length(episodes: Sequence[Episode], chat: ChatFormat) -> int:
+    """As many steps as fit a small budget, so that a short episode is seen whole."""
+    texts = [f"{step.observation[: 8 * _HISTORY_TOKENS]} {step.action}" for one in episodes for step in one.steps]
+    tokens = fmean(len(chat.encode_reply(text)) for text in texts)
+    return min(max(int(_HISTORY_TOKENS / tokens), _LEAST_HISTORY), _MOST_HISTORY)
+
+
+def can_write_actions(situations: Sequence[Situation], decisions: Sequence[Decision], chat: ChatFormat) -> bool:
+    """Whether at least half of some short trial replies have an action that can be taken, or are still thinking."""
+
+    def is_usable(situation: Situation, decision: Decision) -> bool:
+        assert decision.draw is not None
+        text, cut_off = (
+            chat.reply_opening + decision.completion,
+            decision.draw.query.replies[0][-1] not in chat.stop_ids,
+        )
+        if decision.action:
+            return decision.action in situation.actions or situation.free_form
+        return cut_off and text.count("<think>") > text.count("</think>")
+
+    return fmean(map(is_usable, situations, decisions)) >= 0.5
+
+
+def temperature(logps: Sequence[Sequence[float]]) -> float:
+    """The lowest from 1 on at which "choose" explores, given each state's log-probabilities at temperature 1."""
+    wanted = _START_SHARE * _wide_entropy(logps)
+    if mean_entropy(logps, 1.0) >= wanted:
+        return 1.0
+    if mean_entropy(logps, _HIGHEST_TEMPERATURE) <= wanted:
+        return _HIGHEST_TEMPERATURE
+    return _rounded(brentq(lambda trial: mean_entropy(logps, trial) - wanted, 1.0, _HIGHEST_TEMPERATURE, xtol=1e-3))
+
+
+def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float) -> dict[str, float]:
+    """The controller's settings in "choose", for returns that differ by 1."""
+    wide = _wide_entropy(logps)
+    start = min(mean_entropy(logps, temperature), _START_SHARE * wide)
+    return {
+        "entropy_target": _rounded(_HELD_SHARE * start),
+        "entropy_floor": _rounded(_FLOOR_SHARE * start / wide) if wide else 0.0,
+        "entropy_coef": 0.1,
+        "entropy_coef_delta": 0.02,
+    }
+
+
+def token_entropy_target(decisions: Sequence[Decision]) -> float:
+    """The mean surprise of sampled tokens estimates their entropy."""
+    entropy = -fmean(logp for decision in decisions if decision.draw for logp in decision.draw.logps)
+    return _rounded(min(_HELD_SHARE * abs(entropy), _MOST_TOKEN_ENTROPY))
+
+
+def mean_entropy(logps: Sequence[Sequence[float]], temperature: float) -> float:
+    return fmean(entr(softmax(np.divide(one, temperature))).sum() for one in logps)
+
+
+def _wide_entropy(logps: Sequence[Sequence[float]]) -> float:
+    return fmean(wide_entropy(len(one)) for one in logps)
+
+
+def _rounded(value: float, digits: int = 2) -> float:
+    """Few digits, so that rounding on another machine seldom gives another run."""
+    return float(f"{value:.{digits}g}")

@@ -1,0 +1,26 @@
+"""The settings of `ImitationTrainer`."""
+
+from dataclasses import dataclass
+
+from trl_agents.trainers.agent_config import AgentConfig, option
+from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
+
+
+@dataclass
+class ImitationConfig(AgentConfig):
+    """Settings of `ImitationTrainer`: those of `GRPOConfig` that apply to it, and its own."""
+
+    reply_template: str = option(
+        "<think>I choose {action}.</think><action>{action}</action>",
+        "In 'generate', the reply to learn where a step has an action but no reply of its own.",
+    )
+
+    # Inherited, with another default or a sharper meaning.
+    tasks_per_rollout: int = option(16, "Demonstrations, or tasks for the expert to label, that are taken at a time.")
+    num_generations: int = option(1, "Episodes for each task whose states the expert labels.")
+
+    def check(self) -> None:
+        super().check()
+        if not isinstance(self.reply_template, str) or "{action}" not in self.reply_template:
+            raise ValueError(f"`reply_template` is {self.reply_template!r}. Use a text with {{action}} in it.")
+        refuse_unused_options(self, POLICY_GRADIENT_OPTIONS, "The loss is the cross-entropy alone.")
