@@ -4,14 +4,19 @@ accelerate launch recipes/shadow_webshop.py [--data_dir FOLDER] [--use_peft] [--
 accelerate launch recipes/shadow_webshop.py --preset pocket    # a very small model on the real shop, in minutes
 """
 
+import random
+import time
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
+from datasets import Dataset
 from trl import ModelConfig, get_peft_config
 
-from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes
 from trl_agents.envs import WebShop
 from trl_agents.pocket import pocket_model, webshop_prompt
-from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
+from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report, warm_start
 
 COMMON = dict(output_dir="outputs/shadow_webshop", lr_scheduler_type="constant", gae_lambda=0.0, dca_weight=30.0)
 PAPER = COMMON | dict(
@@ -42,21 +47,24 @@ CPU = COMMON | dict(
     demo_shop=True,
     pages="compact",
     reward="score",
-    eval_tasks=24,
+    warm_start_tasks=64,
     action_mode="choose",
-    tasks_per_rollout=2,
-    num_generations=16,
+    prompt_style="brief",
+    history_length=1,
+    tasks_per_rollout=8,
+    num_generations=8,
     max_rollouts=12,
     max_episode_steps=6,
-    history_length=0,
+    per_device_train_batch_size=64,
     max_packed_tokens=768,
-    temperature=3.0,
+    temperature=1.0,
     entropy_coef=0.01,
-    learning_rate=3e-5,
+    entropy_floor=0.2,
+    learning_rate=5e-5,
     trainable_layers=8,
     logging_steps=4,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
-    with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
+    with_generate=dict(prompt_style="full", entropy_coef=0.001, entropy_floor=0.0, max_completion_length=48),
 )
 POCKET = COMMON | dict(
     output_dir="outputs/pocket_webshop",
@@ -86,11 +94,27 @@ class ShopOptions:
     goals: str = field(default="synthetic", metadata={"help": "'synthetic' or 'human'."})
     pages: str = field(default="original", metadata={"help": "'original' or 'compact'."})
     reward: str = field(default="success", metadata={"help": "'success' (10 or 0) or 'score' (graded)."})
+    warm_start_tasks: int = field(default=0, metadata={"help": "First imitate a careless shopper on so many goals."})
     pocket_prompt: bool = field(default=False, metadata={"help": "Pages in a few words, for a model from nothing."})
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out goals to measure on. All if unset."})
 
 
+def careless_shopping(shop: WebShop, count: int, config: ShadowConfig) -> Dataset:
+    """The expert buys the right product, but with the options of any of that product's goals.
+
+    That shows how to shop, which random play hardly ever finds, and leaves it to the rewards to teach what to pick.
+    """
+    tasks, rng = shop.tasks("train"), random.Random(config.seed)
+    sample = tasks.select(rng.sample(range(len(tasks)), min(len(tasks), 10_000))).to_list()
+    options = defaultdict(list)
+    for task in sample:
+        options[task["asin"]].append(task["options"])
+    muddled = [task | {"options": rng.choice(options[task["asin"]])} for task in sample[:count]]
+    return collect_episodes("expert", shop, muddled, max_episode_steps=config.max_episode_steps)
+
+
 def main() -> None:
+    started = time.perf_counter()
     options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, pocket=POCKET)
     if options.demo_shop and options.data_dir is None and (options.catalogue, options.goals) == ("small", "synthetic"):
         shop = WebShop.demo(pages=options.pages, reward=options.reward)
@@ -107,6 +131,10 @@ def main() -> None:
         policy, tokenizer = pocket_model(webshop_prompt.words, config.seed)
     else:
         config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
+        if options.warm_start_tasks:
+            demonstrate = partial(careless_shopping, shop, options.warm_start_tasks, config)
+            settings = dict(tasks_per_rollout=4, updates_per_rollout=1, num_train_epochs=1, learning_rate=2e-4)
+            policy = warm_start(policy, config, demonstrate, get_peft_config(model), **settings)
     trainer = ShadowTrainer(
         model=policy,
         processing_class=tokenizer,
@@ -117,7 +145,9 @@ def main() -> None:
         eval_dataset=take_tasks(shop.tasks("validation"), options.eval_tasks),
         peft_config=get_peft_config(model),
     )
-    train_and_report(trainer, take_tasks(shop.tasks("test"), options.eval_tasks), noun_source=shop.noun_source)
+    train_and_report(
+        trainer, take_tasks(shop.tasks("test"), options.eval_tasks), started, noun_source=shop.noun_source
+    )
 
 
 if __name__ == "__main__":

@@ -25,9 +25,10 @@ def needs(module):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_caches(tmp_path_factory):
-    """Tests leave the user's games alone."""
+    """Tests leave the user's games and caches alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ALFWORLD_DATA", str(tmp_path_factory.mktemp("alfworld")))
+        patch.setenv("TRL_AGENTS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -10,7 +10,7 @@ PACKAGE = Path(trl_agents.__file__).parent
 LAYERS = (
     "cards checks episodes errors extras files hardware hashing lazy texts",
     "exits ranks storage",
-    "credit envs policy",
+    "credit envs pocket policy",
     "reflection rollout",
     "agent",
     "evaluation report trainers",

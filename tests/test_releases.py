@@ -15,15 +15,17 @@ from trl_agents.report import view
 
 STORED = Path(__file__).parent / "stored"
 PUBLIC = {
-    "": "Agent EnvironmentFailure Episode ParsedAction RICOLConfig RICOLTrainer ShadowConfig ShadowTrainer Situation "
-    "Step TimeStep load_rollouts push_rollouts",
+    "": "Agent EnvironmentFailure Episode ImitationConfig ImitationTrainer ParsedAction RICOLConfig RICOLTrainer "
+    "ShadowConfig ShadowTrainer Situation Step TimeStep collect_episodes episodes_from_rollouts load_rollouts "
+    "push_rollouts",
     ".credit": "assign_credit",
     ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter OpenEnvAdapter TextWorld ToolAdapter WebShop "
     "check_environment",
     ".evaluation": "Endpoint Evaluation compare evaluate",
-    ".recipes": "model_init_kwargs parse_recipe short_errors take_tasks train_and_report",
+    ".pocket": "alfworld_prompt pocket_model webshop_prompt",
+    ".recipes": "model_init_kwargs parse_recipe short_errors take_tasks train_and_report warm_start",
     ".reflection": "Critic CriticRequest EndpointCritic LocalCritic ScriptedCritic ricol_target",
-    ".report": "view",
+    ".report": "report view",
 }
 
 

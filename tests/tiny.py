@@ -7,8 +7,8 @@ from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tests.worlds import Corridor, corridor_tasks
-from trl_agents import ParsedAction, RICOLTrainer, ShadowTrainer
+from tests.worlds import Corridor, GuidedCorridor, corridor_tasks
+from trl_agents import ImitationTrainer, ParsedAction, RICOLTrainer, ShadowTrainer
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -78,6 +78,15 @@ def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, 
 
 def make_ricol_trainer(output_dir, critic, trainer_options=None, **settings):
     return make_trainer(output_dir, {"critic": critic, **(trainer_options or {})}, RICOLTrainer, **settings)
+
+
+def make_imitation_trainer(output_dir, demonstrations, trainer_options=None, **settings):
+    """Without demonstrations, the corridor's expert labels the policy's states."""
+    options = {"environment_factory": GuidedCorridor, "action_parser": None}
+    if demonstrations is not None:
+        options |= {"demonstrations": demonstrations, "train_dataset": None}
+    options |= trainer_options or {}
+    return make_trainer(output_dir, options, ImitationTrainer, **{"num_generations": 1} | settings)
 
 
 def weights(model):

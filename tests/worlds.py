@@ -29,6 +29,11 @@ class Corridor:
         return TimeStep(f"room {self.position}", actions, score=self.position / self.length, **outcome)
 
 
+class GuidedCorridor(Corridor):
+    def _look(self, **outcome):
+        return super()._look(expert_action="go right", **outcome)
+
+
 class Lock:
     """Press the key that is shown, three times. Only the last press is rewarded, and a wrong one ends the episode."""
 

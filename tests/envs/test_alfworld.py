@@ -1,6 +1,8 @@
 import gc
+import gzip
 import json
 import random
+import re
 import sys
 import zipfile
 from dataclasses import replace
@@ -11,7 +13,7 @@ import pytest
 from tests.conftest import needs
 from trl_agents.cli import main
 from trl_agents.envs import ALFWorld, check_environment
-from trl_agents.envs.alfworld import fast_engine
+from trl_agents.envs.alfworld import fast_engine, translation
 from trl_agents.envs.alfworld.demo_games import DemoGames
 from trl_agents.envs.alfworld.engine import StockEngine
 from trl_agents.envs.alfworld.fast_engine import FastEngine
@@ -216,3 +218,51 @@ def test_a_failed_download_leaves_no_games(tmp_path, archive, file_server, name,
     with pytest.raises(SystemExit, match=message):
         main(["data", "alfworld", "--data_dir", str(tmp_path / "data"), "--source", f"{file_server(tmp_path)}/{name}"])
     assert not [path for path in (tmp_path / "data").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("task_id", ONE_OF_EACH_TYPE)
+def test_the_searching_expert_wins_after_random_play(task_id):
+    environment, rng = ALFWorld.demo(expert="searching").with_expert()(), random.Random(1)
+    state = environment.reset(task_id=task_id)
+    for _ in range(10):
+        state = state if state.terminated else environment.step(rng.choice(state.actions))
+    follow_expert(environment, state)
+
+
+def test_the_searching_expert_does_not_know_where_things_are(tmp_path):
+    game, first_moves = DemoGames().read(SIMPLE), {"knowing": set(), "searching": set()}
+    for place in ("Fridge", "Microwave"):
+        problem = re.sub(r"(\(inReceptacle (?!Desk)\S+) \S+\)", rf"\1 {place}_bar_{place})", game.problem)
+        write_game(tmp_path / place, SIMPLE, replace(game, problem=problem))
+        for expert, moves in first_moves.items():
+            moves.add(ALFWorld(tmp_path / place, expert=expert).with_expert()().reset(SIMPLE).expert_action)
+    assert [len(moves) for moves in first_moves.values()] == [2, 1]
+
+
+def test_compiled_games_are_kept_as_data_by_their_content_and_the_version(tmp_path, monkeypatch):
+    game, cache = DemoGames().read(SIMPLE), tmp_path / "cache"
+    expected = FastEngine().start(game)
+
+    def start(game):
+        fast_engine._compile.cache_clear()
+        return FastEngine(cache).start(game)
+
+    assert start(game) == expected
+    (path,) = cache.glob("*/*")
+    assert "begin_operator" in json.loads(gzip.decompress(path.read_bytes()))["sas"]
+    with monkeypatch.context() as patch:
+        patch.setattr(translation, "translate", None)
+        assert start(game) == expected
+    for damage in (path.read_bytes()[:99], gzip.compress(b"[]"), b""):
+        path.write_bytes(damage)
+        assert start(game) == expected and path.stat().st_size > 99
+    start(DemoGames().read(ONE_OF_EACH_TYPE[1]))
+    monkeypatch.setattr(translation, "_versions", lambda: "next")
+    start(game)
+    assert len(list(cache.glob("*/*"))) == 3
+
+
+def test_games_play_where_the_cache_cannot_be_written(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert FastEngine(tmp_path / "file/cache").start(DemoGames().read(SIMPLE)).commands
+    assert "Compiled games cannot be kept" in caplog.text

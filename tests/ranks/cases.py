@@ -7,8 +7,9 @@ import torch
 from peft import LoraConfig
 
 from tests.ranks.launching import ON_GPU
-from tests.tiny import PLAIN_SGD, make_ricol_trainer, make_trainer, patchy_critic, weights
-from tests.worlds import corridor_tasks
+from tests.tiny import PLAIN_SGD, make_imitation_trainer, make_ricol_trainer, make_trainer, patchy_critic, weights
+from tests.worlds import GuidedCorridor, corridor_tasks
+from trl_agents import ShadowConfig, collect_episodes
 from trl_agents.reflection import LocalCritic
 
 # Nine episodes do not divide between two ranks, and one evaluation task leaves a rank with nothing to play.
@@ -22,6 +23,9 @@ CASES = {
     "last-layer-two-rollouts": dict(trainable_layers=1, updates_per_rollout=1, max_rollouts=2),
     "two-passes": dict(updates_per_rollout=1, num_iterations=2),
     "ricol": dict(learning_rate=1.0),
+    "ricol-start": dict(learning_rate=1.0, teacher="start", updates_per_rollout=1, max_rollouts=2),
+    "imitation": dict(num_generations=1),
+    "chosen-exploration": dict(temperature=ShadowConfig.temperature, history_length=ShadowConfig.history_length),
     "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
 }
 METRICS = ("loss", "kl", "entropy", "eval_score", "eval_episode_length", "before_score")
@@ -36,6 +40,11 @@ def build(folder, case, model, **changes):
     if case.startswith("ricol"):
         critic = (lambda requests: ["HINT"] * len(requests)) if "one-episode" in case else patchy_critic
         return make_ricol_trainer(folder, critic, options, **settings)
+    if case == "imitation":
+        shown = collect_episodes("expert", GuidedCorridor, corridor_tasks(), random_action_rate=0.3)
+        return make_imitation_trainer(folder, shown, options, **settings)
+    if case == "chosen-exploration":
+        return make_trainer(folder, options, entropy_target=1.0, **settings)
     return make_trainer(folder, options, beta=0.5, entropy_coef=0.1, **settings)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from tests.tiny import (
@@ -18,7 +19,7 @@ from tests.tiny import (
     weight_change,
     weights,
 )
-from tests.worlds import Corridor
+from tests.worlds import Corridor, GuidedCorridor
 from trl_agents import RICOLConfig, RICOLTrainer
 from trl_agents.envs import BabyAI, WebShop
 from trl_agents.reflection import LocalCritic, ScriptedCritic
@@ -196,3 +197,34 @@ def test_a_suites_subclass_keeps_its_own_environments_and_a_plain_function_withh
 def test_a_setting_that_cannot_work_is_refused_by_name(tmp_path, setting):
     with pytest.raises(ValueError, match=f"`{next(iter(setting))}`"):
         RICOLConfig(str(tmp_path), **setting)
+
+
+@pytest.mark.parametrize("target", ["product", "ratio"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_starting_model_reads_the_feedback_however_far_the_policy_has_moved(tmp_path, lora, target):
+    options = {"peft_config": LoraConfig(task_type="CAUSAL_LM", lora_alpha=64)} if lora else {}
+    settings = dict(teacher="start", target=target, alpha=2.0, max_rollouts=2, learning_rate=0.02)
+    make_ricol_trainer(tmp_path, lambda requests: ["HINT"] * len(requests), options, **settings).train()
+    start, ending = tiny_model(), "<|end|>\n<|start|>assistant\n"
+    for row in (row for row in saved_rows(tmp_path) if row["rollout"] == 1):
+        informed_prompt = f"{row['prompt'].removesuffix(ending)}\nFeedback: HINT{ending}"
+        with torch.no_grad():
+            plain, informed = (
+                action_logps(start, p, row["actions"], 30).exp() for p in (row["prompt"], informed_prompt)
+            )
+        played = torch.tensor(row["action_probs"])
+        expected = played * (informed if target == "product" else informed / plain) ** 0.5
+        assert (played - plain).abs().max() > 1e-4
+        assert row["feedback_probs"] == pytest.approx(informed.tolist(), abs=1e-5)
+        assert row["target"] == pytest.approx((expected / expected.sum()).tolist(), abs=1e-5)
+
+
+def test_a_model_that_ignores_the_advice_is_reported_before_the_first_update(tmp_path, caplog):
+    class Watcher(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            assert "The model hardly follows the feedback" in caplog.text
+
+    options = {"environment_factory": GuidedCorridor, "callbacks": [Watcher()]}
+    trainer = make_ricol_trainer(tmp_path, ScriptedCritic(), options)
+    trainer.train()
+    assert abs(trainer.state.log_history[0]["feedback/uptake"]) < 0.05

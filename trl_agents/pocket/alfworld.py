@@ -10,7 +10,7 @@ _NAME = re.compile(r"([a-z]+) \d+")
 _STATES = {"clean": "clean", "heat": "hot", "cool": "cool"}
 _TASKS = {"clean": "clean", "heat": "heat", "hot": "heat", "cool": "cool", "two": "two", "desklamp": "light"}
 _LAMP = "desklamp"
-_VERBS = ("open", "close", "examine", "look", "inventory", "use", *_STATES)
+_VERBS = ("open", "close", "examine", "look", "inventory", "use", "slice", *_STATES)
 
 
 class ALFWorldPrompt:

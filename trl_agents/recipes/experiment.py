@@ -85,9 +85,8 @@ def train_and_report(
     for name, success in others.items():
         say(f"  {f'after, {name}':<22}{success:7.2f}")
     for kind in by_type["test"]:
-        say(
-            f"    {kind}: {', '.join(f'{rates[kind]:.2f} ({name})' for name, rates in by_type.items() if kind in rates)}"
-        )
+        figures = (f"{rates[kind]:.2f} ({name})" for name, rates in by_type.items() if kind in rates)
+        say(f"    {kind}: {', '.join(figures)}")
     if trainer.warm_start:
         say(f'"Before training" follows a warm start: {trainer.warm_start}.')
     if results.get("critic_uses_expert"):

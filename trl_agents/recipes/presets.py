@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ import yaml
 from trl import ModelConfig, TrlParser, get_quantization_config
 
 from trl_agents.hardware import has_accelerator
+from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.ranks import usable_cores
 from trl_agents.trainers.run_files import starting_checkpoint, unused_folder, wants_to_resume
 
@@ -90,7 +91,8 @@ def parse_recipe(
     elif "output_dir" not in given:
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
     # The trainer would find this out too, but only once the model is loaded.
-    starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
+    if checkpoint := starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint")):
+        preset |= _earlier_preset(checkpoint, vars(parser.parse_args([])))
 
     if small and "preset" not in given and os.environ.get("RANK", "0") == "0":
         print(
@@ -116,6 +118,16 @@ def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
         "quantization_config": get_quantization_config(model),
     }
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _earlier_preset(checkpoint: Path, known: Collection[str]) -> dict[str, Any]:
+    """Presets have changed since the release that wrote no "chosen". A run of that release goes on as it began."""
+    saved = read_agent_file(checkpoint / AGENT_FILE)
+    if "chosen" in saved:
+        return {}
+    settings = {"prompt_style": "full", **saved.get("settings", {})}
+    lengths = set().union(*_ALTERNATIVES)
+    return {name: value for name, value in settings.items() if name in known and name not in lengths}
 
 
 def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:

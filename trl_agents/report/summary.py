@@ -50,10 +50,8 @@ class Report:
             f"averaged over the first {budget:,.0f} environment steps, which all runs have."
         ]
         for label, runs in self.groups.items():
-            if runs[0].warm_start:
-                notes.append(
-                    f'{plain(label)}: "before" follows a warm start ({plain(runs[0].warm_start)}), which is not counted.'
-                )
+            if warm := runs[0].warm_start:
+                notes.append(f'{plain(label)}: "before" follows a warm start ({plain(warm)}), which is not counted.')
         return "\n\n".join([table(header, rows), *notes])
 
     def plot(self, path: str | Path) -> None:

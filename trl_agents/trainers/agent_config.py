@@ -58,7 +58,7 @@ class AgentConfig(GRPOConfig):
         2048, "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own."
     )
     trainable_layers: int | None = option(
-        None, "Train only the model's last layers, at most this many, for cheaper updates. All weights if unset."
+        None, "Train only the last layers, at most this many. If unset: all, or 8 on a CPU if `learning_rate` is too."
     )
     save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
     environment_workers: int | None = option(
@@ -107,7 +107,7 @@ class AgentConfig(GRPOConfig):
     def left_unset(self, name: str) -> bool:
         """Whether a setting is the trainer's to choose: it has its default, or what `choose` last gave it."""
         value = getattr(self, name)
-        return is_unset(value) or (name in self.chosen and self.chosen[name] == value)
+        return value is None or is_unset(value) or (name in self.chosen and self.chosen[name] == value)
 
     def choose(self, **values: Any) -> None:
         """Set those of the settings that the user left unset."""
@@ -118,7 +118,8 @@ class AgentConfig(GRPOConfig):
 
     def open_defaults(self) -> dict[str, Any]:
         """The settings that a trainer may choose, each with the value that holds if it does not."""
-        return {setting.name: setting.default for setting in fields(self) if is_unset(setting.default)}
+        defaults = {setting.name: setting.default for setting in fields(self) if is_unset(setting.default)}
+        return defaults | {"trainable_layers": None}
 
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""

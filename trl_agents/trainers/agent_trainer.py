@@ -22,7 +22,7 @@ from trl_agents.errors import Interrupted
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
-from trl_agents.policy.prompts import PromptBuilder, labels_actions
+from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import random_policy
 from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, ActingSettings, name_of, read_agent_file
 from trl_agents.ranks import gather, on_first_rank, rank_and_count, sole_writer
@@ -35,7 +35,13 @@ from trl_agents.storage.progress import PROGRESS_FILE, ProgressLog
 from trl_agents.trainers import defaults, preflight, run_files
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
-from trl_agents.trainers.calibration import TRIAL_STEPS, TRIAL_TASKS, calibrate
+from trl_agents.trainers.calibration import (
+    TRIAL_STEPS,
+    TRIAL_TASKS,
+    calibrate,
+    choose_before_loading,
+    describe_choices,
+)
 from trl_agents.trainers.finiteness import check_deepspeed_step, check_gradients, check_loss
 from trl_agents.trainers.freezing import freeze_all_but_last_layers, thaw
 from trl_agents.trainers.origin import origin_of, remember_origin
@@ -49,10 +55,6 @@ from trl_agents.trainers.trl_seam import changed
 from trl_agents.trainers.warning_signs import Warnings
 
 logger = logging.getLogger(__name__)
-
-# If unset, these are as the model was trained before.
-_INHERITED = ("action_mode", "history_length", "prompt_style")
-_TOLD = ("action_mode", "history_length", "tasks_per_rollout", "learning_rate", "temperature", "entropy_target")
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,11 @@ class AgentTrainer(Publishing, ABC):
         self._custom_parts = {
             name: name_of(part) for name, part in zip(CUSTOM_PARTS, self._parts, strict=True) if part
         }
-        to_try = self._choose_before_loading(args, len(train_dataset))
+        for name in CUSTOM_PARTS:
+            if self._origin.get(name) and name not in self._custom_parts:
+                text = f"The model was trained with its own `{name}`, {self._origin[name]}, and this trainer has none."
+                self.warnings.give(text, text)
+        to_try = choose_before_loading(args, self._origin, prompt_builder, action_parser, len(train_dataset))
         preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset)
         model = preflight.checked_model(model, self._origin, processing_class, args)
         self._pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
@@ -150,11 +156,8 @@ class AgentTrainer(Publishing, ABC):
             quantization_config=quantization_config,
             peft_config=peft_config,
         )
-        if args.trainable_layers:
-            freeze_all_but_last_layers(self.model, args.trainable_layers)
         self._sums: dict[str, Tensor | float] = defaultdict(float)
-        self._set_up_acting()
-        self._choose_by_trial(to_try)
+        self._choose_for_model(to_try, has_optimizer=optimizers[0] is not None)
         self.progress_log = ProgressLog({})
 
     def sample_episodes(self) -> Sequence[Episode]:
@@ -224,7 +227,7 @@ class AgentTrainer(Publishing, ABC):
         # A checkpoint without "chosen" comes from a release whose defaults were fixed.
         chosen = saved.get("chosen", args.open_defaults())
         args.choose(**{name: chosen[name] for name in args.open_defaults().keys() & chosen.keys()})
-        self._set_up_acting()
+        self._apply_settings()
         changes = self._identity().changes_since(checkpoint, saved)
         if not run_files.has_optimizer_state(checkpoint):
             changes.append("the optimizer starts afresh, since its state was not saved")
@@ -334,37 +337,27 @@ class AgentTrainer(Publishing, ABC):
             self.is_in_train = False
             self.player.close()
 
-    def _choose_before_loading(self, args: Any, task_count: int) -> set[str]:
-        """Choose the unset settings that need no trial. Return the names of those that do."""
-        builder, origin = self._parts[0], self._origin
-        args.choose(**args.open_defaults() | {name: origin[name] for name in _INHERITED if name in origin})
-        if labels_actions(builder):
-            args.choose(action_mode="choose")
-        for name in CUSTOM_PARTS:
-            if origin.get(name) and name not in self._custom_parts:
-                text = f"The model was trained with its own `{name}`, {origin[name]}, and this trainer has none."
-                self.warnings.give(text, text)
-        # A prompt builder is written for the settings that it was tried with.
-        return set() if builder or origin or not args.left_unset("history_length") else {"history_length"}
-
-    def _choose_by_trial(self, names: set[str]) -> None:
+    def _choose_for_model(self, to_try: set[str], has_optimizer: bool) -> None:
+        """Choose the unset settings that depend on the model. Those named in `to_try` need a trial of it."""
         args = self.args
         # DeepSpeed has read the rate already if its config names the optimizer.
-        if not (self.is_deepspeed_enabled and "optimizer" in self.accelerator.deepspeed_plugin.deepspeed_config):
+        has_optimizer |= (
+            self.is_deepspeed_enabled and "optimizer" in self.accelerator.deepspeed_plugin.deepspeed_config
+        )
+        if args.use_cpu and args.left_unset("learning_rate") and not has_optimizer:
+            args.choose(trainable_layers=defaults.layers_on_a_cpu(self.model))
+        self._apply_settings()
+        if not has_optimizer:
             args.choose(learning_rate=defaults.learning_rate(self.model, self.supervised))
-        if names:
+        if to_try:
             episodes = self.sample_episodes()
             with self.acting_model() as model:
                 self.actor.examine(model)
-                args.choose(**on_first_rank(lambda: calibrate(model, self._make_actor, episodes, args, names)))
-            self._set_up_acting()
-        before = args.open_defaults()
-        if told := [
-            f"{name}={args.chosen[name]!r}"
-            for name in _TOLD
-            if name in before and args.left_unset(name) and args.chosen[name] != before[name]
-        ]:
-            self.warnings.tell(f"Chosen for this model and these tasks: {', '.join(told)}.")
+                warm = bool(self.warm_start)
+                args.choose(**on_first_rank(lambda: calibrate(model, self._make_actor, episodes, args, to_try, warm)))
+            self._apply_settings()
+        if choices := describe_choices(args):
+            self.warnings.tell(choices)
 
     def _make_actor(self, settings: ActingSettings) -> Actor:
         args, tokenizer = self.args, getattr(self.processing_class, "tokenizer", self.processing_class)
@@ -374,7 +367,10 @@ class AgentTrainer(Publishing, ABC):
         actor.shortcuts = getattr(self, "actor", actor).shortcuts
         return actor
 
-    def _set_up_acting(self) -> None:
+    def _apply_settings(self) -> None:
+        thaw(self.model)
+        if self.args.trainable_layers:
+            freeze_all_but_last_layers(self.model, self.args.trainable_layers)
         self.actor = self._make_actor(self.args.acting_settings())
         self.player = Player(self, self.actor, self._pool, self.signals, self.warnings)
 

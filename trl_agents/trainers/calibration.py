@@ -1,7 +1,7 @@
-"""A short trial on the first tasks, which settles how a model acts and explores where the user has not."""
+"""Choosing the settings that a user left unset: before the model is loaded, from its size, and in a short trial."""
 
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,56 @@ from torch import nn
 from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
+from trl_agents.policy.prompts import labels_actions
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.shadow_config import ShadowConfig
 
 TRIAL_TASKS, TRIAL_STEPS = 8, 8
 _REPLIES, _REPLY_TOKENS, _STATES = 8, 48, 24
+# If unset, these are as the model was trained before.
+_INHERITED = ("action_mode", "history_length", "prompt_style")
+_TOLD = (
+    *("action_mode", "history_length", "tasks_per_rollout", "num_generations", "trainable_layers", "learning_rate"),
+    *("temperature", "entropy_target"),
+)
+
+
+def choose_before_loading(
+    args: AgentConfig, origin: Mapping[str, Any], prompt_builder: object, action_parser: object, task_count: int
+) -> set[str]:
+    """Choose the unset settings that need no model, and return the names of those that need a trial.
+
+    Args:
+        origin: What an earlier trainer recorded of the model.
+    """
+    args.choose(**args.open_defaults() | {name: origin[name] for name in _INHERITED if name in origin})
+    if labels_actions(prompt_builder):
+        args.choose(action_mode="choose")
+    # A prompt builder is written for the settings that it was tried with.
+    wanted = {"history_length": not (prompt_builder or origin)}
+    if isinstance(args, ShadowConfig):
+        args.choose(use_adaptive_entropy=args.holds_entropy)
+        if args.use_cpu:
+            args.choose(tasks_per_rollout=defaults.TASKS_ON_A_CPU)
+        args.choose(num_train_epochs=max(3.0, defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / task_count))
+        # Each of these is a sign that replies are meant to be written.
+        writes = prompt_builder or action_parser or args.use_vllm
+        writes = writes or args.max_completion_length != ActingSettings.max_completion_length
+        # Without shared prefixes, TRL has built the mode's temperature into the model by the time of the trial.
+        wanted["action_mode"] = args.share_prefixes and not (writes or origin)
+        wanted["temperature"] = True
+    names = {name for name, is_open in wanted.items() if is_open and args.left_unset(name)}
+    return names | ({"entropy_target"} if args.use_adaptive_entropy else set())
+
+
+def describe_choices(args: AgentConfig) -> str | None:
+    """The main settings in which the trainer has departed from their plain defaults."""
+    plain = args.open_defaults()
+    names = [name for name in _TOLD if name in plain and args.left_unset(name) and getattr(args, name) != plain[name]]
+    listed = ", ".join(f"{name}={getattr(args, name)!r}" for name in names)
+    return f"Chosen for this model and these tasks: {listed}." if names else None
 
 
 def calibrate(
@@ -24,6 +68,7 @@ def calibrate(
     episodes: Sequence[Episode],
     args: AgentConfig,
     names: Collection[str],
+    warm: bool,
 ) -> dict[str, Any]:
     """Choose values for the settings that `names` lists.
 
@@ -31,6 +76,7 @@ def calibrate(
         model: The starting model, with its weights in one piece.
         episodes: Some play of the first tasks, whose states the model is tried in.
         names: Any of "history_length", "action_mode", "temperature" and "entropy_target".
+        warm: The model has had a warm start.
     """
     settings, chosen = args.acting_settings(), dict[str, Any]()
     chat = make_actor(settings).chat
@@ -60,8 +106,10 @@ def calibrate(
     elif {"temperature", "entropy_target"} & set(names):
         draws = [decision.draw for decision in decide("choose", states("choose", _STATES))]
         logps = [[logp * args.temperature for logp in draw.logps] for draw in draws if draw]
+        if "entropy_target" in names and args.use_cpu:
+            chosen["num_generations"] = defaults.GROUP_IN_CHOOSE
         if "temperature" in names:
-            chosen["temperature"] = defaults.temperature(logps)
+            chosen["temperature"] = defaults.temperature(logps, warm)
         if "entropy_target" in names:
             chosen |= defaults.action_entropy_control(logps, chosen.get("temperature", args.temperature))
     return chosen

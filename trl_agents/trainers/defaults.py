@@ -12,21 +12,28 @@ from torch import nn
 
 from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.policy.chat import ChatFormat
+from trl_agents.trainers.freezing import layer_stack
 from trl_agents.trainers.policy_loss import wide_entropy
 
 # A CPU gains nothing from a large batch, and a policy can move only so far on one rollout.
 TASKS_ON_A_CPU = 8
 LEAST_ROLLOUTS = 60
+# Episodes of one task meet the same few states, so a large group costs little more than a small one.
+GROUP_IN_CHOOSE = 16
 
 # Learning rates for all weights, by the model's size. The last is the SHADOW paper's.
-_RATES = {1e5: 1e-3, 1.35e8: 3e-5, 1.5e9: 1e-6}
-_ADAPTER_FACTOR, _PARTIAL_FACTOR, _SUPERVISED_FACTOR = 7, 2, 3
+_RATES = {1e5: 1e-3, 1.35e8: 5e-5, 1.5e9: 1e-6}
+_LEAST_SUPERVISED_RATE = 1e-5
+_ADAPTER_FACTOR, _PARTIAL_FACTOR = 6, 4
+# With these last layers, an update of a model of this size or more takes half as long.
+_LAYERS_ON_A_CPU, _LARGE_FOR_A_CPU = 8, 5e7
 
 _HISTORY_TOKENS, _LEAST_HISTORY, _MOST_HISTORY = 384, 2, 8
 
 # The first policy's entropy is this share of `wide_entropy`.
-_START_SHARE = 0.8
-_HIGHEST_TEMPERATURE = 30.0
+# After a warm start it is less, so that what was taught is not drowned.
+_START_SHARE, _WARM_START_SHARE = 0.8, 0.3
+_HIGHEST_TEMPERATURE = 100.0
 # The controller holds this share of the first policy's entropy.
 _HELD_SHARE = 0.7
 # Each state's floor, as a share of the first policy's entropy.
@@ -37,11 +44,17 @@ _MOST_TOKEN_ENTROPY = 0.2
 
 def learning_rate(model: nn.Module, supervised: bool) -> float:
     """Smaller models take larger steps. So do adapters, a part of the layers, and supervised learning."""
-    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
-    total, trained = sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
+    total, trained = _sizes(model)
     rate = math.exp(np.interp(math.log(total), np.log(list(_RATES)), np.log(list(_RATES.values()))))
+    rate = max(rate, _LEAST_SUPERVISED_RATE) if supervised else rate
     rate *= _ADAPTER_FACTOR if is_peft_model(model) else _PARTIAL_FACTOR if trained < total / 2 else 1
-    return _rounded(rate * (_SUPERVISED_FACTOR if supervised else 1), digits=1)
+    return _rounded(rate, digits=1)
+
+
+def layers_on_a_cpu(model: nn.Module) -> int | None:
+    """How many of the last layers to train. None is all, also where the user has frozen a part already."""
+    total, trained = _sizes(model)
+    return _LAYERS_ON_A_CPU if trained == total >= _LARGE_FOR_A_CPU and layer_stack(model) else None
 
 
 def history_length(episodes: Sequence[Episode], chat: ChatFormat) -> int:
@@ -67,9 +80,9 @@ def can_write_actions(situations: Sequence[Situation], decisions: Sequence[Decis
     return fmean(map(is_usable, situations, decisions)) >= 0.5
 
 
-def temperature(logps: Sequence[Sequence[float]]) -> float:
+def temperature(logps: Sequence[Sequence[float]], warm: bool = False) -> float:
     """The lowest from 1 on at which "choose" explores, given each state's log-probabilities at temperature 1."""
-    wanted = _START_SHARE * _wide_entropy(logps)
+    wanted = (_WARM_START_SHARE if warm else _START_SHARE) * _wide_entropy(logps)
     if mean_entropy(logps, 1.0) >= wanted:
         return 1.0
     if mean_entropy(logps, _HIGHEST_TEMPERATURE) <= wanted:
@@ -97,6 +110,12 @@ def token_entropy_target(decisions: Sequence[Decision]) -> float:
 
 def mean_entropy(logps: Sequence[Sequence[float]], temperature: float) -> float:
     return fmean(entr(softmax(np.divide(one, temperature))).sum() for one in logps)
+
+
+def _sizes(model: nn.Module) -> tuple[int, int]:
+    """All of its parameters, and those that are trained."""
+    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
+    return sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
 
 
 def _wide_entropy(logps: Sequence[Sequence[float]]) -> float:

@@ -152,10 +152,9 @@ class RICOLTrainer(AgentTrainer):
         self.warnings.give(
             "premise",
             f"The model hardly follows the feedback, and RICOL learns only from that. At {uptake.steps} steps where "
-            f"it leaned another way, the advised action had a probability of {uptake.without:.2f} without the feedback "
-            f"and {uptake.with_feedback:.2f} with it. Have the critic name the better action, or use a larger model."
-            + ' `teacher="start"` keeps training from making this worse.'
-            * policy_reads,
+            f"it leaned another way, the advised action had a probability of {uptake.without:.2f} without the "
+            f"feedback and {uptake.with_feedback:.2f} with it. Have the critic name the better action, or use a "
+            "larger model." + ' `teacher="start"` keeps training from making this worse.' * policy_reads,
         )
 
     def _check_coverage(self, usable: int, total: int) -> None:

@@ -28,6 +28,7 @@ class ShadowConfig(AgentConfig):
 
     # Inherited, and chosen by the trainer if unset.
     tasks_per_rollout: int = option(unset(16), "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.")
+    num_generations: int = option(unset(8), "Episodes for each task of a rollout. If unset, 16 in 'choose' on a CPU.")
     num_train_epochs: float = option(
         unset(3.0), "Passes over the tasks. If unset, enough for 60 rollouts, at least 3."
     )
@@ -47,12 +48,9 @@ class ShadowConfig(AgentConfig):
     @property
     def holds_entropy(self) -> bool:
         """Whether the entropy controller is on. Someone who sets the exploration by hand has to ask for it."""
-        if self.use_adaptive_entropy is not None:
-            return self.use_adaptive_entropy
+        if not self.left_unset("use_adaptive_entropy"):
+            return bool(self.use_adaptive_entropy)
         return not self.left_unset("entropy_target") or all(map(self.left_unset, ("temperature", "entropy_coef")))
-
-    def left_unset(self, name: str) -> bool:
-        return getattr(self, name) is None or super().left_unset(name)
 
     def open_defaults(self) -> dict[str, Any]:
         return super().open_defaults() | {"use_adaptive_entropy": False}

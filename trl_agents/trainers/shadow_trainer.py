@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from trl_agents.credit.assign import CreditTable, credit_episodes
 from trl_agents.episodes import Episode
 from trl_agents.policy.scoring import Scores
-from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.policy_loss import action_units, clipped_loss, entropy_shortfall, token_units
@@ -104,30 +102,11 @@ class ShadowTrainer(AgentTrainer):
         terms = clipped_loss(units, advantages, args, self.entropy_weight)
         if args.entropy_floor:
             pairs = zip(batch.samples, scores, strict=True)
-            shortfall = sum(len(samples) * entropy_shortfall(one, args.temperature, args.entropy_floor) for samples, one in pairs)
+            shortfall = sum(
+                len(samples) * entropy_shortfall(one, args.temperature, args.entropy_floor) for samples, one in pairs
+            )
             terms["loss"] = terms["loss"] + _SHORTFALL_WEIGHT * args.entropy_coef_max * shortfall
         return terms
-
-    def _choose_before_loading(self, args: Any, task_count: int) -> set[str]:
-        if args.chosen.get("use_adaptive_entropy", None) == args.use_adaptive_entropy:
-            args.use_adaptive_entropy = None
-        holds_entropy = args.holds_entropy
-        names = super()._choose_before_loading(args, task_count)
-        args.choose(use_adaptive_entropy=holds_entropy)
-        if args.use_cpu:
-            args.choose(tasks_per_rollout=defaults.TASKS_ON_A_CPU)
-        args.choose(num_train_epochs=max(3.0, defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / task_count))
-        # Each of these is a sign that replies are meant to be written.
-        writes = (
-            any(self._parts) or args.use_vllm or args.max_completion_length != ActingSettings.max_completion_length
-        )
-        wanted = {
-            "action_mode": not (writes or self._origin or not args.share_prefixes),
-            # A warm start explores as its teacher did.
-            "temperature": not self.warm_start,
-        }
-        names |= {name for name, is_open in wanted.items() if is_open and args.left_unset(name)}
-        return names | ({"entropy_target"} if holds_entropy else set())
 
     def _scale_entropy_control(self, episodes: Sequence[Episode]) -> None:
         """The bonus competes with advantages, so the controller's unset figures grow with the range of the returns."""

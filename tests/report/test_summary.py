@@ -1,0 +1,90 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.tiny import make_trainer, saved_rows
+from trl_agents.cli import main
+from trl_agents.report import report
+
+
+def write_run(folder, seed, successes, after=None, about=None, steps=100, **settings):
+    folder.mkdir(parents=True)
+    settings = {"method": "SHADOW", "credit_method": "shadow", "seed": seed, **settings}
+    lines = [{"format_version": 1, "settings": settings, **(about or {})}]
+    lines += [
+        {"rollouts": n, "environment_steps": n * steps, "seconds": 2.0 * n, "success_rate": success}
+        for n, success in enumerate(successes, 1)
+    ]
+    (folder / "progress.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if after is not None:
+        (folder / "results.json").write_text(json.dumps({"success_before": 0.0, "success_after": after}))
+
+
+def rows_of(result):
+    lines = [line.strip("| ").split(" | ") for line in str(result).splitlines() if line.startswith("|")]
+    return {cells[0]: cells[1:] for cells in lines[2:]}
+
+
+def test_seeds_are_pooled_with_students_interval_over_the_steps_that_all_runs_have(tmp_path):
+    for seed, after in enumerate([0.5, 0.6, 0.7]):
+        write_run(tmp_path / f"a{seed}", seed, [0.0, 0.4, 1.0], after)
+    write_run(tmp_path / "deep/b", 0, [0.2, 0.2, 0.6, 0.6], 0.3, steps=50, credit_method="grpo")
+    # t(2) is 4.303, and the standard error 0.0577.
+    assert rows_of(report(tmp_path)) == {
+        "SHADOW": ["3", "0.00", "0.60 (0.35 to 0.85)", "0.20", "300", "6"],
+        "GRPO": ["1", "0.00", "0.30", "0.40", "200", "8"],
+    }
+
+
+def test_runs_are_named_by_what_sets_them_apart_and_a_warm_start_is_said(tmp_path):
+    write_run(tmp_path / "a", 0, [0.1], gamma=0.9)
+    write_run(tmp_path / "b", 0, [0.1], gamma=0.5)
+    write_run(tmp_path / "c", 0, [0.1], about={"run_name": "$a|b_{$", "warm_start": "imitation of 8 demonstrations"})
+    result = report(tmp_path)
+    assert list(rows_of(result)) == ["SHADOW, gamma=0.9", "SHADOW, gamma=0.5", "&#36;a&#124;b&#95;{&#36;"]
+    assert '"before" follows a warm start (imitation of 8 demonstrations)' in str(result)
+    result.plot(tmp_path / "curves.svg")
+    assert "$a|b_{$ (warm start)" in (tmp_path / "curves.svg").read_text()
+
+
+def test_a_run_counts_once_and_a_copy_is_no_second_seed(tmp_path):
+    write_run(tmp_path / "a", 0, [0.1])
+    assert rows_of(report([tmp_path, tmp_path / "a"]))["SHADOW"][0] == "1"
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(ValueError, match="same settings and seed"):
+        report(tmp_path)
+
+
+def test_a_run_that_is_still_going_is_read_and_a_damaged_one_is_named(tmp_path):
+    write_run(tmp_path / "a", 0, [0.1], 0.5)
+    write_run(tmp_path / "b", 1, [0.1])
+    with (tmp_path / "b/progress.jsonl").open("a") as file:
+        file.write('{"rollouts": 2, "envir')
+    assert rows_of(report(tmp_path))["SHADOW"][2] == "0.50, of 1 finished"
+    with (tmp_path / "b/progress.jsonl").open("a") as file:
+        file.write("\n")
+    with pytest.raises(ValueError, match=r"progress.jsonl, line 3, is damaged"):
+        report(tmp_path)
+    with pytest.raises(FileNotFoundError, match="is no folder"):
+        report(tmp_path / "nowhere")
+
+
+def test_a_run_of_format_1_is_counted_from_its_rollouts(tmp_path):
+    result = report(Path(__file__).parents[1] / "stored/1/run")
+    assert rows_of(result)["SHADOW"][-1] == "22"
+    result.plot(tmp_path / "curves.png")
+
+
+def test_a_trainers_run_is_reported_whole_after_it_is_resumed_from_an_earlier_checkpoint(tmp_path, capsys):
+    settings = dict(save_strategy="steps", save_steps=4, eval_strategy="steps", eval_steps=4)
+    make_trainer(tmp_path / "run", max_rollouts=2, eval_on_start=True, **settings).train()
+    trainer = make_trainer(tmp_path / "run", max_rollouts=3, **settings)
+    trainer.train(resume_from_checkpoint=tmp_path / "run/checkpoint-4")
+    ((run,),) = report(tmp_path).groups.values()
+    assert [line["rollouts"] for line in run.rollouts] == [1, 2, 3]
+    assert run.rollouts[-1]["environment_steps"] == len(saved_rows(tmp_path / "run"))
+    assert run.held_out[0] is not None and run.held_out[1] == trainer.evaluate()["eval_success_rate"]
+    main(["report", str(tmp_path / "run"), "--output", str(tmp_path / "curves.png")])
+    assert "| SHADOW | 1 |" in capsys.readouterr().out and (tmp_path / "curves.png").read_bytes()[1:4] == b"PNG"

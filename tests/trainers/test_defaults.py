@@ -1,0 +1,185 @@
+"""What a trainer chooses where the user has not, and what it leaves alone."""
+
+import json
+import math
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+from trl import TrlParser
+
+from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer, weights
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import ShadowConfig, ShadowTrainer, Situation
+from trl_agents.episodes import Decision, Draw, Query
+from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.scoring import Scores
+from trl_agents.trainers import defaults
+from trl_agents.trainers.policy_loss import entropy_shortfall
+
+
+def bare(folder, options=None, **settings):
+    config = ShadowConfig(str(folder), disable_tqdm=True, use_cpu=True, max_episode_steps=3, **settings)
+    parts = dict(model=tiny_model(), processing_class=tiny_tokenizer(), environment_factory=Corridor)
+    return ShadowTrainer(args=config, train_dataset=corridor_tasks(), **parts | (options or {}))
+
+
+def test_a_model_that_cannot_write_actions_chooses_them_and_explores(tmp_path, capsys):
+    trainer = bare(tmp_path, max_rollouts=1, logging_steps=1)
+    args = trainer.args
+    assert (args.action_mode, args.history_length, args.use_adaptive_entropy) == ("choose", 8, True)
+    assert f"temperature={args.temperature}" in capsys.readouterr().err and args.temperature > 5
+    trainer.train()
+    assert 0.7 * math.log(2) < trainer.state.log_history[0]["entropy"] < 0.9 * math.log(3)
+    assert args.entropy_target < trainer.state.log_history[0]["entropy"]
+
+
+def test_few_tasks_still_get_enough_rollouts(tmp_path):
+    assert bare(tmp_path).progress.plan.rollouts == 60
+    assert bare(tmp_path, num_train_epochs=3, tasks_per_rollout=3).progress.plan.rollouts == 3
+
+
+def test_given_values_stay_even_if_they_equal_the_plain_defaults(tmp_path):
+    given = dict(action_mode="generate", temperature=1.0, learning_rate=1e-6, history_length=2, tasks_per_rollout=16)
+    args = bare(tmp_path, **given).args
+    assert {name: getattr(args, name) for name in given} == given
+    assert (args.use_adaptive_entropy, args.entropy_coef, args.entropy_floor) == (False, 0, 0)
+
+
+@pytest.mark.parametrize("hint", [{"options": {"action_parser": lambda *_: "go"}}, {"max_completion_length": 4}])
+def test_a_sign_that_replies_are_meant_to_be_written_is_heeded(tmp_path, hint):
+    args = bare(tmp_path, **hint).args
+    assert (args.action_mode, args.temperature, args.entropy_floor) == ("generate", 1, 0)
+
+
+def test_unset_settings_read_as_before_and_stay_unset_when_copied_parsed_or_used_again(tmp_path):
+    config = ShadowConfig(str(tmp_path))
+    assert (config.action_mode, config.temperature, config.learning_rate) == ("generate", 1.0, 1e-6)
+    (parsed,) = TrlParser(ShadowConfig).parse_args_and_config(["--output_dir", "x", "--temperature", "1.0"])
+    assert parsed.left_unset("action_mode") and not parsed.left_unset("temperature")
+    assert replace(config, seed=1).left_unset("learning_rate")
+    used = bare(tmp_path).args
+    assert used.left_unset("temperature") and type(used.learning_rate) is float and type(used.action_mode) is str
+    used.temperature = 2.0
+    assert not used.left_unset("temperature")
+
+
+@pytest.mark.parametrize("recipe", ["webshop", "alfworld"])
+def test_the_papers_presets_leave_nothing_to_choose(tmp_path, recipe):
+    preset = runpy.run_path(str(Path(__file__).parents[2] / f"recipes/shadow_{recipe}.py"))["PAPER"]
+    settings = {name: value for name, value in preset.items() if name in ShadowConfig.__dataclass_fields__}
+    parts = dict(processing_class=tiny_tokenizer(), environment_factory=Corridor)
+    args = ShadowTrainer(
+        tiny_model(), ShadowConfig(**settings | {"output_dir": str(tmp_path)}), corridor_tasks(), **parts
+    ).args
+    assert (args.action_mode, args.temperature, args.history_length, args.learning_rate) == ("generate", 1, 2, 1e-6)
+    assert (args.use_adaptive_entropy, args.entropy_coef, args.trainable_layers) == (False, 0.001, None)
+
+
+def test_the_learning_rate_follows_the_size_and_what_is_trained(tmp_path):
+    def rate(options=None, **settings):
+        return make_trainer(tmp_path, options, **settings).args.learning_rate
+
+    lora = {"peft_config": LoraConfig(task_type="CAUSAL_LM")}
+    assert (rate(), rate(trainable_layers=1), rate(lora)) == (1e-3, 4e-3, 6e-3)
+    with torch.device("meta"):
+        large = tiny_model(hidden_size=4096, intermediate_size=11008, num_hidden_layers=12)
+    assert (defaults.learning_rate(large, False), defaults.learning_rate(large, True)) == (1e-6, 1e-5)
+    assert (defaults.layers_on_a_cpu(large), defaults.layers_on_a_cpu(tiny_model())) == (8, None)
+
+
+def test_the_temperature_gives_the_wanted_entropy_and_never_sharpens():
+    sure = [[0.0, -10.0], [0.0, -6.0, -30.0]]
+    wanted = 0.8 * (math.log(2) + math.log(3)) / 2
+    assert defaults.mean_entropy(sure, defaults.temperature(sure)) == pytest.approx(wanted, rel=0.03)
+    assert defaults.temperature([[0.0, -0.1]]) == defaults.temperature([[0.0]]) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "ended", "action", "usable"),
+    [
+        ("<think>Hm.</think><action>go</action>", False, "go", True),
+        ("<think>Let me see what", False, "", True),
+        ("<think>Let me see.", True, "", False),
+        ("<think>a</think><action>your action</action>", False, "your action", False),
+        ("I would go and then", False, "", False),
+    ],
+)
+def test_a_model_that_is_still_thinking_counts_as_one_that_can_write(reply, ended, action, usable):
+    chat = ChatFormat(tiny_tokenizer())
+    draw = Draw(Query((1,), (chat.encode_reply(reply)[: None if ended else -1],)), 0, ())
+    decision = Decision(action, completion=reply, draw=draw)
+    assert defaults.can_write_actions([Situation("", "", ("go",))], [decision], chat) == usable
+
+
+@pytest.mark.parametrize(("target", "weights_in_turn"), [(5.0, [0, 0.4, 0.5, 0.5]), (0.0, [0, 0, 0, 0])])
+def test_the_controller_follows_trls_rule(tmp_path, target, weights_in_turn):
+    control = dict(entropy_coef=0.3, entropy_coef_delta=0.1, entropy_coef_max=0.5, entropy_target=target)
+    trainer = make_trainer(tmp_path, use_adaptive_entropy=True, entropy_floor=0.0, **control, **PLAIN_SGD)
+    trainer.train()
+    lines = trainer.state.log_history[:4]
+    assert [line["entropy_coef"] for line in lines] == pytest.approx(weights_in_turn)
+    for line in lines:
+        assert line["loss"] == pytest.approx(line["policy_loss"] - line["entropy_coef"] * line["entropy"], abs=2e-4)
+
+
+def test_the_controllers_settings_need_the_controller(tmp_path):
+    with pytest.raises(ValueError, match=r"`entropy_coef_delta` is set to 0\.1, but needs `use_adaptive_entropy"):
+        ShadowConfig(str(tmp_path), temperature=2.0, entropy_coef_delta=0.1)
+
+
+@pytest.mark.parametrize("logits", [[0.0, -2.0], [0.0, -3.0, -5.0], [-9.0, 0.0, -7.0, -4.0, -6.0]])
+def test_the_shortfall_is_that_of_the_plain_formula(logits):
+    logps = torch.tensor(logits).double().log_softmax(0)
+    expected = math.log(0.9 * math.log(min(len(logits), 4)) / -(logps.exp() * logps).sum())
+    assert float(entropy_shortfall(Scores(torch.tensor(logits)[:, None]), 1.0, 0.9)) == pytest.approx(expected, 1e-4)
+    assert entropy_shortfall(Scores(torch.zeros(len(logits), 1)), 1.0, 0.9) == 0
+
+
+@pytest.mark.parametrize("gap", [10.0, 20.0, 500.0])
+def test_the_floor_pulls_on_a_state_however_far_it_has_collapsed(gap):
+    logits = torch.tensor([[0.0], [-gap]], requires_grad=True)
+    entropy_shortfall(Scores(logits), 1.0, 0.5).backward()
+    assert logits.grad[:, 0].tolist() == pytest.approx([gap / (gap + 1), -gap / (gap + 1)], rel=1e-2)
+
+
+class RichCorridor(Corridor):
+    def step(self, action):
+        after = super().step(action)
+        return replace(after, reward=10 * after.reward)
+
+
+def test_a_resumed_run_keeps_what_was_chosen_and_the_controllers_state(tmp_path):
+    settings = dict(
+        max_rollouts=3, tasks_per_rollout=2, save_steps=1, entropy_target=1.0, lr_scheduler_type="constant"
+    )
+    rich = {"environment_factory": RichCorridor}
+    whole = bare(tmp_path / "whole", rich, **settings)
+    whole.train()
+    assert whole.args.entropy_coef_max == 10
+    bare(tmp_path / "parts", rich, **settings, max_steps=6).train()
+    # A trial of other weights would choose another temperature.
+    resumed = bare(tmp_path / "parts", rich | {"model": tiny_model(initializer_range=0.5)}, **settings)
+    assert resumed.args.temperature != whole.args.temperature
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_a_checkpoint_from_before_defaults_were_chosen_goes_on_with_the_plain_ones(tmp_path):
+    plain = dict(temperature=1.0, learning_rate=1e-6, history_length=2, tasks_per_rollout=16, num_generations=8)
+    bare(tmp_path, action_mode="choose", max_rollouts=1, **plain).train()
+    content = json.loads((path := tmp_path / "checkpoint-4/agent_config.json").read_text())
+    del content["chosen"]
+    path.write_text(json.dumps(content))
+    trainer = bare(tmp_path, action_mode="choose", max_rollouts=2)
+    assert trainer.train(resume_from_checkpoint=True).global_step == 8
+    assert {name: getattr(trainer.args, name) for name in plain} == plain and not trainer.use_adaptive_entropy
+
+
+def test_groups_that_all_fail_in_the_same_way_are_reported_at_once(tmp_path, caplog):
+    make_trainer(tmp_path, temperature=1.0, max_rollouts=5, max_steps=1).train()
+    assert "In 2 of a rollout's 2 groups, every episode took the same actions and none succeeded" in caplog.text
+    assert "Raise `temperature` (1)" in caplog.text

@@ -1,0 +1,56 @@
+"""A recipe's warm start."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import PrinterCallback
+
+from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, ActingSettings
+from trl_agents.ranks import on_first_rank, rank_and_count
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.imitation_config import ImitationConfig
+from trl_agents.trainers.imitation_trainer import ImitationTrainer
+from trl_agents.trainers.run_files import holds_a_run, starting_checkpoint, unused_folder
+
+_FOLDER = "warm_start"
+_SHARED = (
+    *(setting.name for setting in fields(ActingSettings)),
+    *("seed", "use_cpu", "bf16", "fp16", "deepspeed", "model_init_kwargs", "trust_remote_code", "disable_tqdm"),
+    *("trainable_layers", "share_prefixes", "max_packed_tokens", "per_device_train_batch_size"),
+)
+
+
+def warm_start(
+    model: str, config: AgentConfig, demonstrate: Callable[[], Dataset], peft_config: Any = None, **settings: Any
+) -> str:
+    """Imitate some demonstrations before a run, with its prompts and on its hardware.
+
+    Args:
+        model: The name or path of the model to start from.
+        config: Of the run that follows. The result is saved in `warm_start/` in its output folder.
+        demonstrate: Gives the demonstrations. It is not called for a run that is resumed.
+        peft_config: Trains an adapter, which the run then trains further.
+        settings: Further fields of the `ImitationConfig`.
+
+    Returns:
+        What to pass as the next trainer's `model`.
+    """
+    folder = Path(config.output_dir, _FOLDER)
+    if starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint):
+        # The checkpoint has the weights. This is only the reference, if there is one.
+        return str(folder) if (folder / AGENT_FILE).exists() and not (folder / INCOMPLETE).exists() else model
+    # One that is left from a run that stopped before its first rollout may have had other settings.
+    on_first_rank(lambda: holds_a_run(folder) and folder.rename(unused_folder(str(folder))))
+    shared = {name: getattr(config, name) for name in _SHARED}
+    args = ImitationConfig(str(folder), save_strategy="no", logging_strategy="no", **shared | settings)
+    trainer = ImitationTrainer(model, args, demonstrations=demonstrate(), peft_config=peft_config)
+    trainer.remove_callback(PrinterCallback)
+    if rank_and_count()[0] == 0:
+        print(f"A warm start comes first: {trainer.warm_start}.", flush=True)
+    trainer.train()
+    trainer.save_locally()
+    trainer.accelerator.wait_for_everyone()
+    return str(folder)
