@@ -46,25 +46,24 @@ CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
     demo_shop=True,
     pages="compact",
-    reward="score",
     warm_start_tasks=64,
     action_mode="choose",
     prompt_style="brief",
     history_length=1,
-    tasks_per_rollout=8,
-    num_generations=8,
-    max_rollouts=12,
-    max_episode_steps=6,
+    tasks_per_rollout=3,
+    num_generations=16,
+    updates_per_rollout=1,
+    max_rollouts=30,
+    max_episode_steps=5,
     per_device_train_batch_size=64,
     max_packed_tokens=768,
     temperature=1.0,
-    entropy_coef=0.01,
-    entropy_floor=0.2,
-    learning_rate=5e-5,
+    entropy_coef=0.3,
+    learning_rate=1e-4,
     trainable_layers=8,
-    logging_steps=4,
-    with_peft=dict(trainable_layers=None, learning_rate=2e-4),
-    with_generate=dict(prompt_style="full", entropy_coef=0.001, entropy_floor=0.0, max_completion_length=48),
+    logging_steps=5,
+    with_peft=dict(trainable_layers=None, learning_rate=3e-4),
+    with_generate=dict(prompt_style="full", entropy_coef=0.001, max_completion_length=48),
 )
 POCKET = COMMON | dict(
     output_dir="outputs/pocket_webshop",
@@ -100,7 +99,7 @@ class ShopOptions:
 
 
 def careless_shopping(shop: WebShop, count: int, config: ShadowConfig) -> Dataset:
-    """The expert buys the right product, but with the options of any of that product's goals.
+    """The expert buys the right product, but with the options of any of that product's goals, or with none.
 
     That shows how to shop, which random play hardly ever finds, and leaves it to the rewards to teach what to pick.
     """
@@ -109,7 +108,9 @@ def careless_shopping(shop: WebShop, count: int, config: ShadowConfig) -> Datase
     options = defaultdict(list)
     for task in sample:
         options[task["asin"]].append(task["options"])
-    muddled = [task | {"options": rng.choice(options[task["asin"]])} for task in sample[:count]]
+    muddled = [
+        task | {"options": rng.choice(options[task["asin"]]) if rng.random() < 0.75 else []} for task in sample[:count]
+    ]
     return collect_episodes("expert", shop, muddled, max_episode_steps=config.max_episode_steps)
 
 

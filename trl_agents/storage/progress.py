@@ -22,15 +22,15 @@ class ProgressLog:
         self._lines = [{"format_version": FORMAT_VERSION, **run}]
         self._lines += read_progress(path)[1] if path and path.exists() else []
         last = self._lines[-1]
-        self._steps = last.get("environment_steps", 0)
+        self.environment_steps = last.get("environment_steps", 0)
         self._origin = time.perf_counter() - last.get("seconds", 0.0)
 
     def add(self, rollouts: int, metrics: Mapping[str, float], evaluation: str | None = None) -> None:
         """Note a rollout, or an evaluation by its name. Only rollouts count towards the environment steps."""
-        self._steps += 0 if evaluation else int(metrics["environment_steps"])
+        self.environment_steps += 0 if evaluation else int(metrics["environment_steps"])
         line = {
             "rollouts": rollouts,
-            "environment_steps": self._steps,
+            "environment_steps": self.environment_steps,
             "seconds": round(time.perf_counter() - self._origin, 2),
             **({"evaluation": evaluation} if evaluation else {}),
         }
