@@ -69,7 +69,8 @@ class Comparison:
         if (folder / PROGRESS_FILE).exists():
             return
         model, tokenizer = pocket_model(self.prompt.words, seed)
-        settings = dict(run_name=method, seed=seed, learning_rate=learning_rate, environment_workers=0)
+        settings = dict(run_name=method, seed=seed, learning_rate=learning_rate, lr_scheduler_type="constant")
+        settings |= dict(environment_workers=0)
         settings |= dict(max_rollouts=self.options.rollouts or self.rollouts, save_rollouts=False, disable_tqdm=True)
         with tempfile.TemporaryDirectory() as scratch:
             trainer = ShadowTrainer(

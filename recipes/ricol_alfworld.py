@@ -18,6 +18,7 @@ COMMON = dict(output_dir="outputs/ricol_alfworld", lr_scheduler_type="constant",
 # These sizes are untuned.
 GPU = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
+    history_length=2,
     tasks_per_rollout=32,
     max_rollouts=50,
     samples_per_update=64,

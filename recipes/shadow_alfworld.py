@@ -67,7 +67,7 @@ POCKET = COMMON | dict(
     action_mode="choose",
     tasks_per_rollout=8,
     num_generations=8,
-    max_rollouts=60,
+    max_rollouts=100,
     max_episode_steps=50,
     history_length=1000,
     per_device_train_batch_size=256,
@@ -76,6 +76,7 @@ POCKET = COMMON | dict(
     temperature=1.0,
     entropy_coef=0.02,
     learning_rate=1e-3,
+    lr_scheduler_type="linear",
     logging_steps=20,
 )
 

@@ -1,9 +1,10 @@
 import json
+import pickle
 
 import pytest
 from peft import LoraConfig
 
-from tests.tiny import make_trainer, saved_rows, scrambling_parser
+from tests.tiny import make_trainer, saved_rows, scrambling_parser, tiny_model, tiny_tokenizer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, load_rollouts
 from trl_agents.rollout.roller import evaluation_assignments
@@ -80,3 +81,18 @@ def test_rollouts_load_as_one_dataset_and_a_cut_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match=r"rollout-000001\.parquet is not a whole"):
         load_rollouts(tmp_path)
+
+
+def test_an_agent_can_be_sent_to_another_process():
+    agent = Agent(tiny_model(), tiny_tokenizer(), action_mode="choose", max_episode_steps=2)
+    assert pickle.loads(pickle.dumps(agent)).play(Corridor, corridor_tasks()) == agent.play(Corridor, corridor_tasks())
+
+
+def test_a_brief_prompt_has_the_goal_the_observation_and_the_last_actions(tmp_path):
+    make_trainer(tmp_path, prompt_style="brief").save_model()
+    first, second, *_ = Agent.from_pretrained(tmp_path).play(Corridor, corridor_tasks([3]))[0].steps
+    assert (
+        f"user\nGoal: walk 3 rooms\nObservation: {second.observation}\nYour last actions: {first.action}<|end|>"
+        in (second.decision.prompt)
+    )
+    assert "A corridor." not in second.decision.prompt

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic
+from tests.tiny import make_imitation_trainer, make_ricol_trainer, make_trainer, patchy_critic
 from tests.vllm_stand_in import served_trainer
+from tests.worlds import GuidedCorridor
+from trl_agents.reflection import ScriptedCritic
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [
@@ -40,6 +42,9 @@ def test_every_logged_metric_is_explained(tmp_path):
     trainers = [
         make_trainer(tmp_path / "shadow", beta=0.1, num_iterations=2),
         make_ricol_trainer(tmp_path / "ricol", patchy_critic),
+        make_trainer(tmp_path / "held", use_adaptive_entropy=True),
+        make_ricol_trainer(tmp_path / "advised", ScriptedCritic(), {"environment_factory": GuidedCorridor}),
+        make_imitation_trainer(tmp_path / "imitation", None),
         served_trainer(tmp_path / "vllm"),
     ]
     for trainer in trainers:

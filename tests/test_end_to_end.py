@@ -62,7 +62,7 @@ def test_the_demo_learns_and_saves_its_model(tmp_path):
 @pytest.mark.parametrize("mode", ["choose", "generate"])
 def test_the_webshop_recipe_trains_on_the_real_shop(tmp_path, reference_data, mode):
     flags = f"--action_mode {mode} --max_rollouts 1 --updates_per_rollout 2 --tasks_per_rollout 1 --num_generations 4"
-    flags += " --max_episode_steps 3 --eval_tasks 1 --logging_steps 1 --output_dir out"
+    flags += " --max_episode_steps 3 --eval_tasks 1 --logging_steps 1 --output_dir out --warm_start_tasks 1"
     recipe = PROJECT / "recipes/shadow_webshop.py"
     run(BIN / "accelerate", "launch", recipe, "--data_dir", reference_data / "webshop", *flags.split(), cwd=tmp_path)
     assert all(goal.startswith("Find me") for goal in saved_rows(tmp_path / "out")["goal"])

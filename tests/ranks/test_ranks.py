@@ -114,6 +114,7 @@ def test_a_nan_gradient_on_one_rank_stops_both_before_it_is_saved(tmp_path, save
 def test_the_webshop_recipe_runs_under_zero3_and_its_model_loads_without_deepspeed(tmp_path):
     flags = "--max_rollouts 1 --updates_per_rollout 2 --tasks_per_rollout 1 --num_generations 6 --max_episode_steps 3"
     flags += " --eval_tasks 1 --logging_steps 1 --output_dir out --save_strategy no --environment_workers 1"
+    flags += " --warm_start_tasks 2"
     launch("zero3", PROJECT / "recipes/shadow_webshop.py", *flags.split(), cwd=tmp_path)
     history = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
     assert [0 < line["grad_norm"] < float("inf") for line in history if "grad_norm" in line] == [True, True]

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import make_trainer, saved_rows
+from tests.tiny import make_imitation_trainer, make_trainer, saved_rows
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import collect_episodes
 from trl_agents.cli import main
 from trl_agents.report import report
 
@@ -69,6 +71,14 @@ def test_a_run_that_is_still_going_is_read_and_a_damaged_one_is_named(tmp_path):
         report(tmp_path)
     with pytest.raises(FileNotFoundError, match="is no folder"):
         report(tmp_path / "nowhere")
+
+
+def test_inherited_settings_tell_runs_apart_and_a_warm_starts_folder_is_no_run(tmp_path):
+    make_trainer(tmp_path / "a", seed=1).train()
+    make_trainer(tmp_path / "b", seed=2, epsilon=0.1).train()
+    shown = collect_episodes("random", Corridor, corridor_tasks())
+    make_imitation_trainer(tmp_path / "warm", shown, save_strategy="steps").train()
+    assert list(rows_of(report(tmp_path))) == ["SHADOW, epsilon=0.2", "SHADOW, epsilon=0.1"]
 
 
 def test_a_run_of_format_1_is_counted_from_its_rollouts(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from peft import LoraConfig
 from trl import TrlParser
 
@@ -176,7 +177,30 @@ def test_a_checkpoint_from_before_defaults_were_chosen_goes_on_with_the_plain_on
     path.write_text(json.dumps(content))
     trainer = bare(tmp_path, action_mode="choose", max_rollouts=2)
     assert trainer.train(resume_from_checkpoint=True).global_step == 8
-    assert {name: getattr(trainer.args, name) for name in plain} == plain and not trainer.use_adaptive_entropy
+    again = bare(tmp_path, action_mode="choose", max_rollouts=3)
+    assert again.train(resume_from_checkpoint=True).global_step == 12
+    assert {name: getattr(again.args, name) for name in plain} == plain and not again.use_adaptive_entropy
+
+
+def test_unset_values_can_be_used_as_any_others(tmp_path):
+    assert yaml.safe_dump([ShadowConfig.learning_rate, ShadowConfig.action_mode]) == "- 1.0e-06\n- generate\n"
+
+    def with_own_optimizer(rollouts):
+        optimizer = torch.optim.AdamW((model := tiny_model()).parameters(), lr=ShadowConfig.learning_rate)
+        options = {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer))}
+        return make_trainer(tmp_path, options, max_rollouts=rollouts, save_strategy="steps")
+
+    with_own_optimizer(1).train()
+    assert (trainer := with_own_optimizer(2)).train(resume_from_checkpoint=True).global_step == 8
+    assert replace(trainer.args, seed=1).temperature == 30
+
+
+def test_a_saved_models_mode_is_kept_unless_there_is_a_sign_against_it(tmp_path):
+    make_trainer(tmp_path / "first", prompt_style="brief").save_model()
+    saved = {"model": tmp_path / "first"}
+    args = bare(tmp_path / "a", saved).args
+    assert (args.action_mode, args.history_length, args.prompt_style) == ("choose", 1, "brief")
+    assert bare(tmp_path / "b", saved | {"action_parser": lambda *_: "go"}).args.action_mode == "generate"
 
 
 def test_groups_that_all_fail_in_the_same_way_are_reported_at_once(tmp_path, caplog):

@@ -39,9 +39,7 @@ class ChatFormat:
                 "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
             )
         self._tokenizer = tokenizer
-        # The same actions are listed again and again, and many situations give the same prompt.
-        self._encode_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self._encode(text, as_text=True))
-        self._encode_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._encode_prompt(list(map(dict, items))))
+        self._start_caches()
         self._template_kwargs = dict(template_kwargs or {})
         added, template = tokenizer.added_tokens_decoder.values(), str(tokenizer.chat_template)
         # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
@@ -69,6 +67,18 @@ class ChatFormat:
         tail = self._render([user]).rpartition(user["content"])[2]
         # Some templates write only the closing tag, to say that there is to be no thinking.
         self.reply_opening = "".join(tail.partition("<think>")[1:]) or "<think></think>" * ("</think>" in tail)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_encode_text", "_encode_chat")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_caches()
+
+    def _start_caches(self) -> None:
+        """The same actions are listed again and again, and many situations give the same prompt."""
+        self._encode_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self._encode(text, as_text=True))
+        self._encode_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._encode_prompt(list(map(dict, items))))
 
     def encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""

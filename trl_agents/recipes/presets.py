@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -55,7 +55,8 @@ def parse_recipe(
     Args:
         gpu: The defaults where there is a GPU.
         cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
-            "with_generate" what changes with `--action_mode generate`.
+            "with_generate" what changes with `--action_mode generate`. "with_first_release" holds what a run that
+            release 792a64c began goes on with.
         pocket: The defaults of `--preset pocket`, if the recipe has it.
     """
     parser = _Parser(list(classes), allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [--SETTING VALUE ...]")
@@ -78,7 +79,17 @@ def parse_recipe(
     chosen = preset | given
     if not chosen.get("use_peft") and (idle := [name for name in given if re.match("lora_|use_[dr].*ora", name)]):
         raise ValueError(f"`{idle[0]}` is set, but has no effect without `use_peft`.")
-    variants = {"with_peft": chosen.get("use_peft"), "with_generate": chosen.get("action_mode") == "generate"}
+    if not wants_to_resume(given.get("resume_from_checkpoint")):
+        preset["output_dir"] = unused_folder(preset["output_dir"])
+    elif "output_dir" not in given:
+        raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
+    # The trainer would find this out too, but only once the model is loaded.
+    checkpoint = starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
+    variants = {
+        "with_first_release": checkpoint and "chosen" not in read_agent_file(checkpoint / AGENT_FILE),
+        "with_peft": chosen.get("use_peft"),
+        "with_generate": chosen.get("action_mode") == "generate",
+    }
     for name, applies in variants.items():
         changes = preset.pop(name, {})
         if applies:
@@ -86,13 +97,6 @@ def parse_recipe(
     for names in _ALTERNATIVES:
         if names & given.keys():
             preset = {name: value for name, value in preset.items() if name not in names}
-    if not wants_to_resume(given.get("resume_from_checkpoint")):
-        preset["output_dir"] = unused_folder(preset["output_dir"])
-    elif "output_dir" not in given:
-        raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
-    # The trainer would find this out too, but only once the model is loaded.
-    if checkpoint := starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint")):
-        preset |= _earlier_preset(checkpoint, vars(parser.parse_args([])))
 
     if small and "preset" not in given and os.environ.get("RANK", "0") == "0":
         print(
@@ -118,16 +122,6 @@ def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
         "quantization_config": get_quantization_config(model),
     }
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _earlier_preset(checkpoint: Path, known: Collection[str]) -> dict[str, Any]:
-    """Presets have changed since the release that wrote no "chosen". A run of that release goes on as it began."""
-    saved = read_agent_file(checkpoint / AGENT_FILE)
-    if "chosen" in saved:
-        return {}
-    settings = {"prompt_style": "full", **saved.get("settings", {})}
-    lengths = set().union(*_ALTERNATIVES)
-    return {name: value for name, value in settings.items() if name in known and name not in lengths}
 
 
 def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:

@@ -39,8 +39,9 @@ def warm_start(
         What to pass as the next trainer's `model`.
     """
     folder = Path(config.output_dir, _FOLDER)
-    if starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint):
+    if checkpoint := starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint):
         # The checkpoint has the weights. This is only the reference, if there is one.
+        folder = folder if folder.exists() else checkpoint.parent / _FOLDER
         return str(folder) if (folder / AGENT_FILE).exists() and not (folder / INCOMPLETE).exists() else model
     # One that is left from a run that stopped before its first rollout may have had other settings.
     on_first_rank(lambda: holds_a_run(folder) and folder.rename(unused_folder(str(folder))))

@@ -1,6 +1,7 @@
 """Runs as `trl-agents report` reads them, and which of them differ only in their seed."""
 
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 from trl_agents.storage.sources import data_files, read_parquet
+
+logger = logging.getLogger(__name__)
 
 # They change how fast a run goes or what it keeps, and not what it learns.
 _INCIDENTAL = {
@@ -63,7 +66,12 @@ def find_runs(paths: Iterable[str | Path]) -> list[Run]:
         folders |= {folder.resolve(): folder for folder in found}
     if not folders:
         raise ValueError("Name at least one run.")
-    return list(map(_read_run, folders.values()))
+    runs = list(map(_read_run, folders.values()))
+    if unplayed := ", ".join(str(run.folder) for run in runs if not run.rollouts):
+        if not any(run.rollouts for run in runs):
+            raise ValueError(f"No rollout has been played in {unplayed}, so there is nothing to report.")
+        logger.warning(f"Left out, since no rollout has been played there: {unplayed}.")
+    return [run for run in runs if run.rollouts]
 
 
 def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -105,6 +113,7 @@ def _runs_below(folder: Path) -> list[Path]:
     if (folder / PROGRESS_FILE).is_file() or any(folder.glob(f"{ROLLOUT_FOLDER}/*.parquet")):
         return [folder]
     below = (path for path in sorted(folder.glob("[!._]*")) if path.is_dir() and not path.is_symlink())
+    below = (path for path in below if not path.name.startswith("checkpoint-"))
     return [run for path in below for run in _runs_below(path)]
 
 
@@ -115,7 +124,7 @@ def _read_run(folder: Path) -> Run:
         about, lines = _describe_by_checkpoint(folder), []
     rollouts = [line for line in lines if not line.get("evaluation")]
     # A run of release 792a64c has no such lines, and one that was resumed from there lacks the first.
-    if not rollouts or rollouts[0]["rollouts"] > 1:
+    if rollouts[0]["rollouts"] > 1 if rollouts else (folder / ROLLOUT_FOLDER).is_dir():
         rollouts = _count_rollouts(folder)
     evaluations = [line for line in lines if line.get("evaluation")]
     settings = about.get("settings") or {}

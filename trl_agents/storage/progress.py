@@ -76,5 +76,10 @@ def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     return lines[0], lines[1:]
 
 
+def _plain(value: Any) -> Any:
+    """A setting may be numpy's number, or any object."""
+    return value.item() if hasattr(value, "item") else str(value)
+
+
 def _as_line(line: Mapping[str, Any]) -> str:
-    return json.dumps(line, default=float) + "\n"
+    return json.dumps(line, default=_plain) + "\n"

@@ -1,6 +1,7 @@
 """The settings that all agent trainers share."""
 
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from transformers.utils import is_torch_bf16_gpu_available
@@ -89,7 +90,6 @@ class AgentConfig(GRPOConfig):
     )
 
     def __post_init__(self) -> None:
-        self.chosen: dict[str, Any] = {}
         # TRL takes booleans for these two as well.
         self.scale_rewards = {"True": "group", "False": "none"}.get(str(self.scale_rewards), self.scale_rewards)
         self.check()
@@ -103,6 +103,11 @@ class AgentConfig(GRPOConfig):
         super().__post_init__()
         self.num_generations, self.num_generations_eval = groups
         self.generation_batch_size = self.steps_per_generation = self.pad_to_multiple_of = None
+
+    @cached_property
+    def chosen(self) -> dict[str, Any]:
+        """What a trainer has given the settings that were left unset."""
+        return {}
 
     def left_unset(self, name: str) -> bool:
         """Whether a setting is the trainer's to choose: it has its default, or what `choose` last gave it."""

@@ -52,6 +52,7 @@ from trl_agents.trainers.publishing import Publishing
 from trl_agents.trainers.stopping import StopSignals, pass_on
 from trl_agents.trainers.tasks import check_tasks, count_shared
 from trl_agents.trainers.trl_seam import changed
+from trl_agents.trainers.unset import make_plain
 from trl_agents.trainers.warning_signs import Warnings
 
 logger = logging.getLogger(__name__)
@@ -157,6 +158,7 @@ class AgentTrainer(Publishing, ABC):
             peft_config=peft_config,
         )
         self._sums: dict[str, Tensor | float] = defaultdict(float)
+        make_plain(*optimizers)
         self._choose_for_model(to_try, has_optimizer=optimizers[0] is not None)
         self.progress_log = ProgressLog({})
 
@@ -225,7 +227,11 @@ class AgentTrainer(Publishing, ABC):
             return None, run_files.Position()
         saved = read_agent_file(checkpoint / AGENT_FILE)
         # A checkpoint without "chosen" comes from a release whose defaults were fixed.
-        chosen = saved.get("chosen", args.open_defaults())
+        chosen, self._keeps_plain_defaults = saved.get("chosen", args.open_defaults()), "chosen" not in saved
+        self._origin = {
+            **self._origin,
+            **{name: saved[name] for name in ("warm_start", "base_model") if name in saved},
+        }
         args.choose(**{name: chosen[name] for name in args.open_defaults().keys() & chosen.keys()})
         self._apply_settings()
         changes = self._identity().changes_since(checkpoint, saved)

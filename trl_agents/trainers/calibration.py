@@ -34,7 +34,10 @@ def choose_before_loading(
     Args:
         origin: What an earlier trainer recorded of the model.
     """
-    args.choose(**args.open_defaults() | {name: origin[name] for name in _INHERITED if name in origin})
+    inherited = {name: origin[name] for name in _INHERITED if name in origin}
+    # Each of these is a sign that replies are meant to be written.
+    writes = action_parser or args.use_vllm or args.max_completion_length != ActingSettings.max_completion_length
+    args.choose(**args.open_defaults() | inherited | ({"action_mode": "generate"} if writes else {}))
     if labels_actions(prompt_builder):
         args.choose(action_mode="choose")
     # A prompt builder is written for the settings that it was tried with.
@@ -44,11 +47,8 @@ def choose_before_loading(
         if args.use_cpu:
             args.choose(tasks_per_rollout=defaults.TASKS_ON_A_CPU)
         args.choose(num_train_epochs=max(3.0, defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / task_count))
-        # Each of these is a sign that replies are meant to be written.
-        writes = prompt_builder or action_parser or args.use_vllm
-        writes = writes or args.max_completion_length != ActingSettings.max_completion_length
         # Without shared prefixes, TRL has built the mode's temperature into the model by the time of the trial.
-        wanted["action_mode"] = args.share_prefixes and not (writes or origin)
+        wanted["action_mode"] = args.share_prefixes and not (writes or prompt_builder or origin)
         wanted["temperature"] = True
     names = {name for name, is_open in wanted.items() if is_open and args.left_unset(name)}
     return names | ({"entropy_target"} if args.use_adaptive_entropy else set())

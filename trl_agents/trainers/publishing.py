@@ -18,11 +18,20 @@ from trl_agents.trainers.identity import Identity
 from trl_agents.trainers.model_card import ModelCard
 from trl_agents.trainers.trl_seam import GRPOSeam, surviving_upload_errors
 
+# Inherited settings that change what is learnt, beside those in a run's identity.
+_ALSO_COMPARED = (
+    *("epsilon", "epsilon_high", "delta", "use_bias_correction_kl", "max_grad_norm", "max_completion_length"),
+    *("entropy_coef_delta", "entropy_coef_min", "entropy_coef_max", "max_steps", "num_train_epochs"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "chat_template_kwargs", "use_vllm", "bf16", "fp16"),
+)
+
 
 class Publishing(GRPOSeam):
     actor: Actor
     _source: Source
     _origin: Mapping[str, Any]
+    # The run was begun by release 792a64c, which chose no defaults.
+    _keeps_plain_defaults = False
     # The names of the trainer's arguments that are code.
     _custom_parts: dict[str, str]
 
@@ -102,19 +111,24 @@ class Publishing(GRPOSeam):
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "autocast": precision if self.accelerator.native_amp else None,
             "warm_start": self.warm_start,
-            "chosen": self._chosen(),
+            "base_model": self._base_model(),
+            **({} if self._keeps_plain_defaults else {"chosen": self._chosen()}),
             **vars(self._identity()),
         }
 
     def _describe_run(self) -> dict[str, Any]:
         """What `trl-agents report` tells runs apart by."""
         args, identity = self.args, self._identity()
-        settings = {"model": Path(self.model.config.name_or_path).name, **identity.run, **identity.settings}
+        settings = {"model": self._base_model(), **identity.run, **identity.settings}
+        settings |= {name: getattr(args, name) for name in _ALSO_COMPARED}
         return {
             "run_name": args.run_name if args.run_name != args.output_dir else None,
             "warm_start": self.warm_start,
             "settings": settings | self._custom_parts | dict.fromkeys(self._chosen(), "auto"),
         }
+
+    def _base_model(self) -> str:
+        return self._origin.get("base_model") or Path(self.model.config.name_or_path).name
 
     def _chosen(self) -> dict[str, Any]:
         return {name: value for name, value in self.args.chosen.items() if self.args.left_unset(name)}

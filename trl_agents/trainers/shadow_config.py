@@ -62,7 +62,7 @@ class ShadowConfig(AgentConfig):
             raise ValueError(f'`entropy_floor` is set to {self.entropy_floor!r}, but needs `action_mode="choose"`.')
         for name in ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max"):
             check_range(name, getattr(self, name))
-            given = bool(self.entropy_coef_min) if name == "entropy_coef_min" else not self.left_unset(name)
+            given = getattr(self, name) != getattr(ShadowConfig, name) and not self.left_unset(name)
             if given and not self.holds_entropy:
                 raise ValueError(f"`{name}` is set to {getattr(self, name)!r}, but needs `use_adaptive_entropy=True`.")
         check_choice("credit_method", self.credit_method, METHODS)

@@ -5,6 +5,8 @@ They read as ordinary numbers and texts, but can be told from the same value giv
 
 from typing import Any, TypeVar
 
+import yaml
+
 Value = TypeVar("Value", int, float, str)
 
 
@@ -36,3 +38,16 @@ def plain(value: Any) -> Any:
     if isinstance(value, _Text):
         return str.__str__(value)
     return type(value).__base__(value) if isinstance(value, _Int | _Float) else value  # type: ignore[misc]
+
+
+def make_plain(optimizer: Any, scheduler: Any) -> None:
+    """A user's own may have been made with a config's unset rate, which would then be in their saved states."""
+    for values in [*getattr(optimizer, "param_groups", ()), getattr(scheduler, "__dict__", {})]:
+        for name, value in values.items():
+            is_rates = isinstance(value, list) and any(map(is_unset, value))
+            values[name] = list(map(plain, value)) if is_rates else plain(value)
+
+
+for _dumper in (yaml.Dumper, yaml.SafeDumper):
+    for _kind in (_Int, _Float, _Text):
+        _dumper.add_representer(_kind, lambda dumper, value: dumper.represent_data(plain(value)))

@@ -1,0 +1,44 @@
+"""The WebShop recipe's CPU preset, on a tiny model."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+RECIPE = str(Path(__file__).parents[1] / "recipes/shadow_webshop.py")
+
+
+@pytest.fixture
+def run(monkeypatch, saved_model):
+    def run(folder, flags):
+        small = "--preset cpu --use_cpu true --eval_tasks 1 --num_generations 2 --max_episode_steps 2"
+        argv = ["--model_name_or_path", saved_model, "--output_dir", str(folder), *f"{small} {flags}".split()]
+        monkeypatch.setattr(sys, "argv", ["recipe", *argv])
+        runpy.run_path(RECIPE, run_name="__main__")
+        return json.loads((folder / "results.json").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("flags", ["", "--use_peft"])
+def test_a_warm_start_comes_first_is_said_and_is_not_repeated_on_resuming(tmp_path, run, capsys, flags):
+    first = run(tmp_path / "a", f"--warm_start_tasks 4 --max_rollouts 1 {flags}")
+    assert first["warm_start"] == "imitation of 4 demonstrations"
+    assert '"Before training" follows a warm start' in capsys.readouterr().out
+    second = run(tmp_path / "b", f"--max_rollouts 2 --resume_from_checkpoint {tmp_path}/a/checkpoint-1 {flags}")
+    assert (second["warm_start"], second["rollouts"]) == (first["warm_start"], 2)
+    assert not (tmp_path / "b/warm_start").exists()
+
+
+def test_a_run_of_the_first_release_is_resumed_with_that_releases_preset(tmp_path, run):
+    old = "--reward score --warm_start_tasks 0 --tasks_per_rollout 2 --updates_per_rollout 4 --prompt_style full"
+    run(tmp_path, f"{old} --max_rollouts 1")
+    content = json.loads((path := tmp_path / "checkpoint-4/agent_config.json").read_text())
+    del content["chosen"]
+    path.write_text(json.dumps(content))
+    for rollouts in (2, 3):
+        assert run(tmp_path, f"--resume_from_checkpoint true --max_rollouts {rollouts}")["rollouts"] == rollouts
+    saved = json.loads((tmp_path / "agent_config.json").read_text())
+    assert (saved["steps"], saved["prompt_style"], saved["settings"]["temperature"]) == (12, "full", 3)
