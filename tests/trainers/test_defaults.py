@@ -15,17 +15,18 @@ from trl import TrlParser
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer, weights
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import ShadowConfig, ShadowTrainer, Situation
+from trl_agents.envs import BabyAI
 from trl_agents.episodes import Decision, Draw, Query
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.scoring import Scores
 from trl_agents.trainers import defaults
-from trl_agents.trainers.policy_loss import entropy_shortfall
+from trl_agents.trainers.policy_loss import probability_shortfall
 
 
 def bare(folder, options=None, **settings):
     config = ShadowConfig(str(folder), disable_tqdm=True, use_cpu=True, max_episode_steps=3, **settings)
     parts = dict(model=tiny_model(), processing_class=tiny_tokenizer(), environment_factory=Corridor)
-    return ShadowTrainer(args=config, train_dataset=corridor_tasks(), **parts | (options or {}))
+    return ShadowTrainer(args=config, **parts | {"train_dataset": corridor_tasks()} | (options or {}))
 
 
 def test_a_model_that_cannot_write_actions_chooses_them_and_explores(tmp_path, capsys):
@@ -38,6 +39,11 @@ def test_a_model_that_cannot_write_actions_chooses_them_and_explores(tmp_path, c
     assert args.entropy_target < trainer.state.log_history[0]["entropy"]
 
 
+def test_groups_are_large_where_a_task_has_few_paths(tmp_path):
+    wide = {"environment_factory": BabyAI("GoToObj"), "train_dataset": BabyAI("GoToObj").tasks("train")}
+    assert (bare(tmp_path).args.num_generations, bare(tmp_path, wide).args.num_generations) == (64, 16)
+
+
 def test_few_tasks_still_get_enough_rollouts(tmp_path):
     assert bare(tmp_path).progress.plan.rollouts == 60
     assert bare(tmp_path, num_train_epochs=3, tasks_per_rollout=3).progress.plan.rollouts == 3
@@ -47,13 +53,13 @@ def test_given_values_stay_even_if_they_equal_the_plain_defaults(tmp_path):
     given = dict(action_mode="generate", temperature=1.0, learning_rate=1e-6, history_length=2, tasks_per_rollout=16)
     args = bare(tmp_path, **given).args
     assert {name: getattr(args, name) for name in given} == given
-    assert (args.use_adaptive_entropy, args.entropy_coef, args.entropy_floor) == (False, 0, 0)
+    assert (args.use_adaptive_entropy, args.entropy_coef, args.probability_floor) == (False, 0, 0)
 
 
 @pytest.mark.parametrize("hint", [{"options": {"action_parser": lambda *_: "go"}}, {"max_completion_length": 4}])
 def test_a_sign_that_replies_are_meant_to_be_written_is_heeded(tmp_path, hint):
     args = bare(tmp_path, **hint).args
-    assert (args.action_mode, args.temperature, args.entropy_floor) == ("generate", 1, 0)
+    assert (args.action_mode, args.temperature, args.probability_floor) == ("generate", 1, 0)
 
 
 def test_unset_settings_read_as_before_and_stay_unset_when_copied_parsed_or_used_again(tmp_path):
@@ -119,7 +125,7 @@ def test_a_model_that_is_still_thinking_counts_as_one_that_can_write(reply, ende
 @pytest.mark.parametrize(("target", "weights_in_turn"), [(5.0, [0, 0.4, 0.5, 0.5]), (0.0, [0, 0, 0, 0])])
 def test_the_controller_follows_trls_rule(tmp_path, target, weights_in_turn):
     control = dict(entropy_coef=0.3, entropy_coef_delta=0.1, entropy_coef_max=0.5, entropy_target=target)
-    trainer = make_trainer(tmp_path, use_adaptive_entropy=True, entropy_floor=0.0, **control, **PLAIN_SGD)
+    trainer = make_trainer(tmp_path, use_adaptive_entropy=True, probability_floor=0.0, **control, **PLAIN_SGD)
     trainer.train()
     lines = trainer.state.log_history[:4]
     assert [line["entropy_coef"] for line in lines] == pytest.approx(weights_in_turn)
@@ -132,19 +138,24 @@ def test_the_controllers_settings_need_the_controller(tmp_path):
         ShadowConfig(str(tmp_path), temperature=2.0, entropy_coef_delta=0.1)
 
 
-@pytest.mark.parametrize("logits", [[0.0, -2.0], [0.0, -3.0, -5.0], [-9.0, 0.0, -7.0, -4.0, -6.0]])
-def test_the_shortfall_is_that_of_the_plain_formula(logits):
-    logps = torch.tensor(logits).double().log_softmax(0)
-    expected = math.log(0.9 * math.log(min(len(logits), 4)) / -(logps.exp() * logps).sum())
-    assert float(entropy_shortfall(Scores(torch.tensor(logits)[:, None]), 1.0, 0.9)) == pytest.approx(expected, 1e-4)
-    assert entropy_shortfall(Scores(torch.zeros(len(logits), 1)), 1.0, 0.9) == 0
+@pytest.mark.parametrize(
+    ("probabilities", "shortfall"),
+    [
+        ([0.7, 0.3], 0),
+        ([0.5, 0.49, 0.01], math.log(0.5 / 3 / 0.01) / 3),
+        ([0.93] + [0.01] * 7, math.log(3.125) * 7 / 8),
+    ],
+)
+def test_the_shortfall_counts_each_action_that_lies_below_its_floor(probabilities, shortfall):
+    scores = Scores(2 * torch.tensor(probabilities).log()[:, None])
+    assert float(probability_shortfall(scores, 2.0, 0.5)) == pytest.approx(shortfall, abs=1e-5)
 
 
-@pytest.mark.parametrize("gap", [10.0, 20.0, 500.0])
-def test_the_floor_pulls_on_a_state_however_far_it_has_collapsed(gap):
-    logits = torch.tensor([[0.0], [-gap]], requires_grad=True)
-    entropy_shortfall(Scores(logits), 1.0, 0.5).backward()
-    assert logits.grad[:, 0].tolist() == pytest.approx([gap / (gap + 1), -gap / (gap + 1)], rel=1e-2)
+@pytest.mark.parametrize("gap", [15.0, 500.0])
+def test_the_floor_revives_an_action_that_has_died_out_beside_a_high_entropy(gap):
+    logits = torch.tensor([[0.0], [0.0], [-gap]], requires_grad=True)
+    probability_shortfall(Scores(logits), 1.0, 0.5).backward()
+    assert logits.grad[:, 0].tolist() == pytest.approx([1 / 6, 1 / 6, -1 / 3], abs=1e-4)
 
 
 class RichCorridor(Corridor):

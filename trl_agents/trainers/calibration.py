@@ -107,7 +107,7 @@ def calibrate(
         draws = [decision.draw for decision in decide("choose", states("choose", _STATES))]
         logps = [[logp * args.temperature for logp in draw.logps] for draw in draws if draw]
         if "entropy_target" in names and args.use_cpu:
-            chosen["num_generations"] = defaults.GROUP_IN_CHOOSE
+            chosen["num_generations"] = defaults.group_size(episodes)
         if "temperature" in names:
             chosen["temperature"] = defaults.temperature(logps, warm)
         if "entropy_target" in names:

@@ -13,13 +13,13 @@ from torch import nn
 from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.trainers.freezing import layer_stack
-from trl_agents.trainers.policy_loss import wide_entropy
+from trl_agents.trainers.policy_loss import FEW_ACTIONS
 
 # A CPU gains nothing from a large batch, and a policy can move only so far on one rollout.
 TASKS_ON_A_CPU = 8
 LEAST_ROLLOUTS = 60
-# Episodes of one task meet the same few states, so a large group costs little more than a small one.
-GROUP_IN_CHOOSE = 16
+# Episodes that meet the same states are computed once, so where a task has few paths a large group is nearly free.
+_GROUP, _LARGE_GROUP, _FEW_PATHS = 16, 64, 24
 
 # Learning rates for all weights, by the model's size. The last is the SHADOW paper's.
 _RATES = {1e5: 1e-3, 1.35e8: 5e-5, 1.5e9: 1e-6}
@@ -30,14 +30,14 @@ _LAYERS_ON_A_CPU, _LARGE_FOR_A_CPU = 8, 5e7
 
 _HISTORY_TOKENS, _LEAST_HISTORY, _MOST_HISTORY = 384, 2, 8
 
-# The first policy's entropy is this share of `wide_entropy`.
+# The first policy's entropy is this share of that of a uniform choice among few actions.
 # After a warm start it is less, so that what was taught is not drowned.
 _START_SHARE, _WARM_START_SHARE = 0.8, 0.3
 _HIGHEST_TEMPERATURE = 100.0
 # The controller holds this share of the first policy's entropy.
 _HELD_SHARE = 0.7
-# Each state's floor, as a share of the first policy's entropy.
-_FLOOR_SHARE = 0.9
+# The floor under each action, for a first policy that has all of that entropy.
+_FLOOR_SHARE = 0.65
 # TRL's default, which is meant for tokens.
 _MOST_TOKEN_ENTROPY = 0.2
 
@@ -62,6 +62,12 @@ def history_length(episodes: Sequence[Episode], chat: ChatFormat) -> int:
     texts = [f"{step.observation[: 8 * _HISTORY_TOKENS]} {step.action}" for one in episodes for step in one.steps]
     tokens = fmean(len(chat.encode_reply(text)) for text in texts)
     return min(max(int(_HISTORY_TOKENS / tokens), _LEAST_HISTORY), _MOST_HISTORY)
+
+
+def group_size(episodes: Sequence[Episode]) -> int:
+    """For "choose" on a CPU. The product of a random episode's numbers of actions estimates its task's paths (Knuth)."""
+    paths = fmean(math.prod(len(step.actions) for step in one.steps) for one in episodes)
+    return _LARGE_GROUP if paths <= _FEW_PATHS else _GROUP
 
 
 def can_write_actions(situations: Sequence[Situation], decisions: Sequence[Decision], chat: ChatFormat) -> bool:
@@ -96,7 +102,7 @@ def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float)
     start = min(mean_entropy(logps, temperature), _START_SHARE * wide)
     return {
         "entropy_target": _rounded(_HELD_SHARE * start),
-        "entropy_floor": _rounded(_FLOOR_SHARE * start / wide) if wide else 0.0,
+        "probability_floor": _rounded(_FLOOR_SHARE * start / wide) if wide else 0.0,
         "entropy_coef": 0.1,
         "entropy_coef_delta": 0.02,
     }
@@ -119,7 +125,7 @@ def _sizes(model: nn.Module) -> tuple[int, int]:
 
 
 def _wide_entropy(logps: Sequence[Sequence[float]]) -> float:
-    return fmean(wide_entropy(len(one)) for one in logps)
+    return fmean(math.log(min(len(one), FEW_ACTIONS)) for one in logps)
 
 
 def _rounded(value: float, digits: int = 2) -> float:

@@ -11,6 +11,9 @@ from trl_agents.episodes import Draw
 from trl_agents.policy.scoring import Scores
 from trl_agents.trainers.agent_config import AgentConfig
 
+# About as many actions as a group of episodes can compare in one state.
+FEW_ACTIONS = 4
+
 
 @dataclass(frozen=True)
 class Units:
@@ -46,26 +49,15 @@ def action_units(draws: Sequence[Draw], scores: Scores, reference: Scores | None
     return Units(log_ratios, entropy.expand_as(old), kl.expand_as(old), torch.ones_like(old))
 
 
-def wide_entropy(actions: int) -> float:
-    """The entropy of a uniform choice, but among no more actions than a group of episodes can compare."""
-    return math.log(min(actions, 4))
+def probability_shortfall(scores: Scores, temperature: float, floor: float) -> Tensor:
+    """The mean, over a state's actions, of how far each log-probability lies below its floor.
 
-
-def entropy_shortfall(scores: Scores, temperature: float, floor: float) -> Tensor:
-    """How far the logarithm of a state's entropy lies below that of its floor, a share of `wide_entropy`.
-
-    A bonus on the mean entropy can be earned in states that do not matter, and its gradient vanishes in a state that
-    has collapsed. This term's gradient does not.
+    An entropy bonus can be earned in other states and by other actions, and it has no gradient for an action that
+    has died out. This term has.
     """
     logps = scores.action_logps(temperature)
-    if len(logps) == 1:
-        return logps.sum() * 0
-    # The likeliest action's own part, -p log p, rounds to 0 in a collapsed state, so it is taken from the others'.
-    others = logps.sort().values[:-1]
-    rest = others.logsumexp(0)
-    top = -(1 - rest.exp()) * (-rest.exp()).log1p() / rest.exp() if rest > -15 else rest.new_ones(())
-    log_entropy = torch.cat([others + (-others).log(), (rest + top.log())[None]]).logsumexp(0)
-    return (math.log(floor * wide_entropy(len(logps))) - log_entropy).clamp(min=0)
+    least = floor / len(logps) * min(FEW_ACTIONS / len(logps), 1)
+    return (math.log(least) - logps).clamp(min=0).mean()
 
 
 def clipped_loss(

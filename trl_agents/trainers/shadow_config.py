@@ -20,15 +20,17 @@ class ShadowConfig(AgentConfig):
     separate_states: bool = option(True, "Keep look-alike states apart when they behave differently (DIS).")
     step_advantage_weight: float = option(1.0, "The weight of the step term beside the episode term.")
     format_penalty: float = option(0.1, "Taken off the advantage of a step whose reply is malformed.")
-    entropy_floor: float = option(
+    probability_floor: float = option(
         unset(0.0),
-        "In 'choose', each state's entropy is pushed up to this share of that of a uniform choice among at most 4 "
-        "actions. If unset, it comes with the entropy controller.",
+        "In 'choose', each action is pushed up to this share of a uniform choice's probability, or less among more "
+        "than 4 actions. If unset, it comes with the entropy controller.",
     )
 
     # Inherited, and chosen by the trainer if unset.
     tasks_per_rollout: int = option(unset(16), "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.")
-    num_generations: int = option(unset(8), "Episodes for each task of a rollout. If unset, 16 in 'choose' on a CPU.")
+    num_generations: int = option(
+        unset(8), "Episodes for each task of a rollout. If unset, more in 'choose' on a CPU."
+    )
     num_train_epochs: float = option(
         unset(3.0), "Passes over the tasks. If unset, enough for 60 rollouts, at least 3."
     )
@@ -57,9 +59,11 @@ class ShadowConfig(AgentConfig):
 
     def check(self) -> None:
         super().check()
-        check_range("entropy_floor", self.entropy_floor, high=1)
-        if self.entropy_floor and not self.left_unset("entropy_floor") and self.action_mode != "choose":
-            raise ValueError(f'`entropy_floor` is set to {self.entropy_floor!r}, but needs `action_mode="choose"`.')
+        check_range("probability_floor", self.probability_floor, high=1)
+        if self.probability_floor and not self.left_unset("probability_floor") and self.action_mode != "choose":
+            raise ValueError(
+                f'`probability_floor` is set to {self.probability_floor!r}, but needs `action_mode="choose"`.'
+            )
         for name in ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max"):
             check_range(name, getattr(self, name))
             given = getattr(self, name) != getattr(ShadowConfig, name) and not self.left_unset(name)

@@ -14,12 +14,12 @@ from trl_agents.policy.scoring import Scores
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample
-from trl_agents.trainers.policy_loss import action_units, clipped_loss, entropy_shortfall, token_units
+from trl_agents.trainers.policy_loss import action_units, clipped_loss, probability_shortfall, token_units
 from trl_agents.trainers.shadow_config import ShadowConfig
 from trl_agents.trainers.warning_signs import is_rewarded
 
 # For returns that differ by 1, this is about the most that rewards can pull on a state's logits.
-_SHORTFALL_WEIGHT = 0.3
+_SHORTFALL_WEIGHT = 0.5
 
 _TITLE = "SHADOW: Dynamic-Aware Credit Assignment Against Long-Horizon Tasks"
 _CITATION = f"""@inproceedings{{liu2026shadow,
@@ -56,7 +56,9 @@ class ShadowTrainer(AgentTrainer):
         advantages = credit.columns["advantage"]
         draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
         by_token = self.args.action_mode == "generate"
-        regularised = self.args.beta or self.args.entropy_coef or self.use_adaptive_entropy or self.args.entropy_floor
+        regularised = (
+            self.args.beta or self.args.entropy_coef or self.use_adaptive_entropy or self.args.probability_floor
+        )
         samples = [
             CreditedSample(
                 draw,
@@ -100,10 +102,11 @@ class ShadowTrainer(AgentTrainer):
                 assert isinstance(sample, CreditedSample)
                 advantages += [sample.advantage] * sample.units
         terms = clipped_loss(units, advantages, args, self.entropy_weight)
-        if args.entropy_floor:
+        if args.probability_floor:
             pairs = zip(batch.samples, scores, strict=True)
             shortfall = sum(
-                len(samples) * entropy_shortfall(one, args.temperature, args.entropy_floor) for samples, one in pairs
+                len(samples) * probability_shortfall(one, args.temperature, args.probability_floor)
+                for samples, one in pairs
             )
             terms["loss"] = terms["loss"] + _SHORTFALL_WEIGHT * args.entropy_coef_max * shortfall
         return terms
