@@ -1,6 +1,6 @@
 """SmolLM2-135M on the small environments of small_tasks.py, until it has learnt one or the time is up.
 
-python benchmarks/small_task_learning.py parcel password signal potion    # with every setting left unset
+python benchmarks/small_task_learning.py stable lift harbour bakery    # with every setting left unset
 python benchmarks/small_task_learning.py password --generate --minutes 30    # writing its replies
 """
 

@@ -1,4 +1,4 @@
-"""Four small environments. Each pays only at the end, for an action that depends on something seen earlier.
+"""Small environments. Each pays only at the end, for an action that depends on something seen earlier.
 
 A task's `seed` decides its cue, and details that do not matter, so held-out tasks have texts of their own.
 """
@@ -18,23 +18,6 @@ def tasks(split: str) -> Dataset:
 
 def _end(won: bool) -> TimeStep:
     return TimeStep("Well done." if won else "That went wrong.", reward=float(won), terminated=True, success=won)
-
-
-class Parcel:
-    """Two steps. Which of three vehicles goes with which sticker is arbitrary, and is never said."""
-
-    def reset(self, seed: int) -> TimeStep:
-        rng = random.Random(seed)
-        sticker, self.vehicle = rng.choice([("star", "van"), ("moon", "bike"), ("leaf", "boat")])
-        self.held = False
-        text = f"Parcel {rng.randrange(10, 100)} has a {sticker} sticker."
-        return TimeStep(text, ["pick up", "go home"], goal="Send the parcel the right way.")
-
-    def step(self, action: str) -> TimeStep:
-        if self.held or action != "pick up":
-            return _end(self.held and action == self.vehicle)
-        self.held = True
-        return TimeStep("You are in the yard.", ["van", "bike", "boat"])
 
 
 class Password:
@@ -58,44 +41,80 @@ class Password:
         return _end(self.steps == 3 and action == f"say {self.word}")
 
 
-class Signal:
-    """Four steps. The lamp's colour decides both of the last two actions, and the second step does not matter."""
+class Stable:
+    """Two steps. Which of three feeds goes with which animal is arbitrary, and is never said."""
 
     def reset(self, seed: int) -> TimeStep:
         rng = random.Random(seed)
-        lamp, *self.wanted = rng.choice([("amber", "pull", "north"), ("violet", "push", "south")])
+        animal, self.feed = rng.choice([("goat", "barley"), ("pony", "beets"), ("llama", "clover")])
+        self.fetching = False
+        text = f"Stall {rng.randrange(10, 100)} holds a {animal}."
+        return TimeStep(text, ["fetch feed", "lock up"], goal="Feed the animal what it likes.")
+
+    def step(self, action: str) -> TimeStep:
+        if self.fetching or action != "fetch feed":
+            return _end(self.fetching and action == self.feed)
+        self.fetching = True
+        return TimeStep("The shed has three sacks.", ["barley", "beets", "clover"])
+
+
+class Lift:
+    """Three steps. The floor is told only to someone who asks, and is one of four."""
+
+    def reset(self, seed: int) -> TimeStep:
+        rng = random.Random(seed)
+        self.floor, self.steps = rng.choice("2357"), 0
+        goal = f"Visit {rng.choice(['Ada', 'Ben', 'Cleo', 'Dan', 'Eva', 'Finn'])} in flat {rng.choice('ABCDEFGH')}."
+        return TimeStep("A porter sits in the lobby.", ["read paper", "ask porter"], goal=goal)
+
+    def step(self, action: str) -> TimeStep:
+        self.steps += 1
+        if self.steps == 1:
+            heard = f"He says: floor {self.floor}." if action == "ask porter" else "The news is dull."
+            return TimeStep(heard, ["leave", "sit down", "enter lift"])
+        if self.steps == 2 and action == "enter lift":
+            return TimeStep("The doors close.", [f"press {floor}" for floor in "2357"])
+        return _end(self.steps == 3 and action == f"press {self.floor}")
+
+
+class Harbour:
+    """Four steps. The flag decides both of the last two actions, arbitrarily, and the second step does not matter."""
+
+    def reset(self, seed: int) -> TimeStep:
+        rng = random.Random(seed)
+        flag, *self.wanted = rng.choice([("striped", "slow", "east dock"), ("dotted", "fast", "west dock")])
         self.taken: list[str] = []
-        text = f"It is {rng.randrange(1, 13)}:{rng.randrange(10, 60)}. The lamp is {lamp}."
-        return TimeStep(text, ["climb up", "give up"], goal="Route the train.")
+        text = f"Ship {rng.randrange(10, 100)} flies a {flag} flag."
+        return TimeStep(text, ["board", "ignore"], goal="Bring the ship in.")
 
     def step(self, action: str) -> TimeStep:
         self.taken.append(action)
-        if self.taken[0] != "climb up" or len(self.taken) == 4:
+        if self.taken[0] != "board" or len(self.taken) == 4:
             return _end(self.taken[2:] == self.wanted)
         return [
-            TimeStep("You are in the signal box.", ["sit", "stand"]),
-            TimeStep("There is a lever.", ["pull", "push"]),
-            TimeStep("There is a dial.", ["north", "south"]),
+            TimeStep("You meet the captain.", ["salute", "wave"]),
+            TimeStep("Set the speed.", ["slow", "fast"]),
+            TimeStep("Pick a dock.", ["east dock", "west dock"]),
         ][len(self.taken) - 1]
 
 
-class Potion:
-    """Five steps, of which any wrong one ends the episode. The herb is named at the first, and added at the last."""
+class Bakery:
+    """Five steps, of which any wrong one ends the episode. The topping is named at the first, and added at the last."""
 
-    HERBS = ("mint", "sage", "thyme")
+    TOPPINGS = ("cherry", "walnut", "honey")
     STAGES = (
-        ("The pot is empty.", ["fill pot", "break pot"], "fill pot"),
-        ("The water is cold.", ["add ice", "light fire"], "light fire"),
-        ("The water boils.", ["stir", "drink"], "stir"),
+        ("The bowl is full.", ["mix", "spill"], "mix"),
+        ("The dough is ready.", ["freeze", "bake"], "bake"),
+        ("The timer rings.", ["take out", "wait"], "take out"),
     )
 
     def reset(self, seed: int) -> TimeStep:
         rng = random.Random(seed)
-        herb = rng.choice(self.HERBS)
-        self.stages = [*self.STAGES, ("Three jars stand ready.", [f"add {one}" for one in self.HERBS], f"add {herb}")]
-        self.wanted = "take order"
-        text = f"Customer {rng.randrange(10, 100)} asks for a {herb} potion."
-        return TimeStep(text, ["refuse", "take order"], goal="Serve the customer.")
+        topping = rng.choice(self.TOPPINGS)
+        last = ("The cake is bare.", [f"add {one}" for one in self.TOPPINGS], f"add {topping}")
+        self.stages, self.wanted = [*self.STAGES, last], "accept"
+        text = f"Table {rng.randrange(10, 100)} orders a {topping} cake."
+        return TimeStep(text, ["decline", "accept"], goal="Serve the order.")
 
     def step(self, action: str) -> TimeStep:
         if action != self.wanted or not self.stages:
@@ -104,4 +123,4 @@ class Potion:
         return TimeStep(observation, actions)
 
 
-ENVIRONMENTS = {kind.__name__.lower(): kind for kind in (Parcel, Password, Signal, Potion)}
+ENVIRONMENTS = {kind.__name__.lower(): kind for kind in (Stable, Lift, Harbour, Bakery, Password)}
