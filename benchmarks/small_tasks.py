@@ -99,7 +99,7 @@ class Harbour:
 
 
 class Bakery:
-    """Five steps, of which any wrong one ends the episode. The topping is named at the first, and added at the last."""
+    """Five steps, of which any wrong one ends the episode. The topping is named first, and added last."""
 
     TOPPINGS = ("cherry", "walnut", "honey")
     STAGES = (

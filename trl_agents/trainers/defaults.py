@@ -65,7 +65,7 @@ def history_length(episodes: Sequence[Episode], chat: ChatFormat) -> int:
 
 
 def group_size(episodes: Sequence[Episode]) -> int:
-    """For "choose" on a CPU. The product of a random episode's numbers of actions estimates its task's paths (Knuth)."""
+    """The product of a random episode's numbers of actions estimates its task's paths (Knuth)."""
     paths = fmean(math.prod(len(step.actions) for step in one.steps) for one in episodes)
     return _LARGE_GROUP if paths <= _FEW_PATHS else _GROUP
 
