@@ -90,7 +90,7 @@ POCKET = COMMON | dict(
     action_mode="choose",
     tasks_per_rollout=16,
     num_generations=8,
-    max_rollouts=60,
+    max_rollouts=200,
     max_episode_steps=15,
     history_length=1000,
     per_device_train_batch_size=256,
@@ -98,7 +98,8 @@ POCKET = COMMON | dict(
     max_packed_tokens=512,
     temperature=1.0,
     entropy_coef=0.02,
-    learning_rate=1e-3,
+    learning_rate=2e-3,
+    lr_scheduler_type="linear",
     logging_steps=20,
 )
 

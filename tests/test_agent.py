@@ -45,7 +45,9 @@ def test_acting_step_by_step_is_the_same_as_playing(saved_model):
     (episode,) = agent.play(Corridor, [{"length": 9}])
     prompts, prompter = [], agent.actor.prompter
     agent.actor.prompter = type(
-        "Spy", (), {"chat": prompter.chat, "__call__": lambda _, s: prompts.append(s) or prompter(s)}
+        "Spy",
+        (),
+        {"chat": prompter.chat, "labels": prompter.labels, "__call__": lambda _, s: prompts.append(s) or prompter(s)},
     )()
     for _ in range(2):
         agent.reset()

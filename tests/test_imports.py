@@ -13,8 +13,8 @@ LAYERS = (
     "credit envs pocket policy",
     "reflection rollout",
     "agent",
-    "evaluation report trainers",
-    "recipes",
+    "evaluation trainers",
+    "recipes report",
     "cli",
     "__main__",
 )

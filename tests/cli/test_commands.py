@@ -110,7 +110,10 @@ def test_ricols_gpu_preset_keeps_trained_weights_out_of_bf16():
 
 
 def test_tokens_are_not_sampled_at_the_temperature_meant_for_choosing():
-    assert (parse()[1].temperature, parse("--action_mode", "generate")[1].temperature) == (3, 1)
+    script = runpy.run_path(str(RECIPES / "shadow_babyai.py"))
+    classes, presets = (script["LevelOptions"], ShadowConfig, ModelConfig), (script["GPU"], script["CPU"])
+    configs = (parse_recipe(classes, *presets, flags)[1] for flags in ([], ["--action_mode", "generate"]))
+    assert [config.temperature for config in configs] == [2, 1]
 
 
 def test_a_flag_displaces_the_presets_answer_to_the_same_question():

@@ -232,7 +232,7 @@ def test_the_searching_expert_wins_after_random_play(task_id):
 def test_the_searching_expert_does_not_know_where_things_are(tmp_path):
     game, first_moves = DemoGames().read(SIMPLE), {"knowing": set(), "searching": set()}
     for place in ("Fridge", "Microwave"):
-        problem = re.sub(r"(\(inReceptacle (?!Desk)\S+) \S+\)", rf"\1 {place}_bar_{place})", game.problem)
+        problem = re.sub(r"(\(inReceptacle (?!Desk)\w+) \w+\)", rf"\1 {place}_bar_{place})", game.problem)
         write_game(tmp_path / place, SIMPLE, replace(game, problem=problem))
         for expert, moves in first_moves.items():
             moves.add(ALFWorld(tmp_path / place, expert=expert).with_expert()().reset(SIMPLE).expert_action)

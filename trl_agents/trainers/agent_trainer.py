@@ -122,7 +122,7 @@ class AgentTrainer(Publishing, ABC):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
         model, source = str(model) if isinstance(model, Path) else model, as_source(environment_factory)
         self.signals, self.warnings, self._checked_tasks = StopSignals(), Warnings(), list[Dataset]()
-        args.check()
+        preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset)
         check_tasks("train_dataset", train_dataset, source)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
@@ -137,7 +137,7 @@ class AgentTrainer(Publishing, ABC):
                 text = f"The model was trained with its own `{name}`, {self._origin[name]}, and this trainer has none."
                 self.warnings.give(text, text)
         to_try = choose_before_loading(args, self._origin, prompt_builder, action_parser, len(train_dataset))
-        preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset)
+        args.check()
         model = preflight.checked_model(model, self._origin, processing_class, args)
         self._pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
         if isinstance(model, nn.Module):

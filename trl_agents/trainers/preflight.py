@@ -21,7 +21,8 @@ from trl_agents.trainers.run_files import nearest_existing
 def check_arguments(
     model: Any, args: AgentConfig, peft_config: Any, prompt_builder: Any, action_parser: Any, eval_dataset: Any
 ) -> None:
-    if action_parser and args.action_mode == "choose":
+    args.check()
+    if action_parser and args.action_mode == "choose" and not args.left_unset("action_mode"):
         raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
     if prompt_builder and args.prompt_style != "full" and not args.left_unset("prompt_style"):
         raise ValueError("`prompt_style` is set, but has no effect beside a `prompt_builder`.")

@@ -98,7 +98,8 @@ class Warnings:
                 if sign:
                     self.give(kind, sign)
         if needs_rewards:
-            if sign := _stuck(episodes, args):
+            # Replies that cannot be used have their own warnings, which name the cause.
+            if not self._given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
                 self.give("stuck", sign)
             self.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
 
@@ -158,13 +159,11 @@ def _stuck(episodes: Sequence[Episode], args: AgentConfig) -> str | None:
         and not any(one.success for one in members)
         and len({tuple(step.action for step in one.steps) for one in members}) == 1
     ]
-    if len(stuck) < len(groups) / 2:
+    if len(stuck) <= len(groups) / 2:
         return None
     actions = [step.action for step in stuck[0][0].steps]
     remedy = (
         f"Raise `temperature` ({args.temperature:g}) or `entropy_coef`, or leave both unset for the trainer to choose"
-        if any(actions)
-        else 'Use `action_mode="choose"`'
     )
     return (
         f"In {len(stuck)} of a rollout's {len(groups)} groups, every episode took the same actions and none "

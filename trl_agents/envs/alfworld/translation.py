@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -44,10 +45,9 @@ class Translation:
 def cached_translation(game: Game, folder: Path) -> Translation:
     """Read a game's translation from `folder`, or make it and store it there. A damaged file is made again."""
     path = folder / _versions() / f"{checksum([game.domain, game.problem])}.json.gz"
-    try:
+    with suppress(OSError, EOFError, zlib.error, ValueError, TypeError):
         return Translation(**json.loads(gzip.decompress(path.read_bytes())))
-    except (OSError, EOFError, zlib.error, ValueError, TypeError):
-        translation = translate(game)
+    translation = translate(game)
     try:
         # Several workers may be at the same game.
         with replacing(path, writer=str(os.getpid())) as partial:
