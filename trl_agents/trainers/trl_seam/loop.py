@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
+from accelerate.state import AcceleratorState
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -50,6 +51,11 @@ class LoopSeam(GRPOTrainer):
                 f"This process uses one of its {args.n_gpu} GPUs. For all, start it with `accelerate launch`."
             )
             args._n_gpu = 1
+
+        if args.deepspeed_plugin and AcceleratorState._shared_state:
+            # An earlier trainer, such as a warm start's, has left its own DeepSpeed set-up in force.
+            AcceleratorState._reset_state()
+            args.deepspeed_plugin.set_deepspeed_weakref()
 
         # TRL reloads the reference from the model's path, where a model built or changed in memory cannot be found.
         beta, reference = args.beta, None
