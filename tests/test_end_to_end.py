@@ -144,6 +144,13 @@ def served_model(tmp_path):
         server.wait()
 
 
+def test_the_small_tasks_benchmark_runs_on_a_tiny_model(tmp_path, saved_model, monkeypatch):
+    monkeypatch.setenv("BENCHMARK_MODEL", saved_model)
+    run(sys.executable, PROJECT / "benchmarks/small_task_learning.py", "stable", "--minutes", 0, cwd=tmp_path)
+    result = json.loads((tmp_path / "outputs/benchmarks/small_tasks/stable-1.json").read_text())
+    assert (result["rollouts"], result["chosen"]["action_mode"]) == (1, "choose")
+
+
 def test_a_served_model_answers_and_plays_as_it_does_in_process(served_model, tmp_path):
     chats = []
     for place in ("a hall", "a cellar"):
