@@ -59,7 +59,7 @@ def train_and_report(
         with surviving_upload_errors():
             trainer.push_to_hub()
 
-    results = {
+    results: dict[str, Any] = {
         f"{label}_{stage}": metrics[name]
         for label, name in (("success", "success_rate"), ("score", "score"))
         for stage, metrics in stages.items()

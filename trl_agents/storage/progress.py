@@ -51,7 +51,7 @@ def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The first line, and the others. A last line that a running or killed process has left unfinished is left out."""
     content = path.read_bytes()
     texts = content.decode(json.detect_encoding(content), errors="replace").split("\n")
-    lines = []
+    lines: list[dict[str, Any]] = []
     for number, text in enumerate(texts, 1):
         if not text.strip():
             continue

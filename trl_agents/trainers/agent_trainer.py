@@ -136,7 +136,7 @@ class AgentTrainer(Publishing, ABC):
             if self._origin.get(name) and name not in self._custom_parts:
                 text = f"The model was trained with its own `{name}`, {self._origin[name]}, and this trainer has none."
                 self.warnings.give(text, text)
-        to_try = choose_before_loading(args, self._origin, prompt_builder, action_parser, len(train_dataset))
+        to_try = choose_before_loading(args, self._origin, prompt_builder, action_parser, len(train_dataset or ()))
         args.check()
         model = preflight.checked_model(model, self._origin, processing_class, args)
         self._pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
@@ -186,7 +186,7 @@ class AgentTrainer(Publishing, ABC):
     def reference_logps(self, queries: Iterable[Query]) -> dict[Query, Tensor]:
         """The starting model's token log-probabilities of each query's replies. The ranks share the work."""
         samples = [Sample(Draw(query, 0, ()), 1) for query in queries]
-        packing, own = self.actor.packing(self.args.per_device_train_batch_size), {}
+        packing, own = self.actor.packing(self.args.per_device_train_batch_size), dict[Query, Tensor]()
         for batch in micro_batches(samples, packing, *rank_and_count()) if samples else ():
             with self.reference_model() as model:
                 scores = self.actor.score(model, batch.queries, self.args.token_temperature)

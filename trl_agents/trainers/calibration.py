@@ -111,5 +111,5 @@ def calibrate(
         if "temperature" in names:
             chosen["temperature"] = defaults.temperature(logps, warm)
         if "entropy_target" in names:
-            chosen |= defaults.action_entropy_control(logps, chosen.get("temperature", args.temperature))
+            chosen |= defaults.action_entropy_control(logps, chosen.get("temperature") or args.temperature)
     return chosen
