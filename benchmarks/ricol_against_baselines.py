@@ -17,7 +17,7 @@ class Imitation(RICOLTrainer):
 
     def reflect(self, steps: Sequence[Step], feedback: Sequence[str | None]) -> list[Reflection | None]:
         targets = [tuple(float(action == step.expert_action) for action in step.actions) for step in steps]
-        return [Reflection(text, t, t) if text else None for text, t in zip(feedback, targets, strict=True)]
+        return [Reflection(text, t, t, t) if text else None for text, t in zip(feedback, targets, strict=True)]
 
 
 def neutral_critic(requests: Sequence[CriticRequest]) -> list[str]:
