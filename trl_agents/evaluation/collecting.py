@@ -17,15 +17,13 @@ from trl_agents.evaluation.tasks import check_rows
 from trl_agents.hashing import derive_seed
 from trl_agents.policy.endpoint import Endpoint
 from trl_agents.ranks import joined, on_every_rank, own_share
-from trl_agents.rollout.drops import check_drops
+from trl_agents.rollout.drops import MAX_DROPPED_RATE, check_drops
 from trl_agents.rollout.roller import Played, Roller, assign_tasks
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import episode_table
 
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
-
-_MAX_DROPPED_RATE = 0.5
 
 
 def collect_episodes(
@@ -72,7 +70,7 @@ def collect_episodes(
     pool = make_pool(with_expert(source) if subject.is_expert else source, environment_workers, environment_timeout)
     acting = subject.settings
     roller = Roller(
-        pool, acting.max_episode_steps, acting.history_length, batch_size, _MAX_DROPPED_RATE, acting.action_mode
+        pool, acting.max_episode_steps, acting.history_length, batch_size, MAX_DROPPED_RATE, acting.action_mode
     )
 
     def play_share() -> Played:
@@ -80,7 +78,7 @@ def collect_episodes(
             return roller.play(own_share(assignments), player, out_of=len(assignments))
 
     shares = on_every_rank(play_share)
-    check_drops(joined(share.dropped for share in shares), len(assignments), _MAX_DROPPED_RATE)
+    check_drops(joined(share.dropped for share in shares), len(assignments), MAX_DROPPED_RATE)
     episodes = joined(share.episodes for share in shares)
     if subject.is_expert:
         check_expert(episodes)

@@ -31,7 +31,7 @@ from trl_agents.ranks import (
     rank_and_count,
     sole_writer,
 )
-from trl_agents.rollout.drops import Dropped, check_drops
+from trl_agents.rollout.drops import MAX_DROPPED_RATE, Dropped, check_drops
 from trl_agents.rollout.roller import Assignment, Roller, evaluation_assignments
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _REFLEXION_ATTEMPTS = 3
-_MAX_DROPPED_RATE = 0.5
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def _play_what_is_missing(
             if played:
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
             dropped += joined(share[1] for share in shares)
-            check_drops(dropped, total, _MAX_DROPPED_RATE)
+            check_drops(dropped, total, MAX_DROPPED_RATE)
             bar.update(len(part))
 
 

@@ -9,6 +9,9 @@ from trl_agents.errors import EnvironmentFailure
 
 logger = logging.getLogger(__name__)
 
+# Where no config sets the limit.
+MAX_DROPPED_RATE = 0.5
+
 
 @dataclass(frozen=True)
 class Dropped:

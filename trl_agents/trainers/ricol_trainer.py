@@ -22,7 +22,7 @@ from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
 from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.ricol_config import RICOLConfig
 
-# SmolLM2-135M has more where RICOL teaches it, and less where it does not.
+# A judgement: it has not been calibrated against runs that learn and runs that do not.
 _LEAST_UPTAKE = 0.25
 
 _TITLE = "Fine-tuning LLM Agents with Retrospective In-Context Online Learning"
