@@ -12,8 +12,9 @@ import numpy as np
 from plots import COLOURS, MARKERS, save
 from small_worlds import KeyAndDoor, Shop, World, action_values, play
 
+from trl_agents.credit import CreditSettings
 from trl_agents.credit.assign import credit_episodes
-from trl_agents.credit.methods import CreditSettings, discounted_returns
+from trl_agents.credit.methods import discounted_returns
 from trl_agents.evaluation.intervals import Estimate, mean_interval
 
 WORLDS = {

@@ -20,8 +20,8 @@ from typing import Any
 from transformers import PrinterCallback
 
 from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents._utils.files import write_json
 from trl_agents.envs import ALFWorld, WebShop
-from trl_agents.files import write_json
 from trl_agents.pocket import alfworld_prompt, pocket_model, webshop_prompt
 from trl_agents.recipes import take_tasks
 from trl_agents.report import report
@@ -32,6 +32,9 @@ METHODS = {
     "SHADOW": {},
     "GiGPO": dict(credit_method="gigpo"),
     "GRPO": dict(credit_method="grpo", scale_rewards="group"),
+    "HGPO": dict(credit_method="hgpo"),
+    "GraphGPO": dict(credit_method="graphgpo"),
+    "CRBC": dict(credit_method="crbc", scale_rewards="group"),
     "RLOO": dict(credit_method="rloo"),
     "SHADOW without DIS": dict(separate_states=False),
     "SHADOW without DCA": dict(dca_weight=0.0),
@@ -40,7 +43,7 @@ METHODS = {
 # The suite, its prompt, the methods, the number of seeds, the rollouts of each run and the rates to try.
 BENCHMARKS = {
     "webshop": (WebShop, webshop_prompt, list(METHODS), 8, 25, (3e-4, 1e-3, 3e-3)),
-    "alfworld": (ALFWorld, alfworld_prompt, list(METHODS)[:3], 3, 25, (3e-4, 1e-3)),
+    "alfworld": (ALFWorld, alfworld_prompt, list(METHODS)[:7], 3, 25, (3e-4, 1e-3)),
 }
 TUNING_SEED = 100
 

@@ -16,8 +16,8 @@ from trl_agents.episodes import Episode, Step
 from trl_agents.policy.model_policies import ChoosePolicy
 from trl_agents.reflection import ScriptedCritic
 from trl_agents.reflection.requests import requests_for
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.roller import Roller, assign_tasks
 
 
 def main() -> None:
@@ -29,12 +29,12 @@ def main() -> None:
     agent = Agent.from_pretrained(MODEL, action_mode="choose")
     prompter, scorer = agent.actor.prompter, agent.actor.scorer(agent.model, agent.actor.new_cache(agent.model))
     assignments = assign_tasks(BABYAI.tasks("test"), range(options.episodes), 1, seed=0)
-    roller = Roller(LocalPool(BABYAI.with_expert()), options.steps, 0, action_mode="choose")
-    episodes = roller.play(assignments, ChoosePolicy(scorer, prompter, 1.0)).episodes
+    loop = EpisodeLoop(LocalPool(BABYAI.with_expert()), options.steps, 0, action_mode="choose")
+    episodes = loop.play(assignments, ChoosePolicy(scorer, prompter, 1.0)).episodes
 
     def expert_probability(episode: Episode, feedback: list[str | None]) -> float:
         def query(step: Step, text: str | None):
-            played = step.decision.draw.query
+            played = step.decision.response.query
             return replace(played, prompt=prompter.with_feedback(step.situation, text).ids) if text else played
 
         logps = scorer([query(*pair) for pair in zip(episode.steps, feedback, strict=True)], 1.0)

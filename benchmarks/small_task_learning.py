@@ -16,7 +16,7 @@ from small_tasks import ENVIRONMENTS, tasks
 from transformers import PrinterCallback, TrainerCallback
 
 from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes
-from trl_agents.files import write_json
+from trl_agents._utils.files import write_json
 from trl_agents.recipes import warm_start
 
 MODEL = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")

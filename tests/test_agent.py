@@ -7,7 +7,7 @@ from peft import LoraConfig
 from tests.tiny import make_trainer, saved_rows, scrambling_parser, tiny_model, tiny_tokenizer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, load_rollouts
-from trl_agents.rollout.roller import evaluation_assignments
+from trl_agents.rollout.loop import evaluation_assignments
 
 TASKS = corridor_tasks([1, 2, 3] * 3)
 
@@ -36,7 +36,9 @@ def test_a_checkpoint_acts_exactly_as_in_training(tmp_path, saved_model, lora, s
     parser = scrambling_parser if "action_mode" in settings else None
     agent = Agent.from_pretrained(tmp_path / "checkpoint-4", action_parser=parser)
     assert transcript(agent.play(Corridor, TASKS)) == transcript(expected) and agent.model.dtype == trainer.model.dtype
-    ours, theirs = (episodes[0].steps[0].decision.draw.logps for episodes in (agent.play(Corridor, TASKS), expected))
+    ours, theirs = (
+        episodes[0].steps[0].decision.response.logps for episodes in (agent.play(Corridor, TASKS), expected)
+    )
     assert ours == pytest.approx(theirs, abs=1e-5)
 
 

@@ -6,12 +6,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.policy.test_scoring import branching_queries
+from tests.models.test_scoring import branching_queries
 from tests.ranks.launching import PROJECT, launch
 from tests.ranks.test_ranks import alone, compare_with_one_process  # noqa: F401
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, weights
-from trl_agents.policy.scoring import score
-from trl_agents.policy.tree_attention import _flex_works, _Layout
+from trl_agents.models.scoring import score
+from trl_agents.models.tree_attention import _flex_works, _Layout
 
 pytestmark = pytest.mark.gpu
 

@@ -33,7 +33,9 @@ def play(builder, factory, tasks):
     model, tokenizer = pocket_model(builder.words)
     settings = dict(action_mode="choose", history_length=99, max_episode_steps=15, eval_temperature=1.0)
     episodes = Agent(model, tokenizer, prompt_builder=builder, **settings).play(factory, tasks)
-    return [(step.decision.prompt, step.decision.draw.query, step.action) for one in episodes for step in one.steps]
+    return [
+        (step.decision.prompt, step.decision.response.query, step.action) for one in episodes for step in one.steps
+    ]
 
 
 @pytest.mark.parametrize("pages", ["original", "compact"])

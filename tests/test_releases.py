@@ -18,8 +18,8 @@ PUBLIC = {
     "": "Agent EnvironmentFailure Episode ImitationConfig ImitationTrainer ParsedAction RICOLConfig RICOLTrainer "
     "ShadowConfig ShadowTrainer Situation Step TimeStep collect_episodes episodes_from_rollouts load_rollouts "
     "push_rollouts",
-    ".credit": "assign_credit",
-    ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter OpenEnvAdapter TextWorld ToolAdapter WebShop "
+    ".credit": "Credit CreditSettings assign_credit",
+    ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter OpenEnvAdapter Suite TextWorld ToolAdapter WebShop "
     "check_environment",
     ".evaluation": "Endpoint Evaluation compare evaluate",
     ".pocket": "alfworld_prompt pocket_model webshop_prompt",

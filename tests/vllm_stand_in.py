@@ -8,8 +8,8 @@ from unittest.mock import Mock, patch
 import torch
 
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model
-from trl_agents.hashing import derive_seed
-from trl_agents.policy.sampling import sample_replies
+from trl_agents._utils.hashing import derive_seed
+from trl_agents.models.sampling import sample_replies
 
 SETTINGS = PLAIN_SGD | dict(action_mode="generate", use_vllm=True, vllm_mode="server", updates_per_rollout=2)
 # Made before any config turns ZeRO-3 on, which would shard it.

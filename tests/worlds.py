@@ -8,8 +8,8 @@ from contextlib import closing
 
 from trl_agents import TimeStep
 from trl_agents.episodes import Decision
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.roller import Roller, assign_tasks
 
 
 class Corridor:
@@ -91,7 +91,9 @@ def play_script(factory, actions, limit=50, **task):
     """The episode that these actions make."""
     remaining = iter(actions)
     with closing(LocalPool(factory)) as pool:
-        played = Roller(pool, limit, 0).play(assign_tasks([task], [0], 1, 0), lambda *_: [Decision(next(remaining))])
+        played = EpisodeLoop(pool, limit, 0).play(
+            assign_tasks([task], [0], 1, 0), lambda *_: [Decision(next(remaining))]
+        )
     return played.episodes[0]
 
 

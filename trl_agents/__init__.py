@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from trl_agents._utils.errors import EnvironmentFailure
+from trl_agents._utils.lazy import lazy_exports
+from trl_agents._utils.version import __version__ as __version__
 from trl_agents.episodes import Episode, ParsedAction, Situation, Step, TimeStep
-from trl_agents.errors import EnvironmentFailure
-from trl_agents.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from trl_agents.trainers.shadow_config import ShadowConfig
     from trl_agents.trainers.shadow_trainer import ShadowTrainer
 
-__version__ = "0.1.0"
 __all__ = [
     "Agent",
     "EnvironmentFailure",

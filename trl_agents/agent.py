@@ -10,20 +10,20 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
+from trl_agents._utils.hardware import own_device
+from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Decision, Episode, Situation, TimeStep
-from trl_agents.hardware import own_device
-from trl_agents.hashing import derive_seed
+from trl_agents.models.inputs import attention_for_any_shape, end_ids
+from trl_agents.models.loading import load_tokenizer, load_unsharded
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.loading import load_tokenizer, load_whole
-from trl_agents.policy.model_inputs import attention_for_any_shape, end_ids
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file, hub_options
-from trl_agents.rollout.roller import Roller, evaluation_assignments
+from trl_agents.rollout.loop import EpisodeLoop, evaluation_assignments
 from trl_agents.rollout.worker_pool import make_pool
 
 
@@ -84,7 +84,7 @@ class Agent:
         dtype = saved.get("dtype") or ("float32" if device.type == "cpu" else "auto")
         # PEFT's own loader keeps an adapter in the precision that it was trained in, and transformers' does not.
         is_adapter = find_adapter_config_file(str(path), **where) is not None
-        model = load_whole(
+        model = load_unsharded(
             AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM,
             str(path),
             **{"dtype": dtype, "device_map": device, **options},
@@ -100,10 +100,10 @@ class Agent:
         if not rows:
             raise ValueError("`tasks` is empty.")
         with closing(make_pool(as_source(environment_factory))) as pool, self.acting() as policy:
-            roller = Roller(
+            loop = EpisodeLoop(
                 pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode
             )
-            return roller.play(evaluation_assignments(rows, 1, self.seed), policy).episodes
+            return loop.play(evaluation_assignments(rows, 1, self.seed), policy).episodes
 
     def reset(self) -> None:
         """Forget the episode so far. The next `act` must be given what the environment's `reset` returned."""

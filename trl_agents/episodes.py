@@ -1,8 +1,8 @@
 """The vocabulary: what environments, policies, credit and trainers hand to each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 TokenIds = tuple[int, ...]
 Messages = Sequence[Mapping[str, str]]
@@ -50,6 +50,8 @@ class Situation:
     """All that the policy may know at one step. A prompt builder turns it into a prompt.
 
     Attributes:
+        goal, rules: As `reset` gave them.
+        observation, actions, free_form: Of the present `TimeStep`.
         history: Earlier (observation, action) pairs, oldest first. The action is "" where a reply had none.
         action_mode: "generate" or "choose", which ask for different replies.
         replies: The model's whole reply at each step of `history`.
@@ -85,7 +87,12 @@ class Situation:
 
 
 class ParsedAction(NamedTuple):
-    """The action found in a reply ("" for none), and whether the reply kept to the format."""
+    """What an `action_parser` found in a reply.
+
+    Attributes:
+        action: The action, or "" for none.
+        well_formed: Whether the reply kept to the format. If not, the step gets the format penalty.
+    """
 
     action: str
     well_formed: bool = True
@@ -100,7 +107,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Draw:
+class Response:
     """What the model sampled, in the token ids that the loss is taken on.
 
     Attributes:
@@ -126,7 +133,7 @@ class Decision:
     prompt: str = ""
     completion: str = ""
     prompt_shortened: bool = False
-    draw: Draw | None = None
+    response: Response | None = None
     random: bool = False
 
 
@@ -134,8 +141,14 @@ class Decision:
 class Step:
     """One transition: what was seen, what was decided and what came of it.
 
-    `privileged` and `expert_action` describe the state in which the step was taken. `next_known` is false where a
-    log does not say what an episode's last step led to.
+    Attributes:
+        observation, actions, free_form, state_key, privileged, expert_action: Of the `TimeStep` in which it was taken.
+        decision: The policy's `action`, whether the reply was `well_formed`, and the `prompt` and `completion` texts.
+        reward, terminated: Of the `TimeStep` that it led to.
+        next_observation, next_actions, next_state_key: Of that one too.
+        truncated: The environment or `max_episode_steps` cut the episode off here.
+        situation: What the policy was shown. It is not stored, and `Episode.situations` makes it again.
+        next_known: False where a log does not say what an episode's last step led to.
     """
 
     observation: str
@@ -156,12 +169,24 @@ class Step:
 
     @property
     def action(self) -> str:
+        """The action that was taken, or "" if the reply had none."""
         return self.decision.action
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a task. The episodes of a `group` had the same task, and are compared with each other."""
+    """One attempt at a task.
+
+    Attributes:
+        group: The episodes of a group had the same task, and are compared with each other.
+        index: Which episode of its group it is.
+        steps: Its transitions, in order.
+        task_id: The task's `task_id`, or else its row number.
+        goal, rules: As `reset` gave them.
+        success, score: As the last `step` gave them.
+        ending: "success", "failure", "step_limit" or "truncated". None if a log does not say.
+        task: The task's row, which `reset` was given.
+    """
 
     group: int | str
     index: int | str
@@ -172,13 +197,15 @@ class Episode:
     success: bool = False
     score: float | None = None
     ending: Ending | None = None
+    task: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def total_reward(self) -> float:
+        """The sum of the steps' rewards."""
         return sum(step.reward for step in self.steps)
 
     def situations(self, history_length: int, action_mode: str) -> list[Situation]:
-        """What a policy with these settings would have been shown at each step."""
+        """Return what a policy with this `history_length` and `action_mode` is shown at each step."""
         first = TimeStep("", goal=self.goal, rules=self.rules)
         past = [(step.observation, step.decision) for step in self.steps]
         states = (TimeStep(step.observation, step.actions, free_form=step.free_form) for step in self.steps)

@@ -4,13 +4,13 @@ import random
 
 from measuring import measured
 
+from trl_agents.credit import CreditSettings
 from trl_agents.credit.assign import credit_episodes
-from trl_agents.credit.methods import CreditSettings
 from trl_agents.envs import ALFWorld
 from trl_agents.episodes import Decision, Episode, Step
 from trl_agents.policy.protocol import random_policy
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.roller import Roller, assign_tasks
 
 SETTINGS = CreditSettings("shadow", 0.95, 0.5, 6, True, "none", 1.0, 0.1)
 
@@ -29,7 +29,7 @@ def credit(options):
     suite = ALFWorld.demo() if options.alfworld_dir == "demo" else ALFWorld(options.alfworld_dir)
     tasks = suite.tasks("train").shuffle(0)
     assignments = assign_tasks(tasks, [group // 10 for group in range(160)], 8, seed=0)
-    many = Roller(LocalPool(suite), 50, 0).play(assignments, random_policy).episodes
+    many = EpisodeLoop(LocalPool(suite), 50, 0).play(assignments, random_policy).episodes
     few = [episode for episode in many if episode.group % 10 == 0]
     (small, _), (large, _) = timed(few), timed(many)
     print(f"  16 x 8 x 50 ({sum(len(episode.steps) for episode in few):,} steps): {small:.3f} s")

@@ -14,14 +14,14 @@ from transformers import PrinterCallback
 
 from trl_agents import RICOLTrainer, ShadowTrainer
 from trl_agents.envs import ALFWorld, BabyAI
-from trl_agents.episodes import Draw, Query
-from trl_agents.policy.prefix_tree import padded_size
+from trl_agents.episodes import Query, Response
+from trl_agents.models.prefix_tree import padded_size
+from trl_agents.objectives.batching import cut_into_updates, micro_batches
 from trl_agents.policy.protocol import random_policy
 from trl_agents.reflection import ScriptedCritic
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.roller import Roller, assign_tasks
 from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.trainers.batching import cut_into_updates, micro_batches
 from trl_agents.trainers.shadow_trainer import CreditedSample
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -89,10 +89,10 @@ def shadow_update(options):
     suite, rng = alfworld(options), random.Random(0)
     trainer = build(options, "shadow_alfworld", "PAPER", suite, max_packed_tokens=2048)
     assignments = assign_tasks(trainer.train_dataset, trainer.progress.plan.task_rows(0), 8, seed=0)
-    episodes = Roller(LocalPool(suite), 50, 2).play(assignments, random_policy).episodes
+    episodes = EpisodeLoop(LocalPool(suite), 50, 2).play(assignments, random_policy).episodes
     prompts = [trainer.actor.prompter(step.situation).ids for episode in episodes for step in episode.steps]
     tokens = range(20, min(trainer.model.config.vocab_size, 20_000))
-    draws = [Draw(Query(prompt, (tuple(rng.choices(tokens, k=100)),)), 0, (-12.0,) * 100) for prompt in prompts]
+    draws = [Response(Query(prompt, (tuple(rng.choices(tokens, k=100)),)), 0, (-12.0,) * 100) for prompt in prompts]
     samples = [CreditedSample(draw, 100, rng.gauss()) for draw in draws]
     update = cut_into_updates(samples, trainer.progress.plan.updates_for(len(samples)), seed=0)[0]
     update = update[: options.update_samples]
@@ -106,7 +106,7 @@ def shadow_update(options):
 
     ours = run(trainer, trainer.args.per_device_train_batch_size)
     trainer = build(options, "shadow_alfworld", "PAPER", suite, **STOCK)
-    report(ours, run(trainer, best_size(trainer, [sample.draw.query for sample in update], training=True)))
+    report(ours, run(trainer, best_size(trainer, [sample.response.query for sample in update], training=True)))
 
 
 def whole_rollout(options, recipe, suite, **settings):
@@ -121,7 +121,7 @@ def whole_rollout(options, recipe, suite, **settings):
         return cost
 
     ours = run(build(options, recipe, "CPU", suite, **settings))
-    queries = [step.decision.draw.query for episode in played[0] for step in episode.steps]
+    queries = [step.decision.response.query for episode in played[0] for step in episode.steps]
     trial = build(options, recipe, "CPU", suite, **settings, **STOCK)
     sizes = {
         "per_device_eval_batch_size": best_size(trial, queries, training=False),
@@ -174,7 +174,7 @@ def generate_rollout(options):
         for assignment in assignments:
             suite().reset(**assignment.task)
         with measured(trainer.model) as cost, trainer.player.rollout(assignments, Stopwatch()) as (episodes, _):
-            replies.append([step.decision.draw.query.replies[0] for episode in episodes for step in episode.steps])
+            replies.append([step.decision.response.query.replies[0] for episode in episodes for step in episode.steps])
         return cost
 
     ours = run(4)

@@ -6,9 +6,9 @@ import pytest
 from datasets import Dataset
 
 from tests.credit.random_groups import literal_values, random_group
-from trl_agents.credit import assign_credit
+from trl_agents.credit import CreditSettings, assign_credit
 from trl_agents.credit.assign import credit_episodes
-from trl_agents.credit.methods import METHODS, CreditSettings
+from trl_agents.credit.lookup import METHODS
 from trl_agents.storage.rows import Rows, episodes_from_rows
 
 COLUMNS = ["value", "step_advantage", "episode_advantage", "advantage"]

@@ -6,8 +6,8 @@ from tests.tiny import tiny_model, tiny_tokenizer
 from tests.worlds import Corridor, GuidedCorridor, corridor_tasks
 from trl_agents import Agent, collect_episodes, episodes_from_rollouts
 from trl_agents.envs import WebShop
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.roller import Roller, assign_tasks
 from trl_agents.storage.format import episode_table
 
 
@@ -44,8 +44,8 @@ def test_an_environment_without_an_expert_and_wrong_settings_are_refused():
 
 def test_rows_in_any_order_give_back_the_episodes_and_what_the_policy_saw():
     shop = WebShop.demo()
-    roller = Roller(LocalPool(shop.with_expert()), 15, 2)
-    episodes = roller.play(assign_tasks(shop.tasks("train"), [0, 1], 1, 0), None).episodes
+    loop = EpisodeLoop(LocalPool(shop.with_expert()), 15, 2)
+    episodes = loop.play(assign_tasks(shop.tasks("train"), [0, 1], 1, 0), None).episodes
     advice = [step.expert_action for episode in episodes for step in episode.steps]
     rows = episode_table(0, episodes, {"expert_action": advice}).to_pylist()
     for played, read in zip(episodes, reversed(episodes_from_rollouts(reversed(rows))), strict=True):

@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 from tests.tiny import CHAT_TEMPLATE, make_ricol_trainer, make_trainer, saved_rows, tiny_tokenizer
 from tests.worlds import Corridor
 from trl_agents import Situation
-from trl_agents.episodes import Draw, Query
+from trl_agents.episodes import Query, Response
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_policies import GeneratePolicy, is_whole_reply
 from trl_agents.policy.parsing import parse_action
@@ -27,7 +27,7 @@ def decide(template, reply):
     ids = chat.encode_reply(f"{reply} and <action>wait</action>")
     written = next(ids[:n] for n in range(1, len(ids) + 1) if is_whole_reply(chat, ids[:n]))
     policy = GeneratePolicy(
-        lambda prompts, _: [Draw(Query(prompts[0], (written,)), 0, ())],
+        lambda prompts, _: [Response(Query(prompts[0], (written,)), 0, ())],
         Prompter(chat, default_prompt, 999),
         parse_action,
     )

@@ -6,15 +6,15 @@ import torch
 
 from tests.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 from trl_agents import Situation
+from trl_agents.models.prefill import prefill
+from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.prefix_tree import Packing
+from trl_agents.models.sampling import draw_indices, sample_replies
+from trl_agents.models.scoring import score
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy
-from trl_agents.policy.prefill import prefill
-from trl_agents.policy.prefix_cache import PrefixCache
-from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.prompts import Prompter, default_prompt
-from trl_agents.policy.sampling import draw_indices, sample_replies
-from trl_agents.policy.scoring import score
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.policy.stock_sampling import sample_with_generate
 
@@ -86,8 +86,8 @@ def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker()
         ids = torch.tensor(tokenizer.encode(f"{decision.prompt}{action}<|end|>"))
         logps = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         sums.append(logps[start - 1 :].sum())
-    assert decision.draw.logps == pytest.approx((torch.stack(sums) / 9).log_softmax(0).tolist(), abs=1e-5)
-    assert decision.action == SITUATION.actions[decision.draw.chosen]
+    assert decision.response.logps == pytest.approx((torch.stack(sums) / 9).log_softmax(0).tolist(), abs=1e-5)
+    assert decision.action == SITUATION.actions[decision.response.chosen]
 
 
 def test_choose_scores_a_prompt_once():

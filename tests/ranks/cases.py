@@ -49,7 +49,7 @@ def build(folder, case, model, **changes):
 
 
 def whole_weights(trainer):
-    with trainer.whole_model() as model:
+    with trainer.gathered_model() as model:
         return weights(model).cpu()
 
 

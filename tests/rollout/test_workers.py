@@ -16,16 +16,16 @@ import pytest
 from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, weight_change
 from tests.worlds import Corridor, Treacherous, corridor_tasks, troubled_tasks
 from trl_agents import TimeStep
-from trl_agents.errors import EnvironmentFailure
+from trl_agents._utils.errors import EnvironmentFailure
 from trl_agents.policy.protocol import random_policy
-from trl_agents.rollout.roller import Roller, assign_tasks
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.worker_pool import make_pool
 
 
 def play(factory, tasks, workers, timeout=None, repeats=1, max_dropped_rate=1.0, policy=random_policy):
     with closing(make_pool(factory, workers, timeout)) as pool:
-        roller = Roller(pool, 4, 1, max_dropped_rate=max_dropped_rate)
-        return roller.play(assign_tasks(tasks, range(len(tasks)), repeats, seed=0), policy)
+        loop = EpisodeLoop(pool, 4, 1, max_dropped_rate=max_dropped_rate)
+        return loop.play(assign_tasks(tasks, range(len(tasks)), repeats, seed=0), policy)
 
 
 def children():
@@ -110,8 +110,8 @@ def test_an_environment_that_raised_is_not_used_again():
         made.append(Treacherous())
         return made[-1]
 
-    roller = Roller(make_pool(factory), 4, 0, max_environments=1, max_dropped_rate=0.5)
-    played = roller.play(assign_tasks(troubled_tasks(None, "reset", None), range(3), 1, 0), random_policy)
+    loop = EpisodeLoop(make_pool(factory), 4, 0, max_environments=1, max_dropped_rate=0.5)
+    played = loop.play(assign_tasks(troubled_tasks(None, "reset", None), range(3), 1, 0), random_policy)
     assert (len(made), len(played.episodes), played.dropped[0].steps) == (2, 2, 0)
 
 
@@ -251,6 +251,6 @@ def test_with_overlap_environments_step_while_the_policy_acts_and_no_episode_cha
 
     tasks = troubled_tasks(None, "die", None, None, None)
     with closing(make_pool(Marking, overlap=True)) as pool:
-        roller = Roller(pool, 4, 1, max_dropped_rate=1, overlap=True)
-        played = roller.play(assign_tasks(tasks, range(5), 1, seed=0), waiting_policy)
+        loop = EpisodeLoop(pool, 4, 1, max_dropped_rate=1, overlap=True)
+        played = loop.play(assign_tasks(tasks, range(5), 1, seed=0), waiting_policy)
     assert turns[:2] == [3, 2] and played.episodes == play(Treacherous, tasks, 1).episodes

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from trl_agents.episodes import Draw, Query
-from trl_agents.policy.prefix_tree import Packing, PrefixTree
-from trl_agents.trainers.batching import Sample, cut_into_updates, micro_batches
+from trl_agents.episodes import Query, Response
+from trl_agents.models.prefix_tree import Packing, PrefixTree
+from trl_agents.objectives.batching import Sample, cut_into_updates, micro_batches
 
 
 def tokens(batch):
@@ -23,7 +23,7 @@ def test_ranks_get_equal_passes_every_sample_once_and_about_equal_tokens(ranks, 
     prompts = [
         (task,) * 30 + tuple(rng.choices(range(99), k=20 + 25 * task)) for task in rng.choices(range(8), k=count)
     ]
-    samples = [Sample(Draw(Query(prompt, ((1, 2),)), 0, (0.0, 0.0)), 2) for prompt in prompts]
+    samples = [Sample(Response(Query(prompt, ((1, 2),)), 0, (0.0, 0.0)), 2) for prompt in prompts]
     shares = [micro_batches(samples, Packing(8, 1024), rank, ranks) for rank in range(ranks)]
     assert len(set(map(len, shares))) == 1
     counted = [s for share in shares for batch in share if batch.weight for some in batch.samples for s in some]
@@ -35,9 +35,9 @@ def test_ranks_get_equal_passes_every_sample_once_and_about_equal_tokens(ranks, 
 def test_an_update_mixes_tasks_and_keeps_runs_of_one_together():
     rng = random.Random(0)
     prompts = [(task, *rng.choices(range(99), k=5)) for task in range(16) for _ in range(400)]
-    samples = [Sample(Draw(Query(prompt, ((1,),)), 0, (0.0,)), 1) for prompt in prompts]
+    samples = [Sample(Response(Query(prompt, ((1,),)), 0, (0.0,)), 1) for prompt in prompts]
     updates = cut_into_updates(samples, 25, seed=0)
     assert sorted(id(sample) for update in updates for sample in update) == sorted(map(id, samples))
     for update in updates:
-        tasks = Counter(sample.draw.query.prompt[0] for sample in update)
+        tasks = Counter(sample.response.query.prompt[0] for sample in update)
         assert len(tasks) >= 6 and min(tasks.values()) >= 16

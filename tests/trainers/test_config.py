@@ -5,8 +5,8 @@ import pytest
 from trl import TrlParser
 
 from trl_agents import ShadowConfig
+from trl_agents._utils.hardware import has_accelerator
 from trl_agents.credit import assign_credit
-from trl_agents.hardware import has_accelerator
 
 
 @pytest.mark.parametrize(

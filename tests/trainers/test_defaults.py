@@ -16,11 +16,11 @@ from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer, weig
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import ShadowConfig, ShadowTrainer, Situation
 from trl_agents.envs import BabyAI
-from trl_agents.episodes import Decision, Draw, Query
+from trl_agents.episodes import Decision, Query, Response
+from trl_agents.models.scoring import Scores
+from trl_agents.objectives.clipped_loss import probability_shortfall
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.scoring import Scores
 from trl_agents.trainers import defaults
-from trl_agents.trainers.policy_loss import probability_shortfall
 
 
 def bare(folder, options=None, **settings):
@@ -117,7 +117,7 @@ def test_the_temperature_gives_the_wanted_entropy_and_never_sharpens():
 )
 def test_a_model_that_is_still_thinking_counts_as_one_that_can_write(reply, ended, action, usable):
     chat = ChatFormat(tiny_tokenizer())
-    draw = Draw(Query((1,), (chat.encode_reply(reply)[: None if ended else -1],)), 0, ())
+    draw = Response(Query((1,), (chat.encode_reply(reply)[: None if ended else -1],)), 0, ())
     decision = Decision(action, completion=reply, draw=draw)
     assert defaults.can_write_actions([Situation("", "", ("go",))], [decision], chat) == usable
 

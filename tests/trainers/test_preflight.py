@@ -10,7 +10,8 @@ from peft import LoraConfig
 
 from tests.tiny import make_trainer, tiny_model, tiny_tokenizer
 from tests.worlds import corridor_tasks
-from trl_agents import Agent, extras
+from trl_agents import Agent
+from trl_agents._utils import extras
 from trl_agents.cli import main
 from trl_agents.trainers import preflight
 

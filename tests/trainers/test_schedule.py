@@ -9,7 +9,7 @@ from transformers import ProgressCallback, TrainerCallback
 from tests.tiny import make_trainer, saved_rows
 from tests.worlds import corridor_tasks
 from trl_agents import ShadowConfig
-from trl_agents.trainers.plan import RunPlan
+from trl_agents.trainers.run.plan import RunPlan
 
 
 class Events(TrainerCallback):

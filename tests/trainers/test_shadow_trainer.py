@@ -13,7 +13,7 @@ from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, 
 from tests.worlds import Corridor, Lock, corridor_tasks
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.credit import assign_credit
-from trl_agents.credit.methods import METHODS
+from trl_agents.credit.lookup import METHODS
 
 
 def test_it_is_a_grpo_trainer_that_learns(tmp_path):

@@ -53,7 +53,7 @@ def test_the_update_equals_one_worked_out_from_plain_forward_passes(tmp_path, mo
     assert any(line.get("clip_ratio/region_mean") for line in trainer.state.log_history)
 
     model, start, temperature = tiny_model(), tiny_model().requires_grad_(False), trainer.args.temperature
-    draws = [step.decision.draw for episode in episodes for step in episode.steps]
+    draws = [step.decision.response for episode in episodes for step in episode.steps]
 
     def policy(model, draw):
         """Log-probabilities [units, choices], and each unit's choice."""

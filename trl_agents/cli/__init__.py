@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from trl_agents import __version__
+from trl_agents._utils.exits import short_errors
+from trl_agents._utils.version import __version__
 from trl_agents.cli import credit, data, demo, evaluation, play, report, view
-from trl_agents.exits import short_errors
 
 
 def main(argv: Sequence[str] | None = None) -> None:

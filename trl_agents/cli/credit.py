@@ -15,21 +15,21 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from trl_agents.credit import assign_credit
-    from trl_agents.credit.methods import CreditSettings
+    from trl_agents.credit.assign import with_credit
+    from trl_agents.credit.lookup import settings_over
     from trl_agents.storage.format import metadata_of
     from trl_agents.storage.sources import stored_credit_settings
     from trl_agents.storage.tables import check_output, load_rollouts, save_table
 
     output = options.output.expanduser()
     check_output(output, options.path)
-    settings = vars(CreditSettings(**stored_credit_settings(options.path, options.method) | credit_options(options)))
-    table = assign_credit(load_rollouts(options.path, **log_options(options)), **settings).data.table
-    save_table(table, output, metadata_of(settings))
+    settings = settings_over(stored_credit_settings(options.path), credit_options(options))
+    table = with_credit(load_rollouts(options.path, **log_options(options)), settings).data.table
+    save_table(table, output, metadata_of(settings.to_dict()))
 
     sizes = table.group_by("group").aggregate([("episode", "count_distinct")])["episode_count_distinct"].to_pylist()
     print(f"Wrote {output}: {len(table)} steps of {sum(sizes)} episodes in {len(sizes)} groups.")
-    print(", ".join(f"{name}={value}" for name, value in settings.items()))
+    print(", ".join(f"{name}={value}" for name, value in settings.to_dict().items()))
     if lone := sizes.count(1):
         print(
             f"{lone} groups have one episode, and so no other to compare it with. A group is the episodes of a task."

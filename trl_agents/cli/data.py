@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from trl_agents.files import replacing
+from trl_agents._utils.files import replacing
 
 
 def add_command(commands: Any) -> None:

@@ -23,12 +23,13 @@ def run(options: argparse.Namespace) -> None:
     # Imported here so that `--help` answers at once.
     from transformers import PrinterCallback
 
-    from trl_agents import ShadowConfig, ShadowTrainer
     from trl_agents.cli.rollout_lines import RolloutLines
     from trl_agents.envs import BabyAI
     from trl_agents.recipes import take_tasks, train_and_report
     from trl_agents.report import view
-    from trl_agents.trainers.run_files import starting_checkpoint, unused_folder
+    from trl_agents.trainers.run.files import starting_checkpoint, unused_folder
+    from trl_agents.trainers.shadow_config import ShadowConfig
+    from trl_agents.trainers.shadow_trainer import ShadowTrainer
 
     output_dir = options.output_dir or unused_folder("outputs/demo")
     # Before the model is fetched.

@@ -2,17 +2,14 @@
 
 import argparse
 import functools
-import importlib
 import inspect
-import os
-import runpy
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
-from trl_agents import envs
+import trl_agents.envs as envs
+from trl_agents._utils.references import import_object
 
 _SUITES = {"alfworld": "ALFWorld", "babyai": "BabyAI", "textworld": "TextWorld", "webshop": "WebShop"}
 _NAMES = (*_SUITES, "alfworld-demo", "webshop-demo")
@@ -93,15 +90,3 @@ def _check_keywords(name: str, function: Any, keywords: dict[str, Any]) -> None:
         signature.bind(**keywords)
     except TypeError as error:
         raise ValueError(f"{name} {error}. Its options are: {', '.join(signature.parameters) or 'none'}.") from None
-
-
-def import_object(reference: str) -> Any:
-    place, _, name = reference.rpartition(":")
-    if not place:
-        raise ValueError(f"{reference!r} names nothing. Write it as FILE.py:NAME or MODULE:NAME.")
-    is_file = place.endswith(".py")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
-    names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
-    if name not in names:
-        raise ValueError(f"{place} defines no {name!r}.")
-    return names[name]

@@ -6,9 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trl_agents.cli.environments import add_environment_arguments, import_object, load_factory, load_tasks
+from trl_agents._utils.hashing import checksum
+from trl_agents._utils.references import import_object
+from trl_agents.cli.environments import add_environment_arguments, load_factory, load_tasks
+from trl_agents.cli.logs import json_object
 from trl_agents.envs.mix import suite_code
-from trl_agents.hashing import checksum
+from trl_agents.envs.suite import suite_attribute
 from trl_agents.policy.settings import CUSTOM_PARTS
 
 _LIMITS = ("max_episode_steps", "history_length", "max_prompt_length", "max_completion_length")
@@ -58,16 +61,10 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=run_comparison)
 
 
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError
-    return value
-
-
 def run(options: argparse.Namespace) -> None:
+    from trl_agents._utils.ranks import rank_and_count
     from trl_agents.evaluation import evaluate
     from trl_agents.evaluation.tasks import take_tasks
-    from trl_agents.ranks import rank_and_count
 
     given, policy, factory = vars(options), _policy(options), load_factory(options)
     tasks = take_tasks(load_tasks(factory, options), options.eval_tasks)
@@ -109,7 +106,7 @@ def _policy(options: argparse.Namespace) -> Any:
 def _labels(factory: Any, options: argparse.Namespace) -> dict[str, str]:
     """A built-in suite describes its own options."""
     split = options.split or (options.default_split if hasattr(factory, "tasks") and not options.tasks else None)
-    labels = {"split": getattr(factory, "split_names", {}).get(split, split)}
+    labels = {"split": suite_attribute(factory, "split_names").get(split, split)}
     if suite_code(factory) is None:
         labels |= {"options": " ".join(sorted(options.option)), "data_dir": options.data_dir}
     return {name: value for name, value in labels.items() if value}

@@ -1,6 +1,7 @@
 """Naming logged episodes and the settings of credit on the command line."""
 
 import argparse
+import json
 from typing import Any
 
 _NUMBERS = {
@@ -10,6 +11,12 @@ _NUMBERS = {
     "step_advantage_weight": "the weight of the step term (1)",
     "format_penalty": "taken off a step whose `well_formed` is false (0.1)",
 }
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError
+    return value
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +35,13 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     credit = parser.add_argument_group(
         "credit", "By default, as stored with a run's rollouts, or else as in brackets."
     )
-    credit.add_argument("--method", "--credit_method", choices=("shadow", "gigpo", "grpo", "rloo"), help="(shadow)")
+    credit.add_argument(
+        "--method",
+        "--credit_method",
+        help="shadow (the default), gigpo, grpo, rloo, hgpo, graphgpo, crbc, or your own as MODULE:NAME or "
+        "FILE.py:NAME",
+    )
+    credit.add_argument("--credit_options", type=json_object, metavar="JSON", help="the method's own settings")
     for name, text in _NUMBERS.items():
         credit.add_argument(f"--{name}", type=float, help=text)
     credit.add_argument("--separate_states", type=str.lower, choices=("true", "false"), help="DIS (true)")
@@ -50,4 +63,4 @@ def credit_options(options: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
     settings = {name: getattr(options, name) for name in (*_NUMBERS, "method", "scale_rewards")}
     settings["separate_states"] = options.separate_states and options.separate_states == "true"
-    return {name: value for name, value in settings.items() if value is not None}
+    return (options.credit_options or {}) | {name: value for name, value in settings.items() if value is not None}

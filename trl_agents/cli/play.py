@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
+from trl_agents._utils.errors import EnvironmentFailure
 from trl_agents.cli.environments import add_environment_arguments, load_factory, load_tasks
 from trl_agents.envs.mix import as_source
 from trl_agents.episodes import Decision, Situation
-from trl_agents.errors import EnvironmentFailure
 from trl_agents.policy.parsing import match_action, parse_action
 from trl_agents.policy.prompts import as_text, default_prompt
 from trl_agents.policy.settings import ActingSettings, find_agent_file
+from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.roller import Roller, assign_tasks
 
 
 def add_command(commands: Any) -> None:
@@ -47,9 +47,9 @@ def run(options: argparse.Namespace) -> None:
 
     print("Type an action or a whole reply. ? numbers the actions, #N takes one, and Ctrl-D leaves.")
     with closing(LocalPool(as_source(factory))) as pool:
-        roller = Roller(pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode)
+        loop = EpisodeLoop(pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode)
         try:
-            (episode,) = roller.play(assign_tasks([task], [0], 1, seed=0), person).episodes
+            (episode,) = loop.play(assign_tasks([task], [0], 1, seed=0), person).episodes
         except (EOFError, KeyboardInterrupt):
             print()
             return
@@ -99,8 +99,8 @@ def _show_messages(situation: Situation) -> str:
 
 
 def _show_tokens(model: str, settings: ActingSettings) -> Callable[[Situation], str]:
+    from trl_agents.models.loading import load_tokenizer
     from trl_agents.policy.chat import ChatFormat
-    from trl_agents.policy.loading import load_tokenizer
     from trl_agents.policy.prompts import Prompter
 
     chat = ChatFormat(load_tokenizer(model), template_kwargs=settings.chat_template_kwargs)

@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from trl_agents.credit.methods import METHODS, CreditSettings
+from trl_agents.credit.lookup import TERMS, call_method, make_settings
+from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
@@ -19,7 +21,7 @@ class CreditTable:
     """The four credit columns, with one entry for each step of the episodes, and counts summed over the groups."""
 
     columns: dict[str, Floats]
-    counts: dict[str, int]
+    counts: dict[str, float]
 
 
 def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> CreditTable:
@@ -32,10 +34,10 @@ def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> Cr
         positions[episode.group] += range(total, total + len(episode.steps))
         total += len(episode.steps)
 
-    columns = {name: np.zeros(total) for name in ("value", "step_advantage", "episode_advantage")}
+    columns = {name: np.zeros(total) for name in TERMS}
     counts: Counter[str] = Counter()
     for group, members in groups.items():
-        credit = METHODS[settings.method](members, settings)
+        credit = call_method(members, settings)
         for name, column in columns.items():
             column[positions[group]] = getattr(credit, name)
         counts.update(credit.counts)
@@ -49,41 +51,59 @@ def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> Cr
     return CreditTable(columns, dict(counts))
 
 
+def episodes_for(settings: CreditSettings, rows: Rows) -> tuple[list[Episode], list[int]]:
+    """`episodes_from_rows`. Methods that read only transitions are spared the other columns, and their errors."""
+    return episodes_from_rows(rows, whole=settings.method not in ("shadow", "gigpo", "grpo", "rloo"))
+
+
 def assign_credit(
     rollouts: Dataset | Iterable[Row],
-    method: str = "shadow",
-    gamma: float = 0.95,
-    gae_lambda: float = 0.5,
-    dca_weight: float = 6,
-    separate_states: bool = True,
-    scale_rewards: str = "none",
-    step_advantage_weight: float = 1.0,
-    format_penalty: float = 0.1,
+    method: str | CreditMethod = "shadow",
+    gamma: float | None = None,
+    gae_lambda: float | None = None,
+    dca_weight: float | None = None,
+    separate_states: bool | None = None,
+    scale_rewards: str | None = None,
+    step_advantage_weight: float | None = None,
+    format_penalty: float | None = None,
+    **options: Any,
 ) -> Dataset:
     """Compute `value`, `step_advantage`, `episode_advantage` and `advantage` for logged episodes.
 
-    The defaults are those of `ShadowConfig`, so the same settings reproduce a trainer's figures.
+    The defaults are those of `ShadowConfig` for the method, so the same settings reproduce a trainer's figures.
 
     Args:
         rollouts: A Dataset or a list of rows in the rollout format, one row for each step, in any order.
-        method: "shadow", "gigpo", "grpo" or "rloo".
-        gamma: The discount.
-        gae_lambda: Lambda of Eq. 4. 1 turns GAE off.
-        dca_weight: K, the extra weight of states with the same history. 0 turns DCA off.
-        separate_states: Keep look-alike states apart when they behave differently (DIS).
-        scale_rewards: "group" divides the episode term, and GiGPO's step term, by its standard deviation.
-        step_advantage_weight: The weight of the step term in `advantage`.
-        format_penalty: Taken off the `advantage` of rows whose `well_formed` is false.
+        method: "shadow", "gigpo", "grpo", "rloo", "hgpo", "graphgpo", "crbc", a function or "module:function".
+        gamma: The discount (0.95).
+        gae_lambda: Lambda of generalised advantage estimation (0.5). 1 turns that off.
+        dca_weight: K in the paper (6), the extra weight of states reached by the same history. 0 turns it off.
+        separate_states: Keep look-alike states apart when they behave differently (True).
+        scale_rewards: "group" divides the episode term, and some methods' step term, by its standard deviation.
+        step_advantage_weight: The weight of the step term in `advantage` (1).
+        format_penalty: Taken off the `advantage` of rows whose `well_formed` is false (0.1).
+        options: The method's own settings.
 
     Returns:
         The same rows in the same order, with the four columns added or replaced.
     """
-    scale_rewards = {True: "group", False: "none"}[scale_rewards] if isinstance(scale_rewards, bool) else scale_rewards
-    settings = CreditSettings(
-        method, gamma, gae_lambda, dca_weight, separate_states, scale_rewards, step_advantage_weight, format_penalty
+    settings = make_settings(
+        method,
+        gamma=gamma,
+        gae_lambda=gae_lambda,
+        dca_weight=dca_weight,
+        separate_states=separate_states,
+        scale_rewards=scale_rewards,
+        step_advantage_weight=step_advantage_weight,
+        format_penalty=format_penalty,
+        options=options,
     )
+    return with_credit(rollouts, settings)
+
+
+def with_credit(rollouts: Dataset | Iterable[Row], settings: CreditSettings) -> Dataset:
     rows = listed_rows(rollouts)
-    episodes, order = episodes_from_rows(Rows(rows))
+    episodes, order = episodes_for(settings, Rows(rows))
     columns = credit_episodes(episodes, settings).columns
 
     dataset = rollouts if isinstance(rollouts, Dataset) else Dataset(table_of(rows))

@@ -1,7 +1,7 @@
 """The trie of a group's histories, on which SHADOW's weights are computed."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,6 +84,12 @@ def states_of(episode: Episode) -> list[tuple[str, tuple[str, ...]]]:
     last = episode.steps[-1]
     states = [(_key(step.state_key, step.observation), step.actions) for step in episode.steps]
     return [*states, (_key(last.next_state_key, last.next_observation), last.next_actions)]
+
+
+def numbered(keys: Iterable[Hashable]) -> Indices:
+    """Return a number for each key, from 0 in the order of first appearance. Equal keys get the same one."""
+    ids: dict[Hashable, int] = {}
+    return np.array([_number(ids, key) for key in keys])
 
 
 def _key(state_key: str | None, observation: str) -> str:

@@ -1,49 +1,15 @@
-"""The credit methods. Each is one function from a group of episodes to its `Credit`."""
+"""SHADOW and the baselines of its paper. Each is one function from a group of episodes to its `Credit`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 
-from trl_agents.checks import check_choice, check_range
 from trl_agents.credit.histories import HistoryTrie, Indices, build_trie
+from trl_agents.credit.protocol import Credit, CreditSettings
 from trl_agents.credit.shadow import Floats, discounted_sums, separated_pairs, state_values, step_advantages
 from trl_agents.episodes import Episode
 
-_EPSILON = 1e-6
-
-
-@dataclass(frozen=True)
-class CreditSettings:
-    """The arguments of `assign_credit`, which documents them."""
-
-    method: str = "shadow"
-    gamma: float = 0.95
-    gae_lambda: float = 0.5
-    dca_weight: float = 6.0
-    separate_states: bool = True
-    scale_rewards: str = "none"
-    step_advantage_weight: float = 1.0
-    format_penalty: float = 0.1
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, METHODS)
-        check_choice("scale_rewards", self.scale_rewards, ("none", "group"))
-        check_choice("separate_states", self.separate_states, (True, False))
-        for name in ("gamma", "gae_lambda"):
-            check_range(name, getattr(self, name), 0, 1)
-        for name in ("dca_weight", "step_advantage_weight", "format_penalty"):
-            check_range(name, getattr(self, name))
-
-
-@dataclass(frozen=True)
-class Credit:
-    """A group's credit, one entry for each step, episode after episode, and counts of what the method found."""
-
-    value: Floats
-    step_advantage: Floats
-    episode_advantage: Floats
-    counts: dict[str, int] = field(default_factory=dict)
+EPSILON = 1e-6
 
 
 def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
@@ -63,14 +29,8 @@ def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
 def gigpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     """Eq. 2: the discounted return against those of all steps with the same observation, plus the episode term."""
     trie = build_trie(episodes, compare_actions=False)
-    anchors = trie.buckets[trie.step_nodes]
-    returns = discounted_returns(episodes, settings.gamma)
-    sizes = np.bincount(anchors)[anchors]
-    values = np.bincount(anchors, returns)[anchors] / sizes
-    advantages = returns - values
-    if settings.scale_rewards == "group":
-        advantages /= np.sqrt(np.bincount(anchors, advantages**2)[anchors] / np.maximum(sizes - 1, 1)) + _EPSILON
-    return Credit(values, advantages, grpo(episodes, settings).episode_advantage)
+    returns, anchors = discounted_returns(episodes, settings.gamma), trie.buckets[trie.step_nodes]
+    return Credit(*against_peers(returns, anchors, settings), grpo(episodes, settings).episode_advantage)
 
 
 def grpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
@@ -86,19 +46,26 @@ def rloo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     return _against(others, episodes, settings)
 
 
-METHODS: dict[str, Callable[[Sequence[Episode], CreditSettings], Credit]] = {
-    "shadow": shadow,
-    "gigpo": gigpo,
-    "grpo": grpo,
-    "rloo": rloo,
-}
+def peer_means(scores: Floats, peers: Indices) -> Floats:
+    """For each step, the mean score of the steps that have its number in `peers`."""
+    return np.bincount(peers, scores)[peers] / np.bincount(peers)[peers]
+
+
+def against_peers(scores: Floats, peers: Indices, settings: CreditSettings) -> tuple[Floats, Floats]:
+    """Return the peers' mean, and each score less that. Scaling divides by the sample standard deviation."""
+    means = peer_means(scores, peers)
+    advantages = scores - means
+    if settings.scale_rewards == "group":
+        degrees = np.maximum(np.bincount(peers)[peers] - 1, 1)
+        advantages /= np.sqrt(np.bincount(peers, advantages**2)[peers] / degrees) + EPSILON
+    return means, advantages
 
 
 def _against(baselines: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     totals, lengths = _totals(episodes), _lengths(episodes)
     advantages = totals - baselines
     if settings.scale_rewards == "group" and len(totals) > 1:
-        advantages /= totals.std(ddof=1) + _EPSILON
+        advantages /= totals.std(ddof=1) + EPSILON
     return Credit(np.repeat(baselines, lengths), np.zeros(sum(lengths)), np.repeat(advantages, lengths))
 
 

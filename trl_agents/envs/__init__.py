@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from trl_agents._utils.lazy import lazy_exports
 from trl_agents.envs.adapters import GymnasiumAdapter, OpenEnvAdapter, ToolAdapter
 from trl_agents.envs.checkup import check_environment
 from trl_agents.envs.protocol import Environment
-from trl_agents.lazy import lazy_exports
+from trl_agents.envs.suite import Suite
 
 if TYPE_CHECKING:
     from trl_agents.envs.alfworld import ALFWorld
@@ -19,6 +20,7 @@ __all__ = [
     "Environment",
     "GymnasiumAdapter",
     "OpenEnvAdapter",
+    "Suite",
     "TextWorld",
     "ToolAdapter",
     "WebShop",

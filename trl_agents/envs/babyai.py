@@ -1,19 +1,19 @@
 """BabyAI (Chevalier-Boisvert et al. 2019): minigrid's levels, with the agent's view put into words."""
 
 import contextlib
-import copy
 import difflib
 import io
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from datasets import Dataset
 
-from trl_agents.checks import check_choice
+from trl_agents._utils.checks import check_choice
 from trl_agents.envs.babyai_captions import full_caption, terse_caption
 from trl_agents.envs.babyai_expert import Bot, describe_world
 from trl_agents.envs.protocol import SUCCESS_REWARD
+from trl_agents.envs.suite import Suite
 from trl_agents.episodes import TimeStep
 
 # In the order of minigrid's action numbers.
@@ -34,7 +34,7 @@ _SEEDS = {
 }
 
 
-class BabyAI:
+class BabyAI(Suite):
     """A BabyAI level: a factory of environments, and their tasks.
 
     Args:
@@ -53,19 +53,12 @@ class BabyAI:
         self.level, self._gym_id = _find_level(level)
         self.actions = tuple(dict.fromkeys(actions))
         self.captions = captions
-        self._with_expert = False
 
     def __repr__(self) -> str:
         return f"BabyAI({self.level!r}, actions={list(self.actions)}, captions={self.captions!r})"
 
     def __call__(self) -> "BabyAIEnvironment":
-        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, self._with_expert)
-
-    def with_expert(self) -> Self:
-        """A copy whose environments also tell a critic the map, the agent's pose and the action of minigrid's bot."""
-        suite = copy.copy(self)
-        suite._with_expert = True
-        return suite
+        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
         """The tasks of "train", "validation" or "test". A task is a level seed, and no seed is in two splits."""
@@ -85,13 +78,13 @@ class BabyAIEnvironment:
         self._actions = actions
         self._caption = _CAPTIONS[captions]
         self._rules = _RULES[captions]
-        self._with_expert = with_expert
+        self.wants_expert = with_expert
 
     def reset(self, seed: int, **_: Any) -> TimeStep:
         # Levels print a line for each layout that they reject.
         with contextlib.redirect_stdout(io.StringIO()):
             view, _info = self._world.reset(seed=int(seed))
-        self._bot = Bot(self._world) if self._with_expert else None
+        self._bot = Bot(self._world) if self.wants_expert else None
         self._state = self._look(view, None)
         return replace(self._state, goal=view["mission"], rules=self._rules)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import cloudpickle
 
-from trl_agents.checks import check_count
+from trl_agents._utils.checks import check_count
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import OUTCOME_FIELDS, same_state, state_of
-from trl_agents.envs.runner import Act, Fault, Request, Reset, Runner
+from trl_agents.envs.runner import Act, EnvironmentRunner, Fault, Request, Reset
 from trl_agents.episodes import TimeStep
 
 # Below this many steps, observations may fail to repeat by chance.
@@ -89,7 +89,7 @@ def check_environment(
     # One finding of each kind is enough.
     found: dict[str, str] = {}
     started = 0.0
-    with closing(Runner(source, in_use)) as runner, closing(Runner(source, in_use)) as other:
+    with closing(EnvironmentRunner(source, in_use)) as runner, closing(EnvironmentRunner(source, in_use)) as other:
         try:
             for number, row in enumerate(rows):
                 reset, group = Reset(row, str(row.get("task_id", number))), list[_Trace]()
@@ -117,7 +117,7 @@ def check_environment(
     return report
 
 
-def _call(runner: Runner, requests: Sequence[Request]) -> TimeStep:
+def _call(runner: EnvironmentRunner, requests: Sequence[Request]) -> TimeStep:
     """Send the last of an episode's requests."""
     try:
         outcome = runner(requests[-1])
@@ -135,7 +135,7 @@ def _where(requests: Sequence[Request]) -> str:
     return f"On task {reset.task_id!r}, {f'after the actions {taken}' if taken else 'in `reset`'}"
 
 
-def _play(runner: Runner, reset: Reset, rng: random.Random, limit: int, fallback: Sequence[str]) -> _Trace:
+def _play(runner: EnvironmentRunner, reset: Reset, rng: random.Random, limit: int, fallback: Sequence[str]) -> _Trace:
     trace = _Trace(reset.task_id, [reset], [_call(runner, [reset])])
     while len(trace.seen) <= limit and not ((now := trace.seen[-1]).terminated or now.truncated):
         choices = [*now.actions, *fallback] if now.free_form else now.actions or fallback or [_PROBE]
@@ -144,7 +144,7 @@ def _play(runner: Runner, reset: Reset, rng: random.Random, limit: int, fallback
     return trace
 
 
-def _compare(trace: _Trace, first_of_task: _Trace, other: Runner) -> dict[str, str]:
+def _compare(trace: _Trace, first_of_task: _Trace, other: EnvironmentRunner) -> dict[str, str]:
     for t, seen in enumerate(trace.seen):
         again = _call(other, trace.requests[: t + 1])
         if t == 0 and same_state(seen, again):

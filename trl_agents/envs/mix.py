@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trl_agents.envs.protocol import EnvironmentFactory, with_expert
+from trl_agents.envs.protocol import EnvironmentFactory
+from trl_agents.envs.suite import Suite, suite_attribute, with_expert
 
 ROUTING_COLUMN = "environment"
 
 
 class Mix:
-    """A dict of factories. A `Runner` asks it which one a task belongs to."""
+    """A dict of factories. A `EnvironmentRunner` asks it which one a task belongs to."""
 
     def __init__(self, factories: Mapping[str, EnvironmentFactory]) -> None:
         if not factories:
@@ -20,7 +21,7 @@ class Mix:
 
     @property
     def slow(self) -> bool:
-        return any(getattr(factory, "slow", False) for factory in self.factories.values())
+        return any(suite_attribute(factory, "slow") for factory in self.factories.values())
 
     def with_expert(self) -> "Mix":
         return Mix({name: with_expert(factory) for name, factory in self.factories.items()})
@@ -57,6 +58,8 @@ def suite_code(source: Source) -> str | None:
 
 
 def _check_callable(name: str, factory: object) -> None:
+    if isinstance(factory, type) and issubclass(factory, Suite):
+        raise TypeError(f"`{name}` is the class {factory.__name__}. Pass an instance: `{factory.__name__}()`.")
     if not callable(factory):
         raise TypeError(
             f"`{name}` is a {type(factory).__name__}. Pass something to call for a new environment, such as its class."

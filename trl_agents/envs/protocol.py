@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
+from trl_agents._utils.texts import MOST_ACTIONS, MOST_CHARACTERS, storable
 from trl_agents.episodes import TimeStep
-from trl_agents.texts import MOST_ACTIONS, MOST_CHARACTERS, storable
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
 SUCCESS_REWARD = 10.0
@@ -26,20 +26,12 @@ class Environment(Protocol):
         """Take an action, which need not be admissible when the model writes its own."""
 
 
-# It may also return what an adapter takes. Two attributes are optional: `with_expert()`, and `slow` to ask for
-# workers.
+# It may also return what an adapter takes, and may have any attribute of a `Suite`.
 EnvironmentFactory = Callable[[], Any]
 
 
 class ContractError(ValueError):
     """An environment or its factory is written in a way that cannot work."""
-
-
-def with_expert(factory: Any) -> Any:
-    """The factory whose environments set `privileged` and `expert_action`, if this one offers such a variant."""
-    method = getattr(factory, "with_expert", None)
-    # On a class, it would be a method of the environments, not of their factory.
-    return method() if callable(method) and not isinstance(factory, type) else factory
 
 
 def state_of(time_step: TimeStep) -> tuple[str, frozenset[str]]:

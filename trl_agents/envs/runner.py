@@ -41,7 +41,7 @@ Request = Reset | Act
 Outcome = TimeStep | Fault
 
 
-class Runner:
+class EnvironmentRunner:
     """Answers requests with a `TimeStep`, or with a `Fault` if the environment raised.
 
     A wrong kind of result is a mistake in the program and not bad luck, so that is raised, as a `ContractError`.

@@ -3,6 +3,6 @@
 from trl_agents.evaluation.comparison import compare
 from trl_agents.evaluation.results import Evaluation
 from trl_agents.evaluation.running import evaluate
-from trl_agents.policy.endpoint import Endpoint
+from trl_agents.policy.backends.endpoint import Endpoint
 
 __all__ = ["Endpoint", "Evaluation", "compare", "evaluate"]

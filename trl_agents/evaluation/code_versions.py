@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trl_agents.hashing import checksum
+from trl_agents._utils.hashing import checksum
 
 
 def code_version(parts: Iterable[object]) -> str | None:

@@ -6,19 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
 from datasets import Dataset
 
-from trl_agents.checks import check_count, check_range
+from trl_agents._utils.checks import check_count, check_range
+from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.ranks import joined, on_every_rank, own_share
 from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.protocol import with_expert
-from trl_agents.evaluation.subjects import check_expert, make_subject
+from trl_agents.envs.suite import suite_attribute, with_expert
+from trl_agents.evaluation.policies import check_expert, policy_to_evaluate
 from trl_agents.evaluation.tasks import check_rows
-from trl_agents.hashing import derive_seed
-from trl_agents.policy.endpoint import Endpoint
-from trl_agents.ranks import joined, on_every_rank, own_share
+from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.rollout.drops import MAX_DROPPED_RATE, check_drops
-from trl_agents.rollout.roller import Played, Roller, assign_tasks
+from trl_agents.rollout.loop import EpisodeLoop, Played, assign_tasks
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import episode_table
 
@@ -61,30 +60,25 @@ def collect_episodes(
     check_count("episodes_per_task", episodes_per_task)
     check_count("batch_size", batch_size)
     check_range("random_action_rate", random_action_rate, high=1)
-    subject = make_subject(policy, "default", settings, getattr(source, "limits", {}), batch_size)
-    seed = derive_seed(subject.seed if seed is None else seed, "demonstrations")
+    evaluated = policy_to_evaluate(policy, "default", settings, suite_attribute(source, "limits"), batch_size)
+    seed = derive_seed(evaluated.seed if seed is None else seed, "demonstrations")
     assignments = [
         replace(one, random_action_rate=random_action_rate)
         for one in assign_tasks(rows, range(len(rows)), episodes_per_task, seed)
     ]
-    pool = make_pool(with_expert(source) if subject.is_expert else source, environment_workers, environment_timeout)
-    acting = subject.settings
-    roller = Roller(
+    pool = make_pool(with_expert(source) if evaluated.is_expert else source, environment_workers, environment_timeout)
+    acting = evaluated.settings
+    loop = EpisodeLoop(
         pool, acting.max_episode_steps, acting.history_length, batch_size, MAX_DROPPED_RATE, acting.action_mode
     )
 
     def play_share() -> Played:
-        with closing(pool), subject.acting() as player:
-            return roller.play(own_share(assignments), player, out_of=len(assignments))
+        with closing(pool), evaluated.acting() as player:
+            return loop.play(own_share(assignments), player, out_of=len(assignments))
 
     shares = on_every_rank(play_share)
     check_drops(joined(share.dropped for share in shares), len(assignments), MAX_DROPPED_RATE)
     episodes = joined(share.episodes for share in shares)
-    if subject.is_expert:
+    if evaluated.is_expert:
         check_expert(episodes)
-    steps = [step for episode in episodes for step in episode.steps]
-    columns = {
-        "random_action": pa.array([step.decision.random for step in steps], pa.bool_()),
-        "expert_action": pa.array([step.expert_action for step in steps], pa.string()),
-    }
-    return Dataset(episode_table(0, episodes, columns))
+    return Dataset(episode_table(0, episodes, {}))

@@ -8,8 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from trl_agents._utils.checks import check_version
+from trl_agents._utils.files import write_json, write_text
 from trl_agents.evaluation.intervals import Estimate, mean_interval, rate_interval
-from trl_agents.files import write_json, write_text
 from trl_agents.storage.format import EPISODE_FOLDER
 from trl_agents.storage.sources import read_parquet
 
@@ -184,8 +185,7 @@ def read_setup(folder: Path) -> dict[str, Any]:
         version = int(setup["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}).") from None
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+    check_version(path, version, FORMAT_VERSION)
     return setup
 
 

@@ -11,18 +11,9 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from trl_agents.checks import check_count
-from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.protocol import with_expert
-from trl_agents.episodes import Episode
-from trl_agents.evaluation.prompting import looking_back, note_in, with_note
-from trl_agents.evaluation.results import Evaluation, episode_files
-from trl_agents.evaluation.setups import begin, describe_setup
-from trl_agents.evaluation.subjects import Subject, check_expert, make_subject
-from trl_agents.evaluation.tasks import Tasks, name_tasks
-from trl_agents.hashing import derive_seed
-from trl_agents.policy.endpoint import Endpoint
-from trl_agents.ranks import (
+from trl_agents._utils.checks import check_count
+from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.ranks import (
     join_launched_ranks,
     joined,
     on_every_rank,
@@ -31,8 +22,17 @@ from trl_agents.ranks import (
     rank_and_count,
     sole_writer,
 )
+from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.suite import suite_attribute, with_expert
+from trl_agents.episodes import Episode
+from trl_agents.evaluation.policies import EvaluatedPolicy, check_expert, policy_to_evaluate
+from trl_agents.evaluation.prompting import looking_back, note_in, with_note
+from trl_agents.evaluation.results import Evaluation, episode_files
+from trl_agents.evaluation.setups import begin, describe_setup
+from trl_agents.evaluation.tasks import Tasks, name_tasks
+from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.rollout.drops import MAX_DROPPED_RATE, Dropped, check_drops
-from trl_agents.rollout.roller import Assignment, Roller, evaluation_assignments
+from trl_agents.rollout.loop import Assignment, EpisodeLoop, evaluation_assignments
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
 
@@ -92,18 +92,18 @@ def evaluate(
     pool = make_pool(with_expert(source) if policy == "expert" else source, environment_workers, environment_timeout)
 
     join_launched_ranks()
-    subject = make_subject(policy, prompting, settings, getattr(source, "limits", {}), batch_size)
-    facts = {**subject.facts, "seeds": seeds or [subject.seed], "attempts": attempts, "labels": dict(labels or {})}
-    acting = subject.settings
-    roller = Roller(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
+    evaluated = policy_to_evaluate(policy, prompting, settings, suite_attribute(source, "limits"), batch_size)
+    facts = {**evaluated.facts, "seeds": seeds or [evaluated.seed], "attempts": attempts, "labels": dict(labels or {})}
+    acting = evaluated.settings
+    loop = EpisodeLoop(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
     with sole_writer(folder), closing(pool):
-        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows, subject.code)))
-        _play_what_is_missing(earlier, rows, names, subject, roller)
+        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows, evaluated.code)))
+        _play_what_is_missing(earlier, rows, names, evaluated, loop)
         return on_first_rank(lambda: _finish(folder))
 
 
 def _play_what_is_missing(
-    earlier: Evaluation, rows: Tasks, names: Sequence[str], subject: Subject, roller: Roller
+    earlier: Evaluation, rows: Tasks, names: Sequence[str], evaluated: EvaluatedPolicy, loop: EpisodeLoop
 ) -> None:
     folder, seeds, attempts = earlier.folder, earlier.setup["seeds"], earlier.setup["attempts"]
     done = {(result.task_id, result.seed) for result in earlier.results}
@@ -115,16 +115,16 @@ def _play_what_is_missing(
         if (name, seeds[place]) not in done
     ]
     rank, ranks = rank_and_count()
-    size = roller.max_environments * ranks
+    size = loop.max_environments * ranks
     total, dropped = len(rows) * len(seeds), list[Dropped]()
     if done and rank == 0:
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
     with tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
-            shares = on_every_rank(partial(_play, own_share(part), subject, roller, attempts, total))
+            shares = on_every_rank(partial(_play, own_share(part), evaluated, loop, attempts, total))
             played = joined(share[0] for share in shares)
-            if played and subject.is_expert and not (done or start):
+            if played and evaluated.is_expert and not (done or start):
                 check_expert([one.episode for one in played])
             if played:
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
@@ -134,21 +134,21 @@ def _play_what_is_missing(
 
 
 def _play(
-    assignments: Sequence[Assignment], subject: Subject, roller: Roller, attempts: int, total: int
+    assignments: Sequence[Assignment], evaluated: EvaluatedPolicy, loop: EpisodeLoop, attempts: int, total: int
 ) -> tuple[list[_Attempt], list[Dropped]]:
     """A task whose environment fails in any attempt is left out whole, so that the next run begins it afresh."""
     kept: list[_Attempt] = []
     dropped: list[Dropped] = []
     for attempt in range(1, attempts + 1):
-        with subject.acting() as policy:
-            played = roller.play(assignments, policy, out_of=total)
+        with evaluated.acting() as policy:
+            played = loop.play(assignments, policy, out_of=total)
         dropped += played.dropped
         failed = [episode for episode in played.episodes if not episode.success and attempt < attempts]
         given: dict[Any, Assignment] = {(one.group, one.index): one for one in assignments}
         retried = [given[episode.group, episode.index] for episode in failed]
         notes = []
         if failed:
-            with subject.reflecting() as write:
+            with evaluated.reflecting() as write:
                 replies = write(list(map(looking_back, failed)), [derive_seed(one.seed, "note") for one in retried])
             notes = [note_in(reply.completion) for reply in replies]
         kept += [_Attempt(episode) for episode in played.episodes if episode.success or attempt == attempts]

@@ -7,14 +7,16 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from trl_agents import __version__
+from trl_agents._utils.files import write_json
+from trl_agents._utils.hashing import checksum, row_checksum
+from trl_agents._utils.references import name_of
+from trl_agents._utils.version import __version__
 from trl_agents.envs.mix import Mix, Source
+from trl_agents.envs.suite import suite_attribute
 from trl_agents.evaluation.code_versions import code_version
 from trl_agents.evaluation.results import FORMAT_VERSION, SETUP_FILE, Evaluation, episode_files
 from trl_agents.evaluation.tasks import Tasks
-from trl_agents.files import write_json
-from trl_agents.hashing import checksum, row_checksum
-from trl_agents.policy.settings import find_agent_file, name_of
+from trl_agents.policy.settings import find_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.sources import read_parquet
 
@@ -68,7 +70,7 @@ def _describe(source: Source) -> str:
         return ", ".join(f"{name}: {_describe(factory)}" for name, factory in source.factories.items())
     if hasattr(source, "func"):
         options = [f"{name}={value!r}" for name, value in getattr(source, "keywords", {}).items()]
-        return f"{name_of(source.func)}({', '.join(option for option in options if ' at 0x' not in option)})"
+        return f"{name_of(source)}({', '.join(option for option in options if ' at 0x' not in option)})"
     # The default `repr` holds an address, which changes from run to run.
     return name_of(source) if hasattr(source, "__name__") or " at 0x" in repr(source) else repr(source)
 
@@ -80,7 +82,7 @@ def _data_version(source: Source, tasks: Tasks) -> Any:
             name: _data_version(factory, [task for wanted, task in routed if wanted is factory])
             for name, factory in source.factories.items()
         }
-    method = None if isinstance(source, type) else getattr(source, "data_version", None)
+    method = suite_attribute(source, "data_version")
     return method(tasks) if method else None
 
 

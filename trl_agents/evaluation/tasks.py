@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from trl_agents.checks import check_count
-from trl_agents.hashing import row_checksum
+from trl_agents._utils.checks import check_count
+from trl_agents._utils.hashing import row_checksum
 
 Tasks = Sequence[Mapping[str, Any]]
 Rows = TypeVar("Rows")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from trl_agents.lazy import lazy_exports
+from trl_agents._utils.lazy import lazy_exports
 from trl_agents.pocket.alfworld import alfworld_prompt
 from trl_agents.pocket.webshop import webshop_prompt
 

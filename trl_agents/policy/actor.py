@@ -7,17 +7,17 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from trl_agents.episodes import Query
+from trl_agents.models.prefill import prefill
+from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.prefix_tree import Packing
+from trl_agents.models.probe import Shortcuts, probe
+from trl_agents.models.sampling import Sampler, sample_in_batches, sample_replies
+from trl_agents.models.scoring import Scores, score
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy, GeneratePolicy, is_whole_reply
 from trl_agents.policy.parsing import ActionParser, parse_action
-from trl_agents.policy.prefill import prefill
-from trl_agents.policy.prefix_cache import PrefixCache
-from trl_agents.policy.prefix_tree import Packing
-from trl_agents.policy.probe import Shortcuts, probe
 from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, Prompter, labels_actions
 from trl_agents.policy.protocol import Policy
-from trl_agents.policy.sampling import Sampler, sample_in_batches, sample_replies
-from trl_agents.policy.scoring import Scores, score
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.policy.stock_sampling import sample_with_generate
 

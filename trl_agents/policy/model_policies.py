@@ -7,13 +7,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from trl_agents.episodes import Decision, Draw, Query, Situation
+from trl_agents.episodes import Decision, Query, Response, Situation
+from trl_agents.models.prefix_tree import Packing
+from trl_agents.models.sampling import Sampler, draw_indices
+from trl_agents.models.scoring import Scores
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.parsing import ACTION_END, ActionParser, apply_parser, has_acted
-from trl_agents.policy.prefix_tree import Packing
 from trl_agents.policy.prompts import Prompt, Prompter
-from trl_agents.policy.sampling import Sampler, draw_indices
-from trl_agents.policy.scoring import Scores
 
 # No token is shorter than a character, so the closing tag lies within this many.
 _TAG_TOKENS = len(ACTION_END.pattern)
@@ -70,7 +70,7 @@ class ChoosePolicy:
         decisions = []
         for offered, prompt, query, logps, seed in zip(choices, prompts, queries, distributions, seeds, strict=True):
             chosen = int(draw_indices(logps[None], [torch.Generator().manual_seed(seed)], self._temperature == 0))
-            (label, action), draw = offered[chosen], Draw(query, chosen, tuple(logps.tolist()))
+            (label, action), draw = offered[chosen], Response(query, chosen, tuple(logps.tolist()))
             decisions.append(Decision(action, True, prompt.text, label, prompt.shortened, draw))
         return decisions
 
@@ -103,7 +103,7 @@ class GeneratePolicy:
         draws = self.sampler([prompt.ids for prompt in prompts], seeds)
         return [self._decide(*parts) for parts in zip(situations, prompts, draws, strict=True)]
 
-    def _decide(self, situation: Situation, prompt: Prompt, draw: Draw) -> Decision:
+    def _decide(self, situation: Situation, prompt: Prompt, draw: Response) -> Decision:
         chat = self.prompter.chat
         completion = chat.decode_reply(draw.query.replies[0])
         action, well_formed = apply_parser(self.parser, chat.reply_opening + completion, situation.actions)

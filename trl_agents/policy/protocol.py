@@ -1,4 +1,4 @@
-"""What the roller asks of a policy, and the simplest policy that does it."""
+"""What the loop asks of a policy, and the simplest policy that does it."""
 
 import random
 from collections.abc import Callable, Sequence

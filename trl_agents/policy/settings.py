@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from trl_agents.checks import check_choice, check_count, check_range
-from trl_agents.files import check_whole, write_json
+from trl_agents._utils.checks import check_choice, check_count, check_range, check_version
+from trl_agents._utils.files import check_whole, write_json
 
 AGENT_FILE = "agent_config.json"
 # A file that is in a checkpoint for as long as it is being written.
@@ -44,11 +44,6 @@ class ActingSettings:
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With those of the values that are settings and are not None."""
         return replace(self, **{f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None})
-
-
-def name_of(part: object) -> str:
-    """Of a function, a class or a callable object."""
-    return getattr(part, "__name__", type(part).__name__)
 
 
 def hub_options(model_init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,8 +90,7 @@ def read_agent_file(path: Path) -> dict[str, Any]:
         version = int(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is missing or damaged.") from error
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+    check_version(path, version, FORMAT_VERSION)
     try:
         ActingSettings().updated(content)
     except ValueError as error:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from trl_agents.episodes import Draw, Query, TokenIds
-from trl_agents.policy.model_inputs import left_padded
-from trl_agents.policy.sampling import draw_indices
+from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.models.inputs import left_padded
+from trl_agents.models.sampling import draw_indices
 
 
 def sample_with_generate(
@@ -19,7 +19,7 @@ def sample_with_generate(
     temperature: float,
     max_tokens: int,
     is_complete: Callable[[Sequence[int]], bool],
-) -> list[Draw]:
+) -> list[Response]:
     """`generate` has one random stream for a whole batch. So the draws are made here, and it is left no choice."""
     generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
     tokens: list[list[int]] = [[] for _ in prompts]
@@ -54,6 +54,6 @@ def sample_with_generate(
     finally:
         holder.generation_config = own_config
     return [
-        Draw(Query(prompt, (tuple(reply),)), 0, tuple(reply_logps))
+        Response(Query(prompt, (tuple(reply),)), 0, tuple(reply_logps))
         for prompt, reply, reply_logps in zip(prompts, tokens, logps, strict=True)
     ]

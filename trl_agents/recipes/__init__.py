@@ -1,7 +1,7 @@
 """What the scripts under `recipes/` are made of, for use in your own."""
 
+from trl_agents._utils.exits import short_errors
 from trl_agents.evaluation.tasks import take_tasks
-from trl_agents.exits import short_errors
 from trl_agents.recipes.experiment import train_and_report
 from trl_agents.recipes.presets import model_init_kwargs, parse_recipe
 from trl_agents.recipes.warming import warm_start

@@ -10,11 +10,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from trl_agents.files import write_json
-from trl_agents.hashing import derive_seed
+from trl_agents._utils.files import write_json
+from trl_agents._utils.hashing import derive_seed
 from trl_agents.policy.protocol import random_policy
+from trl_agents.rollout.loop import assign_tasks
 from trl_agents.rollout.metrics import episode_metrics
-from trl_agents.rollout.roller import assign_tasks
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.trl_seam import surviving_upload_errors

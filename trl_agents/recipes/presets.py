@@ -15,10 +15,10 @@ import torch
 import yaml
 from trl import ModelConfig, TrlParser, get_quantization_config
 
-from trl_agents.hardware import has_accelerator
+from trl_agents._utils.hardware import has_accelerator
+from trl_agents._utils.ranks import usable_cores
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
-from trl_agents.ranks import usable_cores
-from trl_agents.trainers.run_files import starting_checkpoint, unused_folder, wants_to_resume
+from trl_agents.trainers.run.files import starting_checkpoint, unused_folder, wants_to_resume
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
 _ALTERNATIVES = ({"updates_per_rollout", "samples_per_update"}, {"max_steps", "max_rollouts", "num_train_epochs"})

@@ -8,12 +8,12 @@ from typing import Any
 from datasets import Dataset
 from transformers import PrinterCallback
 
+from trl_agents._utils.ranks import on_first_rank, rank_and_count
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, ActingSettings
-from trl_agents.ranks import on_first_rank, rank_and_count
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.imitation_config import ImitationConfig
 from trl_agents.trainers.imitation_trainer import ImitationTrainer
-from trl_agents.trainers.run_files import holds_a_run, starting_checkpoint, unused_folder
+from trl_agents.trainers.run.files import holds_a_run, starting_checkpoint, unused_folder
 
 _FOLDER = "warm_start"
 _SHARED = (

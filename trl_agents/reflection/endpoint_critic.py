@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trl_agents.episodes import Messages
-from trl_agents.policy.endpoint import Endpoint
+from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
 

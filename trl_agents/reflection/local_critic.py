@@ -7,13 +7,13 @@ from typing import Any, cast
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_agents.checks import check_count
+from trl_agents._utils.checks import check_count
+from trl_agents._utils.hardware import has_accelerator, is_sharded, own_device
 from trl_agents.episodes import Messages
-from trl_agents.hardware import has_accelerator, is_sharded, own_device
+from trl_agents.models.inputs import attention_for_any_shape, end_ids
+from trl_agents.models.loading import load_tokenizer, load_unsharded
+from trl_agents.models.sampling import sample_in_batches, sample_replies
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.loading import load_tokenizer, load_whole
-from trl_agents.policy.model_inputs import attention_for_any_shape, end_ids
-from trl_agents.policy.sampling import sample_in_batches, sample_replies
 from trl_agents.policy.settings import find_agent_file
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
 
@@ -46,7 +46,7 @@ class LocalCritic(ModelCritic):
         self.batch_size = batch_size
         if not isinstance(model, torch.nn.Module):
             find_agent_file(model, model_init_kwargs)
-            model = load_whole(AutoModelForCausalLM, model, **_placement() | dict(model_init_kwargs or {}))
+            model = load_unsharded(AutoModelForCausalLM, model, **_placement() | dict(model_init_kwargs or {}))
         if is_sharded(model):
             raise ValueError("The critic's model is sharded by ZeRO-3, but each rank needs all of it. Pass its name.")
         self.model = cast(Any, model).eval()

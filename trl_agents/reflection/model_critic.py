@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from trl_agents.checks import check_choice, check_count
+from trl_agents._utils.checks import check_choice, check_count
 from trl_agents.episodes import Messages
 from trl_agents.policy.parsing import match_action
 from trl_agents.reflection.requests import CriticRequest

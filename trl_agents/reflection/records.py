@@ -32,7 +32,6 @@ def reflection_columns(
         "action_probs": pa.array([_probs(step) for step in steps], floats),
         "feedback_probs": pa.array([r and r.feedback_probs for r in reflections], floats),
         "target": pa.array([r and r.target for r in reflections], floats),
-        "expert_action": pa.array([step.expert_action for step in steps], pa.string()),
         "critic_uses_expert": pa.array([uses_expert] * len(steps), pa.bool_()),
     }
 
@@ -54,7 +53,7 @@ def reflection_metrics(steps: Sequence[Step], reflections: Sequence[Reflection |
 
 
 def _probs(step: Step) -> list[float]:
-    return [math.exp(logp) for logp in step.decision.draw.logps] if step.decision.draw else []
+    return [math.exp(logp) for logp in step.decision.response.logps] if step.decision.response else []
 
 
 def _distance(p: Sequence[float], q: Sequence[float]) -> float:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.texts import MOST_CHARACTERS, storable
 from trl_agents.episodes import Episode, Step
-from trl_agents.hashing import derive_seed
-from trl_agents.texts import MOST_CHARACTERS, storable
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from trl_agents.checks import check_choice, check_range
+from trl_agents._utils.checks import check_choice, check_range
 from trl_agents.reflection.requests import CriticRequest
 from trl_agents.reflection.verdicts import STYLES, naming, verdict
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trl_agents.checks import check_choice, check_range
+from trl_agents._utils.checks import check_choice, check_range
 
 # The least alpha that each target takes. Below 1, "ratio" would give the old policy a negative weight.
 _LEAST_ALPHA = {"product": 1e-6, "ratio": 1.0}

@@ -1,20 +1,23 @@
 """One group of episodes, as the page's script reads it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.histories import build_trie, states_of
-from trl_agents.credit.methods import CreditSettings, discounted_returns
+from trl_agents.credit.lookup import METHODS, label_of, settings_over
+from trl_agents.credit.methods import discounted_returns
+from trl_agents.credit.protocol import CreditSettings
 from trl_agents.episodes import Episode
 from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 
 LONGEST_TEXT = 20_000
-_LABELS = {"shadow": "SHADOW", "gigpo": "GiGPO", "grpo": "GRPO", "rloo": "RLOO"}
+_PUBLISHED_SCALING = {"grpo": "group", "crbc": "group"}
 PROBABILITIES = ("action_probs", "feedback_probs", "target")
 
 
@@ -40,25 +43,42 @@ class _Texts:
         return self._numbers.setdefault(entry, len(self._numbers))
 
 
-def methods_to_show(settings: CreditSettings) -> dict[str, CreditSettings]:
-    """The method of the settings with those, and the others as they were published."""
-    return {
-        label: settings if name == settings.method else replace(settings, method=name, scale_rewards=scaling)
-        for name, label in _LABELS.items()
-        for scaling in ["group" if name == "grpo" else "none"]
-        if name in ("shadow", "gigpo", "grpo", settings.method)
+@dataclass(frozen=True)
+class Method:
+    """A method on the page. Without `settings` it is not computed, and the stored credit stands for it."""
+
+    name: str
+    settings: CreditSettings | None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name)
+
+
+def methods_to_show(settings: CreditSettings, stored: str | None) -> list[Method]:
+    """The method of the settings with those, the other built-in ones as published, and any other that is stored."""
+    methods = {
+        name: settings_over(settings.to_dict(), {"method": name, "scale_rewards": _PUBLISHED_SCALING.get(name)})
+        for name in METHODS
     }
+    methods[settings.method] = settings
+    return [*starmap(Method, methods.items()), *([Method(stored, None)] if stored and stored not in methods else [])]
 
 
-def group_data(rows: Sequence[Row], settings: CreditSettings) -> dict[str, Any]:
-    episodes, order = episodes_from_rows(Rows(rows, [f"A row of group {rows[0]['group']!r}"] * len(rows)))
-    rows, texts = [rows[number] for number in order], _Texts()
-    credit = {label: credit_episodes(episodes, one).columns for label, one in methods_to_show(settings).items()}
-    figures = np.array([[columns[name] for name in CREDIT_COLUMNS] for columns in credit.values()]).transpose(2, 0, 1)
+def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method) -> dict[str, Any]:
+    """`main` is the method that the stored advantages are checked against."""
+    places = [f"A row of group {rows[0]['group']!r}"] * len(rows)
+    episodes, order = episodes_from_rows(Rows(rows, places), whole=True)
+    rows, texts, shadow = [rows[number] for number in order], _Texts(), methods[0].settings
+    assert shadow is not None
+    trained_on = all(isinstance(row.get("advantage"), float) for row in rows)
+    stored = {name: np.array([_number(row.get(name)) for row in rows]) for name in CREDIT_COLUMNS}
+    credit = [credit_episodes(episodes, one.settings).columns if one.settings else stored for one in methods]
+    figures = np.array([[columns[name] for name in CREDIT_COLUMNS] for columns in credit]).transpose(2, 0, 1)
     steps = [
         place | _step_texts(row, texts) | {"ret": _rounded(discounted), "credit": _rounded(figure)}
         for row, place, discounted, figure in zip(
-            rows, _places(episodes), discounted_returns(episodes, settings.gamma), figures, strict=True
+            rows, _places(episodes), discounted_returns(episodes, shadow.gamma), figures, strict=True
         )
     ]
     described, start = [], 0
@@ -70,9 +90,7 @@ def group_data(rows: Sequence[Row], settings: CreditSettings) -> dict[str, Any]:
         described.append({"name": str(episode.index), **outcome, "steps": steps[start:end]})
         start = end
 
-    stored: list[Any] = [row.get("advantage") for row in rows]
-    trained_on = all(isinstance(value, float) for value in stored)
-    agrees = trained_on and np.allclose(stored, credit[_LABELS[settings.method]]["advantage"], atol=1e-6)
+    agrees = np.allclose(stored["advantage"], credit[methods.index(main)]["advantage"], atol=1e-6)
     goal = texts(rows[0].get("goal"))
     return {"goal": goal, "episodes": described, "texts": texts.table(), "storedDiffers": trained_on and not agrees}
 
@@ -111,6 +129,10 @@ def _step_texts(row: Row, texts: _Texts) -> dict[str, Any]:
         **{name: _rounded(row[name]) for name in PROBABILITIES if row.get(name)},
     }
     return {name: value for name, value in entries.items() if value is not None}
+
+
+def _number(value: object) -> float:
+    return value if isinstance(value, float) and np.isfinite(value) else 0.0
 
 
 def _shortened(text: str) -> str:

@@ -2,8 +2,9 @@
 
 import html
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -13,9 +14,9 @@ import pyarrow as pa
 import pyarrow.dataset as pds
 import pyarrow.parquet as pq
 
-from trl_agents.checks import check_range
-from trl_agents.credit.methods import CreditSettings
-from trl_agents.files import write_text
+from trl_agents._utils.checks import check_range
+from trl_agents._utils.files import write_text
+from trl_agents.credit.lookup import METHODS, settings_over
 from trl_agents.report.curves import episode_curves, logged_curves
 from trl_agents.report.groups import PROBABILITIES, group_data, methods_to_show
 from trl_agents.report.selection import GroupSummary, by_priority, summarise_episodes, summarise_groups, wanted
@@ -62,20 +63,29 @@ def view(
     """Make the page for a run, an evaluation or any log that `load_rollouts` reads.
 
     Args:
+        path: A folder or a file.
         rollouts: Take the groups from these rollouts only.
         groups: Show these only, named by their `group` or their `task_id`.
         max_megabytes: Groups are left out to stay below this. The curves always cover all episodes.
         columns, split: As in `load_rollouts`.
         credit: Settings of `assign_credit`, in place of those that are stored with the rollouts.
+
+    Returns:
+        The page, with its `html` and `save(path)`.
     """
     check_range("max_megabytes", max_megabytes, low=0.25)
-    stored = stored_credit_settings(path, credit.get("method"))
-    settings = CreditSettings(**stored | credit)
+    stored = stored_credit_settings(path)
+    wanted_method = credit.get("method") or stored.get("method", "shadow")
+    # A method that only the file names is shown as it was stored.
+    is_computed = bool(credit.get("method")) or wanted_method in METHODS
+    settings = settings_over(stored, credit if is_computed else credit | {"method": "shadow"})
+    methods = methods_to_show(settings, stored.get("method"))
+    main = next(one for one in methods if one.name == (settings.method if is_computed else wanted_method))
     steps = _open(path, columns, split)
     episodes = summarise_episodes(steps)
     summaries = summarise_groups(episodes)
     candidates = wanted(summaries, rollouts, [groups] if isinstance(groups, str | int) else groups)
-    shown = _fit(steps, candidates, settings, max_megabytes)
+    shown = _fit(steps, candidates, partial(group_data, methods=methods, main=main), max_megabytes)
 
     kept = [summary for summary in summaries if summary in shown]
     notes = []
@@ -90,13 +100,18 @@ def view(
             "them. `--rollouts` and `--groups` pick others."
         )
     place = Path(path).expanduser().absolute()
+    shown_first = {"shadow", "gigpo", "grpo", main.name, stored.get("method")}
     run = {
         "title": place.name,
         "totals": {"groups": len(summaries), "episodes": len(episodes), "steps": sum(e["steps"] for e in episodes)},
         "notes": notes,
         "curves": episode_curves(episodes) + logged_curves(place.parent if place.name == "rollouts" else place),
-        "methods": [{"label": label, **vars(one)} for label, one in methods_to_show(settings).items()],
-        "storedMethod": stored.get("method") if vars(settings) == stored else None,
+        "methods": [
+            (vars(one.settings) if one.settings else {})
+            | {"method": one.name, "label": one.label, "shown": one.name in shown_first}
+            for one in methods
+        ],
+        "storedMethod": stored.get("method") if not is_computed or settings.to_dict() == stored else None,
         "ricol": set(PROBABILITIES) <= set(steps.schema.names),
         "groups": list(map(_entry, kept)),
     }
@@ -112,12 +127,12 @@ def _open(path: str | Path, columns: Mapping[str, str] | None, split: str | None
 
 
 def _fit(
-    steps: pds.Dataset, candidates: Sequence[GroupSummary], settings: CreditSettings, megabytes: float
+    steps: pds.Dataset, candidates: Sequence[GroupSummary], describe: Callable[[list[Any]], Any], megabytes: float
 ) -> dict[GroupSummary, str]:
     room, shown, misfits = megabytes * 1e6 - _FRAME_BYTES, {}, []
     for summary in by_priority(candidates):
         rows = steps.to_table(filter=pds.field("group") == summary.group).to_pylist()
-        text = _as_json(group_data(rows, settings))
+        text = _as_json(describe(rows))
         if (size := len(text.encode()) + _ENTRY_BYTES) <= room:
             room, shown[summary] = room - size, text
         else:
@@ -143,7 +158,7 @@ def _entry(summary: GroupSummary) -> dict[str, Any]:
 
 def _as_json(content: Any) -> str:
     # Without a "<", no text can end the script element that holds it, or open a comment in it.
-    return json.dumps(content, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+    return json.dumps(content, ensure_ascii=False, separators=(",", ":"), default=float).replace("<", "\\u003c")
 
 
 def _assemble(title: str, blocks: Mapping[str, str]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents.credit.lookup import label_of
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 from trl_agents.storage.sources import data_files, read_parquet
@@ -22,7 +23,6 @@ _INCIDENTAL = {
     *("seed", "data_seed", "max_packed_tokens", "share_prefixes", "save_rollouts"),
     *("environment_workers", "environment_timeout", "overlap_environments"),
 }
-_METHODS = {"shadow": "SHADOW", "gigpo": "GiGPO", "grpo": "GRPO", "rloo": "RLOO"}
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _seed(run: Run) -> tuple[Any, Any]:
 
 def _name(members: Sequence[Run]) -> str:
     names, settings = {run.name for run in members}, members[0].settings
-    method = _METHODS.get(settings.get("credit_method", ""), settings.get("method", "run"))
+    method = label_of(settings.get("credit_method") or settings.get("method", "run"))
     return str((len(names) == 1 and names.pop()) or method)
 
 

@@ -9,9 +9,9 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_agents.cards import plain, table
+from trl_agents._utils.cards import plain, table
+from trl_agents._utils.files import replacing
 from trl_agents.evaluation.intervals import Estimate, mean_interval
-from trl_agents.files import replacing
 from trl_agents.report.runs import Run, find_runs, group_runs
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

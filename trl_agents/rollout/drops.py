@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trl_agents._utils.errors import EnvironmentFailure
 from trl_agents.envs.runner import Fault
-from trl_agents.errors import EnvironmentFailure
 
 logger = logging.getLogger(__name__)
 

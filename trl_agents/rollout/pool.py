@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from trl_agents.envs.mix import Source
-from trl_agents.envs.runner import Outcome, Request, Runner
+from trl_agents.envs.runner import EnvironmentRunner, Outcome, Request
 
 
 class Pool(Protocol):
@@ -25,13 +25,13 @@ class LocalPool:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._runners: dict[int, Runner] = {}
+        self._runners: dict[int, EnvironmentRunner] = {}
         self._in_use: dict[int, object] = {}
 
     def run(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome]]:
         for seat, request in requests.items():
             if seat not in self._runners:
-                self._runners[seat] = Runner(self._source, self._in_use)
+                self._runners[seat] = EnvironmentRunner(self._source, self._in_use)
             yield seat, self._runners[seat](request)
 
     def close(self) -> None:

@@ -11,11 +11,12 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
+from trl_agents._utils.ranks import usable_cores
 from trl_agents.envs.mix import Source
 from trl_agents.envs.protocol import ContractError, same_state
 from trl_agents.envs.runner import Fault, Outcome, Request, Reset
+from trl_agents.envs.suite import suite_attribute
 from trl_agents.episodes import TimeStep
-from trl_agents.ranks import usable_cores
 from trl_agents.rollout.pool import LocalPool, Pool
 from trl_agents.rollout.worker import Worker
 
@@ -27,7 +28,9 @@ _STARTING_SECONDS = 300.0
 
 def make_pool(source: Source, workers: int | None = None, timeout: float | None = None, overlap: bool = False) -> Pool:
     """With `workers` unset, they are used for a time limit, for `overlap`, and for a `slow` factory."""
-    if workers is None and (timeout is not None or overlap or (getattr(source, "slow", False) and os.name == "posix")):
+    if workers is None and (
+        timeout is not None or overlap or (suite_attribute(source, "slow") and os.name == "posix")
+    ):
         workers = max(1, min(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))
     return WorkerPool(source, workers, timeout or DEFAULT_TIMEOUT) if workers else LocalPool(source)
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from trl_agents.checks import check_choice
-from trl_agents.storage.format import CREDIT_COLUMNS
+from trl_agents._utils.checks import check_choice, check_version
+from trl_agents.storage.format import CREDIT_COLUMNS, FORMAT_VERSION
 from trl_agents.storage.rows import (
     COLUMN_TYPES,
     TEXT_COLUMNS,
@@ -23,6 +23,7 @@ _NEEDED = ("group", "episode", "observation", "action", "reward")
 _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
 # Other frameworks may well use these names for something else, and credit does not read them.
 _ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
+_ONLY_SHOWN |= {"random_action", "prompt_shortened"}
 
 
 def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]]:
@@ -38,7 +39,7 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
             raise ValueError(f"{flat.place(0)} has no column `{theirs}`. It has: {', '.join(flat.rows[0])}.")
     rows = [_renamed(row, columns) for row in flat.rows]
     steps = Rows(rows, flat.places)
-    steps.check_version(0)
+    check_version(steps.place(0), steps.read(0, "format_version", 0), FORMAT_VERSION)
     present = {name for row in rows for name in row}
     if missing := [name for name in _NEEDED if name not in present]:
         raise ValueError(

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trl_agents._utils.files import replacing
 from trl_agents.episodes import Episode
-from trl_agents.files import replacing
 
 FORMAT_VERSION = 1
 ROLLOUT_FOLDER = "rollouts"
@@ -28,6 +28,7 @@ _SCHEMA = pa.schema(
         "episode": pa.int64(),
         "step": pa.int64(),
         "task_id": pa.string(),
+        "task_row": pa.string(),
         "goal": pa.string(),
         "rules": pa.string(),
         "observation": pa.string(),
@@ -44,6 +45,10 @@ _SCHEMA = pa.schema(
         "next_actions": pa.list_(pa.string()),
         "state_key": pa.string(),
         "next_state_key": pa.string(),
+        "privileged": pa.string(),
+        "expert_action": pa.string(),
+        "random_action": pa.bool_(),
+        "prompt_shortened": pa.bool_(),
         "success": pa.bool_(),
         "score": pa.float64(),
         "ending": pa.string(),
@@ -87,6 +92,7 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "episode": episode.index,
             "step": t,
             "task_id": episode.task_id,
+            "task_row": None if t else json.dumps(_as_json(episode.task)),
             "goal": episode.goal,
             "rules": episode.rules,
             "observation": step.observation,
@@ -103,6 +109,10 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "next_actions": step.next_actions,
             "state_key": step.state_key,
             "next_state_key": step.next_state_key,
+            "privileged": step.privileged,
+            "expert_action": step.expert_action,
+            "random_action": step.decision.random,
+            "prompt_shortened": step.decision.prompt_shortened,
             "success": episode.success,
             "score": episode.score,
             "ending": episode.ending,
@@ -115,3 +125,13 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
     for name, values in columns.items():
         table = table.append_column(name, pa.array(values))
     return table
+
+
+def _as_json(value: Any) -> Any:
+    """A task may hold anything. Arrays become lists, and what JSON has no form for becomes its text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(name): _as_json(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return value if isinstance(value, str | int | float | None) else str(value)

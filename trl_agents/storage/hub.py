@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCardData, HfApi
 
-from trl_agents.cards import plain, table
+from trl_agents._utils.cards import plain, table
 from trl_agents.storage.format import FORMAT_VERSION
 from trl_agents.storage.sources import data_files, read_parquet
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trl_agents.files import write_text
+from trl_agents._utils.checks import check_version
+from trl_agents._utils.files import write_text
 
 PROGRESS_FILE = "progress.jsonl"
 FORMAT_VERSION = 1
@@ -67,10 +68,8 @@ def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
             raise ValueError(
                 f"{path}, line {number}, is damaged: it must be JSON with numbers for {', '.join(needed)}."
             )
-        if not lines and (version := line["format_version"]) > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade."
-            )
+        if not lines:
+            check_version(path, line["format_version"], FORMAT_VERSION)
         lines.append(line)
     if not lines:
         raise ValueError(f"{path} is empty.")

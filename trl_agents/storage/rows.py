@@ -5,8 +5,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_args
 
+from trl_agents._utils.checks import check_version
 from trl_agents.episodes import Decision, Ending, Episode, Step
 from trl_agents.storage.format import FORMAT_VERSION
 
@@ -41,21 +43,18 @@ class Rows:
                 f"{self.place(number)}: `{column}` is {value!r:.80}, but must be {_EXPECTED[convert]}."
             ) from None
 
-    def check_version(self, number: int) -> None:
-        if (version := self.read(number, "format_version", default=FORMAT_VERSION)) > FORMAT_VERSION:
-            raise ValueError(
-                f"{self.place(number)} has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade trl-agents."
-            )
-
 
 def is_absent(value: Any) -> bool:
     # pandas writes NaN for an absent value.
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def episodes_from_rows(rows: Rows) -> tuple[list[Episode], list[int]]:
-    """Rebuild episodes from rows in any order. Also returns the row number of each step, episode after episode."""
+def episodes_from_rows(rows: Rows, whole: bool = False) -> tuple[list[Episode], list[int]]:
+    """Rebuild episodes from rows in any order. Also returns the row number of each step, episode after episode.
+
+    Args:
+        whole: Also read the task, the replies and the outcome, and not just the transitions.
+    """
     episodes, order = [], []
     for (group, index), numbers in rows_by_episode(rows).items():
         steps = tuple(_step(rows, number) for number in numbers)
@@ -64,40 +63,54 @@ def episodes_from_rows(rows: Rows) -> tuple[list[Episode], list[int]]:
                 raise ValueError(
                     f"{rows.place(number)} ends episode {index!r} in group {group!r}, but more steps follow."
                 )
-        episodes.append(Episode(group, index, steps))
+        episode = Episode(group, index, steps)
+        episodes.append(_with_details(episode, rows, numbers) if whole else episode)
         order += numbers
     return episodes, order
 
 
-def with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episode:
-    """An episode with all else that its rows hold, which credit does not need: the task, the replies, the outcome."""
-
+def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episode:
     def detailed(step: Step, number: int) -> Step:
-        texts = {name: rows.read(number, name, default="") for name in ("prompt", "completion")}
+        read = partial(rows.read, number)
+        reply = {name: read(name, "") for name in ("prompt", "completion")}
+        reply |= {"prompt_shortened": read("prompt_shortened", False), "random": read("random_action", False)}
         return replace(
             step,
-            decision=replace(step.decision, **texts),
-            expert_action=rows.read(number, "expert_action", default=None) or None,
-            free_form=rows.read(number, "free_form", default=False),
+            decision=replace(step.decision, **reply),
+            privileged=read("privileged", None),
+            expert_action=read("expert_action", None) or None,
+            free_form=read("free_form", False),
         )
 
-    first, last = numbers[0], numbers[-1]
-    ending = rows.read(last, "ending", default=None)
+    first, last = partial(rows.read, numbers[0]), partial(rows.read, numbers[-1])
+    success, ending = last("success", None), last("ending", None)
+    if ending not in get_args(Ending):
+        outcome = ("success" if success else "failure") if episode.steps[-1].terminated else "truncated"
+        ending = None if success is None else outcome
     return replace(
         episode,
         steps=tuple(map(detailed, episode.steps, numbers)),
-        **{name: rows.read(first, name, default="") for name in ("task_id", "goal", "rules")},
-        success=rows.read(last, "success", default=False),
-        score=rows.read(last, "score", default=None),
-        ending=ending if ending in get_args(Ending) else None,
+        **{name: first(name, "") for name in ("task_id", "goal", "rules")},
+        task=_task(rows, numbers[0]),
+        success=bool(success),
+        score=last("score", None),
+        ending=ending,
     )
+
+
+def _task(rows: Rows, number: int) -> dict[str, Any]:
+    text = rows.read(number, "task_row", "{}")
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise ValueError(f"{rows.place(number)}: `task_row` is {text!r:.80}, but must be a JSON object.") from None
 
 
 def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
     """The row numbers of each (group, episode), in the order of its steps."""
     found: dict[tuple[Any, Any], dict[int, int]] = defaultdict(dict)
     for number in range(len(rows.rows)):
-        rows.check_version(number)
+        check_version(rows.place(number), rows.read(number, "format_version", default=0), FORMAT_VERSION)
         group, index, t = (rows.read(number, column) for column in ("group", "episode", "step"))
         if (first := found[group, index].setdefault(t, number)) != number:
             raise ValueError(
@@ -185,11 +198,11 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
     _label: "group episode",
     _whole: "step rollout format_version",
     _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback "
-    "ending expert_action reflection rules",
+    "ending expert_action reflection rules privileged task_row",
     _texts: "actions next_actions",
     _finite: "reward score",
     _numbers: "action_probs feedback_probs target",
-    _flag: "terminated truncated well_formed success free_form",
+    _flag: "terminated truncated well_formed success free_form random_action prompt_shortened",
 }
 # The columns that credit or the viewer reads.
 COLUMN_TYPES = {name: convert for convert, names in _COLUMNS.items() for name in names.split()}

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, load_dataset, load_from_disk
 
+from trl_agents._utils.checks import check_version
 from trl_agents.storage.format import EPISODE_FOLDER, FORMAT_VERSION, METADATA_KEY, ROLLOUT_FOLDER
 from trl_agents.storage.rows import Rows
 
@@ -45,11 +46,10 @@ def own_files(source: str | Path) -> list[Path]:
     return files if ours else []
 
 
-def stored_credit_settings(source: str | Path, method: str | None = None) -> dict[str, Any]:
-    """Those that gave the credit in the source's last file, if that is one of ours. Scaling goes with its method."""
+def stored_credit_settings(source: str | Path) -> dict[str, Any]:
+    """The settings that gave the credit in the source's last file, if that is one of ours."""
     files = own_files(source)
-    stored = (json.loads(_metadata(files[-1])[METADATA_KEY])["credit"] or {}) if files else {}
-    return {name: v for name, v in stored.items() if name != "scale_rewards" or method in (None, stored["method"])}
+    return (json.loads(_metadata(files[-1])[METADATA_KEY])["credit"] or {}) if files else {}
 
 
 def _metadata(path: Path) -> dict[bytes, bytes]:
@@ -65,8 +65,7 @@ def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
         raise ValueError(
             f"{path} is not a whole Parquet file ({error}). If it was cut short, copy it again."
         ) from None
-    if (version := max((v for v in set(versions) if isinstance(v, int)), default=0)) > FORMAT_VERSION:
-        raise ValueError(f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade.")
+    check_version(path, max((v for v in set(versions) if isinstance(v, int)), default=0), FORMAT_VERSION)
     return table
 
 

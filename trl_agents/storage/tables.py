@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +9,26 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset
 
+from trl_agents._utils.files import replacing
 from trl_agents.episodes import Episode
-from trl_agents.files import replacing
 from trl_agents.storage.foreign import standardise
-from trl_agents.storage.rows import Row, Rows, episodes_from_rows, with_details
+from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.sources import data_files, own_files, read_parquet, read_source
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl", ".json")
 
 
 def load_rollouts(path: str | Path, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
-    """Episodes in the rollout format, in memory, with one row for each step.
+    """Read logged episodes into memory, in the rollout format.
 
     Args:
         path: The folder of a run or an evaluation. Or another framework's log: a file or a folder of Parquet, JSON
             Lines or JSON, a Dataset from `save_to_disk`, or the name of one on the Hub.
         columns: The log's names for our columns, such as `{"observation": "obs", "success": "info.won"}`.
         split: Which one, if a Dataset has several.
+
+    Returns:
+        A Dataset with one row for each step.
     """
     if not (columns or split) and (files := own_files(path)):
         return Dataset(pa.concat_tables(map(read_parquet, files), promote_options="permissive"))
@@ -42,10 +44,7 @@ def episodes_from_rollouts(rollouts: Dataset | Iterable[Row]) -> list[Episode]:
     Returns:
         The episodes, in the order of their first rows, each with its task, its replies and its outcome.
     """
-    rows = Rows(listed_rows(rollouts))
-    episodes, order = episodes_from_rows(rows)
-    numbers = iter(order)
-    return [with_details(episode, rows, list(islice(numbers, len(episode.steps)))) for episode in episodes]
+    return episodes_from_rows(Rows(listed_rows(rollouts)), whole=True)[0]
 
 
 def listed_rows(rollouts: Dataset | Iterable[Row]) -> list[Row]:

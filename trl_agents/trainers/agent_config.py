@@ -7,8 +7,8 @@ from typing import Any
 from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
-from trl_agents.checks import check_choice, check_count, check_range
-from trl_agents.hardware import has_accelerator
+from trl_agents._utils.checks import check_choice, check_count, check_range
+from trl_agents._utils.hardware import has_accelerator
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.metrics import METRIC_NAMES
 from trl_agents.trainers.inherited_options import refuse_unsupported_options

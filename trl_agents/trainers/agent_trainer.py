@@ -16,25 +16,27 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from trl_agents._utils.errors import Interrupted
+from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.ranks import gather, on_first_rank, rank_and_count, sole_writer
+from trl_agents._utils.references import name_of
 from trl_agents.envs.mix import Factories, Source, as_source
-from trl_agents.episodes import Draw, Episode, Query
-from trl_agents.errors import Interrupted
-from trl_agents.hashing import derive_seed
+from trl_agents.episodes import Episode, Query, Response
+from trl_agents.models.freezing import freeze_all_but_last_layers, thaw
+from trl_agents.objectives.batching import MicroBatch, Sample, cut_into_updates, micro_batches
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import random_policy
-from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, ActingSettings, name_of, read_agent_file
-from trl_agents.ranks import gather, on_first_rank, rank_and_count, sole_writer
+from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, ActingSettings, read_agent_file
+from trl_agents.rollout.loop import assign_tasks, evaluation_assignments
 from trl_agents.rollout.metrics import episode_metrics
-from trl_agents.rollout.roller import assign_tasks, evaluation_assignments
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import rollout_path, write_episodes
 from trl_agents.storage.progress import PROGRESS_FILE, ProgressLog
-from trl_agents.trainers import defaults, preflight, run_files
+from trl_agents.trainers import defaults, preflight
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.batching import MicroBatch, Sample, cut_into_updates, micro_batches
 from trl_agents.trainers.calibration import (
     TRIAL_STEPS,
     TRIAL_TASKS,
@@ -42,18 +44,18 @@ from trl_agents.trainers.calibration import (
     choose_before_loading,
     describe_choices,
 )
-from trl_agents.trainers.finiteness import check_deepspeed_step, check_gradients, check_loss
-from trl_agents.trainers.freezing import freeze_all_but_last_layers, thaw
-from trl_agents.trainers.origin import origin_of, remember_origin
-from trl_agents.trainers.plan import RunPlan
 from trl_agents.trainers.player import Player
-from trl_agents.trainers.progress import resize_progress_bars
-from trl_agents.trainers.publishing import Publishing
-from trl_agents.trainers.stopping import StopSignals, pass_on
+from trl_agents.trainers.run import files as run_files
+from trl_agents.trainers.run.finiteness import check_deepspeed_step, check_gradients, check_loss
+from trl_agents.trainers.run.origin import origin_of, remember_origin
+from trl_agents.trainers.run.plan import RunPlan
+from trl_agents.trainers.run.progress import resize_progress_bars
+from trl_agents.trainers.run.publishing import Publishing
+from trl_agents.trainers.run.stopping import StopSignals, pass_on
+from trl_agents.trainers.run.warning_signs import Warnings
 from trl_agents.trainers.tasks import check_tasks, count_shared
 from trl_agents.trainers.trl_seam import changed
 from trl_agents.trainers.unset import make_plain
-from trl_agents.trainers.warning_signs import Warnings
 
 logger = logging.getLogger(__name__)
 
@@ -185,7 +187,7 @@ class AgentTrainer(Publishing, ABC):
 
     def reference_logps(self, queries: Iterable[Query]) -> dict[Query, Tensor]:
         """The starting model's token log-probabilities of each query's replies. The ranks share the work."""
-        samples = [Sample(Draw(query, 0, ()), 1) for query in queries]
+        samples = [Sample(Response(query, 0, ()), 1) for query in queries]
         packing, own = self.actor.packing(self.args.per_device_train_batch_size), dict[Query, Tensor]()
         for batch in micro_batches(samples, packing, *rank_and_count()) if samples else ():
             with self.reference_model() as model:

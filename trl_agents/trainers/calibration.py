@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from trl_agents._utils.hashing import derive_seed
 from trl_agents.episodes import Decision, Episode, Situation
-from trl_agents.hashing import derive_seed
 from trl_agents.policy.actor import Actor
 from trl_agents.policy.prompts import labels_actions
 from trl_agents.policy.settings import ActingSettings
@@ -104,7 +104,7 @@ def calibrate(
             replies = replies or decide("generate", states("generate", _REPLIES))
             chosen["entropy_target"] = defaults.token_entropy_target(replies)
     elif {"temperature", "entropy_target"} & set(names):
-        draws = [decision.draw for decision in decide("choose", states("choose", _STATES))]
+        draws = [decision.response for decision in decide("choose", states("choose", _STATES))]
         logps = [[logp * args.temperature for logp in draw.logps] for draw in draws if draw]
         if "entropy_target" in names and args.use_cpu:
             chosen["num_generations"] = defaults.group_size(episodes)

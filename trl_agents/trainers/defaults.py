@@ -11,9 +11,9 @@ from scipy.special import entr, softmax
 from torch import nn
 
 from trl_agents.episodes import Decision, Episode, Situation
+from trl_agents.models.freezing import layer_stack
+from trl_agents.objectives.clipped_loss import FEW_ACTIONS
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.trainers.freezing import layer_stack
-from trl_agents.trainers.policy_loss import FEW_ACTIONS
 
 # A CPU gains nothing from a large batch, and a policy can move only so far on one rollout.
 TASKS_ON_A_CPU = 8
@@ -74,10 +74,10 @@ def can_write_actions(situations: Sequence[Situation], decisions: Sequence[Decis
     """Whether at least half of some short trial replies have an action that can be taken, or are still thinking."""
 
     def is_usable(situation: Situation, decision: Decision) -> bool:
-        assert decision.draw is not None
+        assert decision.response is not None
         text, cut_off = (
             chat.reply_opening + decision.completion,
-            decision.draw.query.replies[0][-1] not in chat.stop_ids,
+            decision.response.query.replies[0][-1] not in chat.stop_ids,
         )
         if decision.action:
             return decision.action in situation.actions or situation.free_form
@@ -110,7 +110,7 @@ def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float)
 
 def token_entropy_target(decisions: Sequence[Decision]) -> float:
     """The mean surprise of sampled tokens estimates their entropy."""
-    entropy = -fmean(logp for decision in decisions if decision.draw for logp in decision.draw.logps)
+    entropy = -fmean(logp for decision in decisions if decision.response for logp in decision.response.logps)
     return _rounded(min(_HELD_SHARE * abs(entropy), _MOST_TOKEN_ENTROPY))
 
 

@@ -8,17 +8,18 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
+from trl_agents._utils.hashing import checksum
+from trl_agents._utils.ranks import shared
 from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.protocol import ContractError, with_expert
-from trl_agents.episodes import Decision, Draw, Episode, Query, Situation, Step
-from trl_agents.hashing import checksum
+from trl_agents.envs.protocol import ContractError
+from trl_agents.envs.suite import with_expert
+from trl_agents.episodes import Decision, Episode, Query, Response, Situation, Step
+from trl_agents.objectives.batching import MicroBatch, Sample
 from trl_agents.policy.parsing import apply_parser, match_action
-from trl_agents.ranks import shared
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.storage.rows import Row
 from trl_agents.storage.tables import episodes_from_rollouts
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
-from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.imitation_config import ImitationConfig
 
 
@@ -102,7 +103,7 @@ class ImitationTrainer(AgentTrainer):
                 )
             )
         metrics = {"imitation/skipped_rate": 1 - len(samples) / len(steps)}
-        return Lesson(samples, {"expert_action": [step.expert_action or "" for step in steps]}, metrics)
+        return Lesson(samples, {}, metrics)
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
         args, losses = self.args, []
@@ -112,7 +113,7 @@ class ImitationTrainer(AgentTrainer):
             if args.action_mode == "generate":
                 losses.append(-scores.logps.sum() * len(samples))
             else:
-                losses.append(-scores.action_logps(args.temperature)[[one.draw.chosen for one in samples]].sum())
+                losses.append(-scores.action_logps(args.temperature)[[one.response.chosen for one in samples]].sum())
         return {"loss": torch.stack(losses).sum()}
 
     def _samples(self, episodes: Iterable[Episode]) -> list[Sample]:
@@ -136,14 +137,14 @@ class ImitationTrainer(AgentTrainer):
             return None
         if situation.action_mode == "generate":
             reply = encode(self._reply(situation, label))
-            return Sample(Draw(Query(prompter(situation).ids, (reply,)), 0, ()), len(reply))
+            return Sample(Response(Query(prompter(situation).ids, (reply,)), 0, ()), len(reply))
         if (action := match_action(label.action, situation.actions)) is None:
             return None
         labels = prompter.labels(situation)
         offered = list(dict.fromkeys(labels))
         query = Query(prompter(situation).ids, tuple(map(encode, offered)))
         chosen = offered.index(labels[situation.actions.index(action)])
-        return Sample(Draw(query, chosen, ()), 1, idle=len(offered) == 1)
+        return Sample(Response(query, chosen, ()), 1, idle=len(offered) == 1)
 
     def _reply(self, situation: Situation, label: Decision) -> str:
         """The step's own reply if it keeps to the format, and otherwise the template's."""

@@ -5,21 +5,21 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
+from trl_agents._utils.ranks import joined, on_every_rank, own_share
 from trl_agents.episodes import Episode, Query
+from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.policy.actor import Actor
+from trl_agents.policy.backends.vllm import VLLMSampler
 from trl_agents.policy.model_policies import ActionScorer
-from trl_agents.policy.prefix_cache import PrefixCache
 from trl_agents.policy.protocol import Policy
-from trl_agents.ranks import joined, on_every_rank, own_share
 from trl_agents.rollout.drops import check_drops
+from trl_agents.rollout.loop import Assignment, EpisodeLoop, Played
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.pool import Pool
-from trl_agents.rollout.roller import Assignment, Played, Roller
 from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.trainers.stopping import StopSignals
+from trl_agents.trainers.run.stopping import StopSignals
+from trl_agents.trainers.run.warning_signs import Warnings
 from trl_agents.trainers.trl_seam import GRPOSeam
-from trl_agents.trainers.vllm_sampler import VLLMSampler
-from trl_agents.trainers.warning_signs import Warnings
 
 
 class Player:
@@ -27,7 +27,7 @@ class Player:
         self._trainer, self._actor, self._signals = trainer, actor, signals
         self._args = args = trainer.args
         limits = args.max_episode_steps, args.history_length, args.episodes_at_once, args.max_dropped_rate
-        self._roller = Roller(pool, *limits, args.action_mode, args.overlap_environments)
+        self._loop = EpisodeLoop(pool, *limits, args.action_mode, args.overlap_environments)
         self._vllm = VLLMSampler(trainer.vllm_generation, actor.chat, args, warnings) if args.use_vllm else None
         self._cache: PrefixCache | None = None
 
@@ -39,7 +39,7 @@ class Player:
         temperature, vllm = self._args.temperature, self._vllm
         # Loading vLLM gathers and releases the weights by itself, so it has to come first.
         episodes = self._play_with_vllm(vllm, assignments, temperature, stopwatch) if vllm else []
-        with self._trainer.whole_model(), self._keeping_prefixes():
+        with self._trainer.gathered_model(), self._keeping_prefixes():
             if vllm:
                 with stopwatch("rescoring"):
                     episodes = joined(on_every_rank(lambda: self._rescore(vllm, own_share(episodes))))
@@ -63,7 +63,7 @@ class Player:
         def play_share() -> Played:
             # vLLM is not left in the middle of a call. Its policy looks for a signal between turns.
             with acting as policy, nullcontext() if self._vllm else self._signals.breakable():
-                return self._roller.play(own_share(assignments), policy, stopwatch, out_of=len(assignments))
+                return self._loop.play(own_share(assignments), policy, stopwatch, out_of=len(assignments))
 
         shares = on_every_rank(play_share)
         dropped = joined(share.dropped for share in shares)
@@ -75,7 +75,7 @@ class Player:
         return self._actor.scorer(model, self._cache_for(model))
 
     def close(self) -> None:
-        self._roller.pool.close()
+        self._loop.pool.close()
 
     def _cache_for(self, model: nn.Module) -> PrefixCache | None:
         return self._cache or self._actor.new_cache(model)
@@ -110,7 +110,9 @@ class Player:
     def _rescore(self, vllm: VLLMSampler, episodes: Sequence[Episode]) -> list[Episode]:
         """The old log-probabilities must be the trainer's own, or its ratios would start out away from 1."""
         actor, args = self._actor, self._args
-        queries = [step.decision.draw.query for episode in episodes for step in episode.steps if step.decision.draw]
+        queries = [
+            step.decision.response.query for episode in episodes for step in episode.steps if step.decision.response
+        ]
         logps: dict[Query, Tensor] = {}
         with self._trainer.acting_model() as model:
             for batch in actor.packing(args.per_device_train_batch_size).cut(queries):

@@ -9,13 +9,13 @@ from peft import PeftModel
 from transformers.integrations import get_available_reporting_integrations
 from transformers.utils import find_adapter_config_file
 
-from trl_agents.extras import require
+from trl_agents._utils.extras import require
+from trl_agents.models.loading import load_tokenizer
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.loading import load_tokenizer
 from trl_agents.policy.settings import hub_options
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.origin import load_adapter
-from trl_agents.trainers.run_files import nearest_existing
+from trl_agents.trainers.run.files import nearest_existing
+from trl_agents.trainers.run.origin import load_adapter
 
 
 def check_arguments(

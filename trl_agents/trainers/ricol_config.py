@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trl_agents.checks import check_choice, check_count
+from trl_agents._utils.checks import check_choice, check_count
 from trl_agents.reflection.target import check_target
 from trl_agents.trainers.agent_config import AgentConfig, option
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options

@@ -7,19 +7,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from trl_agents._utils.ranks import gather, joined, on_every_rank, own_share, shared
 from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.protocol import with_expert
+from trl_agents.envs.suite import with_expert
 from trl_agents.episodes import Episode, Query, Step
+from trl_agents.models.scoring import Scores
+from trl_agents.objectives.batching import MicroBatch, Sample
 from trl_agents.policy.prompts import labels_actions
-from trl_agents.policy.scoring import Scores
-from trl_agents.ranks import gather, joined, on_every_rank, own_share, shared
 from trl_agents.reflection.premise import Uptake, measure_uptake
 from trl_agents.reflection.records import Reflection, reflection_columns, reflection_metrics
 from trl_agents.reflection.requests import Critic, ask, requests_for
 from trl_agents.reflection.target import kl_divergence, ricol_target
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
-from trl_agents.trainers.batching import MicroBatch, Sample
 from trl_agents.trainers.ricol_config import RICOLConfig
 
 # A judgement: it has not been calibrated against runs that learn and runs that do not.
@@ -89,9 +89,9 @@ class RICOLTrainer(AgentTrainer):
             reflections = self.reflect(steps, feedback) if together else joined(on_every_rank(reflect_on_share))
 
         samples = [
-            TargetSample(step.decision.draw, 1, reflection.target, idle=len(reflection.target) == 1)
+            TargetSample(step.decision.response, 1, reflection.target, idle=len(reflection.target) == 1)
             for step, reflection in zip(steps, reflections, strict=True)
-            if reflection and step.decision.draw
+            if reflection and step.decision.response
         ]
         self._check_coverage(len(samples), len(steps))
         metrics = reflection_metrics(steps, reflections)
@@ -110,7 +110,7 @@ class RICOLTrainer(AgentTrainer):
         args = self.args
         usable = [(i, steps[i], text) for i, text in enumerate(feedback) if text]
         queries = [self._with_feedback(step, text) for _, step, text in usable]
-        draws = [step.decision.draw for _, step, _ in usable if step.decision.draw]
+        draws = [step.decision.response for _, step, _ in usable if step.decision.response]
         played = plain = [torch.tensor(draw.logps) for draw in draws]
         if args.teacher == "start":
             logps = self.reference_logps([*queries, *(draw.query for draw in draws)])
@@ -140,9 +140,11 @@ class RICOLTrainer(AgentTrainer):
         return {"loss": torch.stack(losses).sum(), "entropy": torch.stack(entropies).sum()}
 
     def _with_feedback(self, step: Step, feedback: str) -> Query:
-        assert step.situation is not None and step.decision.draw is not None
+        assert step.situation is not None and step.decision.response is not None
         ending = self.actor.chat.last_tokens(feedback, self.args.max_feedback_length)
-        return replace(step.decision.draw.query, prompt=self.actor.prompter.with_feedback(step.situation, ending).ids)
+        return replace(
+            step.decision.response.query, prompt=self.actor.prompter.with_feedback(step.situation, ending).ids
+        )
 
     def _check_premise(self, uptake: Uptake) -> None:
         """On the first rollout, so that the warning comes before any update."""

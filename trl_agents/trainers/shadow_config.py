@@ -1,24 +1,32 @@
 """The settings of `ShadowTrainer`."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from trl_agents.checks import check_choice, check_range
-from trl_agents.credit.methods import METHODS, CreditSettings
+from trl_agents._utils.checks import check_range
+from trl_agents.credit.lookup import find_method, make_settings
+from trl_agents.credit.protocol import CreditSettings
 from trl_agents.trainers.agent_config import AgentConfig, option
-from trl_agents.trainers.unset import unset
+from trl_agents.trainers.unset import is_unset, unset
+
+# If unset, these have the credit method's own default.
+_BY_METHOD = ("gamma", "step_advantage_weight", "scale_rewards")
 
 
 @dataclass
 class ShadowConfig(AgentConfig):
     """Settings of `ShadowTrainer`: those of `GRPOConfig` that apply to episodes, and SHADOW's own."""
 
-    credit_method: str = option("shadow", "'shadow', 'gigpo', 'grpo' or 'rloo'.")
-    gamma: float = option(0.95, "The discount.")
+    credit_method: str = option(
+        "shadow", "'shadow', 'gigpo', 'grpo', 'rloo', 'hgpo', 'graphgpo', 'crbc', a function or 'module:function'."
+    )
+    credit_options: dict[str, Any] | str | None = option(None, "The method's own settings. As a flag, in JSON.")
+    gamma: float = option(unset(0.95), "The discount. If unset, 0.98 for 'crbc'.")
     gae_lambda: float = option(0.5, "Lambda of GAE: 0 judges a step by the next state, 1 by the episode's end.")
     dca_weight: float = option(6.0, "K, the extra weight of states with the same history. 0 turns DCA off.")
     separate_states: bool = option(True, "Keep look-alike states apart when they behave differently (DIS).")
-    step_advantage_weight: float = option(1.0, "The weight of the step term beside the episode term.")
+    step_advantage_weight: float = option(unset(1.0), "The weight of the step term. If unset, 5 for 'crbc'.")
     format_penalty: float = option(0.1, "Taken off the advantage of a step whose reply is malformed.")
     probability_floor: float = option(
         unset(0.0),
@@ -27,6 +35,9 @@ class ShadowConfig(AgentConfig):
     )
 
     # Inherited, and chosen by the trainer if unset.
+    scale_rewards: str = option(
+        unset("none"), "'group' divides advantages by their deviation. If unset, 'hgpo' and 'graphgpo' do."
+    )
     tasks_per_rollout: int = option(unset(16), "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.")
     num_generations: int = option(
         unset(8), "Episodes for each task of a rollout. If unset, more in 'choose' on a CPU."
@@ -47,6 +58,11 @@ class ShadowConfig(AgentConfig):
     entropy_coef_delta: float = option(unset(0.005), "The controller's step. If unset, it grows with the rewards.")
     entropy_coef_max: float = option(unset(1.0), "The controller's limit. If unset, it grows with the rewards.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settings = self.credit_settings()
+        vars(self).update({name: getattr(settings, name) for name in _BY_METHOD})
+
     @property
     def holds_entropy(self) -> bool:
         """Whether the entropy controller is on. Someone who sets the exploration by hand has to ask for it."""
@@ -55,7 +71,8 @@ class ShadowConfig(AgentConfig):
         return not self.left_unset("entropy_target") or all(map(self.left_unset, ("temperature", "entropy_coef")))
 
     def open_defaults(self) -> dict[str, Any]:
-        return super().open_defaults() | {"use_adaptive_entropy": False}
+        defaults = {name: value for name, value in super().open_defaults().items() if name not in _BY_METHOD}
+        return defaults | {"use_adaptive_entropy": False}
 
     def check(self) -> None:
         super().check()
@@ -69,19 +86,16 @@ class ShadowConfig(AgentConfig):
             given = getattr(self, name) != getattr(ShadowConfig, name) and not self.left_unset(name)
             if given and not self.holds_entropy:
                 raise ValueError(f"`{name}` is set to {getattr(self, name)!r}, but needs `use_adaptive_entropy=True`.")
-        check_choice("credit_method", self.credit_method, METHODS)
+        self.credit_method = find_method(self.credit_method, "credit_method")
+        if isinstance(self.credit_options, str):
+            self.credit_options = json.loads(self.credit_options)
+        if not isinstance(self.credit_options, dict | None):
+            raise ValueError(f"`credit_options` is {self.credit_options!r:.80}. Use a dict.")
         self.credit_settings()
         if self.num_generations < 2:
             raise ValueError("`num_generations` is 1, but credit comes from comparing episodes. Use at least 2.")
 
     def credit_settings(self) -> CreditSettings:
-        return CreditSettings(
-            method=self.credit_method,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
-            dca_weight=self.dca_weight,
-            separate_states=self.separate_states,
-            scale_rewards=self.scale_rewards,
-            step_advantage_weight=self.step_advantage_weight,
-            format_penalty=self.format_penalty,
-        )
+        names = ("gae_lambda", "dca_weight", "separate_states", "format_penalty", *_BY_METHOD)
+        given = {name: value for name in names if not is_unset(value := getattr(self, name))}
+        return make_settings(self.credit_method, options=self.credit_options, **given)

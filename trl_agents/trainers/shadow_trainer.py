@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from trl_agents.credit.assign import CreditTable, credit_episodes
 from trl_agents.episodes import Episode
-from trl_agents.policy.scoring import Scores
+from trl_agents.models.scoring import Scores
+from trl_agents.objectives.batching import MicroBatch, Sample
+from trl_agents.objectives.clipped_loss import action_units, clipped_loss, probability_shortfall, token_units
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer, Lesson
-from trl_agents.trainers.batching import MicroBatch, Sample
-from trl_agents.trainers.policy_loss import action_units, clipped_loss, probability_shortfall, token_units
+from trl_agents.trainers.run.warning_signs import is_rewarded
 from trl_agents.trainers.shadow_config import ShadowConfig
-from trl_agents.trainers.warning_signs import is_rewarded
 
 # For returns that differ by 1, this is about the most that rewards can pull on a state's logits.
 _SHORTFALL_WEIGHT = 0.5
@@ -54,7 +54,7 @@ class ShadowTrainer(AgentTrainer):
         with stopwatch("credit"):
             credit = credit_episodes(episodes, self.args.credit_settings())
         advantages = credit.columns["advantage"]
-        draws = [step.decision.draw for episode in episodes for step in episode.steps if step.decision.draw]
+        draws = [step.decision.response for episode in episodes for step in episode.steps if step.decision.response]
         by_token = self.args.action_mode == "generate"
         regularised = (
             self.args.beta or self.args.entropy_coef or self.use_adaptive_entropy or self.args.probability_floor
@@ -78,7 +78,7 @@ class ShadowTrainer(AgentTrainer):
         metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
         metrics["credit/advantage_std"] = float(advantages.std())
         metrics["credit/zero_advantage_rate"] = float(np.isclose(advantages, 0).mean())
-        return Lesson(samples, credit.columns, metrics, vars(self.args.credit_settings()))
+        return Lesson(samples, credit.columns, metrics, self.args.credit_settings().to_dict())
 
     def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
         args, by_token = self.args, self.args.action_mode == "generate"
@@ -93,7 +93,7 @@ class ShadowTrainer(AgentTrainer):
 
         units, advantages = [], []
         for samples, current, reference in zip(batch.samples, scores, references, strict=True):
-            draws = [sample.draw for sample in samples]
+            draws = [sample.response for sample in samples]
             if by_token:
                 units += [token_units(draw, current, reference, args) for draw in draws]
             else:
@@ -141,5 +141,5 @@ class ShadowTrainer(AgentTrainer):
 
     def _with_references(self, samples: list[CreditedSample]) -> list[CreditedSample]:
         """Score the rollout once, in place of once in each pass over it."""
-        logps = self.reference_logps(sample.draw.query for sample in samples)
-        return [replace(one, reference=tuple(map(tuple, logps[one.draw.query].tolist()))) for one in samples]
+        logps = self.reference_logps(sample.response.query for sample in samples)
+        return [replace(one, reference=tuple(map(tuple, logps[one.response.query].tolist()))) for one in samples]

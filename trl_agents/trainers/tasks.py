@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from trl_agents._utils.hashing import checksum, row_checksum
 from trl_agents.envs.mix import ROUTING_COLUMN, Mix, Source
-from trl_agents.hashing import checksum, row_checksum
 
 
 def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:

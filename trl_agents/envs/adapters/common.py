@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trl_agents.hashing import derive_seed
+from trl_agents._utils.hashing import derive_seed
 
 # The names under which environments commonly list their actions and report a win.
 ACTION_KEYS = ("admissible_commands", "admissible_actions", "legal_actions", "valid_actions", "actions")

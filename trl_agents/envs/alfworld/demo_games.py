@@ -3,8 +3,8 @@
 import random
 from pathlib import Path
 
+from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.alfworld.games import TASK_TYPES, Game, task_type
-from trl_agents.hashing import derive_seed
 
 _SCENES = {"train": range(20), "valid_seen": range(100, 104), "valid_unseen": range(200, 204)}
 _SURFACES = ("CounterTop", "Shelf", "Cabinet")

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.alfworld.engine import Engine, View
 from trl_agents.envs.alfworld.expert import Expert, read_goal
 from trl_agents.envs.alfworld.games import Games
 from trl_agents.envs.alfworld.searching_expert import SearchingExpert
 from trl_agents.envs.protocol import SUCCESS_REWARD
 from trl_agents.episodes import TimeStep
-from trl_agents.hashing import derive_seed
 
 _RULES = (
     "You are doing a chore in a house. Go to a place before you use it, and open it if it is closed. You can carry one"
@@ -22,11 +22,11 @@ class ALFWorldEnvironment:
     def __init__(self, games: Games, engine: Engine, with_expert: bool, searching: bool = False) -> None:
         self._games = games
         self._engine = engine
-        self._with_expert, self._searching = with_expert, searching
+        self.wants_expert, self._searching = with_expert, searching
 
     def reset(self, task_id: str, **_: Any) -> TimeStep:
         game = self._games.read(task_id)
-        self._goal = read_goal(game.problem) if self._with_expert else None
+        self._goal = read_goal(game.problem) if self.wants_expert else None
         self._searcher = SearchingExpert(self._goal, derive_seed(task_id)) if self._goal and self._searching else None
         view = self._engine.start(game)
         # The sentence is in the first observation alone, which soon leaves the prompt's history.

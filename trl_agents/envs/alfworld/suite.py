@@ -1,27 +1,27 @@
 """The ALFWorld suite: a set of games, their tasks, and a factory of environments."""
 
-import copy
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from datasets import Dataset
 
-from trl_agents.checks import check_choice
+from trl_agents._utils.checks import check_choice
+from trl_agents._utils.extras import require
+from trl_agents._utils.hashing import checksum
 from trl_agents.envs.alfworld.demo_games import DemoGames
 from trl_agents.envs.alfworld.engine import StockEngine
 from trl_agents.envs.alfworld.environment import ALFWorldEnvironment
 from trl_agents.envs.alfworld.fast_engine import FastEngine, unknown_versions
 from trl_agents.envs.alfworld.games import SPLITS, TASK_TYPES, GameFolder, Games, playable, task_type
 from trl_agents.envs.caches import cache_folder
-from trl_agents.extras import require
-from trl_agents.hashing import checksum
+from trl_agents.envs.suite import Suite
 
 logger = logging.getLogger(__name__)
 
 
-class ALFWorld:
+class ALFWorld(Suite):
     """ALFWorld's text games: a factory of environments, and their tasks.
 
     Args:
@@ -63,14 +63,8 @@ class ALFWorld:
         return "ALFWorld.demo()" if isinstance(self.games, DemoGames) else "ALFWorld()"
 
     def __call__(self) -> ALFWorldEnvironment:
-        engine = FastEngine(self._cache_dir) if self.engine == "fast" else StockEngine(with_facts=self._with_expert)
-        return ALFWorldEnvironment(self.games, engine, self._with_expert, self._searching)
-
-    def with_expert(self) -> Self:
-        """A copy whose environments also tell a critic where the wanted things are, and an expert's move."""
-        suite = copy.copy(self)
-        suite._with_expert = True
-        return suite
+        engine = FastEngine(self._cache_dir) if self.engine == "fast" else StockEngine(with_facts=self.wants_expert)
+        return ALFWorldEnvironment(self.games, engine, self.wants_expert, self._searching)
 
     def tasks(self, split: str, task_types: Sequence[str] | str = TASK_TYPES) -> Dataset:
         """The games that the official loader keeps, sorted, with their `task_type` and their `wording`.
@@ -107,4 +101,4 @@ class ALFWorld:
                 "used. The text is the same, but it is many times slower. constraints.txt has the known versions."
             )
             engine = "stock"
-        self.engine, self._with_expert, self._searching = engine, False, expert == "searching"
+        self.engine, self._searching = engine, expert == "searching"

@@ -12,10 +12,10 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from trl_agents._utils.files import replacing
+from trl_agents._utils.hashing import checksum
 from trl_agents.envs.alfworld.engine import keeping_argv
 from trl_agents.envs.alfworld.games import Game
-from trl_agents.files import replacing
-from trl_agents.hashing import checksum
 
 logger = logging.getLogger(__name__)
 

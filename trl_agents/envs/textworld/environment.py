@@ -20,7 +20,7 @@ class TextWorldEnvironment:
 
     def __init__(self, games: Games, with_expert: bool) -> None:
         self._games = games
-        self._with_expert = with_expert
+        self.wants_expert = with_expert
         self._file: Path | None = None
 
     def reset(self, **task: Any) -> TimeStep:
@@ -29,7 +29,7 @@ class TextWorldEnvironment:
         if (file := self._games.file(**task)) != self._file:
             self.close()
             wanted = ("admissible_commands", "objective", "description", "won", "lost", "score", "max_score")
-            infos = textworld.EnvInfos(**dict.fromkeys(wanted, True), policy_commands=self._with_expert)
+            infos = textworld.EnvInfos(**dict.fromkeys(wanted, True), policy_commands=self.wants_expert)
             try:
                 self._env = textworld.start(str(file), infos)
             except (ValueError, KeyError) as error:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from filelock import FileLock
 
-from trl_agents.checks import check_choice
+from trl_agents._utils.checks import check_choice
 
 _SEEDS = {
     "train": range(1, 1_001),

@@ -1,21 +1,21 @@
 """The TextWorld suite: a set of games, their tasks, and a factory of environments."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from datasets import Dataset
 
-from trl_agents.checks import check_count
+from trl_agents._utils.checks import check_count
+from trl_agents._utils.extras import require
+from trl_agents._utils.hashing import checksum
 from trl_agents.envs.caches import cache_folder
+from trl_agents.envs.suite import Suite
 from trl_agents.envs.textworld.environment import TextWorldEnvironment
 from trl_agents.envs.textworld.games import GameFolder, Games, GeneratedGames
-from trl_agents.extras import require
-from trl_agents.hashing import checksum
 
 
-class TextWorld:
+class TextWorld(Suite):
     """TextWorld's games: a factory of environments, and their tasks.
 
     Args:
@@ -45,7 +45,6 @@ class TextWorld:
             raise ValueError(f"`{next(iter(given), 'cache_dir')}` is for generated games, but `data_dir` is set.")
         generated = GeneratedGames(rooms or 3, objects or 6, quest_length or 3, cache_folder("textworld", cache_dir))
         self._games: Games = generated if data_dir is None else GameFolder(data_dir)
-        self._with_expert = False
 
     def __repr__(self) -> str:
         if not isinstance(games := self._games, GeneratedGames):
@@ -53,13 +52,7 @@ class TextWorld:
         return f"TextWorld(rooms={games.rooms}, objects={games.objects}, quest_length={games.quest_length})"
 
     def __call__(self) -> TextWorldEnvironment:
-        return TextWorldEnvironment(self._games, self._with_expert)
-
-    def with_expert(self) -> Self:
-        """A copy whose environments also tell a critic TextWorld's own way to win from each state."""
-        suite = copy.copy(self)
-        suite._with_expert = True
-        return suite
+        return TextWorldEnvironment(self._games, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
         """The seeds of "train", "validation" or "test", none of which is in two splits. Or a subfolder's games."""

@@ -1,5 +1,6 @@
 """Products, read from records in the format of WebShop's files."""
 
+import math
 import random
 import re
 import unicodedata
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trl_agents.hashing import derive_seed
+from trl_agents._utils.hashing import derive_seed
 
 _DEFAULT_PRICE = 100.0
 _LONGEST_ASIN = 10
@@ -120,3 +121,8 @@ def _prices(pricing: str | float | None) -> list[float]:
     if any(re.search(r",(?!\d{3}(?!\d))", number.rstrip(",")) for number in numbers):
         raise ValueError(f"the price {pricing!r} needs a dot before its cents")
     return [float(number.replace(",", "")) for number in numbers[:2]] or [_DEFAULT_PRICE]
+
+
+def count_synthetic_goals(product: Product) -> int:
+    """One for each combination of its options."""
+    return 0 if product.instruction is None else math.prod(map(len, product.options.values()))

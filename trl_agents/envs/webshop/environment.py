@@ -23,7 +23,7 @@ _RULES = (
 
 class WebShopEnvironment:
     def __init__(self, shop: Shop, reward: str, pages: str, with_expert: bool) -> None:
-        self._with_expert = with_expert
+        self.wants_expert = with_expert
         self._shop = shop
         self._graded = reward == "score"
         self._compact = pages == "compact"
@@ -81,7 +81,7 @@ class WebShopEnvironment:
         actions = [f"click[{name}]" for name in self._page.links]
         if on_search_page:
             actions = [f"search[{query}]" for query in self._queries]
-        if self._with_expert and not self._here.bought:
+        if self.wants_expert and not self._here.bought:
             outcome["privileged"] = describe_session(self._goal, self._here)
             outcome["expert_action"] = expert_action(self._shop, self._goal, self._here, self._queries)
         observation = ("\n" if self._compact else " [SEP] ").join(fields)

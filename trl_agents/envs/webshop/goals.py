@@ -1,31 +1,23 @@
 """WebShop's goals, as task rows, and their splits. The full shop has millions, so they are made on demand."""
 
-import math
 import random
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.webshop.catalogue import Product, as_strings
 from trl_agents.envs.webshop.files import HUMAN_INSTRUCTIONS
-from trl_agents.hashing import derive_seed
-
-if TYPE_CHECKING:
-    from trl_agents.envs.webshop.store import Store
+from trl_agents.envs.webshop.store import Store
 
 Task = dict[str, Any]
 
 SPLITS = ("train", "validation", "test")
 NO_PRICE_CAP = 1_000_000.0
 _SHUFFLE_SEED = 233
-
-
-def count_synthetic_goals(product: Product) -> int:
-    """One for each combination of its options."""
-    return 0 if product.instruction is None else math.prod(map(len, product.options.values()))
 
 
 class Goals:
@@ -37,7 +29,7 @@ class Goals:
     """
 
     def __init__(
-        self, store: "Store", written: Mapping[str, Any] | None, split_by: str, held_out: tuple[int, int], seed: int
+        self, store: Store, written: Mapping[str, Any] | None, split_by: str, held_out: tuple[int, int], seed: int
     ) -> None:
         self._store, self._split_by, self._held_out, self._seed = store, split_by, held_out, seed
         self.kind = "synthetic" if written is None else "human"

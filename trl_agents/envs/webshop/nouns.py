@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from trl_agents.envs.webshop.analysis import words
 from trl_agents.envs.webshop.catalogue import Product, as_keywords
 from trl_agents.envs.webshop.files import TITLE_NOUNS
-from trl_agents.envs.webshop.search import words
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_agents.hashing import derive_seed
+from trl_agents._utils.hashing import derive_seed
 
 _K1, _B = 0.9, 0.4
 _TERMS_IN_A_BATCH = 4_000_000

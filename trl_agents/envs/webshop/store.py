@@ -15,12 +15,11 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from trl_agents._utils.hashing import checksum, derive_seed
 from trl_agents.envs.webshop import files
-from trl_agents.envs.webshop.catalogue import Product, read_products, restore_product
-from trl_agents.envs.webshop.goals import count_synthetic_goals
+from trl_agents.envs.webshop.analysis import document, terms
+from trl_agents.envs.webshop.catalogue import Product, count_synthetic_goals, read_products, restore_product
 from trl_agents.envs.webshop.postings import IndexBuilder, Lookup, Postings
-from trl_agents.envs.webshop.search import document, terms
-from trl_agents.hashing import checksum, derive_seed
 
 logger = logging.getLogger(__name__)
 

@@ -1,17 +1,18 @@
 """The WebShop suite: one catalogue, its tasks, and a factory of sessions on it."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 from filelock import FileLock
 
-from trl_agents.checks import check_choice
+from trl_agents._utils.checks import check_choice
+from trl_agents._utils.files import replacing
 from trl_agents.envs.caches import cache_folder
+from trl_agents.envs.suite import Suite
 from trl_agents.envs.webshop import files, store
 from trl_agents.envs.webshop.demo_shop import demo_records
 from trl_agents.envs.webshop.environment import WebShopEnvironment
@@ -19,7 +20,6 @@ from trl_agents.envs.webshop.goals import SPLITS, Goals, Task
 from trl_agents.envs.webshop.nouns import TitleNouns
 from trl_agents.envs.webshop.search import SearchIndex
 from trl_agents.envs.webshop.shop import Shop
-from trl_agents.files import replacing
 
 # The goals in validation and in test. The full shop's are the original's.
 _HELD_OUT = {"small": (500, 500), "full": (1000, 500)}
@@ -35,7 +35,7 @@ _TASK_FEATURES = Features(
 )
 
 
-class WebShop:
+class WebShop(Suite):
     """WebShop: a factory of environments that share one catalogue, and their tasks.
 
     Args:
@@ -97,13 +97,7 @@ class WebShop:
         return f"WebShop.demo({options})" if self._arguments is None else f"WebShop({self._arguments}, {options})"
 
     def __call__(self) -> WebShopEnvironment:
-        return WebShopEnvironment(self._shop, self._reward, self._pages, self._with_expert)
-
-    def with_expert(self) -> Self:
-        """A copy whose environments also tell a critic the wanted product, the options picked and an expert's move."""
-        suite = copy.copy(self)
-        suite._with_expert = True
-        return suite
+        return WebShopEnvironment(self._shop, self._reward, self._pages, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
         """The goals of "train", "validation" or "test", in the benchmark's order. No goal is in two splits."""
@@ -131,7 +125,6 @@ class WebShop:
         check_choice("reward", reward, ("success", "score"))
         check_choice("pages", pages, ("original", "compact"))
         self._split_by, self._reward, self._pages, self._seed = split_by, reward, pages, seed
-        self._with_expert = False
 
     def _stock(
         self, products: store.Store, nouns: Mapping[str, Sequence[str]], written: Mapping[str, Any] | None, size: str

@@ -32,7 +32,7 @@ function creditOf(step, methods, alikes, goTo) {
     table(
       "credit",
       ["", "value", "step term", "episode term", "advantage"],
-      methods.map(({ label }, place) => [label, fixed(step.credit[place][0]), ...step.credit[place].slice(1).map(signed)]),
+      methods.map(({ label, place }) => [label, fixed(step.credit[place][0]), ...step.credit[place].slice(1).map(signed)]),
     ),
     element("h3", {}, `SHADOW's value, ${fixed(step.credit[0][0])}, is the weighted mean of these`),
     table(

@@ -2,6 +2,8 @@
 
 const run = dataOf("run");
 let group, lanes, selected;
+run.methods.forEach((method, place) => (method.place = place));
+const shownMethods = () => run.methods.filter(({ shown }) => shown);
 
 function select(row, t, member = 0) {
   const step = lanes[row]?.[member].steps[t];
@@ -16,7 +18,7 @@ function select(row, t, member = 0) {
   const episodes = element("select", { "aria-label": "Episode", onchange: () => select(row, t, Number(episodes.value)) }, options);
   episodes.value = member;
   const heading = element("h2", {}, `Step ${t}: ${clipped(step.label, 300)}, reward ${brief(step.reward)}`);
-  const reasons = run.ricol ? feedbackOf(step) : creditOf(step, run.methods, alikes, goTo);
+  const reasons = run.ricol ? feedbackOf(step) : creditOf(step, shownMethods(), alikes, goTo);
   byId("details").replaceChildren(element("header", {}, heading, episodes), reasons, textsOf(step));
 }
 
@@ -29,7 +31,8 @@ function goTo(step) {
 const focusSelected = () => document.querySelector('.step[aria-pressed="true"]').focus();
 
 function drawGroup() {
-  const strips = run.ricol ? probabilityStrips() : creditStrips(group, run.methods, Number(byId("term").value));
+  byId("key").textContent = describeKey();
+  const strips = run.ricol ? probabilityStrips() : creditStrips(group, shownMethods(), Number(byId("term").value));
   byId("paths").replaceChildren(...drawPaths(lanes, strips, select));
   select(selected.row, selected.t, selected.member);
 }
@@ -58,7 +61,7 @@ function describeKey() {
   if (run.ricol) return `${states} Under each action is its probability: as it was played, with the feedback in the prompt, and in the target.`;
   const [shadow] = run.methods;
   const stored = run.methods.find(({ method }) => method === run.storedMethod);
-  const scaled = run.methods.filter(({ scale_rewards }) => scale_rewards === "group").map(({ label }) => label);
+  const scaled = shownMethods().filter(({ scale_rewards }) => scale_rewards === "group").map(({ label }) => label);
   return [
     states,
     "For the selected step, its own state is filled, those that SHADOW averages it with are ringed, and those kept apart are dashed.",
@@ -75,8 +78,12 @@ byId("theme").onclick = () => (root.theme = root.theme === "dark" ? "light" : "d
 byId("totals").textContent = Object.entries(run.totals).map(([name, count]) => counted(count, name.slice(0, -1))).join(" · ");
 byId("notes").append(...run.notes.map((note) => element("p", { class: "note" }, note.replaceAll("`", ""))));
 byId("curves").append(...run.curves.map(drawCurve));
-byId("key").textContent = describeKey();
 byId("term-choice").hidden = run.ricol;
+for (const method of run.ricol ? [] : run.methods) {
+  const box = element("input", { type: "checkbox", onchange: () => ((method.shown = box.checked), drawGroup()) });
+  box.checked = method.shown;
+  byId("methods").append(element("label", {}, box, method.label));
+}
 fill(byId("legend"), {}, [
   element("span", { class: "swatch", style: tint(-1) }, "− made less likely"),
   element("span", { class: "swatch", style: tint(1) }, "+ made more likely"),

@@ -18,7 +18,7 @@ function lanesOf(group) {
 // A strip is one line under each action: a label, and for a step its text and how strongly to tint it.
 function creditStrips(group, methods, term) {
   const steps = group.episodes.flatMap((episode) => episode.steps);
-  return methods.map(({ label }, place) => {
+  return methods.map(({ label, place }) => {
     const largest = steps.reduce((most, step) => Math.max(most, Math.abs(step.credit[place][term])), 1e-3);
     return { label, of: (step) => [signed(step.credit[place][term]), step.credit[place][term] / largest] };
   });

@@ -18,16 +18,16 @@ from trl import GRPOTrainer
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import add_fused_lm_head
 
+from trl_agents._utils.hardware import is_sharded
 from trl_agents.episodes import Query
-from trl_agents.hardware import is_sharded
-from trl_agents.policy.loading import naming_wrong_options
-from trl_agents.policy.model_inputs import attention_for_any_shape
-from trl_agents.policy.scoring import Scores, by_query
+from trl_agents.models.inputs import attention_for_any_shape
+from trl_agents.models.loading import naming_wrong_options
+from trl_agents.models.scoring import Scores, by_query
+from trl_agents.objectives.batching import MicroBatch
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.batching import MicroBatch
-from trl_agents.trainers.finiteness import check_weights
-from trl_agents.trainers.plan import RunPlan
-from trl_agents.trainers.progress import RolloutProgress
+from trl_agents.trainers.run.finiteness import check_weights
+from trl_agents.trainers.run.plan import RunPlan
+from trl_agents.trainers.run.progress import RolloutProgress
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trl_agents.errors import Interrupted
+from trl_agents._utils.errors import Interrupted
+from trl_agents._utils.ranks import gather, on_every_rank, on_first_rank, raised_on_every_rank
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
-from trl_agents.ranks import gather, on_every_rank, on_first_rank, raised_on_every_rank
-from trl_agents.trainers import run_files
+from trl_agents.trainers.run import files as run_files
 from trl_agents.trainers.trl_seam.loop import changed
 from trl_agents.trainers.trl_seam.saving import SavingSeam
 

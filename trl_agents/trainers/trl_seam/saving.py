@@ -12,12 +12,12 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
-from trl_agents.files import write_json
+from trl_agents._utils.files import write_json
+from trl_agents._utils.ranks import on_every_rank
 from trl_agents.policy.settings import AGENT_FILE
-from trl_agents.ranks import on_every_rank
 from trl_agents.storage.progress import ProgressLog
-from trl_agents.trainers import run_files
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run import files as run_files
 from trl_agents.trainers.trl_seam.loop import LoopSeam, changed
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from trl.models import unwrap_model_for_generation
 from trl.trainer.utils import use_adapter
 
-from trl_agents.hardware import is_sharded
-from trl_agents.policy.model_inputs import attention_for_any_shape
+from trl_agents._utils.hardware import is_sharded
+from trl_agents.models.inputs import attention_for_any_shape
 from trl_agents.trainers.trl_seam.loop import LoopSeam, evaluation_mode
 
 
@@ -19,7 +19,7 @@ class WeightsSeam(LoopSeam):
     _whole: PreTrainedModel | None = None
 
     @contextmanager
-    def whole_model(self) -> Iterator[PreTrainedModel]:
+    def gathered_model(self) -> Iterator[PreTrainedModel]:
         """The model, for as many forward passes as this rank happens to need. Nested uses gather its weights once."""
         if self._whole is not None:
             yield self._whole
@@ -46,7 +46,7 @@ class WeightsSeam(LoopSeam):
     def acting_model(self) -> Iterator[PreTrainedModel]:
         """The whole model, in evaluation mode and without gradients."""
         with (
-            self.whole_model() as model,
+            self.gathered_model() as model,
             evaluation_mode(model),
             torch.no_grad(),
             self.accelerator.autocast(),

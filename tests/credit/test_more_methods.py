@@ -1,0 +1,70 @@
+"""HGPO and GraphGPO against their authors' code, and CRBC against its definition."""
+
+import json
+from collections import defaultdict
+from statistics import fmean, pstdev
+
+import numpy as np
+import pytest
+
+from tests.credit.random_groups import random_group
+from tests.credit.test_assign import credit, one_step
+from trl_agents import ShadowConfig
+
+
+@pytest.mark.parametrize(("method", "column"), [("hgpo", "advantage"), ("graphgpo", "step_advantage")])
+def test_the_authors_outputs_are_matched(reference_data, method, column):
+    lines = [json.loads(line) for line in (reference_data / "credit/more_vectors.jsonl").read_text().splitlines()]
+    cases = [(line, case) for line in lines for case in line["expected"] if case["method"] == method]
+    assert len(lines) == 25 <= len(cases)
+    for line, case in cases:
+        result = credit(line["rows"], column, method=method, **case["settings"])
+        np.testing.assert_allclose(result, case[column], rtol=0, atol=1e-6, err_msg=line["name"])
+
+
+def literal_crbc(rows, gamma):
+    """By value iteration, one row at a time."""
+    last = {row["episode"]: row for row in sorted(rows, key=lambda row: row["step"])}
+    leaving, values = defaultdict(list), defaultdict(float)
+    for row in rows:
+        leaving[row["observation"]].append(row)
+
+    def onward(row):
+        return gamma * (float(row["success"]) if row is last[row["episode"]] else values[row["next_observation"]])
+
+    for _ in range(400):
+        values.update({state: fmean(map(onward, some)) for state, some in leaving.items()})
+
+    def q(row):
+        return fmean(onward(other) for other in leaving[row["observation"]] if other["action"] == row["action"])
+
+    spreads = {state: pstdev(map(q, some)) for state, some in leaving.items()}
+    return [(q(row) - values[row["observation"]]) / max(spreads[row["observation"]], 0.1) for row in rows]
+
+
+def test_crbc_is_its_definition():
+    moved = 0
+    for seed in range(20):
+        rows = [row | {"success": (row["episode"] + seed) % 3 == 0} for row in random_group(seed, seed % 2)]
+        step_term = np.array(literal_crbc(rows, 0.98))
+        np.testing.assert_allclose(credit(rows, method="crbc"), 5 * step_term + credit(rows, method="grpo"), atol=1e-6)
+        moved += abs(step_term).max() > 0.5
+    assert moved > 10
+
+
+def test_crbc_goes_by_success_and_only_without_that_column_by_the_return():
+    rows = [one_step(0, 1.0, action="a"), one_step(1, 0.0, action="b")]
+    assert credit(rows, "step_advantage", method="crbc", gamma=1) == pytest.approx([1, -1])
+    assert not credit([row | {"success": False} for row in rows], "step_advantage", method="crbc").any()
+
+
+def test_each_method_has_its_authors_defaults_unless_they_are_set(tmp_path):
+    def settings(**given):
+        config = ShadowConfig(str(tmp_path), **given)
+        return config.gamma, config.step_advantage_weight, config.scale_rewards
+
+    assert settings() == (0.95, 1, "none")
+    assert settings(credit_method="hgpo") == settings(credit_method="graphgpo") == (0.95, 1, "group")
+    assert settings(credit_method="crbc") == (0.98, 5, "none")
+    assert settings(credit_method="crbc", gamma=0.95, step_advantage_weight=1) == (0.95, 1, "none")
+    assert settings(credit_method="hgpo", scale_rewards="none")[2] == "none"

@@ -1,0 +1,121 @@
+"""Sharing work among the processes of a distributed run. With one process, these do the obvious."""
+
+import atexit
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from trl_agents._utils.errors import BrokenMeeting, Interrupted, RankFailure
+
+Item = TypeVar("Item")
+
+
+def rank_and_count() -> tuple[int, int]:
+    # A process that has not imported torch is in no group, and need not spend seconds to find that out.
+    dist = sys.modules.get("torch.distributed")
+    grouped = dist is not None and dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if dist and grouped else (0, 1)
+
+
+def usable_cores() -> int:
+    """Of this machine, for all its ranks together."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def join_launched_ranks() -> None:
+    """Join the processes that `accelerate launch` or `torchrun` has started, unless a trainer has done that."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > rank_and_count()[1]:
+        import torch.distributed as dist
+
+        # Only Python objects travel, and a rank may wait long for one that has drawn longer episodes.
+        dist.init_process_group("gloo", timeout=timedelta(days=1))
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def own_share(items: Sequence[Item]) -> Sequence[Item]:
+    """This rank's part of some work. Parts are contiguous, so that a group's like prompts meet on one rank."""
+    rank, ranks = rank_and_count()
+    return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
+
+
+def gather(value: Item) -> list[Item]:
+    """The value of each rank."""
+    values: list[Any] = [value] * rank_and_count()[1]
+    if len(values) > 1:
+        sys.modules["torch.distributed"].all_gather_object(values, value)
+    return values
+
+
+def shared(error: Exception) -> Exception:
+    """Mark an error that all ranks raise at the same point, after which they can still work together."""
+    vars(error)["_on_every_rank"] = True
+    return error
+
+
+def raised_on_every_rank(error: Exception) -> bool:
+    return rank_and_count()[1] == 1 or "_on_every_rank" in vars(error)
+
+
+def on_every_rank(work: Callable[[], Item]) -> list[Item]:
+    """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do.
+
+    They raise `Interrupted` only if all do, so that they can go on to write a checkpoint together.
+    """
+    result, interruption = None, None
+    try:
+        result = work()
+    except BrokenMeeting:
+        raise
+    except Interrupted as stop:
+        interruption = stop.args[0]
+    except Exception as error:
+        gather((None, "".join(traceback.format_exception_only(error)).strip(), None))
+        shared(error)
+        raise
+    outcomes: list[tuple[Any, str | None, int | None]] = gather((result, None, interruption))
+    results, failures, interruptions = zip(*outcomes, strict=True)
+    for rank, failure in enumerate(failures):
+        if failure:
+            raise shared(RankFailure(f"Rank {rank} failed with {failure}"))
+    if any(interruptions):
+        raise Interrupted(next(filter(None, interruptions)))
+    return list(results)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Keep any other run out of a folder. The lock goes with the process, however that ends."""
+    lock = FileLock(folder / ".lock", timeout=0)
+
+    def claim() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FileExistsError(f"Another run is writing to {folder} now. Choose another `output_dir`.") from None
+        except (OSError, NotImplementedError):
+            # Some network file systems have no locks.
+            pass
+
+    on_first_rank(claim)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def on_first_rank(work: Callable[[], Item]) -> Item:
+    """Such as writing shared files. The others wait for it, and get its result or its error."""
+    results: list[Any] = on_every_rank(lambda: work() if rank_and_count()[0] == 0 else None)
+    return results[0]
+
+
+def joined(shares: Iterable[Iterable[Item]]) -> list[Item]:
+    return [item for share in shares for item in share]

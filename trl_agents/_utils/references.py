@@ -1,0 +1,47 @@
+"""A user's code, named in a flag or a setting."""
+
+import importlib
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+
+def import_object(reference: str) -> Any:
+    """Return what "MODULE:NAME" or "FILE.py:NAME" names. The working directory is searched for the module too."""
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise ValueError(f"{reference!r} names nothing. Write it as FILE.py:NAME or MODULE:NAME.")
+    is_file = place.endswith(".py")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
+    names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+    if name not in names:
+        raise ValueError(f"{place} defines no {name!r}.")
+    return names[name]
+
+
+def name_of(part: object) -> str:
+    """The name of a function, a class, a `partial` or a callable object."""
+    part = getattr(part, "func", part)
+    return getattr(part, "__name__", type(part).__name__)
+
+
+class NamedFunction(str):
+    """A function in a setting. It reads, and is logged and pickled, as the text "module:name"."""
+
+    function: Callable
+
+    @classmethod
+    def of(cls, function: Callable, name: str | None = None) -> Self:
+        module = getattr(getattr(function, "func", function), "__module__", None)
+        named = cls(name or f"{module}:{name_of(function)}")
+        named.function = function
+        return named
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # `Trainer` pickles its arguments into every checkpoint, which a lambda would not survive.
+        return str, (str.__str__(self),)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self

@@ -1,0 +1,72 @@
+"""What a credit method is given, and what it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from trl_agents._utils.checks import check_choice, check_range
+from trl_agents.episodes import Episode
+
+
+@dataclass(frozen=True)
+class CreditSettings:
+    """The second argument of a credit method. It is free to ignore any of these.
+
+    Attributes:
+        method: Its name.
+        gamma: The discount.
+        gae_lambda: Lambda of generalised advantage estimation.
+        dca_weight: SHADOW's extra weight for states that were reached by the same history.
+        separate_states: Whether SHADOW keeps look-alike states apart when they behave differently.
+        scale_rewards: "group" asks for advantages that are divided by their standard deviation, "none" does not.
+        step_advantage_weight: What the caller multiplies the step term by.
+        format_penalty: What the caller takes off the advantage of a malformed reply.
+        options: The method's own settings, from `credit_options`.
+    """
+
+    method: str = "shadow"
+    gamma: float = 0.95
+    gae_lambda: float = 0.5
+    dca_weight: float = 6.0
+    separate_states: bool = True
+    scale_rewards: str = "none"
+    step_advantage_weight: float = 1.0
+    format_penalty: float = 0.1
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        check_choice("scale_rewards", self.scale_rewards, ("none", "group"))
+        check_choice("separate_states", self.separate_states, (True, False))
+        for name in ("gamma", "gae_lambda"):
+            check_range(name, getattr(self, name), 0, 1)
+        for name in ("dca_weight", "step_advantage_weight", "format_penalty"):
+            check_range(name, getattr(self, name))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the settings as they are stored with rollouts."""
+        return {name: value for name, value in vars(self).items() if name != "options" or value}
+
+
+@dataclass(frozen=True)
+class Credit:
+    """A group's credit. Each array has one number for each step, episode after episode.
+
+    A step's advantage is `episode_advantage + step_advantage_weight * step_advantage`, less the format penalty.
+
+    Attributes:
+        value: The method's estimate of each state's value. It is stored and shown, and not trained on.
+        step_advantage: The term that differs between the steps of an episode.
+        episode_advantage: The term that they share.
+        counts: Figures that are summed over a rollout's groups, and logged as `credit/<name>`.
+    """
+
+    value: ArrayLike
+    step_advantage: ArrayLike
+    episode_advantage: ArrayLike
+    counts: Mapping[str, float] = field(default_factory=dict)
+
+
+# Called with one group's episodes, the settings, and any options that it has parameters for.
+CreditMethod = Callable[[Sequence[Episode], CreditSettings], Credit | ArrayLike]

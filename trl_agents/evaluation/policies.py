@@ -1,0 +1,196 @@
+"""What can be evaluated: a model, an endpoint, the random policy and the expert, behind one interface."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from trl_agents._utils.checks import check_choice
+from trl_agents._utils.hashing import checksum
+from trl_agents._utils.references import name_of
+from trl_agents.episodes import Decision, Episode, Situation
+from trl_agents.evaluation.prompting import PROMPTINGS, parts_of, reflection_prompt
+from trl_agents.policy.backends.endpoint import Endpoint
+from trl_agents.policy.parsing import ActionParser, apply_parser, parse_action
+from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, as_messages, as_text
+from trl_agents.policy.protocol import Policy, random_policy
+from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file
+
+if TYPE_CHECKING:
+    from trl_agents.agent import Agent
+
+_SCRIPTED = {"random": random_policy, "expert": None}
+_WEIGHTS_READ_OF_EACH_TENSOR = 4096
+
+Acting = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class EvaluatedPolicy:
+    """What plays.
+
+    Attributes:
+        facts: What tells it from others.
+        acting: Gives the policy, or None for the environment's expert.
+        reflecting: Gives the policy whose replies are Reflexion's notes.
+        code: Its prompt builder and its parser.
+    """
+
+    facts: Mapping[str, Any]
+    settings: ActingSettings
+    acting: Acting
+    reflecting: Acting = field(default=nullcontext)
+    seed: int = DEFAULT_SEED
+    is_expert: bool = False
+    code: Sequence[object] = ()
+
+
+def policy_to_evaluate(
+    policy: "str | Path | Agent | Endpoint",
+    prompting: str,
+    given: Mapping[str, Any],
+    limits: Mapping[str, int],
+    batch_size: int,
+) -> EvaluatedPolicy:
+    """Settings that are `given` beat those saved with a model, which beat the suite's `limits`."""
+    check_choice("prompting", prompting, PROMPTINGS)
+    given = {name: value for name, value in given.items() if value is not None}
+    known = [*(setting.name for setting in fields(ActingSettings)), *CUSTOM_PARTS, "model_init_kwargs"]
+    if unknown := given.keys() - known:
+        raise ValueError(f"There is no setting `{min(unknown)}`. The settings are: {', '.join(known)}.")
+    settings = ActingSettings().updated(limits).updated(given)
+    if prompting != "default":
+        _refuse(given, (*CUSTOM_PARTS, "prompt_style"), f'`prompting="{prompting}"`, which brings its own')
+    if (prompting != "default" or isinstance(policy, Endpoint)) and given.get("action_mode") == "choose":
+        raise ValueError('`action_mode` is "choose", but endpoints and the prompting baselines write their actions.')
+
+    if isinstance(policy, str) and policy in _SCRIPTED:
+        if prompting != "default":
+            raise ValueError(f'`prompting` is "{prompting}", but the {policy} policy reads no prompt.')
+        _refuse(given, given.keys() - {"max_episode_steps"}, f"the {policy} policy")
+        facts = {"policy": policy, "max_episode_steps": settings.max_episode_steps}
+        return EvaluatedPolicy(facts, settings, partial(nullcontext, _SCRIPTED[policy]), is_expert=policy == "expert")
+    if isinstance(policy, Endpoint):
+        return _served(policy, prompting, given, settings)
+    return _local(policy, prompting, given, limits, batch_size)
+
+
+def check_expert(episodes: Sequence[Episode]) -> None:
+    if not any(step.expert_action for episode in episodes for step in episode.steps):
+        raise ValueError("The environment has no expert: none of its time steps had an `expert_action`.")
+
+
+def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settings: ActingSettings) -> EvaluatedPolicy:
+    _refuse(given, ("max_prompt_length", "chat_template_kwargs", "model_init_kwargs"), "an endpoint")
+    settings, builder, parser = _prompted(
+        prompting, given, settings, PROMPT_STYLES[settings.prompt_style], parse_action
+    )
+
+    def ask(builder: PromptBuilder, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
+        options = {"temperature": settings.eval_temperature, "max_tokens": settings.max_completion_length}
+        waiting, decisions = dict(enumerate(situations)), {}
+        while waiting:
+            chats = {i: as_messages(builder(situation)) for i, situation in waiting.items()}
+            replies = endpoint.complete([{"messages": chats[i], "seed": seeds[i] % 2**31, **options} for i in chats])
+            for i, reply in zip(chats, replies, strict=True):
+                asked = waiting.pop(i)
+                if reply.refused and asked.history:
+                    # Most likely it is too long. Only the server knows its tokenizer and its limit.
+                    waiting[i] = asked.without_oldest((len(asked.history) + 1) // 2)
+                elif reply.text is None:
+                    # A lost request says nothing of the model, so it must not count as a failed task.
+                    problem = reply.problem or next(filter(None, (one.problem for one in replies)))
+                    raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
+                else:
+                    parsed = apply_parser(parser, reply.text, asked.actions)
+                    decisions[i] = Decision(*parsed, as_text(chats[i]), reply.text, asked is not situations[i])
+        return [decisions[i] for i in range(len(situations))]
+
+    facts = {
+        "policy": endpoint.model,
+        # An address can hold a password, and a server can come back on another port.
+        "endpoint": urlsplit(endpoint.base_url).hostname,
+        "request_options": endpoint.request_options,
+        **_prompt_facts(prompting, settings, builder, parser),
+        "max_prompt_length": None,
+    }
+    acting, reflecting = (partial(nullcontext, partial(ask, one)) for one in (builder, reflection_prompt))
+    return EvaluatedPolicy(facts, settings, acting, reflecting, code=(builder, parser))
+
+
+def _local(
+    model: "str | Path | Agent", prompting: str, given: Mapping[str, Any], limits: Mapping[str, int], batch_size: int
+) -> EvaluatedPolicy:
+    from trl_agents.agent import Agent
+    from trl_agents.policy.actor import Actor
+
+    if isinstance(model, Agent):
+        _refuse(given, ["model_init_kwargs"], "an Agent, which is loaded already")
+        agent, name, saved = model, model.model.name_or_path, {}
+    elif isinstance(model, str | Path):
+        options, name = given.get("model_init_kwargs") or {}, str(model)
+        own = [given.get(part) for part in CUSTOM_PARTS] if prompting == "default" else parts_of(prompting)
+        saved = find_agent_file(model, options)
+        unsaved: Mapping[str, Any] = {} if saved else limits
+        parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, own, strict=True))
+        agent = Agent.from_pretrained(model, model_init_kwargs=options, **parts, **unsaved)
+    else:
+        raise TypeError(
+            f'`policy` is {model!r:.60}. Pass a name or a path, an Agent, an Endpoint, "random" or "expert".'
+        )
+
+    actor = agent.actor
+    settings, builder, parser = _prompted(
+        prompting, given, agent.settings.updated(given), actor.prompter.builder, actor.parser
+    )
+
+    def acting_with(builder: PromptBuilder) -> Callable[[], AbstractContextManager[Policy]]:
+        return partial(
+            agent.acting, Actor(agent.tokenizer, actor.chat.stop_ids, settings, builder, parser, batch_size)
+        )
+
+    facts = {
+        "policy": name,
+        "weights": _weights_checksum(agent.model),
+        "trained_in": saved.get("run", {}).get("environment"),
+        "dtype": str(agent.model.dtype).removeprefix("torch."),
+        **_prompt_facts(prompting, settings, builder, parser),
+    }
+    return EvaluatedPolicy(
+        facts, settings, acting_with(builder), acting_with(reflection_prompt), agent.seed, code=(builder, parser)
+    )
+
+
+def _prompted(
+    prompting: str, given: Mapping[str, Any], settings: ActingSettings, builder: PromptBuilder, parser: ActionParser
+) -> tuple[ActingSettings, PromptBuilder, ActionParser]:
+    if prompting == "default":
+        builder = PROMPT_STYLES[given["prompt_style"]] if "prompt_style" in given else builder
+        return settings, given.get("prompt_builder", builder), given.get("action_parser", parser)
+    # ReAct reads the whole episode, as far as it fits.
+    history = settings.history_length if prompting == "plain" else settings.max_episode_steps
+    settings = replace(settings, action_mode="generate", history_length=given.get("history_length", history))
+    return settings, *parts_of(prompting)
+
+
+def _prompt_facts(
+    prompting: str, settings: ActingSettings, builder: PromptBuilder, parser: ActionParser
+) -> dict[str, Any]:
+    names = dict(zip(CUSTOM_PARTS, map(name_of, (builder, parser)), strict=True))
+    # The builder's name says which style it is.
+    return {"prompting": prompting, **{k: v for k, v in vars(settings).items() if k != "prompt_style"}, **names}
+
+
+def _weights_checksum(model: Any) -> str:
+    """Of an even sample of each tensor, which any training changes. Reading them all could take minutes."""
+    tensors = (parameter.detach().flatten() for parameter in model.parameters())
+    samples = (tensor[:: len(tensor) // _WEIGHTS_READ_OF_EACH_TENSOR + 1] for tensor in tensors if not tensor.is_meta)
+    return checksum(sample.float().cpu().numpy().tobytes() for sample in samples)
+
+
+def _refuse(given: Mapping[str, Any], names: Any, what: str) -> None:
+    if useless := given.keys() & names:
+        raise ValueError(f"`{min(useless)}` is set, but has no effect on {what}.")

@@ -1,0 +1,44 @@
+"""Loading a model or its tokenizer, outside of TRL."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from trl_agents.policy.settings import hub_options
+
+
+def load_tokenizer(model: str | Path, model_init_kwargs: Mapping[str, Any] | None = None) -> PreTrainedTokenizerBase:
+    options = model_init_kwargs or {}
+    trust = {name: options[name] for name in ("trust_remote_code",) if name in options}
+    try:
+        return AutoTokenizer.from_pretrained(str(model), **hub_options(options), **trust)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"No tokenizer could be loaded from {model}. {error}") from error
+
+
+@contextmanager
+def naming_wrong_options(options: Mapping[str, Any]) -> Iterator[None]:
+    """`from_pretrained` hands on what it does not know, so that a misspelling fails far from its cause."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        wrong = [name for name, value in options.items() if f"'{name}'" in str(error) or f"'{value}'" in str(error)]
+        if not wrong:
+            raise
+        raise ValueError(f"`model_init_kwargs` has {wrong[0]}={options[wrong[0]]!r}, which fails: {error}") from error
+
+
+def load_unsharded(model_class: Any, name: str, **options: Any) -> Any:
+    """`from_pretrained` for a model that is not trained. Under ZeRO-3, transformers would shard it over the ranks."""
+    from transformers.integrations import deepspeed
+
+    config = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        with naming_wrong_options(options):
+            return model_class.from_pretrained(name, **options)
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config

@@ -1,0 +1,1 @@
+"""What computes a policy's replies: a transformers model, vLLM or an endpoint."""

@@ -1,0 +1,1 @@
+"""A run: its plan, its files, resuming, stopping, warnings and the model card."""

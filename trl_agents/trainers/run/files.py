@@ -1,0 +1,194 @@
+"""A run's output folder: which checkpoints are whole, where a run starts, and what it must not be mixed with."""
+
+import gzip
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from trl_agents._utils.files import check_whole
+from trl_agents.episodes import Query, Response
+from trl_agents.objectives.batching import Sample
+from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
+from trl_agents.storage.format import ROLLOUT_FOLDER
+
+logger = logging.getLogger(__name__)
+
+_TRAINER_STATE = "trainer_state.json"
+_PENDING = "pending_updates.json.gz"
+# Any of these would be overwritten.
+_SAVED_MODEL = (AGENT_FILE, "config.json", "adapter_config.json")
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come.
+
+    Attributes:
+        pending: The updates that its last rollout still owes, out of `update_count`.
+        due: What waits for the end of that rollout: "save", "evaluation".
+    """
+
+    rollouts: int = 0
+    steps: int = 0
+    pending: Sequence[Sequence[Sample]] = ()
+    update_count: int = 1
+    due: tuple[str, ...] = ()
+
+
+def mark_incomplete(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / INCOMPLETE).write_text("This was not written to its end. Do not use it.\n", encoding="utf-8")
+
+
+def finish_checkpoint(folder: Path, position: Position) -> None:
+    if position.pending or position.due:
+        updates = [[asdict(sample) for sample in update] for update in position.pending]
+        content = json.dumps({"update_count": position.update_count, "updates": updates, "due": position.due})
+        (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
+    (folder / INCOMPLETE).unlink()
+
+
+@contextmanager
+def naming_write_errors(folder: Path) -> Iterator[None]:
+    """torch and safetensors report a full disk in errors of their own, without the path."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, RuntimeError) and not re.search("unexpected pos|write failed|No space", str(error)):
+            raise
+        raise OSError(
+            f"Could not write {folder}, whose disk has {free_gigabytes(folder):.2f} GB free ({error}). Make "
+            "room, and resume: any earlier checkpoint is intact. `save_total_limit` bounds their number."
+        ) from error
+
+
+def free_gigabytes(folder: Path) -> float:
+    return shutil.disk_usage(nearest_existing(folder)).free / 1e9
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(place for place in (folder, *folder.absolute().parents) if place.exists())
+
+
+def is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / _TRAINER_STATE).is_file() and not (checkpoint / INCOMPLETE).exists()
+
+
+def checkpoints(output_dir: Path) -> dict[int, Path]:
+    """Whole or not, by their step."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in output_dir.glob("checkpoint-*") if path.is_dir()}
+    return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
+
+
+def has_optimizer_state(checkpoint: Path) -> bool:
+    return (checkpoint / "optimizer.pt").exists() or any(checkpoint.glob("global_step*"))
+
+
+def read_position(checkpoint: Path, sample_class: type[Sample]) -> Position:
+    check_whole(checkpoint.rglob("*.*"))
+    content = read_agent_file(checkpoint / AGENT_FILE)
+    try:
+        rollouts, steps = (int(content[name]) for name in ("rollouts", "steps"))
+        position = Position(rollouts, steps)
+        if (checkpoint / _PENDING).exists():
+            owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
+            updates = [[_sample(fields, sample_class) for fields in update] for update in owed["updates"]]
+            position = Position(rollouts, steps, updates, owed["update_count"], tuple(owed["due"]))
+    except (ValueError, KeyError, TypeError, OSError, EOFError) as error:
+        raise ValueError(f"Cannot resume from {checkpoint}: it is damaged ({error!r}).") from error
+    return position
+
+
+def _sample(fields: dict[str, Any], sample_class: type[Sample]) -> Sample:
+    def frozen(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: frozen(part) for name, part in value.items()}
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    fields = frozen(fields)
+    # Release 792a64c has another name for it.
+    response = fields.pop("draw", None) or fields.pop("response")
+    return sample_class(Response(**response | {"query": Query(**response["query"])}), **fields)
+
+
+def wants_to_resume(resume: str | Path | bool | None) -> bool:
+    """From the command line, True and False arrive as text."""
+    return bool(resume) and str(resume).lower() != "false"
+
+
+def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> Path | None:
+    """The checkpoint that a run starts from, or None to start at the beginning."""
+    whole = [path for path in checkpoints(output_dir).values() if is_whole(path)]
+    card = output_dir / "README.md"
+    if card.is_file() and b"trl-agents" not in card.read_bytes():
+        raise FileExistsError(f"The model's card would replace {card}. Choose another `output_dir`.")
+    if not wants_to_resume(resume):
+        if holds_a_run(output_dir):
+            other_way = "set `resume_from_checkpoint` to True" if whole else "delete it"
+            raise FileExistsError(
+                f"{output_dir} already holds a run or a model. Choose another `output_dir`, or {other_way}."
+            )
+        return None
+    if str(resume).lower() == "true":
+        saved = any((output_dir / name).exists() for name in _SAVED_MODEL)
+        if saved and not whole and not (output_dir / INCOMPLETE).exists():
+            raise ValueError(
+                f"{output_dir} holds a saved model but no checkpoint. Start a new run with it as `model`."
+            )
+        return whole[-1] if whole else None
+    checkpoint = Path(str(resume)).expanduser()
+    if holds_rollouts_or_checkpoints(checkpoint):
+        raise ValueError(
+            f"{checkpoint} is a run's folder. Make it the `output_dir`, and `resume_from_checkpoint` True."
+        )
+    if not is_whole(checkpoint):
+        raise ValueError(f"Cannot resume from {checkpoint}: it is no checkpoint, or was not written to its end.")
+    if checkpoint.resolve().parent != output_dir.resolve() and holds_a_run(output_dir):
+        raise FileExistsError(
+            f"{output_dir} holds a run that {checkpoint} is no part of. Choose another `output_dir`."
+        )
+    return checkpoint
+
+
+def rewind(output_dir: Path, position: Position) -> None:
+    """Clear away what came after the position, since it is about to be played again. Nothing whole is deleted."""
+    for checkpoint in checkpoints(output_dir).values():
+        if (checkpoint / INCOMPLETE).exists():
+            shutil.rmtree(checkpoint)
+    rollouts = {path: path.stem.removeprefix("rollout-") for path in output_dir.glob(f"{ROLLOUT_FOLDER}/*.parquet")}
+    later = [path for path, number in rollouts.items() if number.isdecimal() and int(number) >= position.rollouts]
+    later += [path for step, path in checkpoints(output_dir).items() if step > position.steps]
+    if later:
+        attic = next(folder for n in count(1) if not (folder := output_dir / "_superseded" / str(n)).exists())
+        attic.mkdir(parents=True)
+        for path in later:
+            path.rename(attic / path.name)
+        logger.warning(
+            f"The run goes on from rollout {position.rollouts}. What had come after that is now in {attic}."
+        )
+
+
+def holds_rollouts_or_checkpoints(folder: Path) -> bool:
+    return any(folder.glob(f"{ROLLOUT_FOLDER}/*.parquet")) or any(folder.glob("checkpoint-*"))
+
+
+def holds_a_run(folder: Path) -> bool:
+    return holds_rollouts_or_checkpoints(folder) or any((folder / name).exists() for name in _SAVED_MODEL)
+
+
+def unused_folder(stem: str) -> str:
+    """`stem`, or the first of `stem-2`, `stem-3`, … that holds no run."""
+    folder, number = stem, 1
+    while holds_a_run(Path(folder)):
+        number += 1
+        folder = f"{stem}-{number}"
+    return folder

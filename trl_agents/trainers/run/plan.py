@@ -1,0 +1,70 @@
+"""The plan of a run: which tasks a rollout gets, and how many rollouts and updates there are."""
+
+import math
+import random
+from functools import lru_cache
+
+from trl_agents._utils.hashing import derive_seed
+from trl_agents.trainers.agent_config import AgentConfig
+
+_DEFAULT_UPDATES = 4
+
+
+class RunPlan:
+    """Everything here follows from the config and the number of the rollout, so a resumed run has the same plan.
+
+    Attributes:
+        rollouts: Where the run ends, or None if only `max_steps` ends it.
+        most_steps: No run under this plan has more optimizer steps.
+    """
+
+    def __init__(self, args: AgentConfig, task_count: int, longest_episode: int = 0) -> None:
+        self._args = args
+        self._task_count = task_count
+        self.rollouts = args.max_rollouts
+        if self.rollouts is None and args.max_steps < 0:
+            self.rollouts = math.ceil(args.num_train_epochs * task_count / args.tasks_per_rollout)
+        most_samples = args.tasks_per_rollout * args.num_generations * max(args.max_episode_steps, longest_episode)
+        self.most_steps = self.expected_steps(0, 0, self.updates_for(most_samples) * args.num_iterations)
+
+    def task_rows(self, rollout: int) -> list[int]:
+        """The next rows of an endless stream of passes over the tasks, each pass in its own order."""
+        args = self._args
+        places = range(rollout * args.tasks_per_rollout, (rollout + 1) * args.tasks_per_rollout)
+        if not args.shuffle_dataset:
+            return [place % self._task_count for place in places]
+        seed = args.seed if args.data_seed is None else args.data_seed
+        epochs_and_places = (divmod(place, self._task_count) for place in places)
+        return [_order(self._task_count, seed, epoch)[place] for epoch, place in epochs_and_places]
+
+    def updates_for(self, sample_count: int) -> int:
+        """How many updates one pass over a rollout of this size has."""
+        if self._args.samples_per_update:
+            return math.ceil(sample_count / self._args.samples_per_update)
+        return min(self._args.updates_per_rollout or _DEFAULT_UPDATES, sample_count)
+
+    def expected_steps(self, rollouts_done: int, steps_done: int, steps_per_rollout: int) -> int:
+        """The length of the run if each remaining rollout has this many steps. It is exact on the last rollout."""
+        limits = [self._args.max_steps] if self._args.max_steps > 0 else []
+        if self.rollouts is not None:
+            limits.append(steps_done + (self.rollouts - rollouts_done) * steps_per_rollout)
+        return min(limits)
+
+    def schedule_step(self, rollouts_done: float, steps_done: int) -> int:
+        """Where the learning-rate schedule, which is `most_steps` long, should stand.
+
+        Short episodes make for fewer updates, so a run that is measured in rollouts has to skip ahead in it.
+        """
+        warmup = self._args.warmup_steps
+        if self.rollouts is None or (warmup >= 1 and steps_done <= warmup):
+            return steps_done
+        return max(steps_done, round(self.most_steps * rollouts_done / self.rollouts))
+
+    def epochs(self, rollouts_done: float) -> float:
+        """Passes over the training tasks."""
+        return rollouts_done * self._args.tasks_per_rollout / self._task_count
+
+
+@lru_cache(maxsize=2)
+def _order(task_count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(derive_seed(seed, "tasks", epoch)).sample(range(task_count), task_count)

@@ -1,0 +1,97 @@
+"""Where a run stands, and the callback that makes `Trainer`'s bookkeeping follow rollouts."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
+
+from trl_agents.objectives.batching import Sample
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.files import Position
+from trl_agents.trainers.run.plan import RunPlan
+
+
+class RolloutProgress(TrainerCallback):
+    """Holds the updates that the current rollout still owes.
+
+    Attributes:
+        rollouts: How many rollouts have been played.
+        owes_evaluation: An evaluation of the present weights has been called for, and is not finished.
+    """
+
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
+        self.restart(Position())
+
+    def restart(self, position: Position) -> None:
+        self.rollouts = position.rollouts
+        self._updates = deque(position.pending)
+        self._update_count = position.update_count
+        self._finished_epoch, self._save_due = False, "save" in position.due
+        self._evaluation_due = "evaluation" in position.due and not self.at_boundary
+        self.owes_evaluation = "evaluation" in position.due and self.at_boundary
+
+    def position(self, steps: int) -> Position:
+        flags = {"save": self._save_due, "evaluation": self._evaluation_due or self.owes_evaluation}
+        due = tuple(name for name, is_due in flags.items() if is_due)
+        return Position(self.rollouts, steps, list(self._updates), self._update_count, due)
+
+    @property
+    def at_boundary(self) -> bool:
+        return not self._updates
+
+    def begin_rollout(self, updates: Sequence[Sequence[Sample]], args: AgentConfig, state: TrainerState) -> None:
+        state.max_steps = self.plan.expected_steps(self.rollouts, state.global_step, len(updates))
+        state.compute_steps(args, state.max_steps)
+        self._updates, self._update_count = deque(updates), len(updates)
+        self.rollouts += 1
+
+    def next_update(self) -> Sequence[Sample]:
+        return self._updates.popleft()
+
+    def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._updates:
+            owed = state.global_step + len(self._updates)
+            state.max_steps = self.plan.expected_steps(self.rollouts, owed, self._update_count)
+
+    def on_step_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        scheduler = kwargs["lr_scheduler"]
+        step = self.plan.schedule_step(self._rollouts_done(), state.global_step)
+        if isinstance(scheduler, LambdaLR) and scheduler.last_epoch != step:
+            scheduler.last_epoch = step - 1
+            scheduler.step()
+
+    def on_step_end(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        state.epoch = self.plan.epochs(self._rollouts_done())
+        crossed = self.at_boundary and int(state.epoch) > int(self.plan.epochs(self.rollouts - 1))
+        # At the end of the run, `Trainer` ends the epoch itself.
+        self._finished_epoch = crossed and not control.should_training_stop
+        # Or the last rollouts' metrics would never be seen.
+        control.should_log |= control.should_training_stop and args.logging_strategy == IntervalStrategy.STEPS
+
+    def take_finished_epoch(self) -> bool:
+        """True, once, after the step that completes a pass over the tasks."""
+        finished, self._finished_epoch = self._finished_epoch, False
+        return finished
+
+    def hold_until_boundary(self, control: TrainerControl) -> None:
+        """Put off saving and evaluation, whoever asked for them, until the rollout is used up or the run stops."""
+        self._save_due |= control.should_save
+        self._evaluation_due |= control.should_evaluate
+        control.should_save = control.should_evaluate = False
+        if self.at_boundary or control.should_training_stop or control.should_epoch_stop:
+            control.should_save, control.should_evaluate = self._save_due, self._evaluation_due
+            self._save_due = self._evaluation_due = False
+
+    def _rollouts_done(self) -> float:
+        return self.rollouts - len(self._updates) / self._update_count
+
+
+def resize_progress_bars(callbacks: Sequence[TrainerCallback], total: int) -> None:
+    """The terminal's and the notebook's bars read the number of steps only once, when training begins."""
+    for callback in callbacks:
+        for name in ("training_bar", "training_tracker"):
+            if (bar := getattr(callback, name, None)) is not None:
+                bar.total = total

@@ -1,0 +1,187 @@
+"""Signs that a run is going to waste, and the warnings that they bring."""
+
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import nn
+
+from trl_agents._utils.ranks import rank_and_count
+from trl_agents.episodes import Episode, Step
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.files import free_gigabytes
+
+logger = logging.getLogger(__name__)
+
+# A sign that has held for this many episodes, or else rollouts, in a row is no bad luck.
+_ENOUGH_EPISODES, _ENOUGH_ROLLOUTS = 64, 3
+_NEARLY_ALL = 0.9
+
+
+class Warnings:
+    """Each kind is given once, by the first rank."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+        self._streaks: dict[str, list[int]] = defaultdict(list)
+        self._texts: dict[str, str] = {}
+
+    def give(self, kind: str, text: str) -> None:
+        if kind not in self._given and rank_and_count()[0] == 0:
+            logger.warning(text)
+        self._given.add(kind)
+
+    def tell(self, text: str) -> None:
+        """Something to know that is no sign of trouble."""
+        if rank_and_count()[0] == 0:
+            print(text, file=sys.stderr, flush=True)
+
+    def watch(self, kind: str, sign: str | None, episodes: Sequence[Episode]) -> None:
+        """Note whether a rollout showed the sign, and warn if it has lasted."""
+        if sign is None:
+            self._streaks.pop(kind, None)
+            return
+        (streak := self._streaks[kind]).append(len(episodes))
+        reply = _quoted(episodes[0].steps[0].decision.completion)
+        self._texts[kind] = f"In the last {sum(streak)} episodes, {sign} A sample reply: {reply}"
+        if sum(streak) >= _ENOUGH_EPISODES or len(streak) >= _ENOUGH_ROLLOUTS:
+            self.give(kind, self._texts[kind])
+
+    def conclude(self, rollouts: int) -> None:
+        """A run can be too short for a sign to last. If all of its rollouts showed one, that is enough."""
+        for kind, streak in self._streaks.items():
+            if len(streak) >= rollouts:
+                self.give(kind, self._texts[kind])
+
+    def look_at_set_up(self, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int) -> None:
+        if args.warmup_steps >= max(most_steps, 2):
+            self.give(
+                "warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps."
+            )
+        sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]
+        trained = sum(size for size, p in sizes if p.requires_grad)
+        rounded = sum(size for size, p in sizes if p.requires_grad and p.dtype == torch.bfloat16)
+        if rounded > trained / 2 and args.learning_rate < 1e-5 and not has_master_weights:
+            self.give(
+                "rounding",
+                f"The trained weights are in bf16, which rounds most updates away at a `learning_rate` of "
+                f"{args.learning_rate:g}. Load them in float32, and set `bf16=True` for mixed precision.",
+            )
+        whole = not is_peft_model(model)
+        saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or whole)
+        # Adam keeps two numbers for each trained weight.
+        needed = (saved + 8 * trained * (args.save_strategy != "no" and not args.save_only_model)) / 1e9
+        if (free := free_gigabytes(Path(args.output_dir))) < needed:
+            self.give(
+                "disk", f"Saving takes about {needed:.1f} GB, and the disk of `output_dir` has {free:.1f} GB free."
+            )
+
+    def look_at(
+        self,
+        episodes: Sequence[Episode],
+        metrics: Mapping[str, float],
+        args: AgentConfig,
+        model: Any,
+        needs_rewards: bool,
+    ) -> None:
+        """The signs that all methods share."""
+        steps = [step for episode in episodes for step in episode.steps]
+        if sign := _past_the_context(steps, model):
+            self.give("context", sign)
+        if args.action_mode == "generate":
+            for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", _unlisted(steps))):
+                if sign:
+                    self.give(kind, sign)
+        if needs_rewards:
+            # Replies that cannot be used have their own warnings, which name the cause.
+            if not self._given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
+                self.give("stuck", sign)
+            self.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
+
+
+def is_rewarded(episodes: Sequence[Episode]) -> bool:
+    return any(episode.success or any(step.reward > 0 for step in episode.steps) for episode in episodes)
+
+
+def _past_the_context(steps: Sequence[Step], model: Any) -> str | None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    queries = (step.decision.response.query for step in steps if step.decision.response)
+    longest = max(len(query.prompt) + max(map(len, query.replies)) for query in queries)
+    if not context or longest <= context:
+        return None
+    return f"A prompt and its reply took {longest} tokens, but the model knows {context}. Lower `max_prompt_length`."
+
+
+def _malformed(steps: Sequence[Step], args: AgentConfig) -> str | None:
+    bad = [step.decision for step in steps if not step.decision.well_formed]
+    if len(bad) < _NEARLY_ALL * len(steps):
+        return None
+    cut_off = sum(bool(one.response and len(one.response.logps) >= args.max_completion_length) for one in bad)
+    advice = 'Try a stronger model, `action_mode="choose"`, or a `prompt_builder` and an `action_parser` that suit it.'
+    if cut_off > len(bad) / 2:
+        advice = f"{cut_off} were cut off, so raise `max_completion_length` ({args.max_completion_length}). {advice}"
+    return (
+        f"{len(bad)} of a rollout's {len(steps)} replies were not well formed, and "
+        f"{sum(not one.action for one in bad)} had no action at all. {advice} "
+        f"A sample reply: {_quoted(bad[0].completion)}"
+    )
+
+
+def _unlisted(steps: Sequence[Step]) -> str | None:
+    strays = [
+        step
+        for step in steps
+        if step.actions and step.action not in ("", *step.actions) and step.situation and not step.situation.free_form
+    ]
+    if len(strays) < _NEARLY_ALL * len(steps):
+        return None
+    return (
+        f"{len(strays)} of a rollout's {len(steps)} actions were not admissible. Try a stronger model or "
+        '`action_mode="choose"`, or set `free_form` if the environment takes them. A sample reply: '
+        f"{_quoted(strays[0].decision.completion)}, where the actions were {strays[0].actions!r:.200}"
+    )
+
+
+def _stuck(episodes: Sequence[Episode], args: AgentConfig) -> str | None:
+    """Episodes that all do the same have no advantage, so such groups teach nothing."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.group].append(episode)
+    stuck = [
+        members
+        for members in groups.values()
+        if len(members) > 1
+        and not any(one.success for one in members)
+        and len({tuple(step.action for step in one.steps) for one in members}) == 1
+    ]
+    if len(stuck) <= len(groups) / 2:
+        return None
+    actions = [step.action for step in stuck[0][0].steps]
+    remedy = (
+        f"Raise `temperature` ({args.temperature:g}) or `entropy_coef`, or leave both unset for the trainer to choose"
+    )
+    return (
+        f"In {len(stuck)} of a rollout's {len(groups)} groups, every episode took the same actions and none "
+        f"succeeded, so there is nothing to compare. {remedy}, or warm-start with `ImitationTrainer`. If this "
+        f"began during training, lower `learning_rate` ({args.learning_rate:g}). "
+        f"One group's actions: {actions!r:.200}"
+    )
+
+
+def _unrewarded(episodes: Sequence[Episode], metrics: Mapping[str, float], args: AgentConfig) -> str | None:
+    if is_rewarded(episodes):
+        return None
+    return (
+        f"none succeeded or had a positive reward, and {metrics['ended/step_limit']:.0%} of the latest ones ran into "
+        f"`max_episode_steps` ({args.max_episode_steps}). Check with `trl-agents play` that a win is rewarded. If it "
+        "is, try easier tasks, more steps, a higher `temperature` or a stronger model."
+    )
+
+
+def _quoted(reply: str) -> str:
+    return repr(reply if len(reply) <= 400 else f"{reply[:200]} [...] {reply[-200:]}")
