@@ -19,7 +19,7 @@ from typing import Any
 
 from transformers import PrinterCallback
 
-from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents import PPOTrainer, ShadowConfig, ShadowTrainer
 from trl_agents._utils.files import write_json
 from trl_agents.envs import ALFWorld, WebShop
 from trl_agents.pocket import alfworld_prompt, pocket_model, webshop_prompt
@@ -36,6 +36,8 @@ METHODS = {
     "GraphGPO": dict(credit_method="graphgpo"),
     "CRBC": dict(credit_method="crbc", scale_rewards="group"),
     "RLOO": dict(credit_method="rloo"),
+    # As many episodes in a rollout as the others have.
+    "PPO": dict(tasks_per_rollout=128, num_generations=1),
     "SHADOW without DIS": dict(separate_states=False),
     "SHADOW without DCA": dict(dca_weight=0.0),
     "SHADOW without GAE": dict(gae_lambda=1.0),
@@ -43,7 +45,7 @@ METHODS = {
 # The suite, its prompt, the methods, the number of seeds, the rollouts of each run and the rates to try.
 BENCHMARKS = {
     "webshop": (WebShop, webshop_prompt, list(METHODS), 8, 25, (3e-4, 1e-3, 3e-3)),
-    "alfworld": (ALFWorld, alfworld_prompt, list(METHODS)[:7], 3, 25, (3e-4, 1e-3)),
+    "alfworld": (ALFWorld, alfworld_prompt, list(METHODS)[:8], 3, 25, (3e-4, 1e-3)),
 }
 TUNING_SEED = 100
 
@@ -76,10 +78,13 @@ class Comparison:
         settings |= dict(environment_workers=0)
         settings |= dict(max_rollouts=self.options.rollouts or self.rollouts, save_rollouts=False, disable_tqdm=True)
         with tempfile.TemporaryDirectory() as scratch:
-            trainer = ShadowTrainer(
+            trainer_class = PPOTrainer if method == "PPO" else ShadowTrainer
+            # SHADOW's lambda and K are no settings of PPO's, which keeps its own lambda.
+            preset = {k: v for k, v in self.preset.items() if method != "PPO" or k not in ("gae_lambda", "dca_weight")}
+            trainer = trainer_class(
                 model,
-                ShadowConfig(
-                    **self.preset | METHODS[method] | settings | dict(output_dir=scratch, save_strategy="no")
+                trainer_class.config_class(
+                    **preset | METHODS[method] | settings | dict(output_dir=scratch, save_strategy="no")
                 ),
                 self.tasks("train"),
                 take_tasks(self.tasks("test"), self.options.eval_tasks),

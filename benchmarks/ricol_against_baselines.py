@@ -2,22 +2,29 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from common import run
 from plots import plot_runs
 
 from trl_agents import RICOLTrainer, ShadowTrainer
 from trl_agents.episodes import Step
+from trl_agents.objectives.hindsight import Hindsight
 from trl_agents.reflection import CriticRequest
 from trl_agents.reflection.records import Reflection
+
+
+class ExpertTarget(Hindsight):
+    def reflect(self, rollout: Any, steps: Sequence[Step], feedback: Sequence[str | None]) -> list[Reflection | None]:
+        targets = [tuple(float(action == step.expert_action) for action in step.actions) for step in steps]
+        return [Reflection(text, t, t, t) if text else None for text, t in zip(feedback, targets, strict=True)]
 
 
 class Imitation(RICOLTrainer):
     """The target is the expert's action, in the states that the policy visits (DAgger). All else is as in RICOL."""
 
-    def reflect(self, steps: Sequence[Step], feedback: Sequence[str | None]) -> list[Reflection | None]:
-        targets = [tuple(float(action == step.expert_action) for action in step.actions) for step in steps]
-        return [Reflection(text, t, t, t) if text else None for text, t in zip(feedback, targets, strict=True)]
+    def own_objectives(self, args: Any) -> list[Any]:
+        return [ExpertTarget(args, self.critic)]
 
 
 def neutral_critic(requests: Sequence[CriticRequest]) -> list[str]:

@@ -13,10 +13,12 @@ from plots import COLOURS, save
 
 from trl_agents import Agent
 from trl_agents.episodes import Episode, Step
-from trl_agents.policy.model_policies import ChoosePolicy
+from trl_agents.models.runner import ModelRunner
+from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.reflection import ScriptedCritic
 from trl_agents.reflection.requests import requests_for
-from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
+from trl_agents.rollout.loop import assign_tasks
+from trl_agents.rollout.play import play
 from trl_agents.rollout.pool import LocalPool
 
 
@@ -27,17 +29,18 @@ def main() -> None:
     options = parser.parse_args()
 
     agent = Agent.from_pretrained(MODEL, action_mode="choose")
-    prompter, scorer = agent.actor.prompter, agent.actor.scorer(agent.model, agent.actor.new_cache(agent.model))
+    prompter, backend = agent.mode.prompter, TransformersBackend(agent.model, ModelRunner())
     assignments = assign_tasks(BABYAI.tasks("test"), range(options.episodes), 1, seed=0)
-    loop = EpisodeLoop(LocalPool(BABYAI.with_expert()), options.steps, 0, action_mode="choose")
-    episodes = loop.play(assignments, ChoosePolicy(scorer, prompter, 1.0)).episodes
+    settings = replace(agent.settings, max_episode_steps=options.steps, history_length=0)
+    episodes = play(agent.mode.policy(backend, 1.0), LocalPool(BABYAI.with_expert()), assignments, settings).episodes
 
     def expert_probability(episode: Episode, feedback: list[str | None]) -> float:
         def query(step: Step, text: str | None):
             played = step.decision.response.query
             return replace(played, prompt=prompter.with_feedback(step.situation, text).ids) if text else played
 
-        logps = scorer([query(*pair) for pair in zip(episode.steps, feedback, strict=True)], 1.0)
+        scores = backend.score([query(*pair) for pair in zip(episode.steps, feedback, strict=True)])
+        logps = [one.action_logps(1.0) for one in scores]
         pairs = zip(episode.steps, logps, strict=True)
         return fmean(float(logp[step.actions.index(step.expert_action)].exp()) for step, logp in pairs)
 

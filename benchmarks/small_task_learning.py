@@ -18,6 +18,7 @@ from transformers import PrinterCallback, TrainerCallback
 from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes
 from trl_agents._utils.files import write_json
 from trl_agents.recipes import warm_start
+from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 
 MODEL = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 GENERATE = dict(action_mode="generate", max_completion_length=32, history_length=2, trainable_layers=8)
@@ -67,7 +68,7 @@ def learn(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]
         "malformed_after": after["test_malformed_rate"],
         "warm_start": trainer.warm_start,
         "rollouts": trainer.progress.rollouts,
-        "environment_steps": trainer.progress_log.environment_steps,
+        "environment_steps": read_progress(Path(folder, PROGRESS_FILE))[1][-1]["environment_steps"],
         "seconds": round(seconds),
         "cpu_seconds": round(cpu_seconds),
         "threads": torch.get_num_threads(),

@@ -7,7 +7,6 @@ from peft import LoraConfig
 from tests.tiny import make_trainer, saved_rows, scrambling_parser, tiny_model, tiny_tokenizer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, load_rollouts
-from trl_agents.rollout.loop import evaluation_assignments
 
 TASKS = corridor_tasks([1, 2, 3] * 3)
 
@@ -32,7 +31,7 @@ def test_a_checkpoint_acts_exactly_as_in_training(tmp_path, saved_model, lora, s
     options = {"model": saved_model, "peft_config": LoraConfig(task_type="CAUSAL_LM") if lora else None}
     trainer = make_trainer(tmp_path, options, learning_rate=0.05, save_strategy="steps", **settings)
     trainer.train()
-    expected = trainer.player.evaluate(evaluation_assignments(TASKS, 1, trainer.args.seed))
+    expected = trainer.evaluate_episodes(TASKS)[0]
     parser = scrambling_parser if "action_mode" in settings else None
     agent = Agent.from_pretrained(tmp_path / "checkpoint-4", action_parser=parser)
     assert transcript(agent.play(Corridor, TASKS)) == transcript(expected) and agent.model.dtype == trainer.model.dtype
@@ -45,8 +44,8 @@ def test_a_checkpoint_acts_exactly_as_in_training(tmp_path, saved_model, lora, s
 def test_acting_step_by_step_is_the_same_as_playing(saved_model):
     agent = Agent.from_pretrained(saved_model, action_mode="choose", eval_temperature=0, max_episode_steps=4)
     (episode,) = agent.play(Corridor, [{"length": 9}])
-    prompts, prompter = [], agent.actor.prompter
-    agent.actor.prompter = type(
+    prompts, prompter = [], agent.mode.prompter
+    agent.mode.prompter = type(
         "Spy",
         (),
         {"chat": prompter.chat, "labels": prompter.labels, "__call__": lambda _, s: prompts.append(s) or prompter(s)},

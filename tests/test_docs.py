@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import make_imitation_trainer, make_ricol_trainer, make_trainer, patchy_critic
+from tests.tiny import make_imitation_trainer, make_ppo_trainer, make_ricol_trainer, make_trainer, patchy_critic
 from tests.vllm_stand_in import served_trainer
 from tests.worlds import GuidedCorridor
 from trl_agents.reflection import ScriptedCritic
@@ -46,6 +46,8 @@ def test_every_logged_metric_is_explained(tmp_path):
         make_ricol_trainer(tmp_path / "advised", ScriptedCritic(), {"environment_factory": GuidedCorridor}),
         make_imitation_trainer(tmp_path / "imitation", None),
         served_trainer(tmp_path / "vllm"),
+        make_ppo_trainer(tmp_path / "ppo"),
+        make_trainer(tmp_path / "joint", {"critic": patchy_critic}, action_mode="generate", dynamic_sampling=True),
     ]
     for trainer in trainers:
         trainer.train()

@@ -1,18 +1,23 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import trl_agents
 
 PACKAGE = Path(trl_agents.__file__).parent
 # A part may import only from the lines above its own.
 LAYERS = (
-    "cards checks episodes errors extras files hardware hashing lazy texts",
-    "exits ranks storage",
-    "credit envs pocket policy",
+    "episodes",
+    "_utils",
+    "storage",
+    "credit envs models",
+    "pocket policy",
     "reflection rollout",
-    "agent",
+    "agent objectives",
     "evaluation trainers",
     "recipes report",
     "cli",
@@ -45,13 +50,33 @@ def imports(path):
 
 def test_imports_point_one_way():
     heights = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
-    heights |= dict.fromkeys(trl_agents.__all__, heights["trainers"]) | {"__version__": -1}
+    # The top package lies above them all.
+    heights |= dict.fromkeys([*trl_agents.__all__, "__version__"], len(LAYERS))
     wrong = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         used = {name.split(".")[1] for name in imports(path) if name.startswith("trl_agents.")}
         wrong += [f"{path} imports {part}" for part in used - {own} if heights[part] >= heights[own]]
     assert not wrong
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    names = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in names.items()}
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+@pytest.mark.parametrize("name", ["ShadowTrainer", "RICOLTrainer", "ImitationTrainer", "PPOTrainer"])
+def test_two_classes_lie_between_a_named_trainer_and_trls(name):
+    assert [one.__name__ for one in getattr(trl_agents, name).__mro__[1:4]] == [
+        "AgentTrainer",
+        "GRPOSeam",
+        "GRPOTrainer",
+    ]
 
 
 def test_only_the_seam_touches_the_private_parts_of_trl_and_trainer():

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.worlds import Corridor, GuidedCorridor, corridor_tasks
-from trl_agents import ImitationTrainer, ParsedAction, RICOLTrainer, ShadowTrainer
+from trl_agents import ImitationTrainer, ParsedAction, PPOTrainer, RICOLTrainer, ShadowTrainer
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -78,6 +78,11 @@ def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, 
 
 def make_ricol_trainer(output_dir, critic, trainer_options=None, **settings):
     return make_trainer(output_dir, {"critic": critic, **(trainer_options or {})}, RICOLTrainer, **settings)
+
+
+def make_ppo_trainer(output_dir, trainer_options=None, **settings):
+    defaults = dict(tasks_per_rollout=8, num_generations=1, value_warmup_rollouts=0)
+    return make_trainer(output_dir, trainer_options, PPOTrainer, **defaults | settings)
 
 
 def make_imitation_trainer(output_dir, demonstrations, trainer_options=None, **settings):

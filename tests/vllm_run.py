@@ -36,14 +36,17 @@ def main(folder, kind, server=None):
     lora = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if "lora" in kind else None
     options = dict(environment_factory=Corridor, action_parser=scrambling_parser, peft_config=lora)
     trainer = ShadowTrainer(MODEL, config, corridor_tasks(), **options)
-    vllm, chat = trainer.player._vllm, trainer.actor.chat
+    vllm, chat = trainer.vllm, trainer.mode.chat
 
     def ask(text):
         prompt = chat.encode_prompt([{"role": "user", "content": "Repeat it."}])[1] + chat.encode_reply(text)[:-1]
-        with vllm.loaded(), vllm.sampling(0.0, trainer.signals.check) as sample:
-            return chat.decode_reply(sample([prompt], [0])[0].query.replies[0])
+        with vllm.loaded(seeded=False), vllm.sampler(trainer.mode.limits(0.0)) as sampler:
+            sampler.add(0, prompt, 0)
+            while not (ended := sampler.advance()):
+                pass
+        return chat.decode_reply(ended[0].query.replies[0])
 
-    seen = {"caching": vllm._caches_prefixes(), "stopped": ask("<action>go</action> " * 6 + "<action>go")}
+    seen = {"caching": vllm.caches_prefixes(), "stopped": ask("<action>go</action> " * 6 + "<action>go")}
     trainer.train()
     with patch.object(trainer.vllm_generation, "sync_weights", wraps=trainer.vllm_generation.sync_weights) as sync:
         trainer.evaluate(corridor_tasks([2]))

@@ -1,7 +1,8 @@
 """A trained model, ready to act."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,29 +11,51 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
+from trl_agents._utils.checks import check_range
+from trl_agents._utils.extras import require
+from trl_agents._utils.files import hub_options
 from trl_agents._utils.hardware import own_device
 from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Decision, Episode, Situation, TimeStep
-from trl_agents.models.inputs import attention_for_any_shape, end_ids
+from trl_agents.models.inputs import end_ids
 from trl_agents.models.loading import load_tokenizer, load_unsharded
-from trl_agents.policy.actor import Actor
+from trl_agents.models.runner import ModelRunner
+from trl_agents.policy.backends.transformers import TransformersBackend
+from trl_agents.policy.backends.vllm import VLLMBackend
 from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.modes import make_mode
+from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import Policy
-from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file, hub_options
-from trl_agents.rollout.loop import EpisodeLoop, evaluation_assignments
+from trl_agents.policy.settings import (
+    CUSTOM_PARTS,
+    DEFAULT_SEED,
+    ActingSettings,
+    check_vllm_mode,
+    find_agent_file,
+)
+from trl_agents.rollout.loop import evaluation_assignments
+from trl_agents.rollout.play import play
 from trl_agents.rollout.worker_pool import make_pool
 
 
 class Agent:
     """A model with the prompt and action settings that it was trained under. Make one with `from_pretrained`.
 
+    Args:
+        model, tokenizer: A causal language model, and its tokenizer with a chat template.
+        prompt_builder, action_parser: As for the trainers.
+        seed: Decides every draw. By default, the seed of the run that trained it.
+        autocast: "bfloat16" or "float16" for mixed precision.
+        use_vllm: Have vLLM write the replies. It starts in this process when the agent first acts.
+        vllm_gpu_memory_utilization: The share of the GPU's memory that vLLM takes.
+        settings: `action_mode`, `max_episode_steps`, `eval_temperature` and the other settings of acting.
+
     Attributes:
         settings: Those in force.
-        seed: Decides every draw. By default, the seed of the run that trained it.
     """
 
     def __init__(
@@ -44,12 +67,21 @@ class Agent:
         action_parser: ActionParser | None = None,
         seed: int = DEFAULT_SEED,
         autocast: str | None = None,
+        use_vllm: bool = False,
+        vllm_gpu_memory_utilization: float = 0.8,
         **settings: Any,
     ) -> None:
         self.model, self.tokenizer, self.seed = model.eval(), tokenizer, seed
         self.settings = ActingSettings(**settings)
-        self.actor = Actor(tokenizer, end_ids(model), self.settings, prompt_builder, action_parser)
-        self._autocast = autocast
+        self.mode = make_mode(tokenizer, end_ids(model), self.settings, prompt_builder, action_parser)
+        check_range("vllm_gpu_memory_utilization", vllm_gpu_memory_utilization, 0.01, 1)
+        if use_vllm:
+            require("`use_vllm`", "vllm", "vllm")
+        self.use_vllm, self._vllm_share = use_vllm, vllm_gpu_memory_utilization
+        self._vllm: VLLMBackend | None = None
+        # vLLM reads the files that the model is named after, which may hold other weights than these.
+        self._differs_from_files = True
+        self._runner, self._autocast = ModelRunner(), autocast
         self._episodes = -1
         self.reset()
 
@@ -66,9 +98,13 @@ class Agent:
         """Load a model, an adapter or a checkpoint, from a folder or from the Hub.
 
         Args:
+            path: A folder, or a name on the Hub.
             prompt_builder, action_parser: Code is not saved, so pass again any that the trainer was given.
             model_init_kwargs: For transformers' `from_pretrained`, such as `revision`, `dtype` or `device_map`.
-            settings: `seed`, or any field of `agent.settings`, in place of the saved value.
+            settings: `seed`, `use_vllm` or any other keyword of `Agent`, in place of the saved value.
+
+        Returns:
+            The agent.
         """
         options = dict(model_init_kwargs or {})
         saved, where = find_agent_file(path, options), hub_options(options)
@@ -77,6 +113,8 @@ class Agent:
             if saved.get(name) and given is None:
                 raise ValueError(f"{path} was trained with its own `{name}`, {saved[name]}. Pass that as `{name}`.")
 
+        if settings.get("use_vllm"):
+            require("`use_vllm`", "vllm", "vllm")
         tokenizer, device = load_tokenizer(path, options), own_device()
         # Refuses a tokenizer without a template before the weights are read.
         ChatFormat(tokenizer)
@@ -87,23 +125,31 @@ class Agent:
         model = load_unsharded(
             AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM,
             str(path),
-            **{"dtype": dtype, "device_map": device, **options},
+            # With vLLM these weights only fill its own, and would take its room on the GPU.
+            **{"dtype": dtype, "device_map": "cpu" if settings.get("use_vllm") else device, **options},
         )
         if saved.get("eos_token_ids"):
             model.generation_config.eos_token_id = saved["eos_token_ids"]
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
-        return cls(model, tokenizer, **parts, **vars(ActingSettings().updated(saved)) | kept | settings)
+        agent = cls(model, tokenizer, **parts, **vars(ActingSettings().updated(saved)) | kept | settings)
+        agent._differs_from_files = is_adapter or bool(where)
+        return agent
 
     def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
-        """Play each task once, with the draws that the trainer's `evaluate` would make on these tasks."""
-        settings, rows = self.settings, list(tasks)
-        if not rows:
+        """Play each task once, with the draws that the trainer's `evaluate` would make on these tasks.
+
+        Args:
+            environment_factory: As for the trainers.
+            tasks: A Dataset or a list of task rows. By default, one empty task.
+
+        Returns:
+            The episodes, in the order of the tasks.
+        """
+        if not (rows := list(tasks)):
             raise ValueError("`tasks` is empty.")
-        with closing(make_pool(as_source(environment_factory))) as pool, self.acting() as policy:
-            loop = EpisodeLoop(
-                pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode
-            )
-            return loop.play(evaluation_assignments(rows, 1, self.seed), policy).episodes
+        assignments = evaluation_assignments(rows, 1, self.seed)
+        with closing(make_pool(as_source(environment_factory))) as pool:
+            return play(self.acting(), pool, assignments, self.settings, alone=True).episodes
 
     def reset(self) -> None:
         """Forget the episode so far. The next `act` must be given what the environment's `reset` returned."""
@@ -112,7 +158,7 @@ class Agent:
         self._episodes += 1
 
     def act(self, time_step: TimeStep) -> str:
-        """The next action, for a loop of your own. It is "" if the reply had none: then ask again."""
+        """Return the action for `time_step`, in a loop of your own. It is "" if the reply had none: then ask again."""
         now = checked(time_step, "The environment")
         self._first = self._first or now
         settings = self.settings
@@ -122,11 +168,25 @@ class Agent:
         self._history.append((now.observation, decision))
         return decision.action
 
-    @contextmanager
-    def acting(self, actor: Actor | None = None) -> Iterator[Policy]:
-        """The policy, at the temperature of evaluation. Another `actor` brings other prompts or settings."""
-        actor = actor or self.actor
-        dtype = getattr(torch, self._autocast or "bfloat16")
-        autocast = torch.autocast(self.model.device.type, dtype, enabled=self._autocast is not None)
-        with torch.no_grad(), autocast, attention_for_any_shape():
-            yield actor.policy(self.model, actor.settings.eval_temperature, actor.new_cache(self.model))
+    def acting(self, mode: Mode | None = None, batch_size: int = 64) -> AbstractContextManager[Policy]:
+        """Return the context of the policy, at the temperature of evaluation.
+
+        Args:
+            mode: Brings other prompts or settings than the agent's own.
+            batch_size: Most prompts in one forward pass.
+        """
+        mode = mode or self.mode
+        return mode.policy(self._backend(mode, batch_size), mode.settings.eval_temperature)
+
+    def _backend(self, mode: Mode, batch_size: int) -> TransformersBackend | VLLMBackend:
+        if not self.use_vllm:
+            dtype = getattr(torch, self._autocast or "bfloat16")
+            autocast = partial(torch.autocast, self.model.device.type, dtype, enabled=self._autocast is not None)
+            return TransformersBackend(self.model, self._runner, batch_size, autocast)
+        check_vllm_mode(mode.settings.action_mode)
+        if self._vllm is None:
+            options = {"gpu_memory_utilization": self._vllm_share, "max_num_seqs": batch_size}
+            self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.chat, mode.settings, **options)
+            if self._differs_from_files:
+                self._vllm.generation.sync_weights()
+        return self._vllm

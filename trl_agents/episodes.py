@@ -210,3 +210,7 @@ class Episode:
         past = [(step.observation, step.decision) for step in self.steps]
         states = (TimeStep(step.observation, step.actions, free_form=step.free_form) for step in self.steps)
         return [Situation.of(first, now, past[:t], history_length, action_mode) for t, now in enumerate(states)]
+
+
+def is_rewarded(episodes: Sequence[Episode]) -> bool:
+    return any(episode.success or any(step.reward > 0 for step in episode.steps) for episode in episodes)

@@ -90,7 +90,7 @@ def shadow_update(options):
     trainer = build(options, "shadow_alfworld", "PAPER", suite, max_packed_tokens=2048)
     assignments = assign_tasks(trainer.train_dataset, trainer.progress.plan.task_rows(0), 8, seed=0)
     episodes = EpisodeLoop(LocalPool(suite), 50, 2).play(assignments, random_policy).episodes
-    prompts = [trainer.actor.prompter(step.situation).ids for episode in episodes for step in episode.steps]
+    prompts = [trainer.mode.prompter(step.situation).ids for episode in episodes for step in episode.steps]
     tokens = range(20, min(trainer.model.config.vocab_size, 20_000))
     draws = [Response(Query(prompt, (tuple(rng.choices(tokens, k=100)),)), 0, (-12.0,) * 100) for prompt in prompts]
     samples = [CreditedSample(draw, 100, rng.gauss()) for draw in draws]

@@ -4,30 +4,27 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.baseline import sample_with_generate
 from tests.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 from trl_agents import Situation
 from trl_agents.models.prefill import prefill
 from trl_agents.models.prefix_cache import PrefixCache
-from trl_agents.models.prefix_tree import Packing
+from trl_agents.models.runner import ModelRunner
 from trl_agents.models.sampling import draw_indices, sample_replies
-from trl_agents.models.scoring import score
-from trl_agents.policy.actor import Actor
-from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import ActionScorer, ChoosePolicy
-from trl_agents.policy.prompts import Prompter, default_prompt
+from trl_agents.policy.backends.transformers import TransformersBackend
+from trl_agents.policy.modes import make_mode
 from trl_agents.policy.settings import ActingSettings
-from trl_agents.policy.stock_sampling import sample_with_generate
 
 SITUATION = Situation("leave", "a room", ("go", "go on", "up"))
 PROMPTS = [(1, 2, 3), (4,), (1, 2, 3), (5, 6, 7, 8, 9)]
 
 
-def prompter(template=CHAT_TEMPLATE):
-    return Prompter(ChatFormat(tiny_tokenizer(template)), default_prompt, 500)
-
-
-def scorer(model):
-    return ActionScorer(partial(score, model, share_prefixes=True), Packing(8, 512))
+def choosing(model, temperature):
+    mode = make_mode(tiny_tokenizer(), (), ActingSettings(action_mode="choose"))
+    runner = ModelRunner(512)
+    runner.examine(tiny_model())
+    with mode.policy(TransformersBackend(model, runner, 8), temperature) as policy:
+        return policy
 
 
 def sample(model, prompts, seeds, temperature=0.8):
@@ -80,7 +77,7 @@ def test_temperature_zero_is_transformers_greedy_search():
 
 def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker():
     model, tokenizer = tiny_model(), tiny_tokenizer()
-    (decision,) = ChoosePolicy(scorer(model), prompter(), 9.0)([SITUATION], [0])
+    (decision,) = choosing(model, 9.0)([SITUATION], [0])
     start, sums = len(tokenizer.encode(decision.prompt)), []
     for action in SITUATION.actions:
         ids = torch.tensor(tokenizer.encode(f"{decision.prompt}{action}<|end|>"))
@@ -92,7 +89,7 @@ def test_choose_is_a_softmax_over_summed_log_probabilities_with_the_end_marker()
 
 def test_choose_scores_a_prompt_once():
     model = tiny_model()
-    rows, policy = count_rows(model), ChoosePolicy(scorer(model), prompter(), 30.0)
+    rows, policy = count_rows(model), choosing(model, 30.0)
     decisions = policy([SITUATION] * 20, range(20)) + policy([SITUATION], [20])
     assert rows == [1]
     assert {decision.action for decision in decisions} == set(SITUATION.actions)
@@ -100,7 +97,7 @@ def test_choose_scores_a_prompt_once():
 
 def test_choose_needs_actions():
     with pytest.raises(ValueError, match="lists no actions"):
-        ChoosePolicy(scorer(tiny_model()), prompter(), 1.0)([Situation("leave", "a void")], [0])
+        choosing(tiny_model(), 1.0)([Situation("leave", "a void")], [0])
 
 
 @pytest.mark.parametrize(
@@ -116,8 +113,9 @@ def test_generate_stops_after_the_action_or_the_turn(opening, script, completion
     model, tokens = tiny_model(), iter(tiny_tokenizer().encode(script))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(tokens)), 99))
     template = CHAT_TEMPLATE.replace("assistant\n", f"assistant\n{opening}")
-    actor = Actor(tiny_tokenizer(template), (), ActingSettings())
-    (decision,) = actor.policy(model, 1.0, None)([SITUATION], [0])
+    backend = TransformersBackend(model, ModelRunner(share_prefixes=False))
+    with make_mode(tiny_tokenizer(template), (), ActingSettings()).policy(backend, 1.0) as policy:
+        (decision,) = policy([SITUATION], [0])
     assert (decision.completion, decision.action, decision.well_formed) == (completion, action, well_formed)
 
 

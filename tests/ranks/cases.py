@@ -7,9 +7,17 @@ import torch
 from peft import LoraConfig
 
 from tests.ranks.launching import ON_GPU
-from tests.tiny import PLAIN_SGD, make_imitation_trainer, make_ricol_trainer, make_trainer, patchy_critic, weights
+from tests.tiny import (
+    PLAIN_SGD,
+    make_imitation_trainer,
+    make_ppo_trainer,
+    make_ricol_trainer,
+    make_trainer,
+    patchy_critic,
+    weights,
+)
 from tests.worlds import GuidedCorridor, corridor_tasks
-from trl_agents import ShadowConfig, collect_episodes
+from trl_agents import HalfSolvedSampler, ShadowConfig, collect_episodes
 from trl_agents.reflection import LocalCritic
 
 # Nine episodes do not divide between two ranks, and one evaluation task leaves a rank with nothing to play.
@@ -26,6 +34,10 @@ CASES = {
     "ricol-start": dict(learning_rate=1.0, teacher="start", updates_per_rollout=1, max_rollouts=2),
     "imitation": dict(num_generations=1),
     "chosen-exploration": dict(temperature=ShadowConfig.temperature, history_length=ShadowConfig.history_length),
+    "ppo": dict(max_rollouts=2, tasks_per_rollout=7, num_generations=1),
+    "ppo-lora-separate": dict(action_mode="generate", max_rollouts=2, value_learning_rate=1e-3),
+    "joint-picking-tasks": dict(max_rollouts=2, dynamic_sampling=True, max_sampling_rounds=2, max_critic_steps=1),
+    "joint-generate": dict(action_mode="generate", hindsight_weight=1.0, critic_scope="failed_episodes"),
     "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
 }
 METRICS = ("loss", "kl", "entropy", "eval_score", "eval_episode_length", "before_score")
@@ -40,6 +52,10 @@ def build(folder, case, model, **changes):
     if case.startswith("ricol"):
         critic = (lambda requests: ["HINT"] * len(requests)) if "one-episode" in case else patchy_critic
         return make_ricol_trainer(folder, critic, options, **settings)
+    if case.startswith("ppo"):
+        return make_ppo_trainer(folder, options | {"value_model": model if "separate" in case else None}, **settings)
+    if case.startswith("joint"):
+        options |= {"critic": patchy_critic, "task_sampler": HalfSolvedSampler() if "picking" in case else None}
     if case == "imitation":
         shown = collect_episodes("expert", GuidedCorridor, corridor_tasks(), random_action_rate=0.3)
         return make_imitation_trainer(folder, shown, options, **settings)

@@ -59,12 +59,12 @@ def main(mishap, folder, model, case):
         before(Corridor, "step", lambda: die_if(trainer.progress.rollouts == 3, signal.SIGTERM))
         trainer.args.save_strategy = "no"
     elif mishap == "sigterm-in-an-update":
-        before(trainer, "loss_terms", lambda: die_if(trainer.state.global_step == 4, signal.SIGTERM))
+        before(trainer.objectives[0], "loss", lambda: die_if(trainer.state.global_step == 4, signal.SIGTERM))
     elif mishap.startswith("nan-gradient"):
-        before(trainer, "loss_terms", lambda: spoil_gradient(trainer))
+        before(trainer.objectives[0], "loss", lambda: spoil_gradient(trainer))
     elif mishap == "error":
         trainer.args.save_strategy = "no"
-        before(trainer, "reflect", lambda: trainer.state.global_step and fail())
+        before(trainer.objectives[0], "reflect", lambda: trainer.state.global_step and fail())
     trainer.train()
     weights = whole_weights(trainer)
     if RANK == 0:

@@ -14,7 +14,8 @@ from tests.tiny import assert_same_change, saved_rows, weights
 
 pytestmark = pytest.mark.slow
 
-ROUNDED = {"action_probs", "feedback_probs", "target"}
+ROUNDED = {"action_probs", "feedback_probs", "target", "token_advantages"}
+FROM_THE_CRITIC = {"value", "step_advantage", "advantage"}
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +44,21 @@ def compare_with_one_process(tmp_path, saved_model, alone, kind):
         assert metrics == pytest.approx(expected[case][1], rel=1e-3, abs=1e-6)
         if case != "imitation":
             theirs, ours = (saved_rows(run / case).to_dict() for run in (tmp_path, folder))
-            assert all(theirs[column] == ours[column] for column in ours.keys() - ROUNDED)
+            assert all(theirs[column] == ours[column] for column in ours.keys() - ROUNDED - FROM_THE_CRITIC)
+            for column in FROM_THE_CRITIC & ours.keys():
+                assert theirs[column] == pytest.approx(ours[column], rel=0, abs=1e-3 if "ppo" in case else 0)
         assert (saved_weights(tmp_path / case) - saved_weights(folder / case)).norm() <= 1e-3 * change.norm()
 
 
 @pytest.mark.parametrize(
     ("config", "ranks", "case"),
-    [("cpu", 1, "generate"), ("zero3", 2, "generate"), ("zero3", 2, "ricol-lora-one-episode")],
+    [
+        ("cpu", 1, "generate"),
+        ("zero3", 2, "generate"),
+        ("zero3", 2, "ricol-lora-one-episode"),
+        ("zero3", 2, "ppo"),
+        ("cpu", 1, "joint-picking-tasks"),
+    ],
 )
 def test_a_run_that_is_stopped_again_and_again_ends_like_an_unbroken_one(tmp_path, saved_model, config, ranks, case):
     """Each signal goes to the last rank alone."""

@@ -18,7 +18,7 @@ from trl_agents import ShadowConfig, ShadowTrainer, Situation
 from trl_agents.envs import BabyAI
 from trl_agents.episodes import Decision, Query, Response
 from trl_agents.models.scoring import Scores
-from trl_agents.objectives.clipped_loss import probability_shortfall
+from trl_agents.objectives.policy_gradient import probability_shortfall
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.trainers import defaults
 
@@ -118,7 +118,7 @@ def test_the_temperature_gives_the_wanted_entropy_and_never_sharpens():
 def test_a_model_that_is_still_thinking_counts_as_one_that_can_write(reply, ended, action, usable):
     chat = ChatFormat(tiny_tokenizer())
     draw = Response(Query((1,), (chat.encode_reply(reply)[: None if ended else -1],)), 0, ())
-    decision = Decision(action, completion=reply, draw=draw)
+    decision = Decision(action, completion=reply, response=draw)
     assert defaults.can_write_actions([Situation("", "", ("go",))], [decision], chat) == usable
 
 
@@ -190,7 +190,7 @@ def test_a_checkpoint_from_before_defaults_were_chosen_goes_on_with_the_plain_on
     assert trainer.train(resume_from_checkpoint=True).global_step == 8
     again = bare(tmp_path, action_mode="choose", max_rollouts=3)
     assert again.train(resume_from_checkpoint=True).global_step == 12
-    assert {name: getattr(again.args, name) for name in plain} == plain and not again.use_adaptive_entropy
+    assert {name: getattr(again.args, name) for name in plain} == plain and not again.args.use_adaptive_entropy
 
 
 def test_unset_values_can_be_used_as_any_others(tmp_path):

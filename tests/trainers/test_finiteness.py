@@ -26,8 +26,8 @@ def spoil(trainer, source, value):
     elif source == "optimizer":
         trainer.create_optimizer().register_step_post_hook(lambda *_: late() and parameter.data.fill_(value))
     else:
-        terms = trainer.loss_terms
-        trainer.loss_terms = lambda *args: {k: v + value * 1 if late() else v for k, v in terms(*args).items()}
+        terms = trainer.objectives[0].loss
+        trainer.objectives[0].loss = lambda *args: {k: v + value * 1 if late() else v for k, v in terms(*args).items()}
     return "step", Corridor.step
 
 

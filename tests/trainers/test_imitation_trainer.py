@@ -21,6 +21,7 @@ from tests.tiny import (
 from tests.worlds import Corridor, GuidedCorridor, corridor_tasks
 from trl_agents import Agent, ImitationConfig, ImitationTrainer, ShadowConfig, ShadowTrainer, collect_episodes
 from trl_agents import episodes_from_rollouts as episodes_of
+from trl_agents.objectives import Rollout
 from trl_agents.policy.prompts import default_prompt
 
 LEARNING = dict(learning_rate=1e-2, lr_scheduler_type="constant", temperature=1.0, eval_temperature=0.0)
@@ -81,13 +82,18 @@ def test_the_expert_labels_the_states_that_the_policy_comes_to(tmp_path):
     assert set(rows["expert_action"]) == {"go right"} and len(set(rows["action"])) > 1
 
 
+def samples_of(trainer, rows):
+    rollout = Rollout(episodes_of(rows), 0, trainer.args, trainer.mode, None, None)
+    return trainer.objectives[0].prepare(rollout).samples
+
+
 def test_a_models_own_replies_are_kept_and_malformed_ones_are_not(tmp_path, demonstrations):
     own = "<think>The exit is there.</think> <action>go right</action>"
     rows = collect_episodes("expert", GuidedCorridor, corridor_tasks([2])).to_list()
     rows[0]["completion"], rows[1]["completion"] = own, "<action>go right</action>"
     trainer = make_imitation_trainer(tmp_path, rows, action_mode="generate")
-    samples = trainer.learn_from(episodes_of(rows), None).samples
-    replies = [trainer.actor.chat.decode_reply(sample.response.query.replies[0]) for sample in samples]
+    samples = samples_of(trainer, rows)
+    replies = [trainer.mode.chat.decode_reply(sample.response.query.replies[0]) for sample in samples]
     assert replies == [own, "<think>I choose go right.</think><action>go right</action>"]
 
 
@@ -102,8 +108,8 @@ def test_tags_that_the_chat_template_writes_are_not_taught_again(tmp_path, openi
     tokenizer = tiny_tokenizer(CHAT_TEMPLATE.replace("assistant\n{% endif", f"assistant\n{opening}{{% endif"))
     rows = collect_episodes("expert", GuidedCorridor, corridor_tasks([1]))
     trainer = make_imitation_trainer(tmp_path, rows, {"processing_class": tokenizer}, action_mode="generate")
-    (sample,) = trainer.learn_from(episodes_of(rows), None).samples
-    assert trainer.actor.chat.decode_reply(sample.response.query.replies[0]) == reply
+    (sample,) = samples_of(trainer, rows)
+    assert trainer.mode.chat.decode_reply(sample.response.query.replies[0]) == reply
 
 
 def test_demonstrations_longer_than_the_step_limit_are_learnt_whole(tmp_path):

@@ -187,7 +187,7 @@ def test_a_suites_subclass_keeps_its_own_environments_and_a_plain_function_withh
 @pytest.mark.parametrize(
     "setting",
     [
-        {"action_mode": "generate"},
+        {"alpha": 2.0, "action_mode": "generate"},
         {"beta": 0.1},
         {"entropy_coef": 0.1},
         {"alpha": 0.5, "target": "ratio"},

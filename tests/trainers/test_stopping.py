@@ -174,7 +174,7 @@ def test_an_error_between_updates_costs_no_training(tmp_path, cause):
 
 def test_a_forked_child_is_ended_by_sigterm_as_usual(tmp_path, capfd):
     trainer, codes = make_trainer(tmp_path), []
-    learn_from = trainer.learn_from
+    prepare = trainer.objectives[0].prepare
 
     def with_a_child(*args):
         context = multiprocessing.get_context("fork")
@@ -184,23 +184,23 @@ def test_a_forked_child_is_ended_by_sigterm_as_usual(tmp_path, capfd):
         child.terminate()
         child.join()
         codes.append(child.exitcode)
-        return learn_from(*args)
+        return prepare(*args)
 
-    trainer.learn_from = with_a_child
+    trainer.objectives[0].prepare = with_a_child
     trainer.train()
     assert codes == [-signal.SIGTERM] and "Stopping" not in capfd.readouterr().err
 
 
 def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
     first, second = build(tmp_path, "shadow"), build(tmp_path, "shadow")
-    learn_from = first.learn_from
+    prepare = first.objectives[0].prepare
 
     def meanwhile(*args):
         with pytest.raises(FileExistsError, match="Another run is writing"):
             second.train(resume_from_checkpoint=True)
-        return learn_from(*args)
+        return prepare(*args)
 
-    first.learn_from = meanwhile
+    first.objectives[0].prepare = meanwhile
     assert first.train().global_step == 12
 
 

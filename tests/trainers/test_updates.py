@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 from trl import GRPOTrainer
 
+from benchmarks.baseline import use_baseline
 from tests.tiny import (
     PLAIN_SGD,
     assert_same_change,
@@ -18,7 +19,7 @@ from tests.tiny import (
     weights,
 )
 from tests.worlds import corridor_tasks
-from trl_agents import ShadowTrainer
+from trl_agents.objectives.policy_gradient import PolicyGradient
 
 MODES = ["choose", "generate"]
 ALL_TERMS = PLAIN_SGD | dict(beta=0.5, entropy_coef=0.1, updates_per_rollout=2)
@@ -45,8 +46,8 @@ def test_two_updates_do_not_depend_on_micro_batches_or_packing(tmp_path, mode, l
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_update_equals_one_worked_out_from_plain_forward_passes(tmp_path, monkeypatch, mode):
-    episodes, learn_from = [], ShadowTrainer.learn_from
-    monkeypatch.setattr(ShadowTrainer, "learn_from", lambda self, e, w: episodes.extend(e) or learn_from(self, e, w))
+    episodes, prepare = [], PolicyGradient.prepare
+    monkeypatch.setattr(PolicyGradient, "prepare", lambda self, r: episodes.extend(r.episodes) or prepare(self, r))
     settings = dict(updates_per_rollout=1, num_iterations=3, epsilon=0.01, epsilon_high=0.02, delta=1.03)
     trainer = make_trainer(tmp_path, action_mode=mode, **ALL_TERMS | settings | {"learning_rate": 0.3})
     change = weight_change(trainer)
@@ -80,11 +81,11 @@ def test_the_update_equals_one_worked_out_from_plain_forward_passes(tmp_path, mo
 
 
 def test_the_loss_gets_the_sampled_ids_even_where_their_text_would_encode_differently(tmp_path, monkeypatch):
-    batches, loss_terms = [], ShadowTrainer.loss_terms
-    monkeypatch.setattr(ShadowTrainer, "loss_terms", lambda s, m, b: batches.append(b) or loss_terms(s, m, b))
+    batches, loss = [], PolicyGradient.loss
+    monkeypatch.setattr(PolicyGradient, "loss", lambda s, b: batches.append(b) or loss(s, b))
     trainer = make_trainer(tmp_path, action_mode="generate", updates_per_rollout=1, epsilon=1e-4)
     trainer.train()
-    tokenizer, replies = tiny_tokenizer(), [query.replies[0] for batch in batches for query in batch.queries]
+    tokenizer, replies = tiny_tokenizer(), [s.response.query.replies[0] for b in batches for s in b.samples]
     assert any(tuple(tokenizer.encode(tokenizer.decode(reply))) != reply for reply in replies)
     assert trainer.state.log_history[0]["clip_ratio/region_mean"] == 0
 
@@ -105,10 +106,8 @@ def test_dropout_that_is_no_module_is_off_too(tmp_path):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_samples_without_a_gradient_are_not_computed_and_change_nothing(tmp_path, monkeypatch, mode):
-    counts, loss_terms = [], ShadowTrainer.loss_terms
-    monkeypatch.setattr(
-        ShadowTrainer, "loss_terms", lambda s, m, b: counts.append(sum(map(len, b.samples))) or loss_terms(s, m, b)
-    )
+    counts, loss = [], PolicyGradient.loss
+    monkeypatch.setattr(PolicyGradient, "loss", lambda s, b: counts.append(len(b.samples)) or loss(s, b))
     # No episode reaches the end of the long corridor.
     options = {"train_dataset": corridor_tasks([1, 9])}
     settings = PLAIN_SGD | dict(action_mode=mode, format_penalty=0.0, updates_per_rollout=1)
@@ -123,11 +122,12 @@ def test_samples_without_a_gradient_are_not_computed_and_change_nothing(tmp_path
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_without_shared_prefixes_the_scoring_is_trls_own(tmp_path, mode):
-    trainer = make_trainer(tmp_path, action_mode=mode, share_prefixes=False)
+def test_the_benchmarks_baseline_is_trls_own_scoring_and_makes_the_same_update(tmp_path, mode):
+    trainer = use_baseline(make_trainer(tmp_path / "baseline", action_mode=mode, **ALL_TERMS))
+    expected = weight_change(make_trainer(tmp_path / "ours", action_mode=mode, **ALL_TERMS))
     name = "_get_per_token_logps_and_entropies"
     with patch.object(GRPOTrainer, name, autospec=True, side_effect=getattr(GRPOTrainer, name)) as scoring:
-        trainer.train()
+        assert_same_change(weight_change(trainer), expected)
     assert scoring.call_count >= 4
 
 

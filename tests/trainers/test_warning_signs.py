@@ -5,7 +5,7 @@ import torch
 
 from tests.tiny import make_ricol_trainer, make_trainer, saved_rows, tiny_model
 from tests.worlds import Corridor, corridor_tasks
-from trl_agents import RICOLTrainer
+from trl_agents.objectives.hindsight import Hindsight
 from trl_agents.trainers.run import warning_signs
 
 
@@ -65,7 +65,7 @@ def test_a_reward_that_tells_no_episodes_apart_is_warned_of(tmp_path, warnings, 
 
 
 def test_feedback_that_moves_nothing_is_warned_of(tmp_path, warnings, monkeypatch):
-    monkeypatch.setattr(RICOLTrainer, "_with_feedback", lambda _, step, __: step.decision.response.query)
+    monkeypatch.setattr(Hindsight, "_with_feedback", lambda _, __, step, ___: step.decision.response.query)
     make_ricol_trainer(tmp_path, lambda requests: ["Hm."] * len(requests), paying(1.0), max_rollouts=3).train()
     (text,) = warnings()
     assert "the feedback hardly moved the policy" in text

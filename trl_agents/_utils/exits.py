@@ -13,7 +13,10 @@ TRACEBACK_VARIABLE = "TRL_AGENTS_TRACEBACK"
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End with the message alone for a wrong value, a missing file and the like. Other errors keep their traceback."""
+    """Return a context in which a wrong value, a missing file and the like end the program with their message alone.
+
+    Other errors keep their traceback.
+    """
     try:
         yield
     except KeyboardInterrupt:

@@ -3,10 +3,12 @@
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 @contextmanager
@@ -53,6 +55,11 @@ def check_whole(paths: Iterable[Path]) -> None:
                 json.loads(path.read_bytes())
         except (SafetensorError, zipfile.BadZipFile, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error}). If it was cut short, copy it again.") from None
+
+
+def hub_options(model_init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say where a model's files are."""
+    return {name: model_init_kwargs[name] for name in _HUB_OPTIONS if name in model_init_kwargs}
 
 
 def _plain_number(value: Any) -> Any:

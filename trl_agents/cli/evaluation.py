@@ -17,6 +17,7 @@ from trl_agents.policy.settings import CUSTOM_PARTS
 _LIMITS = ("max_episode_steps", "history_length", "max_prompt_length", "max_completion_length")
 _SETTINGS = (*_LIMITS, "eval_temperature", "action_mode", "chat_template_kwargs", "model_init_kwargs")
 _HOW_IT_RUNS = ("batch_size", "environment_workers", "environment_timeout")
+_OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
 _OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
 
 
@@ -36,6 +37,8 @@ def add_command(commands: Any) -> None:
     who.add_argument("--prompting", default="default", choices=("default", "plain", "react", "reflexion"))
     who.add_argument("--attempts", type=int, help="most attempts at a task with reflexion (default: 3)")
     who.add_argument("--model_init_kwargs", type=json_object, metavar="JSON", help="for `from_pretrained`")
+    who.add_argument("--use_vllm", action="store_const", const=True, help="have vLLM write a local model's replies")
+    who.add_argument("--vllm_gpu_memory_utilization", type=float, help="its share of the GPU (default: 0.8)")
     who.add_argument("--base_url", help="of an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
     who.add_argument("--api_key_env", help="the variable with the endpoint's key (default: OPENAI_API_KEY)")
     who.add_argument("--max_concurrency", type=int, help="most requests in flight on each rank (default: 16)")
@@ -74,7 +77,7 @@ def run(options: argparse.Namespace) -> None:
         tasks,
         options.output_dir or _default_folder(options),
         labels=_labels(factory, options),
-        **{name: given[name] for name in ("seeds", "prompting", "attempts", *_HOW_IT_RUNS, *_SETTINGS)},
+        **{name: given[name] for name in ("seeds", "prompting", "attempts", *_HOW_IT_RUNS, *_SETTINGS, *_OF_VLLM)},
         **{name: given[name] and import_object(given[name]) for name in CUSTOM_PARTS},
     )
     if rank_and_count()[0] == 0:
@@ -113,7 +116,7 @@ def _labels(factory: Any, options: argparse.Namespace) -> dict[str, str]:
 
 
 def _default_folder(options: argparse.Namespace) -> Path:
-    incidental = (*_HOW_IT_RUNS, "max_concurrency", "api_key_env", "run")
+    incidental = (*_HOW_IT_RUNS, "max_concurrency", "api_key_env", "run", *_OF_VLLM[bool(options.use_vllm) :])
     command = json.dumps({name: value for name, value in vars(options).items() if name not in incidental})
     names = Path(options.environment).name, options.policy or Path(options.model_name_or_path).name
     return Path("outputs/eval", re.sub(r"[^\w.-]+", "-", "-".join([*names, checksum([command])[:6]])))

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from trl_agents._utils.errors import EnvironmentFailure
@@ -13,7 +13,8 @@ from trl_agents.episodes import Decision, Situation
 from trl_agents.policy.parsing import match_action, parse_action
 from trl_agents.policy.prompts import as_text, default_prompt
 from trl_agents.policy.settings import ActingSettings, find_agent_file
-from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
+from trl_agents.rollout.loop import assign_tasks
+from trl_agents.rollout.play import play
 from trl_agents.rollout.pool import LocalPool
 
 
@@ -47,9 +48,10 @@ def run(options: argparse.Namespace) -> None:
 
     print("Type an action or a whole reply. ? numbers the actions, #N takes one, and Ctrl-D leaves.")
     with closing(LocalPool(as_source(factory))) as pool:
-        loop = EpisodeLoop(pool, settings.max_episode_steps, settings.history_length, action_mode=settings.action_mode)
         try:
-            (episode,) = loop.play(assign_tasks([task], [0], 1, seed=0), person).episodes
+            (episode,) = play(
+                nullcontext(person), pool, assign_tasks([task], [0], 1, 0), settings, alone=True
+            ).episodes
         except (EOFError, KeyboardInterrupt):
             print()
             return

@@ -74,8 +74,13 @@ def check_environment(
     """Play the first tasks at random, replay each episode on a second instance, and compare.
 
     Args:
+        environment_factory: As for the trainers.
         tasks: A Dataset or a list of rows, as the trainers take.
+        max_tasks, episodes_per_task, max_episode_steps: How much is played.
         actions: What to try where the environment lists none, or takes more than it lists.
+
+    Returns:
+        The findings. Their `str` is the report.
     """
     check_count("max_tasks", max_tasks)
     check_count("episodes_per_task", episodes_per_task)

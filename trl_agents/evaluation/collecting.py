@@ -10,14 +10,14 @@ from datasets import Dataset
 
 from trl_agents._utils.checks import check_count, check_range
 from trl_agents._utils.hashing import derive_seed
-from trl_agents._utils.ranks import joined, on_every_rank, own_share
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.evaluation.policies import check_expert, policy_to_evaluate
 from trl_agents.evaluation.tasks import check_rows
 from trl_agents.policy.backends.endpoint import Endpoint
-from trl_agents.rollout.drops import MAX_DROPPED_RATE, check_drops
-from trl_agents.rollout.loop import EpisodeLoop, Played, assign_tasks
+from trl_agents.rollout.drops import MAX_DROPPED_RATE
+from trl_agents.rollout.loop import assign_tasks
+from trl_agents.rollout.play import play
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import episode_table
 
@@ -67,18 +67,9 @@ def collect_episodes(
         for one in assign_tasks(rows, range(len(rows)), episodes_per_task, seed)
     ]
     pool = make_pool(with_expert(source) if evaluated.is_expert else source, environment_workers, environment_timeout)
-    acting = evaluated.settings
-    loop = EpisodeLoop(
-        pool, acting.max_episode_steps, acting.history_length, batch_size, MAX_DROPPED_RATE, acting.action_mode
-    )
-
-    def play_share() -> Played:
-        with closing(pool), evaluated.acting() as player:
-            return loop.play(own_share(assignments), player, out_of=len(assignments))
-
-    shares = on_every_rank(play_share)
-    check_drops(joined(share.dropped for share in shares), len(assignments), MAX_DROPPED_RATE)
-    episodes = joined(share.episodes for share in shares)
+    limits: dict[str, Any] = {"at_once": batch_size, "max_dropped_rate": MAX_DROPPED_RATE}
+    with closing(pool):
+        episodes = play(evaluated.acting(), pool, assignments, evaluated.settings, **limits).episodes
     if evaluated.is_expert:
         check_expert(episodes)
     return Dataset(episode_table(0, episodes, {}))

@@ -53,7 +53,14 @@ class Comparison:
 
 
 def compare(first: Evaluation | str | Path, second: Evaluation | str | Path) -> Comparison:
-    """Compare two evaluations, or their folders, on the tasks that both have."""
+    """Compare two evaluations on the tasks that both have.
+
+    Args:
+        first, second: Evaluations, or their folders.
+
+    Returns:
+        The paired difference with its interval, and the tasks on which they differ. Its `str` is the table.
+    """
     a, b = (one if isinstance(one, Evaluation) else Evaluation.load(one) for one in (first, second))
     rates = by_task(a.results, "success"), by_task(b.results, "success")
     tasks = {task: (rate, rates[1][task]) for task, rate in rates[0].items() if task in rates[1]}

@@ -17,20 +17,22 @@ from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.policy.parsing import ActionParser, apply_parser, parse_action
 from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, as_messages, as_text
 from trl_agents.policy.protocol import Policy, random_policy
-from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, find_agent_file
+from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, check_vllm_mode, find_agent_file
 
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
 
 _SCRIPTED = {"random": random_policy, "expert": None}
 _WEIGHTS_READ_OF_EACH_TENSOR = 4096
+_OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
+_OF_LOADING = ("model_init_kwargs", *_OF_VLLM)
 
 Acting = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
 class EvaluatedPolicy:
-    """What plays.
+    """A policy with its settings, ready to be evaluated.
 
     Attributes:
         facts: What tells it from others.
@@ -58,7 +60,7 @@ def policy_to_evaluate(
     """Settings that are `given` beat those saved with a model, which beat the suite's `limits`."""
     check_choice("prompting", prompting, PROMPTINGS)
     given = {name: value for name, value in given.items() if value is not None}
-    known = [*(setting.name for setting in fields(ActingSettings)), *CUSTOM_PARTS, "model_init_kwargs"]
+    known = [*(setting.name for setting in fields(ActingSettings)), *CUSTOM_PARTS, *_OF_LOADING]
     if unknown := given.keys() - known:
         raise ValueError(f"There is no setting `{min(unknown)}`. The settings are: {', '.join(known)}.")
     settings = ActingSettings().updated(limits).updated(given)
@@ -84,7 +86,7 @@ def check_expert(episodes: Sequence[Episode]) -> None:
 
 
 def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settings: ActingSettings) -> EvaluatedPolicy:
-    _refuse(given, ("max_prompt_length", "chat_template_kwargs", "model_init_kwargs"), "an endpoint")
+    _refuse(given, ("max_prompt_length", "chat_template_kwargs", *_OF_LOADING), "an endpoint")
     settings, builder, parser = _prompted(
         prompting, given, settings, PROMPT_STYLES[settings.prompt_style], parse_action
     )
@@ -125,10 +127,10 @@ def _local(
     model: "str | Path | Agent", prompting: str, given: Mapping[str, Any], limits: Mapping[str, int], batch_size: int
 ) -> EvaluatedPolicy:
     from trl_agents.agent import Agent
-    from trl_agents.policy.actor import Actor
+    from trl_agents.policy.modes import make_mode
 
     if isinstance(model, Agent):
-        _refuse(given, ["model_init_kwargs"], "an Agent, which is loaded already")
+        _refuse(given, _OF_LOADING, "an Agent, which is loaded already")
         agent, name, saved = model, model.model.name_or_path, {}
     elif isinstance(model, str | Path):
         options, name = given.get("model_init_kwargs") or {}, str(model)
@@ -136,26 +138,32 @@ def _local(
         saved = find_agent_file(model, options)
         unsaved: Mapping[str, Any] = {} if saved else limits
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, own, strict=True))
-        agent = Agent.from_pretrained(model, model_init_kwargs=options, **parts, **unsaved)
+        vllm = {option: given[option] for option in _OF_VLLM if option in given}
+        if not given.get("use_vllm"):
+            _refuse(given, _OF_VLLM[1:], "a model without `use_vllm`")
+        agent = Agent.from_pretrained(model, model_init_kwargs=options, **parts, **unsaved, **vllm)
     else:
         raise TypeError(
             f'`policy` is {model!r:.60}. Pass a name or a path, an Agent, an Endpoint, "random" or "expert".'
         )
 
-    actor = agent.actor
+    own_mode = agent.mode
     settings, builder, parser = _prompted(
-        prompting, given, agent.settings.updated(given), actor.prompter.builder, actor.parser
+        prompting, given, agent.settings.updated(given), own_mode.prompter.builder, own_mode.parser
     )
 
+    if agent.use_vllm:
+        check_vllm_mode(settings.action_mode)
+
     def acting_with(builder: PromptBuilder) -> Callable[[], AbstractContextManager[Policy]]:
-        return partial(
-            agent.acting, Actor(agent.tokenizer, actor.chat.stop_ids, settings, builder, parser, batch_size)
-        )
+        mode = make_mode(agent.tokenizer, own_mode.chat.stop_ids, settings, builder, parser)
+        return partial(agent.acting, mode, batch_size)
 
     facts = {
         "policy": name,
         "weights": _weights_checksum(agent.model),
         "trained_in": saved.get("run", {}).get("environment"),
+        "use_vllm": agent.use_vllm or None,
         "dtype": str(agent.model.dtype).removeprefix("torch."),
         **_prompt_facts(prompting, settings, builder, parser),
     }

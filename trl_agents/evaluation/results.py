@@ -47,6 +47,7 @@ class Evaluation:
     """The results so far. Its `str` is the table.
 
     Attributes:
+        folder: Where it is saved.
         setup: What was played by what, with the versions of the data and the packages.
         results: One for each task and seed that is finished.
     """

@@ -1,7 +1,7 @@
 """Playing an evaluation, in parts that are saved as they finish."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +32,9 @@ from trl_agents.evaluation.setups import begin, describe_setup
 from trl_agents.evaluation.tasks import Tasks, name_tasks
 from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.rollout.drops import MAX_DROPPED_RATE, Dropped, check_drops
-from trl_agents.rollout.loop import Assignment, EpisodeLoop, evaluation_assignments
+from trl_agents.rollout.loop import Assignment, Played, evaluation_assignments
+from trl_agents.rollout.play import play
+from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
 
@@ -72,14 +74,20 @@ def evaluate(
 
     Args:
         policy: A model, adapter or checkpoint by its name or path, an `Agent`, an `Endpoint`, "random" or "expert".
+        environment_factory: As for the trainers.
+        tasks: A Dataset or a list of task rows.
+        output_dir: The folder for the results and the episodes.
         seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
         labels: Whatever else tells this evaluation from others, such as its split. They are saved and shown.
         prompting: "default" is the trainers' prompt. The baselines are "plain", "react" and "reflexion".
         attempts: Most attempts at a task under "reflexion". 3 if unset.
         batch_size: Episodes that a rank plays side by side. Results are saved after each such batch.
         environment_workers, environment_timeout: As in the trainers' configs.
-        settings: Those of `Agent.from_pretrained`, such as `eval_temperature`, `max_episode_steps`, `prompt_builder`
-            or `model_init_kwargs`.
+        settings: Those of `Agent.from_pretrained`, such as `eval_temperature`, `max_episode_steps`, `prompt_builder`,
+            `use_vllm` or `model_init_kwargs`.
+
+    Returns:
+        The evaluation, with each task's result and the intervals.
     """
     source, rows, folder = as_source(environment_factory), list(tasks), Path(output_dir).expanduser()
     names = name_tasks(rows)
@@ -94,16 +102,14 @@ def evaluate(
     join_launched_ranks()
     evaluated = policy_to_evaluate(policy, prompting, settings, suite_attribute(source, "limits"), batch_size)
     facts = {**evaluated.facts, "seeds": seeds or [evaluated.seed], "attempts": attempts, "labels": dict(labels or {})}
-    acting = evaluated.settings
-    loop = EpisodeLoop(pool, acting.max_episode_steps, acting.history_length, batch_size, 1.0, acting.action_mode)
     with sole_writer(folder), closing(pool):
         earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows, evaluated.code)))
-        _play_what_is_missing(earlier, rows, names, evaluated, loop)
+        _play_what_is_missing(earlier, rows, names, evaluated, pool, batch_size)
         return on_first_rank(lambda: _finish(folder))
 
 
 def _play_what_is_missing(
-    earlier: Evaluation, rows: Tasks, names: Sequence[str], evaluated: EvaluatedPolicy, loop: EpisodeLoop
+    earlier: Evaluation, rows: Tasks, names: Sequence[str], evaluated: EvaluatedPolicy, pool: Pool, batch_size: int
 ) -> None:
     folder, seeds, attempts = earlier.folder, earlier.setup["seeds"], earlier.setup["attempts"]
     done = {(result.task_id, result.seed) for result in earlier.results}
@@ -115,42 +121,41 @@ def _play_what_is_missing(
         if (name, seeds[place]) not in done
     ]
     rank, ranks = rank_and_count()
-    size = loop.max_environments * ranks
+    size = batch_size * ranks
     total, dropped = len(rows) * len(seeds), list[Dropped]()
+    limits: dict[str, Any] = {"at_once": batch_size, "max_dropped_rate": 1.0, "out_of": total}
+
+    def play_part(assignments: Sequence[Assignment]) -> Played:
+        return play(evaluated.acting(), pool, assignments, evaluated.settings, **limits)
+
     if done and rank == 0:
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
     with tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
-            shares = on_every_rank(partial(_play, own_share(part), evaluated, loop, attempts, total))
-            played = joined(share[0] for share in shares)
+            played, lost = _play_attempts(part, evaluated, play_part, attempts)
             if played and evaluated.is_expert and not (done or start):
                 check_expert([one.episode for one in played])
             if played:
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
-            dropped += joined(share[1] for share in shares)
+            dropped += lost
             check_drops(dropped, total, MAX_DROPPED_RATE)
             bar.update(len(part))
 
 
-def _play(
-    assignments: Sequence[Assignment], evaluated: EvaluatedPolicy, loop: EpisodeLoop, attempts: int, total: int
+def _play_attempts(
+    assignments: Sequence[Assignment], evaluated: EvaluatedPolicy, play_part: Callable[..., Played], attempts: int
 ) -> tuple[list[_Attempt], list[Dropped]]:
     """A task whose environment fails in any attempt is left out whole, so that the next run begins it afresh."""
     kept: list[_Attempt] = []
     dropped: list[Dropped] = []
     for attempt in range(1, attempts + 1):
-        with evaluated.acting() as policy:
-            played = loop.play(assignments, policy, out_of=total)
+        played = play_part(assignments)
         dropped += played.dropped
         failed = [episode for episode in played.episodes if not episode.success and attempt < attempts]
         given: dict[Any, Assignment] = {(one.group, one.index): one for one in assignments}
         retried = [given[episode.group, episode.index] for episode in failed]
-        notes = []
-        if failed:
-            with evaluated.reflecting() as write:
-                replies = write(list(map(looking_back, failed)), [derive_seed(one.seed, "note") for one in retried])
-            notes = [note_in(reply.completion) for reply in replies]
+        notes = joined(on_every_rank(partial(_write_notes, evaluated, own_share(failed), own_share(retried))))
         kept += [_Attempt(episode) for episode in played.episodes if episode.success or attempt == attempts]
         kept += map(_Attempt, failed, notes)
         assignments = [
@@ -161,6 +166,16 @@ def _play(
             break
     lost = {(drop.group, drop.index // attempts) for drop in dropped}
     return [one for one in kept if (one.episode.group, int(one.episode.index) // attempts) not in lost], dropped
+
+
+def _write_notes(
+    evaluated: EvaluatedPolicy, failed: Sequence[Episode], assignments: Sequence[Assignment]
+) -> list[str]:
+    if not failed:
+        return []
+    with evaluated.reflecting() as write:
+        replies = write(list(map(looking_back, failed)), [derive_seed(one.seed, "note") for one in assignments])
+    return [note_in(reply.completion) for reply in replies]
 
 
 def _save(folder: Path, played: Sequence[_Attempt], tasks: Tasks, seeds: Sequence[int], attempts: int) -> None:

@@ -12,7 +12,10 @@ Rows = TypeVar("Rows")
 
 
 def take_tasks(tasks: Rows, eval_tasks: int | None) -> Rows:
-    """The first so many of a Dataset or a list, or all for None. Tasks with a `task_type` are taken from all over."""
+    """Return the first `eval_tasks` of `tasks`, a Dataset or a list, or all of them for None.
+
+    Tasks with a `task_type` are taken from all over.
+    """
     if eval_tasks is None:
         return tasks
     check_count("eval_tasks", eval_tasks)

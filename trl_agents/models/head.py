@@ -67,5 +67,14 @@ def reading_out(head: nn.Linear, **arguments: Any) -> Iterator[None]:
         del vars(head)["forward"]
 
 
+@contextmanager
+def capturing_states(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Gives a list, to which each forward pass adds the hidden states that reach the output layer."""
+    states: list[Tensor] = []
+    head = _unwrapped(model).get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]), prepend=True):
+        yield states
+
+
 def _unwrapped(model: nn.Module) -> Any:
     return next(module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))

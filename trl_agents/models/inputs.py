@@ -1,8 +1,8 @@
 """How to call a transformers model's forward pass."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +35,16 @@ def cache_keyword(model: nn.Module) -> str:
             if name in parameters:
                 return name
     raise TypeError(f"{type(model).__name__} takes no key-value cache, which sampling needs.")
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
 
 
 def attention_for_any_shape() -> AbstractContextManager:

@@ -1,7 +1,8 @@
 """Sampling replies token by token, each from a random stream of its own."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,45 @@ from torch import Tensor, nn
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.inputs import cache_keyword, left_padded
 
-# One reply to each prompt, from that prompt's seed.
-Sampler = Callable[[Sequence[TokenIds], Sequence[int]], list[Response]]
+
+@dataclass(frozen=True)
+class ReplyLimits:
+    """How replies are sampled. One ends after `max_tokens`, or when `is_complete` says so of its tokens."""
+
+    temperature: float
+    max_tokens: int
+    is_complete: Callable[[Sequence[int]], bool]
+
+
+class Sampler(Protocol):
+    """Takes prompts at any time, and gives each one's reply when it ends."""
+
+    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None: ...
+
+    def advance(self) -> dict[Hashable, Response]:
+        """Do some of the work, and return the replies that ended, by their keys."""
+
+
+class BatchSampler:
+    """A `Sampler` around a function from a batch of prompts and seeds to their replies."""
+
+    def __init__(
+        self, sample: Callable[[Sequence[TokenIds], Sequence[int]], list[Response]], batch_size: int | None = None
+    ) -> None:
+        self._sample, self._batch_size = sample, batch_size
+        self._waiting: list[tuple[Hashable, TokenIds, int]] = []
+
+    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
+        self._waiting.append((key, prompt, seed))
+
+    def advance(self) -> dict[Hashable, Response]:
+        # This order keeps padding low and like prompts together.
+        waiting, self._waiting = sorted(self._waiting, key=lambda one: (len(one[1]), one[1])), []
+        size, replies = self._batch_size or len(waiting) or 1, dict[Hashable, Response]()
+        for start in range(0, len(waiting), size):
+            keys, prompts, seeds = zip(*waiting[start : start + size], strict=True)
+            replies.update(zip(keys, self._sample(prompts, seeds), strict=True))
+        return replies
 
 
 def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: bool) -> Tensor:
@@ -24,19 +62,6 @@ def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: b
         return logps.argmax(-1)
     uniform = torch.stack([torch.rand(logps.shape[-1], generator=g, device=g.device) for g in generators])
     return (logps - (-uniform.to(logps.device).log()).log()).argmax(-1)
-
-
-def sample_in_batches(
-    sample: Sampler, batch_size: int, prompts: Sequence[TokenIds], seeds: Sequence[int]
-) -> list[Response]:
-    """`sample` for any number of prompts, in an order that keeps padding low and like prompts together."""
-    order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
-    draws: dict[int, Response] = {}
-    for start in range(0, len(order), batch_size):
-        batch = order[start : start + batch_size]
-        parts = [prompts[i] for i in batch], [seeds[i] for i in batch]
-        draws.update(zip(batch, sample(*parts), strict=True))
-    return [draws[i] for i in range(len(prompts))]
 
 
 @torch.no_grad()

@@ -1,13 +1,16 @@
 """Log-probabilities of replies, from one forward pass over a prefix tree or over padded rows."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trl_agents.episodes import Query
-from trl_agents.models.head import plain_head, read_out, reading_out
+from trl_agents.models.head import capturing_states, plain_head, read_out, reading_out
 from trl_agents.models.inputs import cache_keyword, left_padded
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import PrefixTree
@@ -16,10 +19,19 @@ from trl_agents.models.tree_attention import TreeMask
 
 @dataclass(frozen=True)
 class Scores:
-    """One query's results, each [replies, tokens of the longest reply] and 0 past a reply's end."""
+    """One query's results.
+
+    Attributes:
+        logps, entropies: Of each token, as [replies, tokens of the longest reply], and 0 past a reply's end.
+        state: The last hidden state at the end of the prompt.
+    """
 
     logps: Tensor
     entropies: Tensor | None = None
+    state: Tensor | None = None
+
+    def cpu(self) -> "Scores":
+        return Scores(*(None if part is None else part.cpu() for part in (self.logps, self.entropies, self.state)))
 
     def action_logps(self, temperature: float) -> Tensor:
         """The "choose" policy: a log-softmax, over the replies, of their summed token log-probabilities."""
@@ -34,6 +46,7 @@ def score(
     with_entropy: bool = False,
     cache: PrefixCache | None = None,
     chunk_head: bool = False,
+    with_states: bool = False,
 ) -> list[Scores]:
     """Score every reply of every query in exactly one call of `model`, which may be wrapped for several ranks.
 
@@ -47,18 +60,27 @@ def score(
     def from_logits(logits: Tensor, rows: Tensor) -> Tensor:
         return read_out(nn.Identity(), logits, rows, targets, temperature, with_entropy, logits.shape[-1])
 
-    if share_prefixes:
-        tree = PrefixTree()
-        predictors = [node for query in queries for node in tree.add_query(query)]
-        kept, rows = torch.tensor(predictors, device=device).unique(return_inverse=True)
-        if chunk_head and (head := plain_head(model)):
-            with reading_out(head, rows=rows, **reading):
-                results = run_tree(model, tree, kept.tolist(), cache)
+    with capturing_states(model) if with_states else nullcontext([]) as states:
+        if share_prefixes:
+            tree = PrefixTree()
+            predictors = [node for query in queries for node in tree.add_query(query)]
+            kept, places = np.unique(predictors, return_inverse=True)
+            rows = torch.tensor(places, device=device)
+            if chunk_head and (head := plain_head(model)):
+                with reading_out(head, rows=rows, **reading):
+                    results = run_tree(model, tree, kept.tolist(), cache)
+            else:
+                results = from_logits(run_tree(model, tree, kept.tolist(), cache), rows)
         else:
-            results = from_logits(run_tree(model, tree, kept.tolist(), cache), rows)
-    else:
-        results = from_logits(*_padded_logits(model, queries, device))
-    return by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
+            logits, rows = _padded_logits(model, queries, device)
+            results = from_logits(logits.flatten(0, 1), rows)
+            states[:] = [state[:, -logits.shape[1] :] for state in states]
+    scores = by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
+    if not with_states:
+        return scores
+    firsts = [0, *accumulate(sum(map(len, query.replies)) for query in queries)][:-1]
+    at_prompt_ends = states[0].flatten(0, 1)[rows[firsts]]
+    return [replace(one, state=state) for one, state in zip(scores, at_prompt_ends, strict=True)]
 
 
 def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) -> list[Scores]:
@@ -102,11 +124,11 @@ def run_tree(model: nn.Module, tree: PrefixTree, predicting: Collection[int], ca
 
 
 def _padded_logits(model: nn.Module, queries: Sequence[Query], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return logits [positions, vocabulary], and the position that predicts each reply token."""
+    """Return logits [replies, positions, vocabulary], and which of all those positions predicts each reply token."""
     pairs = [(query.prompt, reply) for query in queries for reply in query.replies]
     inputs = left_padded([prompt + reply[:-1] for prompt, reply in pairs], device)
     longest = max(len(reply) for _, reply in pairs)
     # A model that does not know `logits_to_keep` returns every position.
     logits = model(**inputs, logits_to_keep=longest, use_cache=False).logits[:, -longest:]
     rows = [row for i, (_, reply) in enumerate(pairs, 1) for row in range(i * longest - len(reply), i * longest)]
-    return logits.flatten(0, 1), torch.tensor(rows, device=device)
+    return logits, torch.tensor(rows, device=device)

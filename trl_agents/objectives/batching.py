@@ -2,9 +2,10 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
+from typing import Any
 
 from trl_agents.episodes import Query, Response
 from trl_agents.models.prefix_tree import Packing, PrefixTree, padded_size
@@ -14,16 +15,24 @@ _RUNS_PER_UPDATE = 16
 
 @dataclass(frozen=True)
 class Sample:
-    """One step to train on. A trainer adds what its loss needs.
+    """One step to train on. `Rollout.sample` makes one.
 
     Attributes:
+        response: The prompt and the reply, in token ids.
         units: What the step counts for in the mean that is the loss: its tokens in "generate", 1 in "choose".
+        values: What the objective's loss needs, by name.
         idle: It is known to add no gradient, so it counts in that mean but is not computed.
+        objective: The place of its objective in the trainer's list.
+        reference: The starting model's token log-probabilities of each reply, where they are worked out ahead.
     """
 
     response: Response
     units: int
-    idle: bool = field(default=False, kw_only=True)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    idle: bool = False
+    objective: int = 0
+    reference: tuple[tuple[float, ...], ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,14 +42,12 @@ class MicroBatch:
     Attributes:
         queries: What to score.
         samples: For each query, the samples that share it.
-        weight: What the summed loss is multiplied by. It is the same all through an update, and 0 for filler.
-        coverage: The share of the update's units that are computed at all.
+        weight: The number of ranks, since their gradients are averaged, or 0 for filler.
     """
 
     queries: Sequence[Query]
     samples: Sequence[Sequence[Sample]]
     weight: float
-    coverage: float = 1.0
 
 
 def cut_into_updates(samples: Sequence[Sample], count: int, seed: int) -> list[list[Sample]]:
@@ -66,8 +73,6 @@ def cut_into_updates(samples: Sequence[Sample], count: int, seed: int) -> list[l
 
 def micro_batches(update: Sequence[Sample], packing: Packing, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
     """One rank's share of an update. Every rank gets the same number of passes, since they wait for each other."""
-    # Gradients are averaged over the ranks, so each rank's sum is scaled up by their number.
-    weight = ranks / sum(sample.units for sample in update)
     computed = [sample for sample in update if not (sample.idle and packing.merge_equal)] or update[:1]
     by_query: dict[Query, list[Sample]] = defaultdict(list)
     for sample in computed:
@@ -86,8 +91,7 @@ def micro_batches(update: Sequence[Sample], packing: Packing, rank: int = 0, ran
     while own and len(own) < passes and len(largest := max(own, key=len)) > 1:
         at, half = own.index(largest), len(largest) // 2
         own[at : at + 1] = largest[:half], largest[half:]
-    coverage = sum(sample.units for sample in computed) * weight / ranks
-    batches = [MicroBatch([q for q, _ in pairs], [s for _, s in pairs], weight, coverage) for pairs in own]
+    batches = [MicroBatch([q for q, _ in pairs], [s for _, s in pairs], ranks) for pairs in own]
     cheapest = min(by_query, key=lambda query: len(query.prompt))
     return batches + [MicroBatch([cheapest], [by_query[cheapest]], 0.0)] * (passes - len(batches))
 

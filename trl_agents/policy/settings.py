@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trl_agents._utils.checks import check_choice, check_count, check_range, check_version
-from trl_agents._utils.files import check_whole, write_json
+from trl_agents._utils.files import check_whole, hub_options, write_json
 
 AGENT_FILE = "agent_config.json"
 # A file that is in a checkpoint for as long as it is being written.
@@ -17,7 +17,6 @@ FORMAT_VERSION = 1
 CUSTOM_PARTS = ("prompt_builder", "action_parser")
 # transformers' own.
 DEFAULT_SEED = 42
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,11 @@ class ActingSettings:
         return replace(self, **{f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None})
 
 
-def hub_options(model_init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that say where a model's files are."""
-    return {name: model_init_kwargs[name] for name in _HUB_OPTIONS if name in model_init_kwargs}
+def check_vllm_mode(action_mode: str) -> None:
+    if action_mode == "choose":
+        raise ValueError(
+            '`use_vllm` is set, but `action_mode="choose"` scores the actions and samples no text. Unset it.'
+        )
 
 
 def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:

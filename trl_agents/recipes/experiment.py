@@ -15,7 +15,6 @@ from trl_agents._utils.hashing import derive_seed
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.loop import assign_tasks
 from trl_agents.rollout.metrics import episode_metrics
-from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.trl_seam import surviving_upload_errors
 
@@ -33,9 +32,14 @@ def train_and_report(
     """Train and save the model. Print held-out results before and after, and write them to `results.json`.
 
     Args:
+        trainer: Any of the trainers.
+        test_tasks: The held-out tasks.
         started: The `time.perf_counter()` from which the run's duration is counted. By default, now.
         other_tests: Further held-out tasks by name, which are measured after training.
         notes: Further entries for the file.
+
+    Returns:
+        The content of the file.
     """
     started = time.perf_counter() if started is None else started
     args = trainer.args
@@ -43,17 +47,19 @@ def train_and_report(
     trainer.check_start()
 
     say(f"Playing {len(test_tasks)} held-out tasks before training.", flush=True)
-    stages = {"random": _random_baseline(trainer, test_tasks), "before": _measure(trainer, test_tasks, "before")}
+    stages = {
+        "random": _random_baseline(trainer, test_tasks),
+        "before": _measure(trainer, test_tasks, "test_before")[0],
+    }
     trainer.train()
     # Saved first, so that nothing that goes wrong later can cost the model.
     trainer.save_locally()
     trainer.save_state()
-    stages["after"] = _measure(trainer, test_tasks, "after")
-    by_type = {"test": _success_by_type(trainer, test_tasks)}
-    others = {}
+    others, by_type = {}, {}
+    stages["after"], by_type["test"] = _measure(trainer, test_tasks, "test_after")
     for name, tasks in (other_tests or {}).items():
-        others[name] = trainer.evaluate(tasks, metric_key_prefix=name)[f"{name}_success_rate"]
-        by_type[name] = _success_by_type(trainer, tasks)
+        metrics, by_type[name] = _measure(trainer, tasks, name)
+        others[name] = metrics["success_rate"]
     trainer.create_model_card()
     if args.push_to_hub:
         with surviving_upload_errors():
@@ -95,23 +101,18 @@ def train_and_report(
     return results
 
 
-def _measure(trainer: AgentTrainer, tasks: Dataset, stage: str) -> dict[str, float]:
-    prefix = f"test_{stage}"
-    metrics = trainer.evaluate(tasks, metric_key_prefix=prefix)
-    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}
-
-
-def _success_by_type(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
-    """In the trainer's last evaluation, which was of these tasks."""
+def _measure(trainer: AgentTrainer, tasks: Dataset, prefix: str) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the metrics without their prefix, and the success of each `task_type`."""
+    episodes, metrics = trainer.evaluate_episodes(tasks, prefix)
     outcomes = defaultdict(list)
-    kinds = list(tasks["task_type"]) if "task_type" in tasks.column_names else []
-    for row, success in trainer.last_outcomes if kinds else ():
-        outcomes[str(kinds[row])].append(success)
-    return {kind: fmean(some) for kind, some in sorted(outcomes.items())}
+    for episode in episodes if "task_type" in tasks.column_names else ():
+        outcomes[str(episode.task["task_type"])].append(episode.success)
+    by_type = {kind: fmean(some) for kind, some in sorted(outcomes.items())}
+    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}, by_type
 
 
 def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
     seed = derive_seed(trainer.args.seed, "random policy")
     assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
-    with closing(trainer.player):
-        return episode_metrics(trainer.player.play(assignments, nullcontext(random_policy), Stopwatch()))
+    with closing(trainer.pool):
+        return episode_metrics(trainer.play(nullcontext(random_policy), assignments))

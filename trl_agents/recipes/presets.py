@@ -53,11 +53,16 @@ def parse_recipe(
     """Parse flags into one instance of each dataclass. Flags beat `--config FILE.yaml`, which beats the presets.
 
     Args:
+        classes: Dataclasses whose fields are the flags, such as a config and TRL's `ModelConfig`.
         gpu: The defaults where there is a GPU.
         cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
             "with_generate" what changes with `--action_mode generate`. "with_first_release" holds what a run that
             release 792a64c began goes on with.
+        argv: The flags. By default, those of the command line.
         pocket: The defaults of `--preset pocket`, if the recipe has it.
+
+    Returns:
+        The instances, in the order of `classes`.
     """
     parser = _Parser(list(classes), allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [--SETTING VALUE ...]")
     parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
@@ -114,7 +119,7 @@ def parse_recipe(
 
 
 def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
-    """What TRL's model flags ask of `from_pretrained`."""
+    """Return the options of `from_pretrained` that TRL's flags in `model` ask for."""
     options = {
         "revision": model.model_revision,
         "dtype": model.dtype,

@@ -12,7 +12,7 @@ from trl_agents._utils.hardware import has_accelerator, is_sharded, own_device
 from trl_agents.episodes import Messages
 from trl_agents.models.inputs import attention_for_any_shape, end_ids
 from trl_agents.models.loading import load_tokenizer, load_unsharded
-from trl_agents.models.sampling import sample_in_batches, sample_replies
+from trl_agents.models.sampling import BatchSampler, sample_replies
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.settings import find_agent_file
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
@@ -66,9 +66,11 @@ class LocalCritic(ModelCritic):
             max_tokens=self.max_new_tokens,
             is_complete=lambda tokens: tokens[-1] in self._chat.stop_ids,
         )
+        sampler = BatchSampler(sample, self.batch_size)
+        for ids in fitting:
+            sampler.add(ids, ids, 0)
         with attention_for_any_shape():
-            draws = sample_in_batches(sample, self.batch_size, fitting, seeds=[0] * len(fitting))
-        texts = {draw.query.prompt: self._text(draw.query.replies[0]) for draw in draws}
+            texts = {ids: self._text(response.query.replies[0]) for ids, response in sampler.advance().items()}
         return [texts.get(ids) for ids in prompts]
 
     def _text(self, reply: Sequence[int]) -> str:

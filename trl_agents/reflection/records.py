@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,25 +14,34 @@ from trl_agents.reflection.verdicts import agrees_with_expert
 
 @dataclass(frozen=True)
 class Reflection:
-    """A step's feedback, and over its actions: its reader with that in the prompt (pi'), the target, and the reader
-    without it."""
+    """A step's feedback, and what it did to the model that read it.
+
+    Attributes:
+        feedback_probs, target, reader_probs: In "choose", over the actions: the reader's probabilities with the
+            feedback in its prompt (pi'), the target, and the reader's without the feedback.
+        token_advantages: In "generate", what the feedback adds to each sampled token's log-probability.
+    """
 
     feedback: str
-    feedback_probs: tuple[float, ...]
-    target: tuple[float, ...]
-    reader_probs: tuple[float, ...]
+    feedback_probs: tuple[float, ...] = ()
+    target: tuple[float, ...] = ()
+    reader_probs: tuple[float, ...] = ()
+    token_advantages: tuple[float, ...] = ()
+
+    def for_the_loss(self) -> dict[str, Any]:
+        return {"target": self.target} if self.target else {"advantage": self.token_advantages}
 
 
 def reflection_columns(
-    steps: Sequence[Step], reflections: Sequence[Reflection | None], uses_expert: bool
+    steps: Sequence[Step], reflections: Sequence[Reflection | None], uses_expert: bool, by_token: bool
 ) -> dict[str, pa.Array]:
     """The rollout's columns. They are null where a step had no usable feedback."""
     floats = pa.list_(pa.float64())
+    names = ["token_advantages"] if by_token else ["feedback_probs", "target"]
     return {
         "feedback": pa.array([r and r.feedback for r in reflections], pa.string()),
-        "action_probs": pa.array([_probs(step) for step in steps], floats),
-        "feedback_probs": pa.array([r and r.feedback_probs for r in reflections], floats),
-        "target": pa.array([r and r.target for r in reflections], floats),
+        **({} if by_token else {"action_probs": pa.array([_probs(step) for step in steps], floats)}),
+        **{name: pa.array([r and getattr(r, name) for r in reflections], floats) for name in names},
         "critic_uses_expert": pa.array([uses_expert] * len(steps), pa.bool_()),
     }
 
@@ -39,15 +49,17 @@ def reflection_columns(
 def reflection_metrics(steps: Sequence[Step], reflections: Sequence[Reflection | None]) -> dict[str, float]:
     """Means over the steps with feedback. A figure that no step has is left out."""
     pairs = [(step, reflection) for step, reflection in zip(steps, reflections, strict=True) if reflection]
-    expert = [(s, r, s.actions.index(s.expert_action)) for s, r in pairs if s.expert_action in s.actions]
+    chosen = [(step, reflection) for step, reflection in pairs if reflection.target]
+    expert = [(r, s.actions.index(s.expert_action)) for s, r in chosen if s.expert_action in s.actions]
     judged = (agrees_with_expert(reflection.feedback, step) for step, reflection in pairs)
     figures: dict[str, Sequence[float]] = {
         "skipped_rate": [reflection is None for reflection in reflections],
         "accuracy": [right for right in judged if right is not None],
-        "policy_shift": [_distance(reflection.reader_probs, reflection.feedback_probs) for _, reflection in pairs],
-        "target_shift": [_distance(_probs(step), reflection.target) for step, reflection in pairs],
-        "expert_prob_without": [reflection.reader_probs[i] for _, reflection, i in expert],
-        "expert_prob_with": [reflection.feedback_probs[i] for _, reflection, i in expert],
+        "policy_shift": [_distance(reflection.reader_probs, reflection.feedback_probs) for _, reflection in chosen],
+        "target_shift": [_distance(_probs(step), reflection.target) for step, reflection in chosen],
+        "token_shift": [abs(shift) for _, reflection in pairs for shift in reflection.token_advantages],
+        "expert_prob_without": [reflection.reader_probs[i] for reflection, i in expert],
+        "expert_prob_with": [reflection.feedback_probs[i] for reflection, i in expert],
     }
     return {f"feedback/{name}": fmean(values) for name, values in figures.items() if values}
 

@@ -7,12 +7,15 @@ from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.texts import MOST_CHARACTERS, storable
 from trl_agents.episodes import Episode, Step
 
+SCOPES = ("all", "failed_episodes", "failed_groups")
+
 
 @dataclass(frozen=True)
 class CriticRequest:
     """A request for feedback on the first of `steps`.
 
     Attributes:
+        goal: The task in words.
         steps: The episode from that step on. Each has `observation`, `actions`, `action`, `reward`,
             `next_observation`, and the `privileged` text and `expert_action` of its state, if there are any.
         success: Whether the episode solved its task.
@@ -50,6 +53,21 @@ def requests_for(episodes: Sequence[Episode], seed: int) -> list[CriticRequest]:
         for episode in episodes
         for t in range(len(episode.steps))
     ]
+
+
+def steps_to_ask_about(
+    episodes: Sequence[Episode], requests: Sequence[CriticRequest], scope: str, budget: int | None
+) -> list[int]:
+    """Return the places, among `requests_for(episodes)`, of those in the scope, or of a random `budget` of them."""
+    solved = {episode.group for episode in episodes if episode.success}
+    in_scope = [
+        {"all": True, "failed_episodes": not episode.success, "failed_groups": episode.group not in solved}[scope]
+        for episode in episodes
+        for _ in episode.steps
+    ]
+    places = [place for place, wanted in enumerate(in_scope) if wanted]
+    # By a hash of the seed, whose own first draw a critic may use.
+    return sorted(sorted(places, key=lambda place: derive_seed(requests[place].seed))[:budget])
 
 
 def ask(critic: Critic, requests: Sequence[CriticRequest]) -> list[str | None]:

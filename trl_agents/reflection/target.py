@@ -10,7 +10,7 @@ _LEAST_ALPHA = {"product": 1e-6, "ratio": 1.0}
 
 
 def ricol_target(logp: Tensor, logp_feedback: Tensor, alpha: float, target: str = "product") -> Tensor:
-    """The distribution that the policy is trained towards, as probabilities [..., actions].
+    """Return the distribution that the policy is trained towards, as probabilities [..., actions].
 
     Args:
         logp: log pi_k, the policy's log-probabilities. -inf marks an action that is not admissible.

@@ -112,7 +112,7 @@ def view(
             for one in methods
         ],
         "storedMethod": stored.get("method") if not is_computed or settings.to_dict() == stored else None,
-        "ricol": set(PROBABILITIES) <= set(steps.schema.names),
+        "ricol": set(PROBABILITIES) <= set(steps.schema.names) and not stored,
         "groups": list(map(_entry, kept)),
     }
     blocks = {"run": _as_json(run), **{f"group-{number}": shown[one] for number, one in enumerate(kept)}}

@@ -10,8 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.credit.lookup import label_of
+from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 from trl_agents.storage.sources import data_files, read_parquet

@@ -68,7 +68,7 @@ class EpisodeLoop:
     max_environments: int = 128
     max_dropped_rate: float = 0.0
     action_mode: str = "generate"
-    overlap: bool = False
+    overlap: bool | None = None
 
     def play(
         self,

@@ -35,7 +35,7 @@ def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) ->
         metrics["score"] = fmean(episode.score or 0.0 for episode in episodes)
     for ending in get_args(Ending):
         metrics[f"ended/{ending}"] = fmean(episode.ending == ending for episode in episodes)
-    if draws := [decision.response for decision in decisions if decision.response]:
-        metrics["prompts/mean_length"] = fmean(len(draw.query.prompt) for draw in draws)
-        metrics["completions/mean_length"] = fmean(len(draw.query.replies[draw.chosen]) for draw in draws)
+    if responses := [decision.response for decision in decisions if decision.response]:
+        metrics["prompts/mean_length"] = fmean(len(one.query.prompt) for one in responses)
+        metrics["completions/mean_length"] = fmean(len(one.query.replies[one.chosen]) for one in responses)
     return metrics

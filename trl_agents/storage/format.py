@@ -55,6 +55,7 @@ _SCHEMA = pa.schema(
         "format_version": pa.int64(),
     }
 )
+COLUMNS = frozenset(_SCHEMA.names)
 
 
 def rollout_path(output_dir: Path, rollout: int) -> Path:

@@ -17,6 +17,9 @@ def push_rollouts(path: str | Path, repo_id: str, *, private: bool = True, token
     """Upload a run's rollouts as a dataset with a card, in place of any that it held, and return its address.
 
     Args:
+        path: The run's folder.
+        repo_id: The dataset's name on the Hub.
+        token: For the Hub. By default, the one that you are logged in with.
         private: Unless it is False, a public repository is refused. Rollouts may hold private text.
     """
     files, api = [file for file in data_files(Path(path).expanduser()) if file.match(_PATTERN)], HfApi(token=token)

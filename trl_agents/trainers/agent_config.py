@@ -9,7 +9,7 @@ from trl import GRPOConfig
 
 from trl_agents._utils.checks import check_choice, check_count, check_range
 from trl_agents._utils.hardware import has_accelerator
-from trl_agents.policy.settings import ActingSettings
+from trl_agents.policy.settings import ActingSettings, check_vllm_mode
 from trl_agents.rollout.metrics import METRIC_NAMES
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
 from trl_agents.trainers.unset import is_unset, plain, unset
@@ -22,8 +22,9 @@ def option(default: Any, text: str) -> Any:
 
 @dataclass
 class AgentConfig(GRPOConfig):
-    """`GRPOConfig` for multi-step episodes. An inherited option either works or, when set, is refused by name.
+    """Settings of `AgentTrainer`: `GRPOConfig` for multi-step episodes. Each field has its help.
 
+    An inherited option either works or, when set, is refused by name.
     The trainer replaces a default that is `unset(...)` with a value that suits the model and the environment.
     """
 
@@ -53,7 +54,7 @@ class AgentConfig(GRPOConfig):
     )
     eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
     share_prefixes: bool = option(
-        True, "Compute what prompts or actions share only once. False uses TRL's padded scoring and `generate`."
+        True, "Compute what prompts or actions share only once. False gives each reply a padded row."
     )
     max_packed_tokens: int = option(
         2048, "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own."
@@ -191,10 +192,7 @@ class AgentConfig(GRPOConfig):
             raise ValueError(f'{name} needs evaluations, but `eval_strategy` is "no". Set it to "steps".')
 
     def _check_vllm(self) -> None:
-        if self.action_mode == "choose":
-            raise ValueError(
-                '`use_vllm` is set, but `action_mode="choose"` scores the actions and samples no text. Unset it.'
-            )
+        check_vllm_mode(self.action_mode)
         check_choice("vllm_mode", self.vllm_mode, ("colocate", "server"))
         modes = [f"{level}_{treatment}" for level in ("token", "sequence") for treatment in ("truncate", "mask")]
         check_choice("vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, modes)
@@ -215,16 +213,6 @@ class AgentConfig(GRPOConfig):
     @property
     def loading_options(self) -> dict[str, Any]:
         return {"trust_remote_code": self.trust_remote_code, **(self.model_init_kwargs or {})}
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether a frozen copy of the starting model is kept."""
-        return bool(self.beta)
-
-    @property
-    def token_temperature(self) -> float:
-        """In "choose" the temperature divides the actions' sums, and not each token's logits."""
-        return self.temperature if self.action_mode == "generate" else 1.0
 
     def acting_settings(self) -> ActingSettings:
         return ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})

@@ -1,15 +1,12 @@
 """What the agent trainers share: play a rollout, turn it into samples, and update on them."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from datasets import Dataset
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
@@ -17,68 +14,56 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from transformers.trainer_utils import TrainOutput
 
 from trl_agents._utils.errors import Interrupted
+from trl_agents._utils.files import write_text
 from trl_agents._utils.hashing import derive_seed
-from trl_agents._utils.ranks import gather, on_first_rank, rank_and_count, sole_writer
+from trl_agents._utils.notices import Notices
+from trl_agents._utils.ranks import on_first_rank, rank_and_count, sole_writer
 from trl_agents._utils.references import name_of
-from trl_agents.envs.mix import Factories, Source, as_source
-from trl_agents.episodes import Episode, Query, Response
+from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.suite import with_expert
+from trl_agents.episodes import Episode
 from trl_agents.models.freezing import freeze_all_but_last_layers, thaw
-from trl_agents.objectives.batching import MicroBatch, Sample, cut_into_updates, micro_batches
-from trl_agents.policy.actor import Actor
+from trl_agents.models.reference import ReferenceModel
+from trl_agents.models.runner import ModelRunner
+from trl_agents.objectives.base import Objective, Rollout
+from trl_agents.objectives.batching import Sample, cut_into_updates, micro_batches
+from trl_agents.objectives.update import Update, check_objectives, prepare_all
+from trl_agents.policy.backends.transformers import TransformersBackend
+from trl_agents.policy.backends.vllm import VLLMBackend
+from trl_agents.policy.modes import make_mode
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.protocol import random_policy
-from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, ActingSettings, read_agent_file
-from trl_agents.rollout.loop import assign_tasks, evaluation_assignments
+from trl_agents.policy.protocol import Policy, random_policy
+from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, INCOMPLETE, read_agent_file, write_agent_file
+from trl_agents.rollout.loop import Assignment, evaluation_assignments
 from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.play import play
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import rollout_path, write_episodes
+from trl_agents.storage.hub import push_rollouts
 from trl_agents.storage.progress import PROGRESS_FILE, ProgressLog
-from trl_agents.trainers import defaults, preflight
+from trl_agents.trainers import calibration, preflight, vllm_correction
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.calibration import (
-    TRIAL_STEPS,
-    TRIAL_TASKS,
-    calibrate,
-    choose_before_loading,
-    describe_choices,
-)
-from trl_agents.trainers.player import Player
+from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
 from trl_agents.trainers.run import files as run_files
+from trl_agents.trainers.run import warning_signs
 from trl_agents.trainers.run.finiteness import check_deepspeed_step, check_gradients, check_loss
 from trl_agents.trainers.run.origin import origin_of, remember_origin
 from trl_agents.trainers.run.plan import RunPlan
-from trl_agents.trainers.run.progress import resize_progress_bars
-from trl_agents.trainers.run.publishing import Publishing
+from trl_agents.trainers.run.progress import RolloutProgress, resize_progress_bars
+from trl_agents.trainers.run.record import History, RunRecord
 from trl_agents.trainers.run.stopping import StopSignals, pass_on
-from trl_agents.trainers.run.warning_signs import Warnings
-from trl_agents.trainers.tasks import check_tasks, count_shared
-from trl_agents.trainers.trl_seam import changed
+from trl_agents.trainers.task_sampling import TaskPicker, TaskSampler
+from trl_agents.trainers.tasks import HeldOutCheck, check_tasks
+from trl_agents.trainers.trl_seam import GRPOSeam, changed, surviving_upload_errors
 from trl_agents.trainers.unset import make_plain
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Lesson:
-    """What a method makes of a rollout.
-
-    Attributes:
-        samples: What to train on.
-        columns: Values to store with the rollout, one for each step of its episodes.
-        metrics: Figures to log.
-        credit_settings: What gave the credit in `columns`, if there is any. It is stored with them.
-    """
-
-    samples: Sequence[Sample]
-    columns: Mapping[str, Any]
-    metrics: Mapping[str, float]
-    credit_settings: Mapping[str, Any] | None = None
-
-
-class AgentTrainer(Publishing, ABC):
-    """The base of the agent trainers. A method supplies `learn_from` and `loss_terms`.
+class AgentTrainer(GRPOSeam):
+    """Trains an agent on a weighted sum of objectives. The named trainers are this with objectives of their own.
 
     Args:
         model: A model's name or path, or a causal language model.
@@ -87,6 +72,8 @@ class AgentTrainer(Publishing, ABC):
         eval_dataset: Tasks for `evaluate`, or a dict of named sets of them.
         environment_factory: Called with no arguments to make an environment. Or a dict of such factories, from which
             each task's `environment` column picks one.
+        objectives: The parts of the loss. A named trainer adds them to its own.
+        task_sampler: Picks each rollout's tasks from the results so far. By default, passes over all tasks.
         processing_class: The tokenizer, if it is not the model's own.
         callbacks: As in `Trainer`.
         optimizers: As in `Trainer`.
@@ -94,14 +81,18 @@ class AgentTrainer(Publishing, ABC):
         peft_config: Trains an adapter, such as LoRA, in place of the whole model.
         prompt_builder: From a `Situation` to a string or a list of chat messages.
         action_parser: From a reply and the admissible actions to a `ParsedAction`, an action or None.
+
+    Attributes:
+        uses_expert: A critic draws on the environment's expert.
     """
 
-    config_class: ClassVar[type[AgentConfig]]
-    sample_class: ClassVar[type[Sample]] = Sample
-    needs_rewards = True
+    config_class: ClassVar[type[AgentConfig]] = AgentConfig
+    # For the model card.
+    method_name = "Agent"
+    paper: ClassVar[dict[str, str]] = {}
     supervised = False
-    # Whether it plays episodes to learn from.
-    plays = True
+    # Episodes that are learnt from in the place of played ones, one for each row of `train_dataset`.
+    _demonstrations: Sequence[Episode] = ()
 
     def __init__(
         self,
@@ -111,6 +102,8 @@ class AgentTrainer(Publishing, ABC):
         eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
         *,
         environment_factory: Factories,
+        objectives: Sequence[Objective] = (),
+        task_sampler: TaskSampler | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
@@ -123,27 +116,28 @@ class AgentTrainer(Publishing, ABC):
         if not isinstance(args, self.config_class):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
         model, source = str(model) if isinstance(model, Path) else model, as_source(environment_factory)
-        self.signals, self.warnings, self._checked_tasks = StopSignals(), Warnings(), list[Dataset]()
-        preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset)
+        preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset, task_sampler)
         check_tasks("train_dataset", train_dataset, source)
+        self.signals, self.notices, self._task_sampler = StopSignals(), Notices(), task_sampler
+        self._check_held_out = HeldOutCheck(train_dataset, source, self.notices)
         for tasks in eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]:
             if tasks is not None:
-                self._check_held_out(tasks, source, train_dataset)
-        self._origin = origin_of(model, args.loading_options)
-        self._source, self._parts = source, (prompt_builder, action_parser)
-        self._custom_parts = {
-            name: name_of(part) for name, part in zip(CUSTOM_PARTS, self._parts, strict=True) if part
-        }
-        for name in CUSTOM_PARTS:
-            if self._origin.get(name) and name not in self._custom_parts:
-                text = f"The model was trained with its own `{name}`, {self._origin[name]}, and this trainer has none."
-                self.warnings.give(text, text)
-        to_try = choose_before_loading(args, self._origin, prompt_builder, action_parser, len(train_dataset or ()))
+                self._check_held_out(tasks)
+
+        origin, parts = origin_of(model, args.loading_options), (prompt_builder, action_parser)
+        custom_parts = {name: name_of(part) for name, part in zip(CUSTOM_PARTS, parts, strict=True) if part}
+        warning_signs.look_at_origin(self.notices, origin, custom_parts)
+        to_try = calibration.choose_before_loading(args, origin, *parts, len(train_dataset or ()))
         args.check()
-        model = preflight.checked_model(model, self._origin, processing_class, args)
-        self._pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
+        given = objectives if isinstance(objectives, Sequence) else [objectives]
+        self.objectives = [*self.own_objectives(args), *given]
+        check_objectives(self.objectives)
+        self.uses_expert = any(getattr(objective, "uses_expert", False) for objective in self.objectives)
+        source = with_expert(source) if any(objective.wants_expert for objective in self.objectives) else source
+        model = preflight.checked_model(model, origin, processing_class, args)
+        self.pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
         if isinstance(model, nn.Module):
-            if isinstance(model, PeftModel) and self._origin.get("warm_start") and peft_config:
+            if isinstance(model, PeftModel) and origin.get("warm_start") and peft_config:
                 # The warm start's adapter is trained further.
                 peft_config = None
             thaw(model)
@@ -152,6 +146,8 @@ class AgentTrainer(Publishing, ABC):
             model,
             args,
             train_dataset,
+            progress=RolloutProgress(self._plan(args, train_dataset)),
+            reference=any(objective.needs_kl or objective.needs_reference for objective in self.objectives),
             eval_dataset=eval_dataset,
             processing_class=processing_class,
             callbacks=callbacks,
@@ -159,54 +155,37 @@ class AgentTrainer(Publishing, ABC):
             quantization_config=quantization_config,
             peft_config=peft_config,
         )
-        self._sums: dict[str, Tensor | float] = defaultdict(float)
         make_plain(*optimizers)
-        self._choose_for_model(to_try, has_optimizer=optimizers[0] is not None)
-        self.progress_log = ProgressLog({})
+        names, earlier = [one.name for one in self.objectives], map(origin.get, ("warm_start", "base_model"))
+        self._run = RunRecord(
+            self.method_name, self.paper, args, source, self.model, train_dataset, names, custom_parts, *earlier
+        )
+        self._progress_log = ProgressLog({})
+        self.runner = ModelRunner(args.max_packed_tokens, args.share_prefixes)
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self._make_mode = partial(
+            make_mode, tokenizer, self.eos_token_ids, prompt_builder=prompt_builder, action_parser=action_parser
+        )
+        self._choose_settings(to_try, has_optimizer=optimizers[0] is not None)
+        self.vllm = VLLMBackend(self.vllm_generation, self.mode.chat, self.signals.check) if args.use_vllm else None
+        if self.vllm and not self.vllm.caches_prefixes():
+            self.notices.give("vLLM runs without prefix caching, so each prompt is computed in full. Turn it on.")
 
-    def sample_episodes(self) -> Sequence[Episode]:
-        """A little random play of the first tasks, to see what the environment is like."""
-        tasks, args = self.train_dataset, self.args
-        rows = [place * len(tasks) // TRIAL_TASKS for place in range(TRIAL_TASKS)]
-        assignments = assign_tasks(tasks, rows, 1, derive_seed(args.seed, "trial"))
-        with closing(self._pool), changed(args, max_episode_steps=min(args.max_episode_steps, TRIAL_STEPS)):
-            player = Player(self, self.actor, self._pool, self.signals, self.warnings)
-            return player.play(assignments, nullcontext(random_policy), Stopwatch())
+    def own_objectives(self, args: Any) -> list[Objective]:
+        """Return the objectives that this class of trainer always has, for its settings `args`."""
+        refuse_unused_options(args, POLICY_GRADIENT_OPTIONS, "The loss is that of `objectives` alone.")
+        return []
 
-    @contextmanager
-    def next_episodes(self, stopwatch: Stopwatch) -> Iterator[tuple[Sequence[Episode], Mapping[str, float]]]:
-        """Play the next rollout. Gives the episodes of all ranks, and their metrics."""
-        args, number = self.args, self.progress.rollouts
-        seed, first_group = derive_seed(args.seed, "rollout", number), number * args.tasks_per_rollout
-        rows = self.progress.plan.task_rows(number)
-        assignments = assign_tasks(self.train_dataset, rows, args.num_generations, seed, first_group)
-        with self.player.rollout(assignments, stopwatch) as (episodes, metrics):
-            if not self.supervised:
-                self.warnings.look_at(episodes, metrics, args, self.model, self.needs_rewards)
-            yield episodes, metrics
-
-    def reference_logps(self, queries: Iterable[Query]) -> dict[Query, Tensor]:
-        """The starting model's token log-probabilities of each query's replies. The ranks share the work."""
-        samples = [Sample(Response(query, 0, ()), 1) for query in queries]
-        packing, own = self.actor.packing(self.args.per_device_train_batch_size), dict[Query, Tensor]()
-        for batch in micro_batches(samples, packing, *rank_and_count()) if samples else ():
-            with self.reference_model() as model:
-                scores = self.actor.score(model, batch.queries, self.args.token_temperature)
-            own.update((query, result.logps.cpu()) for query, result in zip(batch.queries, scores, strict=True))
-        return {query: logps for share in gather(own) for query, logps in share.items()}
-
-    @abstractmethod
-    def learn_from(self, episodes: Sequence[Episode], stopwatch: Stopwatch) -> Lesson:
-        """Turn the episodes of all ranks into samples. Every rank must come to the same result."""
-
-    @abstractmethod
-    def loss_terms(self, model: nn.Module, batch: MicroBatch) -> dict[str, Tensor]:
-        """Return "loss", and any figures to log, each summed over the units of the micro-batch."""
+    @property
+    def warm_start(self) -> str | None:
+        """What the model was taught before reinforcement learning, in words, if it was."""
+        return self._run.warm_start
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
-        """Train. `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in the output folder.
+        """Train, and return `Trainer`'s output. Ctrl-C and SIGTERM bring a checkpoint before their usual effect.
 
-        Ctrl-C and SIGTERM bring a checkpoint first, and then have their usual effect.
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest in the output folder.
         """
         with sole_writer(Path(self.args.output_dir)), self.signals.listening():
             start = self.check_start(resume_from_checkpoint)
@@ -217,10 +196,10 @@ class AgentTrainer(Publishing, ABC):
         pass_on(number)
 
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
-        """Raise what `train` would raise on starting. Return the checkpoint to resume, and how far it had come."""
+        """Raise what `train` would raise on starting. Return the checkpoint to `resume`, and how far it had come."""
         args = self.args
         args.check()
-        for name, value in vars(self.actor.settings).items():
+        for name, value in vars(self.mode.settings).items():
             if getattr(args, name) != value:
                 raise ValueError(f"`{name}` was {value!r} when the trainer was made. Make a new one to change it.")
         wanted = args.resume_from_checkpoint if resume is None else resume
@@ -228,22 +207,11 @@ class AgentTrainer(Publishing, ABC):
         if checkpoint is None:
             return None, run_files.Position()
         saved = read_agent_file(checkpoint / AGENT_FILE)
-        # A checkpoint without "chosen" comes from a release whose defaults were fixed.
-        chosen, self._keeps_plain_defaults = saved.get("chosen", args.open_defaults()), "chosen" not in saved
-        self._origin = {
-            **self._origin,
-            **{name: saved[name] for name in ("warm_start", "base_model") if name in saved},
-        }
-        args.choose(**{name: chosen[name] for name in args.open_defaults().keys() & chosen.keys()})
+        self._run.take_up(saved)
         self._apply_settings()
-        changes = self._identity().changes_since(checkpoint, saved)
-        if not run_files.has_optimizer_state(checkpoint):
-            changes.append("the optimizer starts afresh, since its state was not saved")
-        if changes:
-            self.warnings.give(
-                f"{checkpoint}{changes}", f"The run goes on from {checkpoint}, but {'; '.join(changes)}."
-            )
-        return checkpoint, run_files.read_position(checkpoint, self.sample_class)
+        if changes := self._run.changes_since(checkpoint, saved):
+            self.notices.give(f"The run goes on from {checkpoint}, but {'; '.join(changes)}.")
+        return checkpoint, run_files.read_position(checkpoint)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Compute one update's gradient, after playing a new rollout if the last one is used up."""
@@ -251,37 +219,29 @@ class AgentTrainer(Publishing, ABC):
             self.signals.check_all_ranks()
             if self.progress.at_boundary:
                 self._roll_out()
-        if self.actor.shortcuts is None:
-            # The run was resumed in the middle of a rollout.
-            with self.acting_model() as whole:
-                self.actor.examine(whole)
-        update, args, stopwatch = self.progress.next_update(), self.args, Stopwatch()
-        ranks = self.accelerator.process_index, self.accelerator.num_processes
-        self._sums.clear()
+        if self.runner.shortcuts is None:
+            # The run was resumed in the middle of a rollout, and making a back end examines the model.
+            with self.model_backend():
+                pass
+        stopwatch = Stopwatch()
         with stopwatch("update"):
-            batches = micro_batches(update, self.actor.packing(args.per_device_train_batch_size), *ranks)
-            loss = self.accumulate_gradients(model, batches)
-            totals = self.accelerator.reduce(torch.stack([loss, *map(torch.as_tensor, self._sums.values())]), "mean")
-            terms, step = dict(zip(self._sums, totals[1:].tolist(), strict=True)), self.state.global_step + 1
-            check_loss(float(totals[0]), terms, step)
-            # In fp16 an overflow is routine: the step is skipped, and the loss's scale is lowered.
-            if self.accelerator.mixed_precision != "fp16":
-                check = check_deepspeed_step if self.is_deepspeed_enabled else check_gradients
-                check(model, step)
-        if self.use_adaptive_entropy:
-            terms["entropy_coef"] = self.entropy_weight
-            self.control_entropy(terms["entropy"])
-        self.record({**terms, **stopwatch.metrics()})
+            loss, figures = self.compute_gradients(model, self.progress.next_update())
+        self.record({**figures, **stopwatch.metrics()})
         return loss
 
-    def compute_loss(self, model: nn.Module, inputs: MicroBatch, *_: Any, **__: Any) -> Tensor:
-        """A micro-batch's share of the update's loss."""
-        with self.accelerator.autocast():
-            terms = self.loss_terms(model, inputs)
-        for name, term in terms.items():
-            if name != "loss":
-                self._sums[name] += term.detach() * inputs.weight / (inputs.coverage if name == "entropy" else 1)
-        return terms["loss"] * inputs.weight
+    def compute_gradients(self, model: nn.Module, samples: Sequence[Sample]) -> tuple[Tensor, dict[str, float]]:
+        """Run one update's forward and backward passes, and return this rank's loss and the figures to log."""
+        args, step = self.args, self.state.global_step + 1
+        update = Update(samples, self.objectives, self.mode, args.temperature, self._reference())
+        batches = micro_batches(samples, self.runner.packing(args.per_device_train_batch_size), *rank_and_count())
+        loss = self.accumulate_gradients(model, [partial(update.loss, batch=batch) for batch in batches])
+        figures = update.figures()
+        check_loss(float(self.accelerator.reduce(loss, "mean")), update.named(figures), step)
+        # In fp16 an overflow is routine: the step is skipped, and the loss's scale is lowered.
+        if self.accelerator.mixed_precision != "fp16":
+            (check_deepspeed_step if self.is_deepspeed_enabled else check_gradients)(model, step)
+        pairs = zip(self.objectives, figures, strict=True)
+        return loss, update.named([{**own, **objective.after_update(own)} for objective, own in pairs])
 
     def evaluate(
         self,
@@ -289,43 +249,138 @@ class AgentTrainer(Publishing, ABC):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        """Play each task at `eval_temperature`, with the same seeds every time, and return the episodes' metrics."""
+        """Play each task at `eval_temperature`, with the same seeds every time, and return the episodes' metrics.
+
+        Args:
+            eval_dataset: The tasks, a dict of sets of them, or the name of one of the trainer's. By default, its own.
+            ignore_keys: Unused, and there for `Trainer`.
+            metric_key_prefix: Each metric's name begins with it.
+        """
         tasks = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(tasks, str):
             tasks = self.eval_dataset[tasks]
         if isinstance(tasks, Mapping):
             results = [self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}") for name, part in tasks.items()]
             return {name: value for result in results for name, value in result.items()}
-        self._check_held_out(tasks, self._source, self.train_dataset)
+        return self.evaluate_episodes(tasks, metric_key_prefix)[1]
 
+    def evaluate_episodes(self, tasks: Dataset, prefix: str = "eval") -> tuple[list[Episode], dict[str, float]]:
+        """`evaluate` on one set of `tasks`. Return the episodes, and the metrics, whose names begin with `prefix`."""
+        self._check_held_out(tasks)
         args, stopwatch = self.args, Stopwatch()
         assignments = evaluation_assignments(tasks, args.num_generations_eval or 1, args.seed)
-        with stopwatch("evaluation"), nullcontext() if self.is_in_train else closing(self.player):
-            episodes = self.player.evaluate(assignments)
-        self.last_outcomes = [(int(episode.group), episode.success) for episode in episodes]
+        with (
+            stopwatch("evaluation"),
+            nullcontext() if self.is_in_train else closing(self.pool),
+            self.vllm.loaded(seeded=True) if self.vllm else self.model_backend() as backend,
+        ):
+            episodes = self.play(self.mode.policy(backend, args.eval_temperature), assignments)
         figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
+        metrics = {f"{prefix}_{name}": value for name, value in figures.items()}
         self.log_evaluation(metrics)
         if self.is_in_train:
-            self._note_progress(self.progress.rollouts, figures, metric_key_prefix)
+            self._note_progress(self.progress.rollouts, figures, prefix)
         self.control = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
-        return metrics
+        return episodes, metrics
 
     def predict(self, *_: Any, **__: Any) -> None:
         raise TypeError(f"{type(self).__name__} has no labels to predict. Call `evaluate(tasks)` to play tasks.")
 
+    def play(
+        self,
+        policy: AbstractContextManager[Policy],
+        assignments: Sequence[Assignment],
+        stopwatch: Stopwatch | None = None,
+    ) -> list[Episode]:
+        """Play on the trainer's environments, under its settings, and return the episodes that were not dropped."""
+        args = self.args
+        return play(
+            policy,
+            self.pool,
+            assignments,
+            args.acting_settings(),
+            at_once=args.episodes_at_once,
+            max_dropped_rate=args.max_dropped_rate,
+            overlap=args.overlap_environments,
+            stopwatch=stopwatch,
+            # vLLM's back end looks for a signal between its calls.
+            interruptible=nullcontext if args.use_vllm else self.signals.breakable,
+        ).episodes
+
+    @contextmanager
+    def model_backend(self) -> Iterator[TransformersBackend]:
+        """The present weights as a back end. Under ZeRO-3 they are gathered, so all ranks must enter together."""
+        with self.gathered_model() as model:
+            yield TransformersBackend(
+                model, self.runner, self.args.per_device_eval_batch_size, self.accelerator.autocast
+            )
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model or adapter, its tokenizer, its card and its acting settings, in `output_dir` or the run's."""
+        args, folder = self.args, Path(output_dir or self.args.output_dir)
+        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
+            raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
+        # A checkpoint has more to come, and sees to its own mark.
+        marks = not (_internal_call and folder.name == f"checkpoint-{self.state.global_step}")
+        if marks and args.should_save:
+            run_files.begin_saving(folder, is_trained=bool(self.state.global_step))
+        with run_files.naming_write_errors(folder) if marks else nullcontext():
+            super().save_model(str(folder), _internal_call=True)
+        if args.should_save:
+            write_agent_file(folder, self._agent_file())
+            self.create_model_card(folder=folder)
+            if marks:
+                (folder / INCOMPLETE).unlink()
+        if args.push_to_hub and not _internal_call:
+            with surviving_upload_errors():
+                self.push_to_hub("Model save")
+
+    def save_run_state(self, checkpoint: Path) -> None:
+        self._progress_log.save(checkpoint)
+        self._picker.save(checkpoint, self.progress.rollouts)
+        for objective in self.objectives:
+            objective.save(checkpoint)
+
+    def create_model_card(
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        *,
+        folder: Path | None = None,
+    ) -> None:
+        """Write README.md, with the latest success that was measured, into `folder` or else the run's.
+
+        `model_name`, `dataset_name` and `tags` are as in TRL.
+        """
+        if self.is_world_process_zero():
+            repository = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+            own = [*self.model_tags, *["trained-with-expert-feedback"] * self.uses_expert]
+            tags = [*own, *([tags] if isinstance(tags, str) else tags or ())]
+            card = self._run.card(self._history(), repository, model_name, dataset_name, tags)
+            write_text(Path(folder or self.args.output_dir, "README.md"), str(card))
+
+    def push_rollouts_to_hub(self, repo_id: str, *, private: bool = True) -> str:
+        """Upload the saved rollouts as the dataset `repo_id`, which may be `private`, and return its address."""
+        args = self.args
+        return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
+
     def _train_from(self, checkpoint: Path | None, position: run_files.Position, **kwargs: Any) -> TrainOutput:
-        self.on_saving_ranks(run_files.rewind, Path(self.args.output_dir), position)
+        args, folder = self.args, Path(self.args.output_dir)
+        for objective in self.objectives:
+            objective.start(self.model, checkpoint)
+        self.on_saving_ranks(run_files.rewind, folder, position)
         self.progress.restart(position)
-        self.progress.plan = plan = RunPlan(self.args, len(self.train_dataset), self.longest_episode)
-        self.progress_log = on_first_rank(lambda: ProgressLog(self._describe_run(), checkpoint))
+        self.progress.plan = plan = self._plan(args, self.train_dataset)
+        self._picker = TaskPicker(args, self.train_dataset, plan, self._task_sampler)
+        self._progress_log = on_first_rank(lambda: ProgressLog(self._run.description(), checkpoint))
         if checkpoint:
-            self.on_saving_ranks(self.progress_log.save, Path(self.args.output_dir))
+            self._picker.load(checkpoint)
+            self.on_saving_ranks(self._progress_log.save, folder)
         else:
-            Path(self.args.output_dir, PROGRESS_FILE).unlink(missing_ok=True)
-        self.reset_entropy_control()
+            (folder / PROGRESS_FILE).unlink(missing_ok=True)
         self.best_loaded_at = None
-        self.warnings.look_at_set_up(self.model, self.args, self.is_deepspeed_enabled, plan.most_steps)
+        warning_signs.look_at_set_up(self.notices, self.model, args, self.is_deepspeed_enabled, plan.most_steps)
         end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
         if checkpoint and end <= position.steps:
             logger.warning(
@@ -334,85 +389,106 @@ class AgentTrainer(Publishing, ABC):
             )
             plan.most_steps = position.steps
         try:
-            with changed(self.args, eval_on_start=self.args.eval_on_start or self.progress.owes_evaluation):
+            with changed(args, eval_on_start=args.eval_on_start or self.progress.owes_evaluation):
                 output = super().train(checkpoint and str(checkpoint), **kwargs)
             with self.checkpoint_on_a_stop():
                 self.signals.check_all_ranks()
-            self.warnings.conclude(self.progress.rollouts)
-            remember_origin(self.model, self._agent_file_content())
+            self.notices.conclude(self.progress.rollouts)
+            remember_origin(self.model, self._agent_file())
             return output
         finally:
             self.is_in_train = False
-            self.player.close()
+            self.pool.close()
 
-    def _choose_for_model(self, to_try: set[str], has_optimizer: bool) -> None:
+    def _roll_out(self) -> None:
+        args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
+        with self._next_episodes(number, stopwatch) as (episodes, metrics, backend):
+            if not self.supervised:
+                needs_rewards = self.objectives[0].needs_rewards and not self.uses_expert
+                warning_signs.look_at_rollout(self.notices, episodes, metrics, args, self.model, needs_rewards)
+            tools = self.mode, backend, self._reference(), self.notices, stopwatch, self.signals.breakable
+            data = prepare_all(self.objectives, Rollout(episodes, number, args, *tools))
+        if not self._demonstrations:
+            self._note_progress(number + 1, metrics)
+        if args.save_rollouts and not self._demonstrations:
+            path = rollout_path(Path(args.output_dir), number)
+            with stopwatch("saving"):
+                on_first_rank(lambda: write_episodes(path, number, episodes, data.columns, data.credit_settings))
+
+        count = plan.updates_of(data.samples, sum(len(episode.steps) for episode in episodes))
+        seed = derive_seed(args.seed, "rollout", number)
+        updates = [
+            update
+            for iteration in range(args.num_iterations)
+            for update in cut_into_updates(data.samples, count, derive_seed(seed, "updates", iteration))
+        ]
+        self.progress.begin_rollout(updates, args, self.state)
+        resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
+        self.record({**metrics, **data.metrics, **stopwatch.metrics()})
+
+    @contextmanager
+    def _next_episodes(
+        self, number: int, stopwatch: Stopwatch
+    ) -> Iterator[tuple[Sequence[Episode], Mapping[str, float], TransformersBackend]]:
+        """The episodes of all ranks and their metrics. The weights stay gathered for whatever is made of them."""
+
+        def roll_out(backend: object) -> tuple[list[Episode], dict[str, float]]:
+            def play_all(assignments: Sequence[Assignment]) -> list[Episode]:
+                return self.play(self.mode.policy(backend, self.args.temperature), assignments, stopwatch)
+
+            return self._picker.roll_out(number, play_all)
+
+        if self._demonstrations:
+            with self.model_backend() as backend:
+                yield [self._demonstrations[row] for row in self.progress.plan.task_rows(number)], {}, backend
+        elif self.vllm:
+            # Loading vLLM gathers and releases the weights by itself, so it has to come first.
+            with self.vllm.loaded(seeded=False):
+                episodes, metrics = roll_out(self.vllm)
+            with self.model_backend() as backend:
+                with stopwatch("rescoring"):
+                    episodes = vllm_correction.rescored(episodes, backend, self.args)
+                yield episodes, metrics | vllm_correction.drift_metrics(episodes, self.notices), backend
+        else:
+            with self.model_backend() as backend:
+                yield *roll_out(backend), backend
+
+    def _choose_settings(self, to_try: set[str], has_optimizer: bool) -> None:
         """Choose the unset settings that depend on the model. Those named in `to_try` need a trial of it."""
         args = self.args
         # DeepSpeed has read the rate already if its config names the optimizer.
-        has_optimizer |= (
-            self.is_deepspeed_enabled and "optimizer" in self.accelerator.deepspeed_plugin.deepspeed_config
-        )
-        if args.use_cpu and args.left_unset("learning_rate") and not has_optimizer:
-            args.choose(trainable_layers=defaults.layers_on_a_cpu(self.model))
-        self._apply_settings()
-        if not has_optimizer:
-            args.choose(learning_rate=defaults.learning_rate(self.model, self.supervised))
+        deepspeed = self.accelerator.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
+        if not (has_optimizer or "optimizer" in deepspeed):
+            calibration.choose_what_is_trained(args, self.model, self.supervised)
         if to_try:
-            episodes = self.sample_episodes()
-            with self.acting_model() as model:
-                self.actor.examine(model)
-                warm = bool(self.warm_start)
-                args.choose(**on_first_rank(lambda: calibrate(model, self._make_actor, episodes, args, to_try, warm)))
-            self._apply_settings()
-        if choices := describe_choices(args):
-            self.warnings.tell(choices)
-
-    def _make_actor(self, settings: ActingSettings) -> Actor:
-        args, tokenizer = self.args, getattr(self.processing_class, "tokenizer", self.processing_class)
-        limits = args.per_device_eval_batch_size, args.max_packed_tokens
-        stock_scorer = None if args.share_prefixes else self.stock_scores
-        actor = Actor(tokenizer, self.eos_token_ids, settings, *self._parts, *limits, stock_scorer)
-        actor.shortcuts = getattr(self, "actor", actor).shortcuts
-        return actor
+            assignments, steps = calibration.trial_assignments(self.train_dataset, args)
+            with closing(self.pool), changed(args, max_episode_steps=steps):
+                episodes = self._demonstrations[:64] or self.play(nullcontext(random_policy), assignments)
+            with self.model_backend() as backend:
+                trial = partial(calibration.calibrate, backend, self._make_mode, episodes, args, to_try)
+                args.choose(**on_first_rank(lambda: trial(warm=self.supervised or bool(self.warm_start))))
+        self._apply_settings()
+        if choices := calibration.describe_choices(args):
+            self.notices.tell(choices)
 
     def _apply_settings(self) -> None:
         thaw(self.model)
         if self.args.trainable_layers:
             freeze_all_but_last_layers(self.model, self.args.trainable_layers)
-        self.actor = self._make_actor(self.args.acting_settings())
-        self.player = Player(self, self.actor, self._pool, self.signals, self.warnings)
+        self.mode = self._make_mode(self.args.acting_settings())
+
+    def _plan(self, args: AgentConfig, tasks: Any) -> RunPlan:
+        return RunPlan(args, len(tasks), max((len(episode.steps) for episode in self._demonstrations), default=0))
+
+    def _reference(self) -> ReferenceModel:
+        return ReferenceModel(self.ref_model, self.model, self.runner, self.accelerator.autocast)
+
+    def _history(self) -> History:
+        return History.of(self.state, self.progress.rollouts, self.best_loaded_at)
+
+    def _agent_file(self) -> dict[str, Any]:
+        return self._run.agent_file(self.mode, self._history(), self.accelerator.native_amp)
 
     def _note_progress(self, rollouts: int, metrics: Mapping[str, float], evaluation: str | None = None) -> None:
-        self.progress_log.add(rollouts, metrics, evaluation)
-        self.on_saving_ranks(self.progress_log.append_last, Path(self.args.output_dir))
-
-    def _check_held_out(self, tasks: Dataset, source: Source, train_dataset: Dataset) -> None:
-        check_tasks("eval_dataset", tasks, source)
-        if not any(tasks is checked for checked in self._checked_tasks):
-            self._checked_tasks.append(tasks)
-            if shared := count_shared(train_dataset, tasks):
-                text = (
-                    f"{shared} of {len(tasks)} evaluation tasks are in `train_dataset` too, so they are not held out."
-                )
-                self.warnings.give(text, text)
-
-    def _roll_out(self) -> None:
-        args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
-        with self.next_episodes(stopwatch) as (episodes, metrics):
-            lesson = self.learn_from(episodes, stopwatch)
-        if self.plays:
-            self._note_progress(number + 1, metrics)
-        if self.plays and args.save_rollouts:
-            path = rollout_path(Path(args.output_dir), number)
-            with stopwatch("saving"):
-                on_first_rank(lambda: write_episodes(path, number, episodes, lesson.columns, lesson.credit_settings))
-
-        count, seed = plan.updates_for(len(lesson.samples)), derive_seed(args.seed, "rollout", number)
-        updates = [
-            update
-            for iteration in range(args.num_iterations)
-            for update in cut_into_updates(lesson.samples, count, derive_seed(seed, "updates", iteration))
-        ]
-        self.progress.begin_rollout(updates, args, self.state)
-        resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
-        self.record({**metrics, **lesson.metrics, **stopwatch.metrics()})
+        self._progress_log.add(rollouts, metrics, evaluation)
+        self.on_saving_ranks(self._progress_log.append_last, Path(self.args.output_dir))

@@ -9,14 +9,17 @@ from torch import nn
 
 from trl_agents._utils.hashing import derive_seed
 from trl_agents.episodes import Decision, Episode, Situation
-from trl_agents.policy.actor import Actor
+from trl_agents.models.freezing import freeze_all_but_last_layers
+from trl_agents.policy.backends.transformers import TransformersBackend
+from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.prompts import labels_actions
 from trl_agents.policy.settings import ActingSettings
+from trl_agents.rollout.loop import Assignment, assign_tasks
 from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.shadow_config import ShadowConfig
+from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
 
-TRIAL_TASKS, TRIAL_STEPS = 8, 8
+_TRIAL_TASKS, _TRIAL_STEPS = 8, 8
 _REPLIES, _REPLY_TOKENS, _STATES = 8, 48, 24
 # If unset, these are as the model was trained before.
 _INHERITED = ("action_mode", "history_length", "prompt_style")
@@ -42,16 +45,30 @@ def choose_before_loading(
         args.choose(action_mode="choose")
     # A prompt builder is written for the settings that it was tried with.
     wanted = {"history_length": not (prompt_builder or origin)}
-    if isinstance(args, ShadowConfig):
+    if isinstance(args, PolicyGradientConfig):
         args.choose(use_adaptive_entropy=args.holds_entropy)
         if args.use_cpu:
-            args.choose(tasks_per_rollout=defaults.TASKS_ON_A_CPU)
+            args.choose(tasks_per_rollout=args.open_defaults()["tasks_per_rollout"] // defaults.FEWER_TASKS_ON_A_CPU)
         args.choose(num_train_epochs=max(3.0, defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / task_count))
-        # Without shared prefixes, TRL has built the mode's temperature into the model by the time of the trial.
-        wanted["action_mode"] = args.share_prefixes and not (writes or prompt_builder or origin)
+        wanted["action_mode"] = not (writes or prompt_builder or origin)
         wanted["temperature"] = True
     names = {name for name, is_open in wanted.items() if is_open and args.left_unset(name)}
     return names | ({"entropy_target"} if args.use_adaptive_entropy else set())
+
+
+def choose_what_is_trained(args: AgentConfig, model: nn.Module, supervised: bool) -> None:
+    """Choose the layers to train and then the learning rate, where those are unset."""
+    if args.use_cpu and args.left_unset("learning_rate"):
+        args.choose(trainable_layers=defaults.layers_on_a_cpu(model))
+    if args.trainable_layers:
+        freeze_all_but_last_layers(model, args.trainable_layers)
+    args.choose(learning_rate=defaults.learning_rate(model, supervised))
+
+
+def trial_assignments(tasks: Any, args: AgentConfig) -> tuple[list[Assignment], int]:
+    """Return a few tasks from all over, to see what the environment is like, and the steps to play of each."""
+    rows = [place * len(tasks) // _TRIAL_TASKS for place in range(_TRIAL_TASKS)]
+    return assign_tasks(tasks, rows, 1, derive_seed(args.seed, "trial")), min(args.max_episode_steps, _TRIAL_STEPS)
 
 
 def describe_choices(args: AgentConfig) -> str | None:
@@ -63,8 +80,8 @@ def describe_choices(args: AgentConfig) -> str | None:
 
 
 def calibrate(
-    model: nn.Module,
-    make_actor: Callable[[ActingSettings], Actor],
+    backend: TransformersBackend,
+    make_mode: Callable[[ActingSettings], Mode],
     episodes: Sequence[Episode],
     args: AgentConfig,
     names: Collection[str],
@@ -73,13 +90,13 @@ def calibrate(
     """Choose values for the settings that `names` lists.
 
     Args:
-        model: The starting model, with its weights in one piece.
+        backend: Of the starting model.
         episodes: Some play of the first tasks, whose states the model is tried in.
         names: Any of "history_length", "action_mode", "temperature" and "entropy_target".
         warm: The model has had a warm start.
     """
     settings, chosen = args.acting_settings(), dict[str, Any]()
-    chat = make_actor(settings).chat
+    chat = make_mode(settings).chat
     if "history_length" in names:
         chosen["history_length"] = defaults.history_length(episodes, chat)
         settings = settings.updated(chosen)
@@ -90,9 +107,9 @@ def calibrate(
 
     def decide(action_mode: str, situations: Sequence[Situation]) -> list[Decision]:
         tokens = min(settings.max_completion_length, _REPLY_TOKENS)
-        actor = make_actor(replace(settings, action_mode=action_mode, max_completion_length=tokens))
-        policy = actor.policy(model, args.temperature, actor.new_cache(model))
-        return policy(situations, [derive_seed(args.seed, "trial", number) for number in range(len(situations))])
+        mode = make_mode(replace(settings, action_mode=action_mode, max_completion_length=tokens))
+        with mode.policy(backend, args.temperature) as policy:
+            return policy(situations, [derive_seed(args.seed, "trial", number) for number in range(len(situations))])
 
     replies: list[Decision] = []
     if "action_mode" in names and all(step.actions for one in episodes for step in one.steps):
@@ -104,8 +121,8 @@ def calibrate(
             replies = replies or decide("generate", states("generate", _REPLIES))
             chosen["entropy_target"] = defaults.token_entropy_target(replies)
     elif {"temperature", "entropy_target"} & set(names):
-        draws = [decision.response for decision in decide("choose", states("choose", _STATES))]
-        logps = [[logp * args.temperature for logp in draw.logps] for draw in draws if draw]
+        responses = [decision.response for decision in decide("choose", states("choose", _STATES))]
+        logps = [[logp * args.temperature for logp in one.logps] for one in responses if one]
         if "entropy_target" in names and args.use_cpu:
             chosen["num_generations"] = defaults.group_size(episodes)
         if "temperature" in names:

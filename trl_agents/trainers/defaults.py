@@ -12,11 +12,11 @@ from torch import nn
 
 from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.models.freezing import layer_stack
-from trl_agents.objectives.clipped_loss import FEW_ACTIONS
+from trl_agents.objectives.policy_gradient import FEW_ACTIONS
 from trl_agents.policy.chat import ChatFormat
 
 # A CPU gains nothing from a large batch, and a policy can move only so far on one rollout.
-TASKS_ON_A_CPU = 8
+FEWER_TASKS_ON_A_CPU = 2
 LEAST_ROLLOUTS = 60
 # Episodes that meet the same states are computed once, so where a task has few paths a large group is nearly free.
 _GROUP, _LARGE_GROUP, _FEW_PATHS = 16, 64, 24

@@ -10,18 +10,26 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.utils import find_adapter_config_file
 
 from trl_agents._utils.extras import require
+from trl_agents._utils.files import hub_options
 from trl_agents.models.loading import load_tokenizer
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.settings import hub_options
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.files import nearest_existing
 from trl_agents.trainers.run.origin import load_adapter
 
 
 def check_arguments(
-    model: Any, args: AgentConfig, peft_config: Any, prompt_builder: Any, action_parser: Any, eval_dataset: Any
+    model: Any,
+    args: AgentConfig,
+    peft_config: Any,
+    prompt_builder: Any,
+    action_parser: Any,
+    eval_dataset: Any,
+    task_sampler: Any,
 ) -> None:
     args.check()
+    if isinstance(task_sampler, type) or not (task_sampler is None or callable(task_sampler)):
+        raise TypeError(f"`task_sampler` is {task_sampler!r:.60}. Pass a function, or `HalfSolvedSampler()`.")
     if action_parser and args.action_mode == "choose" and not args.left_unset("action_mode"):
         raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
     if prompt_builder and args.prompt_style != "full" and not args.left_unset("prompt_style"):

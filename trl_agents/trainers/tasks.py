@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from trl_agents._utils.hashing import checksum, row_checksum
+from trl_agents._utils.notices import Notices
 from trl_agents.envs.mix import ROUTING_COLUMN, Mix, Source
 
 
@@ -19,6 +20,22 @@ def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
     if isinstance(source, Mix):
         for kind in tasks.unique(ROUTING_COLUMN) if ROUTING_COLUMN in tasks.column_names else [None]:
             source.route({ROUTING_COLUMN: kind})
+
+
+class HeldOutCheck:
+    """Checks a set of evaluation tasks, and warns once if some of them are trained on."""
+
+    def __init__(self, train_dataset: Dataset, source: Source, notices: Notices) -> None:
+        self._train, self._source, self._notices, self._seen = train_dataset, source, notices, list[Dataset]()
+
+    def __call__(self, tasks: Dataset) -> None:
+        check_tasks("eval_dataset", tasks, self._source)
+        if not any(tasks is seen for seen in self._seen):
+            self._seen.append(tasks)
+            if shared := count_shared(self._train, tasks):
+                self._notices.give(
+                    f"{shared} of {len(tasks)} evaluation tasks are in `train_dataset` too, so they are not held out."
+                )
 
 
 def count_shared(train: Dataset, held_out: Dataset) -> int:

@@ -22,6 +22,7 @@ class GymnasiumAdapter:
     A task's `seed` column is passed to `reset` as its seed, and the other columns as its `options`.
 
     Args:
+        env: The environment.
         actions: For `Discrete`, a name for each number. For `Text`, the list to show where `info` has none.
         describe: From an observation to text. Not needed for a string, a dict with "text", or `render_mode="ansi"`.
         goal: For tasks that have none in a `goal` column, in `info` or in the observation.

@@ -19,6 +19,7 @@ class OpenEnvAdapter:
     """Plays an OpenEnv `Environment`, or a client of a server. A task's columns go to its `reset`, with a seed.
 
     Args:
+        env: The environment or the client.
         to_action: From the agent's text to an action, or a dict of its fields. Not needed for one required field.
         describe: From the observation's fields, as a dict, to text. By default the fields are listed.
         actions: The list to show where the observation has none, such as `legal_actions`.

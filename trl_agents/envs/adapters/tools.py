@@ -22,6 +22,7 @@ class ToolAdapter:
     A true `done` attribute ends the episode too.
 
     Args:
+        tools: An instance of the class.
         reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute.
         success_reward: The least reward that counts as a success. By default, any above 0.
     """

@@ -1,31 +1,33 @@
-"""Sampling with vLLM, through TRL's `VLLMGeneration`, and making up for the difference from the trained policy."""
+"""vLLM as a policy's back end, through TRL's `VLLMGeneration`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
-
-import torch
-from torch import Tensor
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import count
+from typing import Any, Self
 
 from trl_agents._utils.errors import BrokenMeeting, Interrupted
+from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.ranks import gather
-from trl_agents.episodes import Episode, Query, Response, TokenIds
-from trl_agents.models.sampling import Sampler
+from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler
 from trl_agents.policy.chat import ChatFormat
-from trl_agents.policy.model_policies import is_whole_reply
-from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.run.warning_signs import Warnings
+from trl_agents.policy.settings import ActingSettings
 
-# The mean gap between the two log-probabilities of a token. Rounding in bf16 explains a few hundredths.
-_DRIFT_LIMIT = 0.1
 _CLOSING_TAGS = ["</action>", "</Action>", "</ACTION>"]
+_REQUEST_NUMBERS = count()
 
 
-class VLLMSampler:
-    def __init__(self, generation: Any, chat: ChatFormat, args: AgentConfig, warnings: Warnings) -> None:
-        self._generation, self._chat, self._args, self._warnings = generation, chat, args, warnings
+class VLLMBackend:
+    """Samples replies. It cannot score the actions of "choose".
+
+    Args:
+        generation: TRL's `VLLMGeneration`.
+        check_stop: Called between steps, and raises to stop. vLLM must not be left in the middle of a call.
+    """
+
+    def __init__(self, generation: Any, chat: ChatFormat, check_stop: Callable[[], None] = lambda: None) -> None:
+        self.generation, self._check_stop, self._seeded = generation, check_stop, True
         generation.generation_kwargs |= {
             # vLLM cannot tell a tag in the middle of a thought from the real one, and reasoning models write such.
             "stop": [] if chat.knows_thinking else _CLOSING_TAGS,
@@ -33,122 +35,126 @@ class VLLMSampler:
             "stop_token_ids": sorted(chat.stop_ids),
         }
         # Then each call is a meeting of several ranks, whose episodes do not end at the same turn.
-        self._in_step = args.vllm_mode == "server" or args.vllm_tensor_parallel_size > 1
-        if not self._caches_prefixes():
-            warnings.give(
-                "caching", "vLLM runs without prefix caching, so each prompt is computed in full. Turn it on."
-            )
+        self._ranks_meet = generation.mode == "server" or generation.tensor_parallel_size > 1
+
+    @classmethod
+    def start(cls, model: Any, tokenizer: Any, chat: ChatFormat, settings: ActingSettings, **options: Any) -> Self:
+        """Start vLLM in this process, on the files that `model` was loaded from. `options` go to `VLLMGeneration`."""
+        from accelerate import Accelerator
+        from trl.generation.vllm_generation import VLLMGeneration
+
+        length = settings.max_prompt_length + settings.max_completion_length
+        length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", length))
+        accelerator = Accelerator(cpu=not has_accelerator())
+        return cls(VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options), chat)
 
     @contextmanager
-    def loaded(self) -> Iterator[None]:
-        """Give vLLM the present weights, and keep it awake: TRL would put it to sleep and reload it at each turn."""
-        generation = self._generation
+    def loaded(self, seeded: bool) -> Iterator[Self]:
+        """Give vLLM the present weights, and keep it awake: TRL would put it to sleep and reload it at each turn.
+
+        Args:
+            seeded: Give each request its seed, which slows vLLM's sampling down.
+        """
+        generation, self._seeded = self.generation, seeded
         sleeps = generation.mode == "colocate" and generation.enable_sleep_mode
         generation.sync_weights()
         if sleeps:
             generation.llm.wake_up(tags=["kv_cache"])
             generation.enable_sleep_mode = False
         try:
-            yield
+            yield self
         finally:
             if sleeps:
                 generation.enable_sleep_mode = True
                 generation.llm.sleep(level=2)
 
     @contextmanager
-    def sampling(self, temperature: float, before_each_turn: Callable[[], None]) -> Iterator[Sampler]:
-        """On leaving, a rank goes on turning up with no prompts for as long as another has some."""
-        self._generation.temperature = temperature
+    def sampler(self, limits: ReplyLimits) -> Iterator[Sampler]:
+        """Where ranks meet, one that has finished goes on turning up with no prompts while another has some."""
+        generation = self.generation
+        generation.temperature, generation.max_completion_length = limits.temperature, limits.max_tokens
+        if not self._ranks_meet:
+            with closing(_EngineSampler(generation, limits, self._seeded, self._check_stop)) as sampler:
+                yield sampler
+            return
 
         def sample(prompts: Sequence[TokenIds], seeds: Sequence[int]) -> list[Response]:
-            before_each_turn()
-            if self._in_step:
-                gather(True)
-            return self._ask(prompts)
+            self._check_stop()
+            gather(True)
+            return self._ask_together(prompts, limits)
 
         try:
-            yield sample
+            yield BatchSampler(sample)
         except BrokenMeeting:
             raise
         except (Exception, Interrupted):
-            self._see_the_others_out()
+            self._see_the_others_out(limits)
             raise
-        self._see_the_others_out()
+        self._see_the_others_out(limits)
 
-    def corrected(self, episodes: Sequence[Episode], own_logps: dict[Query, Tensor]) -> list[Episode]:
-        """The episodes with the trainer's log-probabilities as the old ones, and each token's importance weight."""
-
-        def correct(draw: Response | None) -> Response:
-            assert draw is not None
-            logps = own_logps[draw.query]
-            # vLLM has no figure for a token now and then.
-            gaps = (logps - torch.tensor(draw.logps)).nan_to_num(0.0)
-            weights = tuple(self._weights(gaps).tolist())
-            return replace(draw, logps=tuple(logps.tolist()), sampler_gaps=tuple(gaps.tolist()), weights=weights)
-
-        return [
-            replace(
-                episode,
-                steps=tuple(
-                    replace(step, decision=replace(step.decision, response=correct(step.decision.response)))
-                    for step in episode.steps
-                ),
-            )
-            for episode in episodes
-        ]
-
-    def drift_metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        draws = [step.decision.response for episode in episodes for step in episode.steps if step.decision.response]
-        gaps = torch.tensor([gap for draw in draws for gap in draw.sampler_gaps]).abs()
-        weights = torch.tensor([weight for draw in draws for weight in draw.weights])
-        if gaps.mean() > _DRIFT_LIMIT:
-            self._warnings.give(
-                "drift",
-                f"vLLM's log-probabilities differ from the trainer's by {gaps.mean():.2f} a token, so the replies "
-                "are not those of the policy that is trained. Check that both have the same model and precision, and "
-                "that a server runs with `--logprobs-mode processed_logprobs`.",
-            )
-        return {
-            "sampling/logp_gap/mean": float(gaps.mean()),
-            "sampling/logp_gap/max": float(gaps.max()),
-            "sampling/importance_weight/mean": float(weights.mean()),
-            "sampling/masked_rate": float((weights == 0).float().mean()),
-        }
-
-    def _see_the_others_out(self) -> None:
-        while self._in_step and any(gather(False)):
-            self._ask([])
-
-    def _weights(self, gaps: Tensor) -> Tensor:
-        """TRL's four modes."""
-        args = self._args
-        if not args.vllm_importance_sampling_correction:
-            return torch.ones_like(gaps)
-        level, _, treatment = args.vllm_importance_sampling_mode.partition("_")
-        ratios = (gaps if level == "token" else gaps.sum().expand_as(gaps)).exp()
-        bounded = ratios.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
-        return bounded if treatment == "truncate" else ratios.where(bounded == ratios, 0.0)
-
-    def _ask(self, prompts: Sequence[TokenIds]) -> list[Response]:
-        try:
-            # One reply for each prompt: with more, the server would take the prompts for repeats of each other.
-            _, replies, logprobs, *_ = self._generation.generate([list(prompt) for prompt in prompts], None, 1)
-        except Exception as error:
-            if self._in_step:
-                raise BrokenMeeting(f"vLLM failed with {type(error).__name__}: {error}") from error
-            raise
-        draws = []
-        for prompt, reply, tops in zip(prompts, replies, logprobs, strict=True):
-            # vLLM stops on exact text, and may be some tokens past it.
-            end = next((n for n in range(1, len(reply)) if is_whole_reply(self._chat, reply[:n])), len(reply))
-            logps = tuple(math.nan if top[0] is None else top[0] for top in tops[:end])
-            draws.append(Response(Query(prompt, (tuple(reply[:end]),)), 0, logps))
-        return draws
-
-    def _caches_prefixes(self) -> bool:
-        generation = self._generation
+    def caches_prefixes(self) -> bool:
+        generation = self.generation
         if generation.mode == "colocate":
             return generation.llm.llm_engine.vllm_config.cache_config.enable_prefix_caching
         if not generation.accelerator.is_main_process:
             return True
         return generation.vllm_client.get_server_info()["cache_config"]["enable_prefix_caching"]
+
+    def _see_the_others_out(self, limits: ReplyLimits) -> None:
+        while any(gather(False)):
+            self._ask_together([], limits)
+
+    def _ask_together(self, prompts: Sequence[TokenIds], limits: ReplyLimits) -> list[Response]:
+        try:
+            # One reply for each prompt: with more, the server would take the prompts for repeats of each other.
+            _, replies, logprobs, *_ = self.generation.generate([list(prompt) for prompt in prompts], None, 1)
+        except Exception as error:
+            raise BrokenMeeting(f"vLLM failed with {type(error).__name__}: {error}") from error
+        return [
+            _response(prompt, reply, [math.nan if top[0] is None else top[0] for top in tops], limits)
+            for prompt, reply, tops in zip(prompts, replies, logprobs, strict=True)
+        ]
+
+
+class _EngineSampler:
+    """Requests join the running batch of this process's engine as they come, and leave it as they end."""
+
+    def __init__(self, generation: Any, limits: ReplyLimits, seeded: bool, check_stop: Callable[[], None]) -> None:
+        self._engine, self._options = generation.llm.llm_engine, generation.generation_kwargs
+        self._limits, self._seeded, self._check_stop = limits, seeded, check_stop
+        self._running: dict[str, tuple[Hashable, TokenIds]] = {}
+
+    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        settings = SamplingParams(
+            temperature=self._limits.temperature,
+            max_tokens=self._limits.max_tokens,
+            logprobs=0,
+            seed=seed if self._seeded else None,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            **self._options,
+        )
+        name = f"agent-{next(_REQUEST_NUMBERS)}"
+        self._engine.add_request(name, {"prompt_token_ids": list(prompt)}, settings)
+        self._running[name] = key, prompt
+
+    def advance(self) -> dict[Hashable, Response]:
+        self._check_stop()
+        ended = {}
+        for output in self._engine.step():
+            if output.finished and output.request_id in self._running:
+                (key, prompt), (reply,) = self._running.pop(output.request_id), output.outputs
+                logps = [top[token].logprob for token, top in zip(reply.token_ids, reply.logprobs, strict=True)]
+                ended[key] = _response(prompt, reply.token_ids, logps, self._limits)
+        return ended
+
+    def close(self) -> None:
+        if self._running:
+            self._engine.abort_request(list(self._running))
+
+
+def _response(prompt: TokenIds, reply: Sequence[int], logps: Sequence[float], limits: ReplyLimits) -> Response:
+    """vLLM stops on exact text, and may be some tokens past the end of the action."""
+    end = next((n for n in range(1, len(reply)) if limits.is_complete(reply[:n])), len(reply))
+    return Response(Query(prompt, (tuple(reply[:end]),)), 0, tuple(logps[:end]))

@@ -8,6 +8,7 @@ function textsOf(step) {
     {},
     block("observation", `Observation ${stateName(step.seen)}`, step.observation),
     block("reply", step.malformed ? "Reply (malformed)" : "Reply", step.completion),
+    !run.ricol && block("feedback", "The critic's feedback", step.feedback),
     block("prompt", "Prompt", step.prompt),
     !step.prompt && block("admissible", "Admissible actions", step.actions.join("\n")),
     !step.following && block("last", "The episode's last observation", step.episode.end),

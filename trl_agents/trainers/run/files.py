@@ -49,9 +49,16 @@ def mark_incomplete(folder: Path) -> None:
     (folder / INCOMPLETE).write_text("This was not written to its end. Do not use it.\n", encoding="utf-8")
 
 
+def begin_saving(folder: Path, is_trained: bool) -> None:
+    # As when a notebook is run again, `train` refuses the folder, and the next cell saves.
+    if not is_trained and (folder / AGENT_FILE).exists() and read_agent_file(folder / AGENT_FILE)["steps"]:
+        raise FileExistsError(f"{folder} holds a trained model, and this one is untrained. Choose another folder.")
+    mark_incomplete(folder)
+
+
 def finish_checkpoint(folder: Path, position: Position) -> None:
     if position.pending or position.due:
-        updates = [[asdict(sample) for sample in update] for update in position.pending]
+        updates = [[_stored(sample) for sample in update] for update in position.pending]
         content = json.dumps({"update_count": position.update_count, "updates": updates, "due": position.due})
         (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
     (folder / INCOMPLETE).unlink()
@@ -93,7 +100,7 @@ def has_optimizer_state(checkpoint: Path) -> bool:
     return (checkpoint / "optimizer.pt").exists() or any(checkpoint.glob("global_step*"))
 
 
-def read_position(checkpoint: Path, sample_class: type[Sample]) -> Position:
+def read_position(checkpoint: Path) -> Position:
     check_whole(checkpoint.rglob("*.*"))
     content = read_agent_file(checkpoint / AGENT_FILE)
     try:
@@ -101,23 +108,29 @@ def read_position(checkpoint: Path, sample_class: type[Sample]) -> Position:
         position = Position(rollouts, steps)
         if (checkpoint / _PENDING).exists():
             owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
-            updates = [[_sample(fields, sample_class) for fields in update] for update in owed["updates"]]
+            updates = [[_sample(fields) for fields in update] for update in owed["updates"]]
             position = Position(rollouts, steps, updates, owed["update_count"], tuple(owed["due"]))
     except (ValueError, KeyError, TypeError, OSError, EOFError) as error:
         raise ValueError(f"Cannot resume from {checkpoint}: it is damaged ({error!r}).") from error
     return position
 
 
-def _sample(fields: dict[str, Any], sample_class: type[Sample]) -> Sample:
+def _stored(sample: Sample) -> dict[str, Any]:
+    fields = asdict(sample)
+    return {"draw": fields.pop("response"), **fields}
+
+
+def _sample(fields: dict[str, Any]) -> Sample:
     def frozen(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: frozen(part) for name, part in value.items()}
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
     fields = frozen(fields)
-    # Release 792a64c has another name for it.
-    response = fields.pop("draw", None) or fields.pop("response")
-    return sample_class(Response(**response | {"query": Query(**response["query"])}), **fields)
+    response = fields.pop("draw")
+    # Release 792a64c keeps an objective's values beside the other fields.
+    fields.setdefault("values", {name: fields.pop(name) for name in fields.keys() & {"advantage", "target"}})
+    return Sample(Response(**response | {"query": Query(**response["query"])}), **fields)
 
 
 def wants_to_resume(resume: str | Path | bool | None) -> bool:

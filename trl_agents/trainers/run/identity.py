@@ -1,6 +1,6 @@
 """What a checkpoint records of its run, so that no other run goes on from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from trl import GRPOConfig
 from trl_agents._utils.references import name_of
 from trl_agents.envs.mix import Source, suite_code
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.hindsight_config import HINDSIGHT_OPTIONS
 from trl_agents.trainers.tasks import describe_tasks
 
 # These decide which tasks are played and what is learnt from them, or are part of the optimizer's state.
@@ -40,9 +41,12 @@ class Identity:
     settings: Mapping[str, Any]
 
     @classmethod
-    def of(cls, method: str, model: Any, args: AgentConfig, source: Source, tasks: Any) -> "Identity":
+    def of(
+        cls, method: str, model: Any, args: AgentConfig, source: Source, tasks: Any, objectives: Sequence[str]
+    ) -> "Identity":
         run = {
             "method": method,
+            "objectives": ", ".join(objectives),
             "environment": suite_code(source),
             "train_dataset": describe_tasks(tasks),
             "peft_config": _describe_adapter(model) if isinstance(model, PeftModel) else None,
@@ -50,7 +54,9 @@ class Identity:
             "optim": args.optim.removesuffix("_fused"),
             **{name: getattr(args, name) for name in _FIXED if hasattr(args, name)},
         }
-        return cls(run, main_settings(args) | {"environment_factory": name_of(source)})
+        unused = () if "hindsight" in objectives else HINDSIGHT_OPTIONS
+        settings = {name: value for name, value in main_settings(args).items() if name not in unused}
+        return cls(run, settings | {"environment_factory": name_of(source)})
 
     def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
         """The settings that differ from the saved ones. Raise if the checkpoint is another run's."""

@@ -12,8 +12,6 @@ from trl_agents._utils.cards import plain, table
 from trl_agents._utils.references import name_of
 from trl_agents._utils.version import __version__
 from trl_agents.envs.mix import Mix, Source, suite_code
-from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.run.identity import main_settings
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,8 @@ class ModelCard:
     dataset: str | None
     is_adapter: bool
     source: Source
-    args: AgentConfig
+    settings: Mapping[str, Any]
+    objectives: Sequence[str]
     steps: int
     rollouts: int
     log_history: Sequence[Mapping[str, Any]]
@@ -56,12 +55,15 @@ class ModelCard:
         making = f"suite = {suite}\n" if suite else ""
         playing = 'suite, suite.tasks("test").select(range(8))' if suite else "environment_factory, tasks"
         parts = "".join(f", {name}=..." for name in self.custom_parts)
-        settings = [(name, value) for name, value in main_settings(self.args).items() if value is not None]
+        settings = [(name, value) for name, value in self.settings.items() if value is not None]
         versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "torch"))
-        method, warm, citation = f"by {plain(self.warm_start)}", "", ""
-        if self.paper:
-            method = f'with {self.method}, the method of "{self.paper["title"]}"'
-            warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
+        method, citation = f"on the objectives {plain(', '.join(self.objectives))}", ""
+        warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
+        if self.method == "Imitation":
+            method, warm = f"by {plain(self.warm_start)}", ""
+        elif self.paper:
+            several = f", {method}" if len(self.objectives) > 1 else ""
+            method = f'with {self.method}, the method of "{self.paper["title"]}"{several}'
             citation = f"\n## Citation\n\n```bibtex\n{self.paper['citation']}\n```\n"
         return f"""---
 {header.to_yaml()}
@@ -99,7 +101,11 @@ Trained with trl_agents {__version__}, {versions}.
         rows = {}
         for line in self.log_history:
             for prefix in (key.removesuffix("success_rate") for key in line if key.endswith("success_rate")):
-                tasks = f"{prefix[:-1]} (temperature {self.args.eval_temperature:g})" if prefix else "training tasks"
+                tasks = (
+                    f"{prefix[:-1]} (temperature {self.settings['eval_temperature']:g})"
+                    if prefix
+                    else "training tasks"
+                )
                 score = line.get(f"{prefix}score")
                 rows[prefix] = (
                     tasks,

@@ -2,9 +2,12 @@
 
 import math
 import random
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 
 from trl_agents._utils.hashing import derive_seed
+from trl_agents.objectives.batching import Sample
 from trl_agents.trainers.agent_config import AgentConfig
 
 _DEFAULT_UPDATES = 4
@@ -42,6 +45,10 @@ class RunPlan:
         if self._args.samples_per_update:
             return math.ceil(sample_count / self._args.samples_per_update)
         return min(self._args.updates_per_rollout or _DEFAULT_UPDATES, sample_count)
+
+    def updates_of(self, samples: Sequence[Sample], steps: int) -> int:
+        """`updates_for` a rollout of so many `steps`. A step counts once, however many objectives train on it."""
+        return self.updates_for(min(max(Counter(sample.objective for sample in samples).values()), steps))
 
     def expected_steps(self, rollouts_done: int, steps_done: int, steps_per_rollout: int) -> int:
         """The length of the run if each remaining rollout has this many steps. It is exact on the last rollout."""

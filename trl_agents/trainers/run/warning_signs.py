@@ -1,7 +1,5 @@
 """Signs that a run is going to waste, and the warnings that they bring."""
 
-import logging
-import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,101 +9,66 @@ import torch
 from accelerate.utils import is_peft_model
 from torch import nn
 
-from trl_agents._utils.ranks import rank_and_count
-from trl_agents.episodes import Episode, Step
+from trl_agents._utils.notices import Notices, quoted
+from trl_agents.episodes import Episode, Step, is_rewarded
+from trl_agents.policy.settings import CUSTOM_PARTS
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.files import free_gigabytes
 
-logger = logging.getLogger(__name__)
-
-# A sign that has held for this many episodes, or else rollouts, in a row is no bad luck.
-_ENOUGH_EPISODES, _ENOUGH_ROLLOUTS = 64, 3
 _NEARLY_ALL = 0.9
 
 
-class Warnings:
-    """Each kind is given once, by the first rank."""
-
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-        self._streaks: dict[str, list[int]] = defaultdict(list)
-        self._texts: dict[str, str] = {}
-
-    def give(self, kind: str, text: str) -> None:
-        if kind not in self._given and rank_and_count()[0] == 0:
-            logger.warning(text)
-        self._given.add(kind)
-
-    def tell(self, text: str) -> None:
-        """Something to know that is no sign of trouble."""
-        if rank_and_count()[0] == 0:
-            print(text, file=sys.stderr, flush=True)
-
-    def watch(self, kind: str, sign: str | None, episodes: Sequence[Episode]) -> None:
-        """Note whether a rollout showed the sign, and warn if it has lasted."""
-        if sign is None:
-            self._streaks.pop(kind, None)
-            return
-        (streak := self._streaks[kind]).append(len(episodes))
-        reply = _quoted(episodes[0].steps[0].decision.completion)
-        self._texts[kind] = f"In the last {sum(streak)} episodes, {sign} A sample reply: {reply}"
-        if sum(streak) >= _ENOUGH_EPISODES or len(streak) >= _ENOUGH_ROLLOUTS:
-            self.give(kind, self._texts[kind])
-
-    def conclude(self, rollouts: int) -> None:
-        """A run can be too short for a sign to last. If all of its rollouts showed one, that is enough."""
-        for kind, streak in self._streaks.items():
-            if len(streak) >= rollouts:
-                self.give(kind, self._texts[kind])
-
-    def look_at_set_up(self, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int) -> None:
-        if args.warmup_steps >= max(most_steps, 2):
-            self.give(
-                "warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps."
-            )
-        sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]
-        trained = sum(size for size, p in sizes if p.requires_grad)
-        rounded = sum(size for size, p in sizes if p.requires_grad and p.dtype == torch.bfloat16)
-        if rounded > trained / 2 and args.learning_rate < 1e-5 and not has_master_weights:
-            self.give(
-                "rounding",
-                f"The trained weights are in bf16, which rounds most updates away at a `learning_rate` of "
-                f"{args.learning_rate:g}. Load them in float32, and set `bf16=True` for mixed precision.",
-            )
-        whole = not is_peft_model(model)
-        saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or whole)
-        # Adam keeps two numbers for each trained weight.
-        needed = (saved + 8 * trained * (args.save_strategy != "no" and not args.save_only_model)) / 1e9
-        if (free := free_gigabytes(Path(args.output_dir))) < needed:
-            self.give(
-                "disk", f"Saving takes about {needed:.1f} GB, and the disk of `output_dir` has {free:.1f} GB free."
-            )
-
-    def look_at(
-        self,
-        episodes: Sequence[Episode],
-        metrics: Mapping[str, float],
-        args: AgentConfig,
-        model: Any,
-        needs_rewards: bool,
-    ) -> None:
-        """The signs that all methods share."""
-        steps = [step for episode in episodes for step in episode.steps]
-        if sign := _past_the_context(steps, model):
-            self.give("context", sign)
-        if args.action_mode == "generate":
-            for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", _unlisted(steps))):
-                if sign:
-                    self.give(kind, sign)
-        if needs_rewards:
-            # Replies that cannot be used have their own warnings, which name the cause.
-            if not self._given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
-                self.give("stuck", sign)
-            self.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
+def look_at_origin(notices: Notices, origin: Mapping[str, Any], custom_parts: Mapping[str, str]) -> None:
+    for name in CUSTOM_PARTS:
+        if origin.get(name) and name not in custom_parts:
+            notices.give(f"The model was trained with its own `{name}`, {origin[name]}, and this trainer has none.")
 
 
-def is_rewarded(episodes: Sequence[Episode]) -> bool:
-    return any(episode.success or any(step.reward > 0 for step in episode.steps) for episode in episodes)
+def look_at_set_up(
+    notices: Notices, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int
+) -> None:
+    if args.warmup_steps >= max(most_steps, 2):
+        notices.give("warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps.")
+    sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]
+    trained = sum(size for size, p in sizes if p.requires_grad)
+    rounded = sum(size for size, p in sizes if p.requires_grad and p.dtype == torch.bfloat16)
+    if rounded > trained / 2 and args.learning_rate < 1e-5 and not has_master_weights:
+        notices.give(
+            "rounding",
+            f"The trained weights are in bf16, which rounds most updates away at a `learning_rate` of "
+            f"{args.learning_rate:g}. Load them in float32, and set `bf16=True` for mixed precision.",
+        )
+    whole = not is_peft_model(model)
+    saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or whole)
+    # Adam keeps two numbers for each trained weight.
+    needed = (saved + 8 * trained * (args.save_strategy != "no" and not args.save_only_model)) / 1e9
+    if (free := free_gigabytes(Path(args.output_dir))) < needed:
+        notices.give(
+            "disk", f"Saving takes about {needed:.1f} GB, and the disk of `output_dir` has {free:.1f} GB free."
+        )
+
+
+def look_at_rollout(
+    notices: Notices,
+    episodes: Sequence[Episode],
+    metrics: Mapping[str, float],
+    args: AgentConfig,
+    model: Any,
+    needs_rewards: bool,
+) -> None:
+    """The signs that all methods share."""
+    steps = [step for episode in episodes for step in episode.steps]
+    if sign := _past_the_context(steps, model):
+        notices.give("context", sign)
+    if args.action_mode == "generate":
+        for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", _unlisted(steps))):
+            if sign:
+                notices.give(kind, sign)
+    if needs_rewards:
+        # Replies that cannot be used have their own warnings, which name the cause.
+        if not notices.given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
+            notices.give("stuck", sign)
+        notices.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
 
 
 def _past_the_context(steps: Sequence[Step], model: Any) -> str | None:
@@ -128,7 +91,7 @@ def _malformed(steps: Sequence[Step], args: AgentConfig) -> str | None:
     return (
         f"{len(bad)} of a rollout's {len(steps)} replies were not well formed, and "
         f"{sum(not one.action for one in bad)} had no action at all. {advice} "
-        f"A sample reply: {_quoted(bad[0].completion)}"
+        f"A sample reply: {quoted(bad[0].completion)}"
     )
 
 
@@ -143,7 +106,7 @@ def _unlisted(steps: Sequence[Step]) -> str | None:
     return (
         f"{len(strays)} of a rollout's {len(steps)} actions were not admissible. Try a stronger model or "
         '`action_mode="choose"`, or set `free_form` if the environment takes them. A sample reply: '
-        f"{_quoted(strays[0].decision.completion)}, where the actions were {strays[0].actions!r:.200}"
+        f"{quoted(strays[0].decision.completion)}, where the actions were {strays[0].actions!r:.200}"
     )
 
 
@@ -181,7 +144,3 @@ def _unrewarded(episodes: Sequence[Episode], metrics: Mapping[str, float], args:
         f"`max_episode_steps` ({args.max_episode_steps}). Check with `trl-agents play` that a win is rewarded. If it "
         "is, try easier tasks, more steps, a higher `temperature` or a stronger model."
     )
-
-
-def _quoted(reply: str) -> str:
-    return repr(reply if len(reply) <= 400 else f"{reply[:200]} [...] {reply[-200:]}")

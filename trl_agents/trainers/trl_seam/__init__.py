@@ -4,13 +4,7 @@
 checkpoints and the Hub. Its batching assumes one completion for each prompt, so that part is bypassed.
 """
 
-from trl_agents.trainers.trl_seam.loop import changed
-from trl_agents.trainers.trl_seam.resuming import ResumingSeam
-from trl_agents.trainers.trl_seam.saving import surviving_upload_errors
-from trl_agents.trainers.trl_seam.weights import WeightsSeam
+from trl_agents.trainers.trl_seam.seam import GRPOSeam, changed
+from trl_agents.trainers.trl_seam.uploads import surviving_upload_errors
 
 __all__ = ["GRPOSeam", "changed", "surviving_upload_errors"]
-
-
-class GRPOSeam(ResumingSeam, WeightsSeam):
-    """`GRPOTrainer`, with the loop, the access to weights and the saving that agents need."""

@@ -1,0 +1,35 @@
+"""The policy that training started from."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from trl.trainer.utils import use_adapter
+
+from trl_agents.episodes import Query
+from trl_agents.models.inputs import attention_for_any_shape
+from trl_agents.models.runner import ModelRunner
+from trl_agents.models.scoring import Scores
+
+
+@dataclass(frozen=True)
+class ReferenceModel:
+    """`frozen` is a copy of the starting model. Without one, it is `policy` with its adapter off."""
+
+    frozen: Any
+    policy: Any
+    runner: ModelRunner
+    autocast: Callable[[], AbstractContextManager]
+
+    @torch.no_grad()
+    def score(self, queries: Sequence[Query], temperature: float) -> list[Scores]:
+        """One forward pass. Under ZeRO-3, all ranks have to make it together."""
+        if self.frozen is None:
+            model, start = self.policy, use_adapter(self.policy, "ref" if "ref" in self.policy.peft_config else None)
+        else:
+            self.frozen.eval()
+            model, start = self.frozen, nullcontext()
+        with start, self.autocast(), attention_for_any_shape():
+            return self.runner.score(model, queries, temperature)

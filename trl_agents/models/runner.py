@@ -1,0 +1,61 @@
+"""Forward passes with the short cuts that a model can take."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import nn
+
+from trl_agents.episodes import Query
+from trl_agents.models.prefill import prefill
+from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.prefix_tree import Packing
+from trl_agents.models.probe import Shortcuts, probe
+from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler, sample_replies
+from trl_agents.models.scoring import Scores, score
+
+_CACHED_PACKS = 16
+
+
+class ModelRunner:
+    """Scores and samples with a model that is passed to each call, so that it serves the reference model too.
+
+    Args:
+        max_packed_tokens: Most tokens in one scoring pass.
+        share_prefixes: False computes each reply in a padded row of its own.
+    """
+
+    def __init__(self, max_packed_tokens: int = 2048, share_prefixes: bool = True) -> None:
+        self.max_packed_tokens, self._merge_equal = max_packed_tokens, share_prefixes
+        self.shortcuts: Shortcuts | None = None if share_prefixes else Shortcuts()
+
+    def examine(self, model: nn.Module) -> Shortcuts:
+        """Find out, once, which short cuts the model can take. That needs its weights in one piece."""
+        if self.shortcuts is None:
+            self.shortcuts = probe(model)
+        return self.shortcuts
+
+    def packing(self, max_queries: int) -> Packing:
+        assert self.shortcuts is not None
+        return Packing(max_queries, self.max_packed_tokens, self.shortcuts.share_prefixes, self._merge_equal)
+
+    def new_cache(self, model: nn.Module) -> PrefixCache | None:
+        """Return a cache of prompt prefixes, which is valid for as long as the weights stand still."""
+        return PrefixCache(_CACHED_PACKS * self.max_packed_tokens) if self.examine(model).share_prefixes else None
+
+    def score(
+        self,
+        model: nn.Module,
+        queries: Sequence[Query],
+        temperature: float = 1.0,
+        with_entropy: bool = False,
+        cache: PrefixCache | None = None,
+        with_states: bool = False,
+    ) -> list[Scores]:
+        """Score the queries in one forward pass."""
+        assert self.shortcuts is not None
+        tree, chunk_head = self.shortcuts.share_prefixes, self.shortcuts.chunk_head
+        return score(model, queries, tree, temperature, with_entropy, cache, chunk_head, with_states)
+
+    def sampler(self, model: nn.Module, limits: ReplyLimits, batch_size: int, cache: PrefixCache | None) -> Sampler:
+        start = partial(prefill, model, cache=cache, max_tokens=self.max_packed_tokens) if cache else None
+        return BatchSampler(partial(sample_replies, model, **vars(limits), prefill=start), batch_size)

@@ -1,0 +1,130 @@
+"""PPO's clipped policy gradient on an advantage for each step, with its KL and entropy terms."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trl_agents.credit.assign import credit_episodes
+from trl_agents.episodes import is_rewarded
+from trl_agents.models.scoring import Scores
+from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
+from trl_agents.objectives.entropy import EntropyController
+
+# About as many actions as a group of episodes can compare in one state.
+FEW_ACTIONS = 4
+# For returns that differ by 1, this is about the most that rewards can pull on a state's logits.
+_SHORTFALL_WEIGHT = 0.5
+
+
+class PolicyGradient(Objective):
+    """A subclass says where the advantages come from. `args` is a `PolicyGradientConfig`."""
+
+    name = "policy_gradient"
+    needs_rewards = True
+
+    def __init__(self, args: Any) -> None:
+        self.args, self.needs_kl, self.controller = args, bool(args.beta), EntropyController(args)
+
+    @abstractmethod
+    def credit(self, rollout: Rollout) -> RolloutData:
+        """Return the credit columns, "advantage" among them, with their metrics and settings, and no samples."""
+
+    def prepare(self, rollout: Rollout) -> RolloutData:
+        args, data = self.args, self.credit(rollout)
+        advantages = data.columns["advantage"]
+        regularised = args.beta or args.entropy_coef or args.use_adaptive_entropy or args.probability_floor
+        samples = [
+            rollout.sample(
+                response, advantage=advantage, idle=not (advantage or regularised) or rollout.mode.is_forced(response)
+            )
+            for step, advantage in zip(rollout.steps, advantages.tolist(), strict=True)
+            if (response := step.decision.response)
+        ]
+        metrics = {
+            "credit/advantage_std": float(advantages.std()),
+            "credit/zero_advantage_rate": float(np.isclose(advantages, 0).mean()),
+        }
+        return replace(data, samples=samples, metrics={**data.metrics, **metrics})
+
+    def loss(self, batch: ScoredBatch) -> dict[str, Tensor]:
+        args = self.args
+        terms = clipped_terms(batch, batch.per_unit("advantage"), args)
+        if self.needs_kl:
+            terms["kl"] = batch.kl(args.use_bias_correction_kl).sum()
+        loss = terms["policy_loss"] + args.beta * terms.get("kl", 0) - self.controller.weight * terms["entropy"]
+        if args.probability_floor:
+            shortfall = sum(
+                len(samples) * probability_shortfall(scores, args.temperature, args.probability_floor)
+                for samples, scores in batch.groups
+            )
+            loss = loss + _SHORTFALL_WEIGHT * args.entropy_coef_max * shortfall
+        return {"loss": loss, **terms}
+
+    def start(self, model: nn.Module, checkpoint: Path | None) -> None:
+        self.controller = EntropyController(self.args, checkpoint)
+
+    def after_update(self, figures: Mapping[str, float]) -> Mapping[str, float]:
+        return self.controller.update(figures["entropy"]) if "entropy" in figures else {}
+
+    def save(self, checkpoint: Path) -> None:
+        self.controller.save(checkpoint)
+
+
+class GroupPolicyGradient(PolicyGradient):
+    """The advantages come from a credit method, which compares the episodes of a group. `args` is a `ShadowConfig`."""
+
+    def credit(self, rollout: Rollout) -> RolloutData:
+        args, episodes, settings = self.args, rollout.episodes, self.args.credit_settings()
+        with rollout.stopwatch("credit"):
+            credit = credit_episodes(episodes, settings)
+        if args.scale_rewards == "none":
+            self.controller.grow_to(float(np.ptp([episode.total_reward for episode in episodes])))
+
+        if credit.counts.get("stochastic_transitions"):
+            rollout.notices.give(
+                "stochastic",
+                "The same history and action led to different outcomes. SHADOW assumes a deterministic environment, "
+                "and takes chance for a difference between states. Seed the environment from its task, or set "
+                "`state_key` if only the text is noisy. `credit/stochastic_transitions` counts these cases.",
+            )
+        terms = credit.columns["episode_advantage"], credit.columns["step_advantage"] * args.step_advantage_weight
+        sign = (
+            "every advantage from rewards was zero, since the episodes of each task did equally well. Unless the "
+            "tasks are learnt, raise `temperature` or `num_generations`, or make the reward depend on the actions."
+        )
+        # A lack of any reward has a warning of its own.
+        rollout.notices.watch("flat", sign if np.allclose(terms, 0) and is_rewarded(episodes) else None, episodes)
+        metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
+        return RolloutData((), credit.columns, metrics, settings.to_dict())
+
+
+def clipped_terms(batch: ScoredBatch, advantages: Tensor, args: Any) -> dict[str, Tensor]:
+    """Return the clipped loss, the entropy and the number of clipped units, each summed over the batch."""
+    ratio = (batch.logps - batch.old_logps).exp()
+    low, high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+    bounded = ratio if args.delta is None else ratio.clamp(max=args.delta)
+    gains = torch.minimum(bounded * advantages, ratio.clamp(low, high) * advantages)
+    clipped = ((ratio < low) & (advantages < 0)) | ((ratio > high) & (advantages > 0))
+    return {
+        "policy_loss": -(gains * batch.weights).sum(),
+        "entropy": batch.entropies.sum(),
+        "clip_ratio/region_mean": clipped.sum().float(),
+    }
+
+
+def probability_shortfall(scores: Scores, temperature: float, floor: float) -> Tensor:
+    """The mean, over a state's actions, of how far each log-probability lies below its floor.
+
+    An entropy bonus can be earned in other states and by other actions, and it has no gradient for an action that
+    has died out. This term has.
+    """
+    logps = scores.action_logps(temperature)
+    least = floor / len(logps) * min(FEW_ACTIONS / len(logps), 1)
+    return (math.log(least) - logps).clamp(min=0).mean()

@@ -1,0 +1,99 @@
+"""PPO's critic: a learnt value for each step, and generalised advantage estimation across an episode's turns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trl_agents.credit.methods import discounted_returns
+from trl_agents.credit.shadow import Floats, step_advantages
+from trl_agents.episodes import Episode
+from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
+from trl_agents.objectives.policy_gradient import PolicyGradient
+from trl_agents.objectives.value_function import ValueFunction
+
+
+def gae(episodes: Sequence[Episode], values: Floats, gamma: float, gae_lambda: float) -> Floats:
+    """Return each step's advantage. Nothing follows an episode's last step, even if it was cut off."""
+    by_episode = np.split(values, np.cumsum([len(episode.steps) for episode in episodes])[:-1])
+    return np.concatenate(
+        [
+            step_advantages(np.array([step.reward for step in episode.steps]), own, gamma, gae_lambda)
+            for episode, own in zip(episodes, by_episode, strict=True)
+        ]
+    )
+
+
+class ValuePolicyGradient(PolicyGradient):
+    """The advantages are GAE's on the learnt values, whitened over the rollout. `args` is a `PPOConfig`."""
+
+    def __init__(self, args: Any, value_function: ValueFunction) -> None:
+        super().__init__(args)
+        self._value_function = value_function
+
+    def credit(self, rollout: Rollout) -> RolloutData:
+        args, values = self.args, self._value_function.estimate(rollout)
+        advantages = gae(rollout.episodes, values, args.gamma, args.gae_lambda)
+        whitened = (advantages - advantages.mean()) / np.sqrt(advantages.var() + 1e-8)
+        penalties = args.format_penalty * np.array([not step.decision.well_formed for step in rollout.steps])
+        columns = {
+            "value": values,
+            "step_advantage": whitened,
+            "episode_advantage": np.zeros_like(values),
+            "advantage": whitened - penalties,
+        }
+        settings = {"method": "ppo", **{name: getattr(args, name) for name in ("gamma", "format_penalty")}}
+        return RolloutData((), columns, {}, settings)
+
+    def prepare(self, rollout: Rollout) -> RolloutData:
+        data = super().prepare(rollout)
+        return replace(data, samples=()) if rollout.number < self.args.value_warmup_rollouts else data
+
+
+class ValueLoss(Objective):
+    """The clipped squared error of the values. `args` is a `PPOConfig`."""
+
+    name = "value"
+    needs_entropy = False
+
+    def __init__(self, args: Any, value_function: ValueFunction) -> None:
+        self.args, self._value_function = args, value_function
+        self.weight, self.needs_states = args.vf_coef, value_function.is_shared
+
+    def prepare(self, rollout: Rollout) -> RolloutData:
+        args, function = self.args, self._value_function
+        values, returns = function.estimate(rollout), discounted_returns(rollout.episodes, args.gamma)
+        targets = values + gae(rollout.episodes, values, args.gamma, args.gae_lambda)
+        scale, warming = function.fit_scale(returns), rollout.number < args.value_warmup_rollouts
+        samples = [
+            replace(rollout.sample(step, old=old / scale, target=target / scale, warming=warming), units=1)
+            for step, old, target in zip(rollout.steps, values, targets, strict=True)
+        ]
+        metrics = {"value/mean": float(values.mean())}
+        if returns.var():
+            metrics["value/explained_variance"] = float(1 - (returns - values).var() / returns.var())
+        return RolloutData(samples, metrics=metrics)
+
+    def loss(self, batch: ScoredBatch) -> Tensor:
+        old, targets, limit = batch.per_unit("old"), batch.per_unit("target"), self.args.cliprange_value
+
+        def squared_error(values: Tensor) -> Tensor:
+            clipped = values.clamp(old - limit, old + limit)
+            return 0.5 * torch.maximum((values - targets) ** 2, (clipped - targets) ** 2).sum()
+
+        loss = self._value_function.backward(batch, squared_error)
+        return loss.detach() if batch.samples[0].values["warming"] else loss
+
+    def start(self, model: nn.Module, checkpoint: Path | None) -> None:
+        self._value_function.start(model, checkpoint)
+
+    def after_update(self, figures: Mapping[str, float]) -> Mapping[str, float]:
+        self._value_function.step()
+        return {}
+
+    def save(self, checkpoint: Path) -> None:
+        self._value_function.save(checkpoint)

@@ -1,0 +1,143 @@
+"""A linear head on the last hidden state of a step's prompt: the policy's own, or a separate model's."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm, linear
+
+from trl_agents._utils.ranks import gather, joined, on_every_rank, own_share, rank_and_count
+from trl_agents.credit.shadow import Floats
+from trl_agents.episodes import Query, Response
+from trl_agents.models.runner import ModelRunner
+from trl_agents.models.scoring import Scores
+from trl_agents.objectives.base import Rollout, ScoredBatch
+from trl_agents.policy.backends.transformers import TransformersBackend
+
+_FILE = "value_function.pt"
+# About how far one of Adam's steps can move a value, in units of the largest return.
+_HEAD_STEP = 0.2
+# In the papers' runs, a separate critic's learning rate is this multiple of the policy's.
+_SEPARATE_FACTOR = 10
+
+
+class ValueFunction:
+    """It has an optimizer of its own, and every rank holds all of it. So the policy is wrapped, sharded, saved and
+    sent to vLLM as if there were no critic.
+
+    Args:
+        args: A `PPOConfig`.
+        model: The separate model, if there is one.
+    """
+
+    def __init__(self, args: Any, model: Any = None) -> None:
+        self._args, self._model, self.is_shared = args, model, model is None
+        self._runner = ModelRunner(args.max_packed_tokens, args.share_prefixes)
+
+    def start(self, policy: Any, checkpoint: Path | None) -> None:
+        args, body = self._args, policy if self.is_shared else self._model.to(self._args.device).eval()
+        width = body.get_output_embeddings().in_features
+        self._head = nn.utils.skip_init(nn.Linear, width, 1, device=args.device)
+        for parameter in self._head.parameters():
+            nn.init.zeros_(parameter)
+        groups = [{"params": list(self._head.parameters()), "lr": _HEAD_STEP / width}]
+        self._modules = nn.ModuleList([self._head, *([] if self.is_shared else [body])])
+        if not self.is_shared:
+            self._runner.examine(body)
+            trained = [parameter for parameter in body.parameters() if parameter.requires_grad]
+            groups.append({"params": trained, "lr": _SEPARATE_FACTOR * args.learning_rate})
+        self._optimizer = torch.optim.Adam(groups)
+        rates = [group["lr"] for group in groups]
+        rates[-1] = args.value_learning_rate or rates[-1]
+        self._scale, self._samples, self._estimates = 0.0, 0, (-1, np.empty(0))
+        if checkpoint and (checkpoint / _FILE).exists():
+            state = torch.load(checkpoint / _FILE, map_location="cpu", weights_only=True)
+            self._modules.load_state_dict(state["weights"])
+            self._optimizer.load_state_dict(state["optimizer"])
+            self._scale = state["scale"]
+        elif checkpoint:
+            raise ValueError(f"Cannot resume from {checkpoint}: it has no {_FILE}.")
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def save(self, checkpoint: Path) -> None:
+        weights, optimizer = self._modules.state_dict(), self._optimizer.state_dict()
+        torch.save({"weights": weights, "optimizer": optimizer, "scale": self._scale}, checkpoint / _FILE)
+
+    def fit_scale(self, returns: Floats) -> float:
+        """Return the unit that values are learnt in: the largest return of the first rollout that has any."""
+        self._scale = self._scale or float(abs(returns).max())
+        return self._scale or 1.0
+
+    def estimate(self, rollout: Rollout) -> Floats:
+        """Return each step's value. It is computed once for a rollout, and the ranks share the work."""
+        args = self._args
+
+        @torch.no_grad()
+        def of_share() -> list[float]:
+            backend = rollout.backend
+            if not self.is_shared:
+                backend = TransformersBackend(
+                    self._model, self._runner, args.per_device_eval_batch_size, self._autocast
+                )
+            queries = [_prompt_of(step.decision.response) for step in own_share(rollout.steps)]
+            with rollout.interruptible():
+                scores = backend.score(queries, with_states=True)
+            return self._head(_features(scores).to(args.device))[:, 0].tolist() if scores else []
+
+        if self._estimates[0] != rollout.number:
+            with rollout.stopwatch("values"):
+                self._estimates = rollout.number, self._scale * np.array(joined(on_every_rank(of_share)))
+        return self._estimates[1]
+
+    def backward(self, batch: ScoredBatch, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        """Add the batch's gradient to this function's weights. Return its loss, with a gradient for the policy's."""
+        scores = [one for _, one in batch.groups]
+        if not self.is_shared:
+            queries = [_prompt_of(samples[0].response) for samples, _ in batch.groups]
+            with self._autocast():
+                scores = self._runner.score(self._model, queries, with_states=True)
+        with torch.autocast(self._args.device.type, enabled=False):
+            features = _features([one for one, (same, _) in zip(scores, batch.groups, strict=True) for _ in same])
+            self._samples += len(features)
+            loss = loss_of(self._head(features.detach() if self.is_shared else features)[:, 0])
+            loss.backward()
+            if not self.is_shared:
+                return loss.detach()
+            return loss_of(linear(features, self._head.weight.detach(), self._head.bias.detach())[:, 0])
+
+    def step(self) -> None:
+        """Take an optimizer step on the mean gradient of all ranks' samples. Every rank must call this."""
+        samples, self._samples = sum(gather(self._samples)), 0
+        if not samples:
+            return
+        parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / samples
+            if rank_and_count()[1] > 1:
+                dist.all_reduce(parameter.grad)
+        if not nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or np.inf).isfinite():
+            raise FloatingPointError("The critic's gradient is not finite. Lower `value_learning_rate`.")
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _autocast(self) -> Any:
+        """Its own backward pass has no loss scaling, so it never runs in fp16."""
+        device = self._args.device.type
+        return torch.autocast(device, torch.bfloat16) if self._args.bf16 else torch.autocast(device, enabled=False)
+
+
+def _prompt_of(response: Response | None) -> Query:
+    """The least that has a state: the prompt, with one token to predict."""
+    assert response is not None
+    return Query(response.query.prompt, ((0,),))
+
+
+def _features(scores: Sequence[Scores]) -> Tensor:
+    """Normalised, so that one learning rate suits any model."""
+    states = torch.stack([one.state for one in scores if one.state is not None]).float()
+    return layer_norm(states, states.shape[1:])

@@ -1,0 +1,68 @@
+"""What every action mode offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from trl_agents.episodes import Decision, Response, Situation
+from trl_agents.models.scoring import Scores
+from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.parsing import ActionParser
+from trl_agents.policy.prompts import Prompter
+from trl_agents.policy.protocol import Policy
+from trl_agents.policy.settings import ActingSettings
+
+
+class Units(NamedTuple):
+    """One number for each unit of the loss. `entropies` is None where they would cost extra and were not asked for."""
+
+    logps: Tensor
+    old_logps: Tensor
+    entropies: Tensor | None
+    weights: Tensor
+
+
+@dataclass
+class Mode(ABC):
+    """With a back end it makes a policy. A unit of the loss is a token if `by_token`, and otherwise a step."""
+
+    by_token: ClassVar[bool]
+
+    settings: ActingSettings
+    prompter: Prompter
+    parser: ActionParser
+
+    @property
+    def chat(self) -> ChatFormat:
+        return self.prompter.chat
+
+    def token_temperature(self, temperature: float) -> float:
+        """Return what each token's logits are divided by."""
+        return temperature if self.by_token else 1.0
+
+    def count_units(self, response: Response) -> int:
+        return len(response.query.replies[0]) if self.by_token else 1
+
+    def is_forced(self, response: Response) -> bool:
+        """Whether there was no other choice, so that its log-probability has no gradient."""
+        return not self.by_token and len(response.query.replies) == 1
+
+    @abstractmethod
+    def policy(self, backend: Any, temperature: float) -> AbstractContextManager[Policy]:
+        """Return a context that gives the policy."""
+
+    @abstractmethod
+    def units(self, responses: Sequence[Response], scores: Scores, temperature: float) -> Units:
+        """Return the units of responses that share one query, from its scores."""
+
+    @abstractmethod
+    def kl(self, units: Units, scores: Scores, reference: Scores, temperature: float, corrected: bool) -> Tensor:
+        """Return each unit's KL to the reference. `corrected` weighs an estimate by the importance ratio."""
+
+    @abstractmethod
+    def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
+        """Return the response that takes the shown action, or None if the policy could not take it."""

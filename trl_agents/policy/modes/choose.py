@@ -1,0 +1,83 @@
+"""The "choose" mode: a softmax over the admissible actions, of each one's summed token log-probabilities."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from trl_agents.episodes import Decision, Query, Response, Situation, TokenIds
+from trl_agents.models.sampling import draw_indices
+from trl_agents.models.scoring import Scores
+from trl_agents.policy.backends.transformers import TransformersBackend
+from trl_agents.policy.modes.base import Mode, Units
+from trl_agents.policy.parsing import match_action
+from trl_agents.policy.protocol import Policy
+
+# A step's actions are scored in one pass.
+_MOST_ACTION_TOKENS = 16_384
+
+
+class ChooseMode(Mode):
+    """Actions with the same label are one choice, which takes the first of them."""
+
+    by_token = False
+
+    @contextmanager
+    def policy(self, backend: TransformersBackend, temperature: float) -> Iterator[Policy]:
+        prompter = cache(self.prompter)
+
+        def decide(situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
+            choices, prompts = list(map(self._choices, situations)), list(map(prompter, situations))
+            queries = [self._query(prompt.ids, offered) for prompt, offered in zip(prompts, choices, strict=True)]
+            decisions = []
+            for offered, prompt, query, scores, seed in zip(
+                choices, prompts, queries, backend.score(queries), seeds, strict=True
+            ):
+                logps = scores.action_logps(temperature or 1.0)
+                chosen = int(draw_indices(logps[None], [torch.Generator().manual_seed(seed)], temperature == 0))
+                (label, action), response = [*offered.items()][chosen], Response(query, chosen, tuple(logps.tolist()))
+                decisions.append(Decision(action, True, prompt.text, label, prompt.shortened, response))
+            return decisions
+
+        with backend.active():
+            yield decide
+
+    def units(self, responses: Sequence[Response], scores: Scores, temperature: float) -> Units:
+        logps = scores.action_logps(temperature)
+        old = logps.new_tensor([one.logps[one.chosen] if one.logps else 0.0 for one in responses])
+        entropy = -(logps.exp() * logps).sum()
+        return Units(logps[[one.chosen for one in responses]], old, entropy.expand_as(old), torch.ones_like(old))
+
+    def kl(self, units: Units, scores: Scores, reference: Scores, temperature: float, corrected: bool) -> Tensor:
+        """An exact sum over the actions."""
+        logps = scores.action_logps(temperature)
+        return (logps.exp() * (logps - reference.action_logps(temperature))).sum().expand_as(units.logps)
+
+    def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
+        if (action := match_action(shown.action, situation.actions)) is None:
+            return None
+        offered, label = self._choices(situation), self.prompter.labels(situation)[situation.actions.index(action)]
+        return Response(self._query(self.prompter(situation).ids, offered), list(offered).index(label), ())
+
+    def _choices(self, situation: Situation) -> dict[str, str]:
+        """Return each distinct label's action."""
+        if not situation.actions:
+            raise ValueError(
+                f"The environment lists no actions at {situation.observation!r:.80}, so there is nothing to "
+                'choose. Set `actions` in each TimeStep, or use `action_mode="generate"`.'
+            )
+        actions: dict[str, str] = {}
+        for label, action in zip(self.prompter.labels(situation), situation.actions, strict=True):
+            actions.setdefault(label, action)
+        return actions
+
+    def _query(self, prompt: TokenIds, choices: dict[str, str]) -> Query:
+        replies = tuple(map(self.chat.encode_reply, choices))
+        if (size := sum(map(len, replies))) > _MOST_ACTION_TOKENS:
+            raise ValueError(
+                f'The {len(replies):,} actions of a step take {size:,} tokens, and "choose" scores at most '
+                f'{_MOST_ACTION_TOKENS:,}. List fewer, or use `action_mode="generate"`.'
+            )
+        return Query(prompt, replies)

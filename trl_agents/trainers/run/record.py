@@ -1,0 +1,141 @@
+"""What is recorded of a run: with its weights, in its progress file, and on its model card."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from trl_agents.envs.mix import Source
+from trl_agents.policy.modes.base import Mode
+from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.files import has_optimizer_state
+from trl_agents.trainers.run.identity import Identity
+from trl_agents.trainers.run.model_card import ModelCard
+
+# Inherited settings that change what is learnt, beside those in a run's identity.
+_ALSO_COMPARED = (
+    *("epsilon", "epsilon_high", "delta", "use_bias_correction_kl", "max_grad_norm", "max_completion_length"),
+    *("entropy_coef_delta", "entropy_coef_min", "entropy_coef_max", "max_steps", "num_train_epochs"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "chat_template_kwargs", "use_vllm", "bf16", "fp16"),
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """The rollouts, the updates and the log lines that lie behind a model's weights."""
+
+    rollouts: int
+    steps: int
+    log: Sequence[Mapping[str, Any]]
+
+    @classmethod
+    def of(cls, state: Any, rollouts: int, best_loaded_at: int | None) -> "History":
+        if best_loaded_at is None:
+            return cls(rollouts, state.global_step, state.log_history)
+        best = read_agent_file(Path(state.best_model_checkpoint, AGENT_FILE))
+        earlier = [line for line in state.log_history[:best_loaded_at] if line["step"] <= best["steps"]]
+        later = [line | {"step": best["steps"]} for line in state.log_history[best_loaded_at:]]
+        return cls(best["rollouts"], best["steps"], earlier + later)
+
+
+@dataclass
+class RunRecord:
+    """
+    Attributes:
+        objectives: Their names.
+        custom_parts: The names of the trainer's arguments that are code, and that an `Agent` needs again.
+        warm_start: What the model was taught before reinforcement learning, in words, if it was.
+        base_model: The name of the model that the first of a chain of runs started from.
+        keeps_plain_defaults: The run was begun by release 792a64c, which chose no defaults.
+    """
+
+    method: str
+    paper: Mapping[str, str]
+    args: AgentConfig
+    source: Source
+    model: Any
+    tasks: Any
+    objectives: Sequence[str]
+    custom_parts: Mapping[str, str]
+    warm_start: str | None
+    base_model: str | None
+    keeps_plain_defaults: bool = False
+
+    def take_up(self, saved: Mapping[str, Any]) -> None:
+        """Take over a checkpoint's origin, and what was chosen for the settings that are unset."""
+        self.keeps_plain_defaults = "chosen" not in saved
+        vars(self).update({name: saved[name] for name in ("warm_start", "base_model") if name in saved})
+        plain = self.args.open_defaults()
+        chosen = saved.get("chosen", plain)
+        self.args.choose(**{name: chosen[name] for name in plain.keys() & chosen.keys()})
+
+    def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
+        """Return what will differ from the checkpoint's run, in words. Raise if it is another run's."""
+        changes = self._identity().changes_since(checkpoint, saved)
+        afresh = "the optimizer starts afresh, since its state was not saved"
+        return changes if has_optimizer_state(checkpoint) else [*changes, afresh]
+
+    def agent_file(self, mode: Mode, history: History, autocasts: bool) -> dict[str, Any]:
+        """Return the content of `agent_config.json`."""
+        args = self.args
+        precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+        return {
+            "rollouts": history.rollouts,
+            "steps": history.steps,
+            "seed": args.seed,
+            **vars(mode.settings),
+            **self.custom_parts,
+            "eos_token_ids": sorted(mode.chat.stop_ids),
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "autocast": precision if autocasts else None,
+            "warm_start": self.warm_start,
+            "base_model": self._base_model(),
+            **({} if self.keeps_plain_defaults else {"chosen": self._chosen()}),
+            **vars(self._identity()),
+        }
+
+    def description(self) -> dict[str, Any]:
+        """Return what `trl-agents report` tells runs apart by."""
+        args, identity = self.args, self._identity()
+        settings = {"model": self._base_model(), **identity.run, **identity.settings}
+        settings |= {name: getattr(args, name) for name in _ALSO_COMPARED} | {**self.custom_parts}
+        return {
+            "run_name": args.run_name if args.run_name != args.output_dir else None,
+            "warm_start": self.warm_start,
+            "settings": settings | dict.fromkeys(self._chosen(), "auto"),
+        }
+
+    def card(
+        self, history: History, repository: str, name: str | None, dataset: str | None, tags: Iterable[str]
+    ) -> ModelCard:
+        base = self.model.config.name_or_path
+        return ModelCard(
+            name=name or repository.rpartition("/")[2],
+            repository=repository,
+            method=self.method,
+            paper=self.paper,
+            base_model=base if base and not Path(base).exists() else None,
+            dataset=dataset,
+            is_adapter=isinstance(self.model, PeftModel),
+            source=self.source,
+            settings=self._identity().settings,
+            objectives=self.objectives,
+            steps=history.steps,
+            rollouts=history.rollouts,
+            log_history=history.log,
+            tags=list(dict.fromkeys(tags)),
+            custom_parts=self.custom_parts,
+            warm_start=self.warm_start,
+        )
+
+    def _identity(self) -> Identity:
+        return Identity.of(self.method, self.model, self.args, self.source, self.tasks, self.objectives)
+
+    def _base_model(self) -> str:
+        return self.base_model or Path(self.model.config.name_or_path).name
+
+    def _chosen(self) -> dict[str, Any]:
+        return {name: value for name, value in self.args.chosen.items() if self.args.left_unset(name)}

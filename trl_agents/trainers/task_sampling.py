@@ -1,0 +1,162 @@
+"""Which tasks a rollout plays: the plan's, a `task_sampler`'s, and the replacements of dynamic sampling."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from trl_agents._utils.checks import check_range
+from trl_agents._utils.files import write_text
+from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.ranks import on_first_rank
+from trl_agents.episodes import Episode
+from trl_agents.rollout.loop import Assignment, assign_tasks
+from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.trainers.run.plan import RunPlan
+
+_FILE = "task_results.json"
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """How one group of episodes did.
+
+    Attributes:
+        row: The task's row in `train_dataset`.
+        rollout: The rollout in which it was played.
+        episodes, successes: How many episodes it had, and how many of them succeeded.
+        reward: Their mean return.
+    """
+
+    row: int
+    rollout: int
+    episodes: int
+    successes: int
+    reward: float
+
+
+# From the tasks, the results so far (oldest first), a count and a seeded generator, to that many row numbers.
+TaskSampler = Callable[[Dataset, Sequence[TaskResult], int, random.Random], Iterable[int]]
+
+
+@dataclass(frozen=True)
+class HalfSolvedSampler:
+    """A `task_sampler` that favours tasks that are solved about half of the time, since those teach the most.
+
+    A task's weight is 4 p (1 - p), for its recent success rate p. One that has not been played has the weight 1.
+
+    Args:
+        floor: The least weight, so that a task which was too hard or too easy is tried again.
+        decay: How much a task's earlier results still count after each new group of it.
+    """
+
+    floor: float = 0.05
+    decay: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_range("floor", self.floor, low=1e-9, high=1)
+        check_range("decay", self.decay, high=1)
+
+    def __call__(self, tasks: Dataset, results: Sequence[TaskResult], count: int, rng: random.Random) -> list[int]:
+        successes, episodes = np.zeros((2, len(tasks)))
+        for result in results:
+            successes[result.row] = self.decay * successes[result.row] + result.successes
+            episodes[result.row] = self.decay * episodes[result.row] + result.episodes
+        rates = np.divide(successes, episodes, out=np.full(len(tasks), 0.5), where=episodes > 0)
+        weights = np.maximum(4 * rates * (1 - rates), self.floor)
+        generator = np.random.default_rng(rng.getrandbits(64))
+        return generator.choice(len(tasks), count, replace=count > len(tasks), p=weights / weights.sum()).tolist()
+
+
+class TaskPicker:
+    """Picks each rollout's tasks and has them played. All ranks come to the same ones, and so does a resumed run."""
+
+    def __init__(self, args: Any, tasks: Dataset, plan: RunPlan, sampler: TaskSampler | None) -> None:
+        self._args, self._tasks, self._plan, self._sampler = args, tasks, plan, sampler
+        self._results: list[TaskResult] = []
+
+    def load(self, checkpoint: Path) -> None:
+        if (checkpoint / _FILE).exists():
+            self._results = [TaskResult(*fields) for fields in json.loads((checkpoint / _FILE).read_bytes())]
+
+    def save(self, checkpoint: Path, rollouts: int) -> None:
+        """Results of a rollout that was broken off are left out, since it will be played again."""
+        if self._sampler:
+            kept = [astuple(result) for result in self._results if result.rollout < rollouts]
+            write_text(checkpoint / _FILE, json.dumps(kept))
+
+    def roll_out(
+        self, number: int, play: Callable[[Sequence[Assignment]], Sequence[Episode]]
+    ) -> tuple[list[Episode], dict[str, float]]:
+        """Return the episodes to train on, and the metrics of the first tasks, which no replacement has biased."""
+        args = self._args
+        groups = list(range(number * args.tasks_per_rollout, (number + 1) * args.tasks_per_rollout))
+        kept = self._play_groups(number, 0, groups, play)
+        metrics = episode_metrics(_episodes(kept), len(groups) * args.num_generations)
+        if not getattr(args, "dynamic_sampling", False):
+            return _episodes(kept), metrics
+
+        replaced = extra_steps = 0
+        for turn in range(1, args.max_sampling_rounds):
+            if not (flat := [group for group in groups if _is_flat(kept.get(group, ()))]):
+                break
+            fresh = self._play_groups(number, turn, flat, play)
+            kept, replaced = kept | fresh, replaced + len(fresh)
+            extra_steps += sum(len(episode.steps) for episode in _episodes(fresh))
+        metrics["environment_steps"] += extra_steps
+        return _episodes(kept), metrics | {
+            "dynamic_sampling/replaced_groups": float(replaced),
+            "dynamic_sampling/extra_steps": float(extra_steps),
+            "dynamic_sampling/flat_rate": sum(map(_is_flat, kept.values())) / len(kept),
+        }
+
+    def _play_groups(
+        self, number: int, turn: int, groups: Sequence[int], play: Callable[[Sequence[Assignment]], Sequence[Episode]]
+    ) -> dict[Any, list[Episode]]:
+        args, seed = self._args, derive_seed(self._args.seed, "rollout", number, *["replacement", turn] * bool(turn))
+        rows = dict(zip(groups, self._rows(number, turn, len(groups)), strict=True))
+        assignments = [
+            one
+            for group, row in rows.items()
+            for one in assign_tasks(self._tasks, [row], args.num_generations, seed, group)
+        ]
+        played: dict[Any, list[Episode]] = defaultdict(list)
+        for episode in play(assignments):
+            played[episode.group].append(episode)
+        for group, some in played.items() if self._sampler else ():
+            reward = sum(episode.total_reward for episode in some) / len(some)
+            self._results.append(TaskResult(rows[group], number, len(some), sum(e.success for e in some), reward))
+        return dict(played)
+
+    def _rows(self, number: int, turn: int, count: int) -> list[int]:
+        args, tasks, sampler = self._args, self._tasks, self._sampler
+        rng = random.Random(derive_seed(args.seed if args.data_seed is None else args.data_seed, "pick", number, turn))
+        if sampler is None:
+            return rng.choices(range(len(tasks)), k=count) if turn else self._plan.task_rows(number)
+
+        def ask() -> list[int]:
+            picked = sampler(tasks, tuple(self._results), count, rng)
+            rows = list(picked) if isinstance(picked, Iterable) else []
+            if len(rows) != count or not all(isinstance(row, Integral) and 0 <= row < len(tasks) for row in rows):
+                raise ValueError(
+                    f"`task_sampler` returned {rows or picked!r:.80}. Return {count} row numbers from 0 to "
+                    f"{len(tasks) - 1}."
+                )
+            return list(map(int, rows))
+
+        return on_first_rank(ask)
+
+
+def _is_flat(episodes: Sequence[Episode]) -> bool:
+    return len({episode.total_reward for episode in episodes}) <= 1
+
+
+def _episodes(groups: Mapping[Any, Sequence[Episode]]) -> list[Episode]:
+    return [episode for group in sorted(groups) for episode in groups[group]]
