@@ -1,6 +1,8 @@
 """What the speed figures are compared with: TRL's padded scoring, and transformers' `generate` in lock step."""
 
+import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,7 @@ from trl.trainer.utils import add_fused_lm_head
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.inputs import left_padded
 from trl_agents.models.runner import ModelRunner
-from trl_agents.models.sampling import BatchSampler, draw_indices
+from trl_agents.models.sampling import BatchSampler, draw_tokens
 from trl_agents.models.scoring import by_query
 
 
@@ -25,6 +27,22 @@ def use_baseline(trainer: Any) -> Any:
         temperature = trainer.mode.token_temperature(trainer.args.temperature)
         add_fused_lm_head(trainer.accelerator.unwrap_model(model), temperature, outputs=("log_probs", "entropy"))
     return trainer
+
+
+def use_reply_lengths(trainer: Any, shortest: int, longest: int) -> Any:
+    """End each reply at a length that is spread evenly, by a hash of its start. An untrained model keeps no format."""
+    limits = trainer.mode.limits
+
+    def is_complete(tokens: Sequence[int]) -> bool:
+        return len(tokens) >= shortest + zlib.crc32(repr(list(tokens[:shortest])).encode()) % (longest - shortest + 1)
+
+    trainer.mode.limits = lambda temperature: replace(limits(temperature), is_complete=is_complete)
+    return trainer
+
+
+def any_action(reply: str, actions: Sequence[str]) -> str:
+    """An untrained model writes no valid action. Its episodes would never part, which would flatter the sharing."""
+    return actions[zlib.crc32(reply.encode()) % len(actions)]
 
 
 class BaselineRunner(ModelRunner):
@@ -61,20 +79,20 @@ def sample_with_generate(
     is_complete: Callable[[Sequence[int]], bool],
 ) -> list[Response]:
     """`generate` has one random stream for a whole batch. So the draws are made here, and it is left no choice."""
-    generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
+    streams = torch.tensor(seeds, device=model.device)
     tokens: list[list[int]] = [[] for _ in prompts]
     logps: list[list[float]] = [[] for _ in prompts]
     done = [False] * len(prompts)
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
-        distributions = (logits / (temperature or 1.0)).log_softmax(-1)
-        drawn = draw_indices(distributions, generators, greedy=temperature == 0)[:, None]
-        for i, (token, logp) in enumerate(zip(drawn.tolist(), distributions.gather(1, drawn).tolist(), strict=True)):
+        counts = torch.tensor(list(map(len, tokens)), device=model.device)
+        drawn = draw_tokens(logits, streams, counts, temperature)
+        for i, (token, logp) in enumerate(drawn.tolist()):
             if not done[i]:
-                tokens[i] += token
-                logps[i] += logp
+                tokens[i].append(int(token))
+                logps[i].append(logp)
                 done[i] = is_complete(tokens[i])
-        return torch.zeros_like(logits).scatter_(1, drawn, 1.0)
+        return torch.zeros_like(logits).scatter_(1, drawn[:, :1].long(), 1.0)
 
     inputs = left_padded(prompts, model.device)
     del inputs["position_ids"]

@@ -24,7 +24,7 @@ class Imitation(RICOLTrainer):
     """The target is the expert's action, in the states that the policy visits (DAgger). All else is as in RICOL."""
 
     def own_objectives(self, args: Any) -> list[Any]:
-        return [ExpertTarget(args, self.critic)]
+        return [ExpertTarget(args, self._first_critic)]
 
 
 def neutral_critic(requests: Sequence[CriticRequest]) -> list[str]:

@@ -14,6 +14,7 @@ from trl_agents.envs import ALFWorld
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 from trl_agents.reflection import EndpointCritic, ScriptedCritic
 
+LORA = dict(lora_r=64, lora_alpha=64, lora_target_modules="all-linear", dtype="bfloat16")
 COMMON = dict(output_dir="outputs/ricol_alfworld", lr_scheduler_type="constant", target="ratio")
 # These sizes are untuned.
 GPU = COMMON | dict(
@@ -26,7 +27,9 @@ GPU = COMMON | dict(
     learning_rate=1e-5,
     save_steps=50,
     save_total_limit=2,
-    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-5),
+    eval_strategy="steps",
+    eval_steps=200,
+    with_peft=LORA | dict(learning_rate=3e-5),
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -15,6 +15,7 @@ from trl_agents.envs import BabyAI
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 from trl_agents.reflection import Critic, EndpointCritic, LocalCritic, ScriptedCritic
 
+LORA = dict(lora_r=64, lora_alpha=64, lora_target_modules="all-linear", dtype="bfloat16")
 COMMON = dict(output_dir="outputs/ricol_babyai", lr_scheduler_type="constant", history_length=0)
 # The paper gives the task, the models, the kind of feedback and the ten iterations. The sizes are ours, and untuned.
 # So is LoRA, with which the policy fits one GPU. Full training takes `--use_peft false`, and fp32 weights.
@@ -30,7 +31,9 @@ PAPER = COMMON | dict(
     learning_rate=1e-5,
     save_steps=16,
     save_total_limit=2,
-    with_peft=dict(dtype="bfloat16", lora_r=64, lora_alpha=64, learning_rate=3e-5),
+    eval_strategy="steps",
+    eval_steps=48,
+    with_peft=LORA | dict(learning_rate=3e-5),
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",

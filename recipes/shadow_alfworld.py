@@ -6,15 +6,17 @@ accelerate launch recipes/shadow_alfworld.py --preset pocket    # a very small m
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trl import ModelConfig, get_peft_config
 
-from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents import AgentTrainer, ShadowTrainer
 from trl_agents.envs import ALFWorld
 from trl_agents.pocket import alfworld_prompt, pocket_model
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
+LORA = dict(lora_r=64, lora_alpha=64, lora_target_modules="all-linear", dtype="bfloat16")
 COMMON = dict(output_dir="outputs/shadow_alfworld", lr_scheduler_type="constant", gae_lambda=0.5, dca_weight=6.0)
 PAPER = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
@@ -38,7 +40,9 @@ PAPER = COMMON | dict(
     entropy_coef=0.001,
     save_steps=100,
     save_total_limit=2,
-    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0),
+    eval_strategy="steps",
+    eval_steps=200,
+    with_peft=LORA | dict(learning_rate=3e-6, beta=0.0),
 )
 # Enough to see every part work, and far too little to learn ALFWorld.
 CPU = COMMON | dict(
@@ -89,8 +93,11 @@ class GameOptions:
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out games to measure on. All if unset."})
 
 
-def main() -> None:
-    options, config, model = parse_recipe((GameOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, pocket=POCKET)
+def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
+    """`adapt` makes a preset into one for another `trainer_class`."""
+    options, config, model = parse_recipe(
+        (GameOptions, trainer_class.config_class, ModelConfig), gpu=adapt(PAPER), cpu=adapt(CPU), pocket=adapt(POCKET)
+    )
     named = options.data_dir or os.environ.get("ALFWORLD_DATA")
     alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
     policy, tokenizer = model.model_name_or_path, None
@@ -99,7 +106,7 @@ def main() -> None:
     else:
         config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))
-    trainer = ShadowTrainer(
+    trainer = trainer_class(
         model=policy,
         processing_class=tokenizer,
         prompt_builder=alfworld_prompt if options.pocket_prompt else None,

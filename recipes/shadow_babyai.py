@@ -3,19 +3,22 @@
 accelerate launch recipes/shadow_babyai.py [--level NAME] [--use_peft] [--config FILE.yaml] [--any_setting VALUE]
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trl import ModelConfig, get_peft_config
 
-from trl_agents import ShadowConfig, ShadowTrainer
+from trl_agents import AgentTrainer, ShadowTrainer
 from trl_agents.envs import BabyAI
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
 
+LORA = dict(lora_r=64, lora_alpha=64, lora_target_modules="all-linear", dtype="bfloat16")
 COMMON = dict(output_dir="outputs/shadow_babyai", lr_scheduler_type="constant", action_mode="choose")
 # The SHADOW paper has no BabyAI runs. These are a starting point, adapted from its ALFWorld settings.
 GPU = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
     tasks_per_rollout=16,
+    num_generations=8,
     history_length=2,
     temperature=1.0,
     max_rollouts=150,
@@ -27,7 +30,9 @@ GPU = COMMON | dict(
     entropy_coef=0.03,
     save_steps=100,
     save_total_limit=2,
-    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6),
+    eval_strategy="steps",
+    eval_steps=200,
+    with_peft=LORA | dict(learning_rate=3e-6),
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -61,11 +66,14 @@ class LevelOptions:
     eval_tasks: int = field(default=500, metadata={"help": "Held-out tasks to measure on."})
 
 
-def main() -> None:
-    options, config, model = parse_recipe((LevelOptions, ShadowConfig, ModelConfig), gpu=GPU, cpu=CPU)
+def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
+    """`adapt` makes a preset into one for another `trainer_class`."""
+    options, config, model = parse_recipe(
+        (LevelOptions, trainer_class.config_class, ModelConfig), gpu=adapt(GPU), cpu=adapt(CPU)
+    )
     babyai = BabyAI(options.level, options.actions, options.captions)
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
-    trainer = ShadowTrainer(
+    trainer = trainer_class(
         model=model.model_name_or_path,
         args=config,
         environment_factory=babyai,

@@ -7,17 +7,19 @@ accelerate launch recipes/shadow_webshop.py --preset pocket    # a very small mo
 import random
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from datasets import Dataset
 from trl import ModelConfig, get_peft_config
 
-from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes
+from trl_agents import AgentTrainer, ShadowConfig, ShadowTrainer, collect_episodes
 from trl_agents.envs import WebShop
 from trl_agents.pocket import pocket_model, webshop_prompt
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report, warm_start
 
+LORA = dict(lora_r=64, lora_alpha=64, lora_target_modules="all-linear", dtype="bfloat16")
 COMMON = dict(output_dir="outputs/shadow_webshop", lr_scheduler_type="constant", gae_lambda=0.0, dca_weight=30.0)
 PAPER = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
@@ -40,7 +42,9 @@ PAPER = COMMON | dict(
     entropy_coef=0.001,
     save_steps=100,
     save_total_limit=2,
-    with_peft=dict(lora_r=64, lora_alpha=64, learning_rate=3e-6, beta=0.0),
+    eval_strategy="steps",
+    eval_steps=300,
+    with_peft=LORA | dict(learning_rate=3e-6, beta=0.0),
 )
 # The CPU preset of release 792a64c, with which its runs are resumed.
 FIRST_CPU = dict(
@@ -133,9 +137,12 @@ def careless_shopping(shop: WebShop, count: int, config: ShadowConfig) -> Datase
     return collect_episodes("expert", shop, muddled, max_episode_steps=config.max_episode_steps)
 
 
-def main() -> None:
+def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
+    """`adapt` makes a preset into one for another `trainer_class`."""
     started = time.perf_counter()
-    options, config, model = parse_recipe((ShopOptions, ShadowConfig, ModelConfig), gpu=PAPER, cpu=CPU, pocket=POCKET)
+    options, config, model = parse_recipe(
+        (ShopOptions, trainer_class.config_class, ModelConfig), gpu=adapt(PAPER), cpu=adapt(CPU), pocket=adapt(POCKET)
+    )
     if options.demo_shop and options.data_dir is None and (options.catalogue, options.goals) == ("small", "synthetic"):
         shop = WebShop.demo(pages=options.pages, reward=options.reward)
     else:
@@ -155,7 +162,7 @@ def main() -> None:
             demonstrate = partial(careless_shopping, shop, options.warm_start_tasks, config)
             settings = dict(tasks_per_rollout=4, updates_per_rollout=1, num_train_epochs=1, learning_rate=2e-4)
             policy = warm_start(policy, config, demonstrate, get_peft_config(model), **settings)
-    trainer = ShadowTrainer(
+    trainer = trainer_class(
         model=policy,
         processing_class=tokenizer,
         prompt_builder=webshop_prompt if options.pocket_prompt else None,

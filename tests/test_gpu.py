@@ -5,12 +5,19 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from tests.models.test_decoding import LIMITS, PROMPTS, drain
 from tests.models.test_scoring import branching_queries
 from tests.ranks.launching import PROJECT, launch
 from tests.ranks.test_ranks import alone, compare_with_one_process  # noqa: F401
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, weights
+from trl_agents._utils.hardware import has_bf16
+from trl_agents.models.decoding import ContinuousSampler, CUDAGraphs
+from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.probe import can_refill, probe
 from trl_agents.models.scoring import score
+from trl_agents.models.shapes import config_of
 from trl_agents.models.tree_attention import _flex_works, _Layout
 
 pytestmark = pytest.mark.gpu
@@ -37,9 +44,8 @@ def test_packing_gives_the_plain_update(tmp_path, mode):
 
 
 @pytest.mark.parametrize("kind", ["multi_gpu", "zero2", "zero3", "zero3_offload"])
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
 def test_two_gpus_make_the_update_of_one(tmp_path, saved_model, alone, kind):  # noqa: F811
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs a second GPU")
     compare_with_one_process(tmp_path, saved_model, alone, kind)
 
 
@@ -50,6 +56,26 @@ def test_the_small_babyai_recipe_learns_in_bf16(tmp_path, config):
     )
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert results["success_after"] > results["success_before"] + 0.3
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_steps_are_replayed_from_cuda_graphs(caplog, half):
+    model = tiny_model(hidden_size=256).cuda()
+    with torch.autocast("cuda", enabled=half):
+        sampler = ContinuousSampler(model, LIMITS, 4, PrefixCache(1000), 1000, CUDAGraphs())
+        replies = drain(sampler, PROMPTS)
+        with torch.no_grad():
+            scores = score(model, [reply.query for reply in replies], False, LIMITS.temperature)
+    assert sampler._replays and "not used" not in caplog.text
+    for reply, plain in zip(replies, scores, strict=True):
+        assert reply.logps == pytest.approx(plain.logps[0].tolist(), abs=0.3 if half else 1e-2)
+
+
+def test_the_start_up_checks_raise_no_false_alarm_in_half_precision():
+    config = config_of("Qwen/Qwen2.5-0.5B-Instruct")
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if has_bf16() else torch.float16).eval()
+    assert probe(model) == (True, True) and can_refill(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

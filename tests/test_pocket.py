@@ -122,7 +122,7 @@ def test_actions_with_one_label_are_one_choice_which_takes_the_first(tmp_path):
 def test_labels_are_refused_where_they_cannot_work(tmp_path):
     with pytest.raises(ValueError, match='only `action_mode="choose"`'):
         make_trainer(tmp_path, {"prompt_builder": Labelled()}, action_mode="generate")
-    with pytest.raises(ValueError, match="RICOL's feedback names the actions"):
+    with pytest.raises(ValueError, match="a critic's feedback names the actions"):
         make_ricol_trainer(tmp_path, patchy_critic, {"prompt_builder": Labelled()})
     short = Labelled()
     short.label_actions = lambda _: ["one"]

@@ -1,15 +1,13 @@
 """Every figure of docs/performance.md. Run it on an idle machine.
 
-python benchmarks/speed --alfworld_dir FOLDER --webshop_dir FOLDER [--parts NAME ...]
+python -m benchmarks.speed --alfworld_dir FOLDER --webshop_dir FOLDER [--parts NAME ...]
 """
 
 import argparse
 import os
 import platform
 
-import credit
-import model_work
-import shop
+from benchmarks.speed import credit, model_work, pacing, packs, shop
 
 PARTS = [
     model_work.shadow_update,
@@ -17,6 +15,9 @@ PARTS = [
     model_work.ricol_alfworld,
     model_work.choose_rollout,
     model_work.generate_rollout,
+    packs.pack_preparation,
+    packs.sharing_never_loses,
+    pacing.uneven_environments,
     credit.credit,
     shop.webshop_steps,
     shop.webshop_catalogue,
@@ -31,6 +32,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--products", type=int, default=1_180_000, help="in the generated catalogue")
     parser.add_argument("--update_samples", type=int, default=32, help="of an update's 256, for shadow_update")
+    parser.add_argument("--episode_steps", type=int, default=6, help="for generate_rollout")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, {platform.machine()}")
     for part in PARTS:

@@ -2,8 +2,7 @@
 
 import random
 
-from measuring import measured
-
+from benchmarks.speed.measuring import measured
 from trl_agents.credit import CreditSettings
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.envs import ALFWorld

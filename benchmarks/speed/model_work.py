@@ -1,51 +1,50 @@
-"""The trainers as they are, beside the same trainers with `share_prefixes=False`: TRL's scoring and `generate`."""
+"""The trainers as they are, beside the same trainers with TRL's scoring and transformers' `generate`."""
 
 import random
 import runpy
 import tempfile
 import time
-import zlib
 from dataclasses import fields
 from pathlib import Path
 
 import torch
-from measuring import measured
 from transformers import PrinterCallback
 
+from benchmarks.baseline import any_action, use_baseline, use_reply_lengths
+from benchmarks.speed.measuring import measured
 from trl_agents import RICOLTrainer, ShadowTrainer
 from trl_agents.envs import ALFWorld, BabyAI
 from trl_agents.episodes import Query, Response
 from trl_agents.models.prefix_tree import padded_size
-from trl_agents.objectives.batching import cut_into_updates, micro_batches
+from trl_agents.models.sampling import ReplyLimits
+from trl_agents.objectives import Sample
+from trl_agents.objectives.batching import cut_into_updates
 from trl_agents.policy.protocol import random_policy
 from trl_agents.reflection import ScriptedCritic
 from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
-from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.trainers.shadow_trainer import CreditedSample
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-# The baseline's passes are bounded by their batch size alone.
-STOCK = dict(share_prefixes=False, max_packed_tokens=10**9)
+STOCK = dict(baseline=True)
 # On a CPU, larger passes than this have nothing more to gain, and run out of memory.
 LARGEST_TRIAL = 3300
 
 
-def build(options, recipe, preset, suite, parser=None, **changes):
+def build(options, recipe, preset, suite, parser=None, baseline=False, **changes):
     """A trainer with a recipe's settings, for one rollout."""
     trainer_class, extra = (RICOLTrainer, {"critic": ScriptedCritic()}) if "ricol" in recipe else (ShadowTrainer, {})
     known = {field.name for field in fields(trainer_class.config_class)}
     settings = {k: v for k, v in runpy.run_path(str(RECIPES / f"{recipe}.py"))[preset].items() if k in known}
     settings |= dict(max_rollouts=1, save_strategy="no", save_rollouts=False, disable_tqdm=True, environment_workers=0)
+    settings |= dict(eval_strategy="no", eval_steps=None)
     config = trainer_class.config_class(**settings | changes | {"output_dir": tempfile.mkdtemp()})
     trainer = trainer_class(
         options.model, config, suite.tasks("train"), environment_factory=suite, action_parser=parser, **extra
     )
     trainer.remove_callback(PrinterCallback)
     # The start-up check is made once in a run, and is no part of a rollout.
-    with trainer.acting_model() as model:
-        trainer.actor.examine(model)
-    return trainer
+    with trainer.model_backend() as backend, backend.sampler(ReplyLimits(1.0, 1, bool)):
+        return use_baseline(trainer) if baseline else trainer
 
 
 def best_size(trainer, queries, training):
@@ -56,7 +55,7 @@ def best_size(trainer, queries, training):
             return 1
         batch, start = queries[:size], time.perf_counter()
         with torch.set_grad_enabled(training):
-            scores = trainer.stock_scores(trainer.model, batch, False)
+            scores = trainer.runner.score(trainer.model, batch)
         if training:
             sum(result.logps.sum() for result in scores).backward()
             trainer.model.zero_grad()
@@ -93,14 +92,14 @@ def shadow_update(options):
     prompts = [trainer.mode.prompter(step.situation).ids for episode in episodes for step in episode.steps]
     tokens = range(20, min(trainer.model.config.vocab_size, 20_000))
     draws = [Response(Query(prompt, (tuple(rng.choices(tokens, k=100)),)), 0, (-12.0,) * 100) for prompt in prompts]
-    samples = [CreditedSample(draw, 100, rng.gauss()) for draw in draws]
+    samples = [Sample(draw, 100, {"advantage": rng.gauss()}) for draw in draws]
     update = cut_into_updates(samples, trainer.progress.plan.updates_for(len(samples)), seed=0)[0]
     update = update[: options.update_samples]
 
     def run(trainer, size):
-        trainer.current_gradient_accumulation_steps = 1
+        trainer.current_gradient_accumulation_steps, trainer.args.per_device_train_batch_size = 1, size
         with measured(trainer.model, trainer.ref_model) as cost:
-            loss = trainer.accumulate_gradients(trainer.model, micro_batches(update, trainer.actor.packing(size)))
+            loss, _ = trainer.compute_gradients(trainer.model, update)
         print(f"  loss {float(loss):.4f}")
         return cost
 
@@ -114,8 +113,8 @@ def whole_rollout(options, recipe, suite, **settings):
     played = []
 
     def run(trainer):
-        learn_from = trainer.learn_from
-        trainer.learn_from = lambda episodes, watch: played.append(episodes) or learn_from(episodes, watch)
+        prepare = trainer.objectives[0].prepare
+        trainer.objectives[0].prepare = lambda rollout: played.append(rollout.episodes) or prepare(rollout)
         with measured(trainer.model) as cost:
             trainer.train()
         return cost
@@ -156,31 +155,28 @@ def choose_rollout(options):
     whole_rollout(options, "shadow_babyai", BabyAI("GoToObj", "move", "terse"), tasks_per_rollout=1, num_generations=8)
 
 
-def any_action(reply, actions):
-    """A model this small writes no valid action. Its episodes would never part, which would flatter the sharing."""
-    return actions[zlib.crc32(reply.encode()) % len(actions)]
-
-
 def generate_rollout(options):
-    """playing 4 steps of 2 groups of 8 ALFWorld episodes, with replies of up to 100 tokens"""
+    """playing the first steps of 2 groups of 8 ALFWorld episodes, with replies of 10 to 200 tokens"""
     suite, replies = alfworld(options), []
 
     def run(steps, **settings):
-        settings |= dict(max_episode_steps=steps, max_completion_length=100, beta=0.0)
+        settings |= dict(max_episode_steps=steps, max_completion_length=200, beta=0.0)
         trainer = build(
             options, "shadow_alfworld", "PAPER", suite, any_action, **{"max_packed_tokens": 2048} | settings
         )
         assignments = assign_tasks(trainer.train_dataset, trainer.progress.plan.task_rows(0)[:2], 8, seed=0)
         for assignment in assignments:
             suite().reset(**assignment.task)
-        with measured(trainer.model) as cost, trainer.player.rollout(assignments, Stopwatch()) as (episodes, _):
+        use_reply_lengths(trainer, 10, 200)
+        with measured(trainer.model) as cost, trainer.model_backend() as backend:
+            episodes = trainer.play(trainer.mode.policy(backend, 1.0), assignments)
             replies.append([step.decision.response.query.replies[0] for episode in episodes for step in episode.steps])
         return cost
 
-    ours = run(4)
+    ours = run(options.episode_steps)
     seconds = {size: run(1, per_device_eval_batch_size=size, **STOCK).seconds for size in (8, 16)}
     print("  baseline: seconds for one step by batch size:", {size: round(s, 1) for size, s in seconds.items()})
-    stock = run(4, per_device_eval_batch_size=min(seconds, key=seconds.get), **STOCK)
+    stock = run(options.episode_steps, per_device_eval_batch_size=min(seconds, key=seconds.get), **STOCK)
     same = sum(a == b for a, b in zip(replies[0], replies[-1], strict=False))
     print(
         f"  {len(replies[0])} replies of {sum(map(len, replies[0])) / len(replies[0]):.0f} tokens on average; {same} "

@@ -46,8 +46,7 @@ def test_rows_in_any_order_give_back_the_episodes_and_what_the_policy_saw():
     shop = WebShop.demo()
     loop = EpisodeLoop(LocalPool(shop.with_expert()), 15, 2)
     episodes = loop.play(assign_tasks(shop.tasks("train"), [0, 1], 1, 0), None).episodes
-    advice = [step.expert_action for episode in episodes for step in episode.steps]
-    rows = episode_table(0, episodes, {"expert_action": advice}).to_pylist()
+    rows = episode_table(0, episodes, {}).to_pylist()
     for played, read in zip(episodes, reversed(episodes_from_rollouts(reversed(rows))), strict=True):
         assert read.situations(2, "generate") == [step.situation for step in played.steps]
-        assert read == replace(played, steps=tuple(replace(s, situation=None, privileged=None) for s in played.steps))
+        assert read == replace(played, steps=tuple(replace(s, situation=None) for s in played.steps))

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.tiny import tiny_model
 from trl_agents.episodes import Query
@@ -15,7 +16,7 @@ from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing, PrefixTree
 from trl_agents.models.probe import probe
 from trl_agents.models.scoring import score
-from trl_agents.models.tree_attention import TreeMask, _Layout
+from trl_agents.models.tree_attention import _Layout
 
 QUERIES = [
     Query((1, 2, 3, 4), ((5, 9), (5, 6, 7, 9), (9,))),
@@ -142,15 +143,74 @@ def test_no_more_than_a_chunk_of_logits_is_kept_for_the_backward_pass(monkeypatc
     assert 0 < sum(rows) <= 16
 
 
-def test_flex_attention_gets_the_same_mask():
-    """Its forward pass, uncompiled, is as much as runs on a CPU."""
-    tree = PrefixTree.of(query.prompt for query in branching_queries())
-    mask = TreeMask.of(torch.from_numpy(tree.ancestors())[100:], torch.float32)
-    query, (key, value) = torch.randn(1, 4, len(tree) - 100, 16), torch.randn(2, 1, 2, len(tree), 16)
-    expected = scaled_dot_product_attention(query, key, value, mask.clone(), scale=0.3, enable_gqa=True)
-    for attend in (mask.layout_.in_blocks, partial(mask.layout_.with_flex, flex_attention)):
+def random_tree(seed):
+    """Long chains, short twigs, and sequences that come back to an earlier branch."""
+    rng, sequences = random.Random(seed), [()]
+    for _ in range(rng.randint(3, 25)):
+        stem = rng.choice(sequences)
+        tail = rng.choices(range(3), k=rng.choice([1, 5, 40, 300]))
+        sequences.append((*stem[: rng.choice([len(stem), rng.randint(0, len(stem))])], *tail))
+    tree = PrefixTree.of(sequences)
+    visible = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for sequence in sequences:
+        path = torch.tensor(tree.match(sequence), dtype=torch.long)
+        assert [tree.tokens[node] for node in path] == list(sequence)
+        visible[path[:, None], path] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+    assert len(tree) == len({one[:n] for one in sequences for n in range(1, len(one) + 1)})
+    return tree, visible
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("seed", range(12))
+def test_blocks_chains_and_flex_attention_see_exactly_a_tokens_ancestors(seed):
+    """Flex attention's forward pass, uncompiled, is as much as runs on a CPU. It does not read its table of blocks."""
+    (tree, visible), cached = random_tree(seed), seed % 3 * 4
+    layout, visible = _Layout(*tree.spans(), len(tree) - cached, torch.float32, torch.device("cpu")), visible[cached:]
+    assert torch.equal(layout.dense[0, 0] == 0, visible)
+    query, (key, value) = torch.randn(1, 4, len(visible), 16), torch.randn(2, 1, 2, len(tree), 16)
+    expected = scaled_dot_product_attention(query, key, value, visible, scale=0.3, enable_gqa=True)
+    for attend in (layout.in_blocks, partial(layout.with_flex, flex_attention)):
         torch.testing.assert_close(attend(query, key, value, scale=0.3, enable_gqa=True), expected)
-    assert mask.layout_._block_mask.sparsity() > 50
+
+    table = layout.block_mask
+    for row, rows in enumerate(visible.split(128)):
+        partly = table.kv_indices[0, 0, row, : table.kv_num_blocks[0, 0, row]].tolist()
+        fully = table.full_kv_indices[0, 0, row, : table.full_kv_num_blocks[0, 0, row]].tolist()
+        for column, block in enumerate(rows.split(128, dim=1)):
+            assert block.all() if column in fully else column in partly or not block.any()
+
+
+def test_flex_attention_skips_most_blocks():
+    tree = PrefixTree.of(query.prompt for query in branching_queries())
+    assert _Layout(*tree.spans(), len(tree), torch.float32, torch.device("cpu")).block_mask.sparsity() > 50
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_no_tensor_of_a_long_pack_has_a_number_for_each_pair_of_tokens(checkpointing):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if type(result) is torch.Tensor:
+                self.size = max(self.size, result.untyped_storage().nbytes())
+            return result
+
+    model, stem = tiny_model().train(), (1,) * 1000
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    queries = [Query(stem + (branch,) * 1000, ((5, 6), (7, 8))) for branch in (2, 3)]
+    with Largest() as largest:
+        sum(one.logps.sum() for one in score(model, queries, True)).backward()
+    assert largest.size < 3000**2 / 4
+
+
+def test_prompts_that_share_nothing_are_scored_as_rows():
+    model, shapes = tiny_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(tuple(inputs[0].shape)))
+    for stem in (1, 40):
+        score(model, [Query((1,) * stem + (branch,) * 40, ((5,),)) for branch in (2, 3, 4)], True)
+    assert shapes == [(3, 41), (1, 160)]
 
 
 def test_a_model_that_scales_its_logits_shares_prefixes_but_keeps_its_own_output_layer():

@@ -1,14 +1,10 @@
 from collections import Counter
-from functools import partial
 
 import pytest
 import torch
 
-from benchmarks.baseline import sample_with_generate
 from tests.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 from trl_agents import Situation
-from trl_agents.models.prefill import prefill
-from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.sampling import draw_indices, sample_replies
 from trl_agents.policy.backends.transformers import TransformersBackend
@@ -117,25 +113,3 @@ def test_generate_stops_after_the_action_or_the_turn(opening, script, completion
     with make_mode(tiny_tokenizer(template), (), ActingSettings()).policy(backend, 1.0) as policy:
         (decision,) = policy([SITUATION], [0])
     assert (decision.completion, decision.action, decision.well_formed) == (completion, action, well_formed)
-
-
-@pytest.mark.parametrize("capacity", [1, 1000])
-def test_shared_prefixes_and_transformers_generate_give_the_same_replies(capacity):
-    model, cache = tiny_model(), PrefixCache(capacity)
-    model.generation_config.repetition_penalty = 5.0
-    limits = dict(temperature=0.8, max_tokens=140, is_complete=lambda tokens: tokens[-1] % 97 == 0)
-    for prompts in (PROMPTS, [(4,)], [(1, 2, 3, 4, 5), (1, 2), (5, 6, 7, 7)]):
-        expected = sample_replies(model, prompts, range(len(prompts)), **limits)
-        shared = partial(sample_replies, prefill=partial(prefill, model, cache=cache, max_tokens=4))
-        for way in (shared, sample_with_generate):
-            for draw, plain in zip(way(model, prompts, range(len(prompts)), **limits), expected, strict=True):
-                assert draw.query == plain.query and draw.logps == pytest.approx(plain.logps, abs=1e-4)
-
-
-def test_a_prefix_is_prefilled_once_over_all_turns():
-    model, fed = tiny_model(), []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].tolist()))
-    start = partial(prefill, model, cache=PrefixCache(100), max_tokens=100)
-    for prompts in ([(1, 2, 3, 4), (1, 2, 5, 6)], [(1, 2, 3, 7, 8)]):
-        sample_replies(model, prompts, range(len(prompts)), 1.0, 1, lambda _: True, start)
-    assert fed == [[[1, 2, 3, 5]], [[4], [6]], [[7]], [[8]]]

@@ -17,14 +17,14 @@ from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, 
 from tests.worlds import Corridor, Treacherous, corridor_tasks, troubled_tasks
 from trl_agents import TimeStep
 from trl_agents._utils.errors import EnvironmentFailure
-from trl_agents.policy.protocol import random_policy
+from trl_agents.policy.protocol import StreamingPolicy, random_policy
 from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.worker_pool import make_pool
 
 
-def play(factory, tasks, workers, timeout=None, repeats=1, max_dropped_rate=1.0, policy=random_policy):
+def play(factory, tasks, workers, timeout=None, repeats=1, max_dropped_rate=1.0, policy=random_policy, overlap=None):
     with closing(make_pool(factory, workers, timeout)) as pool:
-        loop = EpisodeLoop(pool, 4, 1, max_dropped_rate=max_dropped_rate)
+        loop = EpisodeLoop(pool, 4, 1, max_dropped_rate=max_dropped_rate, overlap=overlap)
         return loop.play(assign_tasks(tasks, range(len(tasks)), repeats, seed=0), policy)
 
 
@@ -100,7 +100,9 @@ def test_a_worker_that_is_killed_between_steps_costs_nothing():
                 time.sleep(0.01)
         return random_policy(situations, seeds)
 
-    assert play(Corridor, corridor_tasks(), 1, policy=killing_policy) == play(Corridor, corridor_tasks(), 0)
+    assert play(Corridor, corridor_tasks(), 1, policy=killing_policy, overlap=False) == play(
+        Corridor, corridor_tasks(), 0
+    )
 
 
 def test_an_environment_that_raised_is_not_used_again():
@@ -196,7 +198,8 @@ class Stuck:
     def step(self, action): ...
 
 with closing(make_pool(Stuck, 1)) as pool:
-    list(pool.run({0: Reset({}, "")}))
+    pool.send({0: Reset({}, "")})
+    list(pool.receive(600))
 """
 
 
@@ -224,7 +227,8 @@ class Where:
     def step(self, action): ...
 
 pool = make_pool(Where, 2)
-places = {answer.observation for _, answer in pool.run({0: Reset({}, ""), 1: Reset({}, "")})}
+pool.send({0: Reset({}, ""), 1: Reset({}, "")})
+places = {answer.observation for _ in range(2) for _, answer in pool.receive(100)}
 pool.close()
 print(len(places - {str(os.getpid())}))
 """
@@ -233,24 +237,45 @@ print(len(places - {str(os.getpid())}))
     assert notebook.cells[0].outputs[-1].text == "2\n"
 
 
-def test_with_overlap_environments_step_while_the_policy_acts_and_no_episode_changes(tmp_path):
-    class Marking(Treacherous):
+class Countdown(StreamingPolicy):
+    """Takes some calls for each decision, as a model takes some tokens."""
+
+    def __init__(self):
+        self.left, self.most_at_once = {}, 0
+
+    def add(self, key, situation, seed):
+        self.left[key] = (seed % 5, random_policy([situation], [seed])[0])
+
+    def advance(self):
+        self.most_at_once = max(self.most_at_once, len(self.left))
+        done = {key: decision for key, (calls, decision) in self.left.items() if not calls}
+        self.left = {key: (calls - 1, decision) for key, (calls, decision) in self.left.items() if calls}
+        return done
+
+
+@pytest.mark.parametrize("policy", [random_policy, Countdown()])
+def test_a_slow_environment_holds_up_only_itself(tmp_path, policy):
+    class Waiting(Corridor):
+        """The first task's first step does not end until the second has taken all of its own."""
+
+        def reset(self, task_id, **task):
+            self.name, self.steps = task_id, 0
+            return super().reset(**task)
+
         def step(self, action):
-            (tmp_path / "stepped").touch()
-            return super().step(action)
+            self.steps += 1
+            (tmp_path / f"{self.name}-{self.steps}").touch()
+            while self.name == "task-0" and not (tmp_path / "task-1-4").exists():
+                time.sleep(0.01)
+            return super().step("go right")
 
-    turns = []
+    played = play(Waiting, corridor_tasks([9, 9]), 2, timeout=20, policy=policy)
+    assert not played.dropped and [len(episode.steps) for episode in played.episodes] == [4, 4]
 
-    def waiting_policy(situations, seeds):
-        turns.append(len(situations))
-        deadline = time.monotonic() + 20
-        while len(turns) == 2 and not (tmp_path / "stepped").exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        return random_policy(situations, seeds)
 
-    tasks = troubled_tasks(None, "die", None, None, None)
-    with closing(make_pool(Marking, overlap=True)) as pool:
-        loop = EpisodeLoop(pool, 4, 1, max_dropped_rate=1, overlap=True)
-        played = loop.play(assign_tasks(tasks, range(5), 1, seed=0), waiting_policy)
-    assert turns[:2] == [3, 2] and played.episodes == play(Treacherous, tasks, 1).episodes
+@pytest.mark.parametrize(("workers", "overlap"), [(0, None), (2, None), (2, True), (2, False)])
+def test_episodes_are_the_same_at_any_pace(workers, overlap):
+    tasks, policy = troubled_tasks(None, "die" if workers else "raise", None, None), Countdown()
+    played = play(Treacherous, tasks, workers, repeats=2, policy=policy, overlap=overlap)
+    assert played.episodes == play(Treacherous, tasks, min(workers, 1), repeats=2, overlap=False).episodes
+    assert len(played.episodes) == 6 and policy.most_at_once > 1

@@ -64,4 +64,5 @@ def test_a_config_can_be_copied_and_parsed(tmp_path):
 
 def test_assign_credit_has_the_trainers_defaults(tmp_path):
     settings, parameters = ShadowConfig(str(tmp_path)).credit_settings(), inspect.signature(assign_credit).parameters
-    assert vars(settings) == {field.name: parameters[field.name].default for field in fields(settings)}
+    shared = [field.name for field in fields(settings) if field.name != "options"]
+    assert settings.to_dict() == {name: parameters[name].default for name in shared}

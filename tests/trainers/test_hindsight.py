@@ -24,12 +24,12 @@ from trl_agents.report import view
 ONE_UPDATE = PLAIN_SGD | dict(updates_per_rollout=1, learning_rate=1.0)
 
 
-@pytest.mark.parametrize(("mode", "own"), [("choose", {"target": "ratio"}), ("generate", {})])
+@pytest.mark.parametrize(("mode", "own"), [("choose", {"target": "product"}), ("generate", {})])
 def test_a_joint_update_is_shadows_plus_ricols(tmp_path, mode, own):
     settings = ONE_UPDATE | dict(action_mode=mode)
     shadow = weight_change(make_trainer(tmp_path / "shadow", **settings))
     ricol = weight_change(make_ricol_trainer(tmp_path / "ricol", patchy_critic, **settings, **own))
-    joint = make_trainer(tmp_path / "joint", {"critic": patchy_critic}, hindsight_weight=100.0, **settings)
+    joint = make_trainer(tmp_path / "joint", {"critic": patchy_critic}, hindsight_weight=100.0, **settings, **own)
     assert_same_change(weight_change(joint) - shadow, 100 * ricol)
     assert {"advantage", "feedback"} <= set(saved_rows(tmp_path / "joint").column_names)
     assert "HINT" in view(tmp_path / "joint").html

@@ -67,7 +67,7 @@ def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path):
 def test_a_run_resumes_exactly_and_its_policy_loads_alone(tmp_path, saved_model, separate):
     def train(name, resume=None, **settings):
         settings |= dict(max_rollouts=3, save_strategy="steps", lr_scheduler_type="constant")
-        trainer = make_ppo_trainer(tmp_path / name, {"value_model": saved_model if separate else None}, **settings)
+        trainer = make_ppo_trainer(tmp_path / name, {"model": saved_model}, separate_value_model=separate, **settings)
         trainer.train(resume)
         return weights(trainer.model)
 
@@ -82,8 +82,9 @@ def test_a_run_resumes_exactly_and_its_policy_loads_alone(tmp_path, saved_model,
 def test_it_learns_a_lock_and_the_values_follow(tmp_path, separate):
     tasks = Dataset.from_dict({"code": ["aab", "bab", "abb", "bba"]})
     options = dict(environment_factory=Lock, train_dataset=tasks, eval_dataset=tasks)
-    options |= dict(value_model=tiny_model() if separate else None, prompt_builder=lambda seen: seen.observation)
+    options |= dict(prompt_builder=lambda seen: seen.observation)
     settings = dict(tasks_per_rollout=32, max_rollouts=20, temperature=1.0, learning_rate=1e-3, logging_steps=4)
+    settings |= dict(separate_value_model=separate)
     trainer = make_ppo_trainer(tmp_path, options, value_learning_rate=1e-3 if separate else None, **settings)
     trainer.train()
     lines = trainer.state.log_history

@@ -45,7 +45,7 @@ def evaluations(trainer):
 @contextmanager
 def signalled(trainer, place, step, *numbers):
     """Send signals once, from within `place`, when so many steps are done."""
-    owner, remaining = Corridor if place == "step" else trainer, list(numbers)
+    owner, remaining = Corridor if place == "step" else trainer.objectives[0], list(numbers)
     original = getattr(owner, place)
 
     def patched(*args):
@@ -62,11 +62,11 @@ def signalled(trainer, place, step, *numbers):
     ("kind", "place", "step", "saved", "number"),
     [
         ("shadow", "step", 4, 4, signal.SIGINT),
-        ("shadow", "loss_terms", 5, 6, signal.SIGTERM),
-        ("shadow", "loss_terms", 11, 12, signal.SIGINT),
+        ("shadow", "loss", 5, 6, signal.SIGTERM),
+        ("shadow", "loss", 11, 12, signal.SIGINT),
         ("shadow", "step", 0, None, signal.SIGTERM),
         ("eval", "step", 8, 8, signal.SIGTERM),
-        ("eval", "loss_terms", 5, 6, signal.SIGTERM),
+        ("eval", "loss", 5, 6, signal.SIGTERM),
         ("eval", "step", 12, 12, signal.SIGTERM),
         ("ricol", "critic", 4, 4, signal.SIGTERM),
         ("vllm", "step", 4, 4, signal.SIGINT),
@@ -90,7 +90,7 @@ def test_an_interrupted_run_is_resumed_and_ends_like_an_unbroken_one(tmp_path, k
 @pytest.mark.parametrize(("number", "code", "checkpoints"), [(signal.SIGINT, 130, 0), (signal.SIGTERM, 143, 1)])
 def test_only_a_second_ctrl_c_does_without_the_checkpoint(tmp_path, number, code, checkpoints):
     trainer = build(tmp_path, "shadow")
-    with signalled(trainer, "loss_terms", 1, number, number), pytest.raises(SystemExit) as end, short_errors():
+    with signalled(trainer, "loss", 1, number, number), pytest.raises(SystemExit) as end, short_errors():
         trainer.train()
     assert (end.value.code, len(list(tmp_path.glob("checkpoint-*")))) == (code, checkpoints)
 

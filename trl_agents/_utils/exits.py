@@ -9,6 +9,22 @@ from contextlib import contextmanager
 from trl_agents._utils.errors import EnvironmentFailure, RankFailure
 
 TRACEBACK_VARIABLE = "TRL_AGENTS_TRACEBACK"
+_MISTAKES = (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure)
+_MEMORY_ADVICE = (
+    "The GPU ran out of memory. These save some without changing what is learnt: a lower `max_packed_tokens`, "
+    "`per_device_eval_batch_size` or `vllm_gpu_memory_utilization`, and ZeRO-3 on more GPUs. LoRA on a model in bf16 "
+    "saves most. A recipe's `--dry_run` shows where the memory goes."
+)
+
+
+def advise_on_memory(error: Exception) -> bool:
+    """If torch ran out of memory, add advice to the error and return True."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(error, torch.OutOfMemoryError)):
+        return False
+    if _MEMORY_ADVICE not in getattr(error, "__notes__", ()):
+        error.add_note(_MEMORY_ADVICE)
+    return True
 
 
 @contextmanager
@@ -24,8 +40,8 @@ def short_errors() -> Iterator[None]:
             raise
         print("Interrupted.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
-    except (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure) as error:
-        if os.environ.get(TRACEBACK_VARIABLE):
+    except Exception as error:
+        if not (advise_on_memory(error) or isinstance(error, _MISTAKES)) or os.environ.get(TRACEBACK_VARIABLE):
             raise
         notes = getattr(error, "__notes__", [])
         sys.exit("\n".join([f"Error: {error}", *notes, f"(Set {TRACEBACK_VARIABLE}=1 to see the traceback.)"]))

@@ -1,14 +1,21 @@
-"""What there is to compute on."""
+"""Device detection."""
 
 import os
 
 import torch
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import is_bf16_available, parse_flag_from_env
 
 
 def has_accelerator() -> bool:
     """Whether there is one, and the launcher has not ruled it out."""
     return torch.accelerator.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
+def has_bf16() -> bool:
+    """Whether the accelerator computes in bf16. Cards from before Ampere only emulate it, slowly."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return is_bf16_available()
 
 
 def own_device() -> torch.device:

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from trl_agents._utils.unset import unset
 from trl_agents.credit.lookup import TERMS, call_method, make_settings
 from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.tables import listed_rows, table_of
+
+# Some methods have defaults of their own for these.
+_GAMMA, _SCALING, _STEP_WEIGHT = unset(0.95), unset("none"), unset(1.0)
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,13 @@ def episodes_for(settings: CreditSettings, rows: Rows) -> tuple[list[Episode], l
 def assign_credit(
     rollouts: Dataset | Iterable[Row],
     method: str | CreditMethod = "shadow",
-    gamma: float | None = None,
-    gae_lambda: float | None = None,
-    dca_weight: float | None = None,
-    separate_states: bool | None = None,
-    scale_rewards: str | None = None,
-    step_advantage_weight: float | None = None,
-    format_penalty: float | None = None,
+    gamma: float = _GAMMA,
+    gae_lambda: float = 0.5,
+    dca_weight: float = 6,
+    separate_states: bool = True,
+    scale_rewards: str = _SCALING,
+    step_advantage_weight: float = _STEP_WEIGHT,
+    format_penalty: float = 0.1,
     **options: Any,
 ) -> Dataset:
     """Compute `value`, `step_advantage`, `episode_advantage` and `advantage` for logged episodes.
@@ -75,13 +79,13 @@ def assign_credit(
     Args:
         rollouts: A Dataset or a list of rows in the rollout format, one row for each step, in any order.
         method: "shadow", "gigpo", "grpo", "rloo", "hgpo", "graphgpo", "crbc", a function or "module:function".
-        gamma: The discount (0.95).
-        gae_lambda: Lambda of generalised advantage estimation (0.5). 1 turns that off.
-        dca_weight: K in the paper (6), the extra weight of states reached by the same history. 0 turns it off.
-        separate_states: Keep look-alike states apart when they behave differently (True).
+        gamma: The discount (0.98 for CRBC).
+        gae_lambda: Lambda of generalised advantage estimation. 1 turns that off.
+        dca_weight: K in the paper, the extra weight of states reached by the same history. 0 turns it off.
+        separate_states: Keep look-alike states apart when they behave differently.
         scale_rewards: "group" divides the episode term, and some methods' step term, by its standard deviation.
-        step_advantage_weight: The weight of the step term in `advantage` (1).
-        format_penalty: Taken off the `advantage` of rows whose `well_formed` is false (0.1).
+        step_advantage_weight: The weight of the step term in `advantage` (5 for CRBC).
+        format_penalty: Taken off the `advantage` of rows whose `well_formed` is false.
         options: The method's own settings.
 
     Returns:

@@ -10,7 +10,7 @@ ROUTING_COLUMN = "environment"
 
 
 class Mix:
-    """A dict of factories. A `EnvironmentRunner` asks it which one a task belongs to."""
+    """A dict of factories. An `EnvironmentRunner` asks it which one a task belongs to."""
 
     def __init__(self, factories: Mapping[str, EnvironmentFactory]) -> None:
         if not factories:

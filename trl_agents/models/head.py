@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# Logits in one chunk: 64 MB in fp32.
-MAX_LOGITS = 2**24
+# Logits in one chunk: 64 MB in fp32. A GPU needs several hundred rows at a time to be kept busy.
+MAX_LOGITS, MAX_LOGITS_ON_A_GPU = 2**24, 2**26
 
 
 def read_out(
@@ -32,7 +32,10 @@ def read_out(
         entropies = -(logps.exp() * logps).sum(-1) if with_entropy else logps.new_zeros(len(logps))
         return torch.stack([logps[rows, targets], entropies[rows]], dim=1)
 
-    size, order = max(MAX_LOGITS // vocabulary, 1), rows.argsort(stable=True)
+    size, order = (
+        max((MAX_LOGITS if states.is_cpu else MAX_LOGITS_ON_A_GPU) // vocabulary, 1),
+        rows.argsort(stable=True),
+    )
     parts = states.split(size)
     counts = torch.bincount(rows // size, minlength=len(parts)).tolist()
     results: list[Tensor] = []
@@ -45,20 +48,20 @@ def read_out(
 
 def plain_head(model: nn.Module) -> nn.Linear | None:
     """The output layer, if it is a bare linear one: not adapted, quantized or moved between devices."""
-    head = _unwrapped(model).get_output_embeddings()
+    head = transformers_model(model).get_output_embeddings()
     return head if type(head) is nn.Linear and "forward" not in vars(head) else None
 
 
 @contextmanager
-def reading_out(head: nn.Linear, **arguments: Any) -> Iterator[None]:
-    """Make the output layer return `read_out` in place of logits.
+def reading_out(head: nn.Linear, width: int, **arguments: Any) -> Iterator[None]:
+    """Make the output layer return `read_out` of its last `width` positions in place of logits.
 
     It stays one call of that layer inside the model's forward pass, which is what DDP and ZeRO-3 rely on.
     """
 
     def forward(states: Tensor) -> Tensor:
         logits_of = partial(nn.Linear.forward, head)
-        return read_out(logits_of, states[0], vocabulary=head.out_features, **arguments)[None]
+        return read_out(logits_of, states[:, -width:].flatten(0, 1), vocabulary=head.out_features, **arguments)[None]
 
     vars(head)["forward"] = forward
     try:
@@ -71,10 +74,11 @@ def reading_out(head: nn.Linear, **arguments: Any) -> Iterator[None]:
 def capturing_states(model: nn.Module) -> Iterator[list[Tensor]]:
     """Gives a list, to which each forward pass adds the hidden states that reach the output layer."""
     states: list[Tensor] = []
-    head = _unwrapped(model).get_output_embeddings()
+    head = transformers_model(model).get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]), prepend=True):
         yield states
 
 
-def _unwrapped(model: nn.Module) -> Any:
+def transformers_model(model: nn.Module) -> Any:
+    """The model inside any adapter or distributed wrapper."""
     return next(module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))

@@ -31,14 +31,19 @@ def naming_wrong_options(options: Mapping[str, Any]) -> Iterator[None]:
         raise ValueError(f"`model_init_kwargs` has {wrong[0]}={options[wrong[0]]!r}, which fails: {error}") from error
 
 
-def load_unsharded(model_class: Any, name: str, **options: Any) -> Any:
-    """`from_pretrained` for a model that is not trained. Under ZeRO-3, transformers would shard it over the ranks."""
+@contextmanager
+def unsharded() -> Iterator[None]:
+    """For making a model that is not the trained one. Under ZeRO-3, transformers would shard it over the ranks."""
     from transformers.integrations import deepspeed
 
     config = deepspeed._hf_deepspeed_config_weak_ref
     deepspeed.unset_hf_deepspeed_config()
     try:
-        with naming_wrong_options(options):
-            return model_class.from_pretrained(name, **options)
+        yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = config
+
+
+def load_unsharded(model_class: Any, name: str, **options: Any) -> Any:
+    with unsharded(), naming_wrong_options(options):
+        return model_class.from_pretrained(name, **options)

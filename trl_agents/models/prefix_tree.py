@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +14,20 @@ ROOT = -1
 
 
 class PrefixTree:
-    """A trie of tokens. Nodes are numbered as they are added, so a parent always comes before its children."""
+    """A trie of tokens. Nodes are numbered as they are added, so a parent always comes before its children.
+
+    The new tokens of one `add` are a run of consecutive nodes, which is compared and stored in one piece.
+    """
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.parents: list[int] = []
         self.depths: list[int] = []
-        self.children: dict[tuple[int, int], int] = {}
+        self._run_ends: list[int] = []
+        # From a parent and a token, to the first node of the run that begins so.
+        self._branches: dict[tuple[int, int], int] = {}
 
     @classmethod
-    def of(cls, sequences: Iterable[Iterable[int]]) -> "PrefixTree":
+    def of(cls, sequences: Iterable[Sequence[int]]) -> "PrefixTree":
         tree = cls()
         for sequence in sequences:
             tree.add(sequence)
@@ -30,18 +36,36 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:
-        """Add a sequence below `parent`, and return its nodes."""
-        path = []
-        for token in tokens:
-            node = self.children.setdefault((parent, token), len(self.tokens))
-            if node == len(self.tokens):
-                self.tokens.append(token)
-                self.parents.append(parent)
-                self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
-            path.append(node)
-            parent = node
+    def match(self, tokens: Sequence[int], parent: int = ROOT) -> list[int]:
+        """Return the nodes of as much of a sequence as lies below `parent`."""
+        path: list[int] = []
+        while (done := len(path)) < len(tokens):
+            node, token = parent + 1, tokens[done]
+            goes_on = parent != ROOT and node < self._run_ends[parent] and self.tokens[node] == token
+            if not goes_on and (node := self._branches.get((parent, token), ROOT)) == ROOT:
+                break
+            run = self.tokens[node : min(self._run_ends[node], node + len(tokens) - done)]
+            length = next(compress(count(), map(ne, run, tokens[done : done + len(run)])), len(run))
+            path += range(node, node + length)
+            parent = path[-1]
         return path
+
+    def add(self, tokens: Sequence[int], parent: int = ROOT) -> list[int]:
+        """Add a sequence below `parent`, and return its nodes."""
+        path = self.match(tokens, parent)
+        if rest := tokens[len(path) :]:
+            parent, start = path[-1] if path else parent, len(self.tokens)
+            depth = 0 if parent == ROOT else self.depths[parent] + 1
+            self._branches[parent, rest[0]] = start
+            self.tokens += rest
+            self.depths += range(depth, depth + len(rest))
+            self._run_ends += [len(self.tokens)] * len(rest)
+            path += range(start, len(self.tokens))
+        return path
+
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Return each run's parent, its first node and the one after its last, in the order of the nodes."""
+        return [(parent, start, self._run_ends[start]) for (parent, _), start in self._branches.items()]
 
     def add_query(self, query: Query) -> list[int]:
         """Add a query, and return the node that predicts each token of its replies, reply after reply."""
@@ -49,13 +73,24 @@ class PrefixTree:
         # A reply's last token predicts nothing that is scored, so it is never fed to the model.
         return [node for reply in query.replies for node in (end, *self.add(reply[:-1], end))]
 
-    def ancestors(self) -> NDArray[np.bool_]:
-        """The attention mask: [i, j] is true if j is i or one of its ancestors."""
-        mask = np.eye(len(self), dtype=np.bool_)
-        for node, parent in enumerate(self.parents):
-            if parent != ROOT:
-                mask[node, :node] = mask[parent, :node]
-        return mask
+    def spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Number the nodes depth first, and return each one's number and the one after its subtree.
+
+        Node j is node i or one of its ancestors if `starts[j] <= starts[i] < ends[j]`.
+        """
+        runs = self.runs()
+        # The last entry is the root's.
+        hanging, sizes = np.zeros(len(self) + 1, np.int64), np.empty(len(self), np.int64)
+        for parent, start, end in reversed(runs):
+            sizes[start:end] = (hanging[start:end] + 1)[::-1].cumsum()[::-1]
+            hanging[parent] += sizes[start]
+        # A run is numbered in one go, and what hangs from a node comes at the end of that node's span.
+        starts, free = np.empty_like(sizes), np.zeros_like(hanging)
+        for parent, start, end in runs:
+            starts[start:end] = free[parent] + np.arange(end - start)
+            free[parent] += sizes[start]
+            free[start:end] = starts[start:end] + sizes[start:end] - hanging[start:end]
+        return starts, starts + sizes
 
 
 @dataclass(frozen=True)

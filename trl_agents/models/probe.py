@@ -7,13 +7,16 @@ import torch
 from transformers import PreTrainedModel
 
 from trl_agents.episodes import Query
+from trl_agents.models.decoding import ContinuousSampler
 from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.sampling import ReplyLimits
 from trl_agents.models.scoring import score
 
 logger = logging.getLogger(__name__)
 
 _STEM = tuple(range(20, 32))
 _QUERIES = [Query(_STEM + tuple(range(start, start + 9)), ((5, 6, 7), (5, 8), (9,))) for start in (33, 43, 53)]
+_REJECTIONS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
 
 
 class Shortcuts(NamedTuple):
@@ -50,12 +53,42 @@ def _disagreement(model: PreTrainedModel, chunk_head: bool) -> str | None:
             for part in (_QUERIES[:2], _QUERIES[2:])
             for s in score(model, part, True, cache=cache, chunk_head=chunk_head)
         ]
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+    except _REJECTIONS as error:
         return f"the model rejects a tree mask ({error})"
-    gap = float(torch.stack([a.logps - b.logps for a, b in zip(plain, packed, strict=True)]).abs().mean())
+    gap = _gap([one.logps for one in plain], [one.logps for one in packed])
+    return None if gap < _tolerance(model) else f"a prefix tree moves the log-probabilities by {gap:.2g}"
+
+
+@torch.no_grad()
+def can_refill(model: PreTrainedModel) -> bool:
+    """Whether a model that takes a prefix tree also gives its plain result in `ContinuousSampler`. If not, say so."""
+    sampler = ContinuousSampler(model, ReplyLimits(1.0, 3, lambda _: False), 2, PrefixCache(256), 256)
+    for seed, query in enumerate(_QUERIES[:2]):
+        sampler.add(seed, query.prompt[: len(_STEM) + 4 * seed], seed)
+    try:
+        replies = [reply for _ in range(3) for reply in sampler.advance().values()]
+        plain = score(model, [reply.query for reply in replies], share_prefixes=False)
+        gap = _gap([one.logps[0].cpu() for one in plain], [torch.tensor(reply.logps) for reply in replies])
+        reason = None if gap < _tolerance(model) else f"that moves the log-probabilities by {gap:.2g}"
+    except _REJECTIONS as error:
+        reason = f"the model rejects a cache with a row for each ({error})"
+    if reason:
+        logger.warning(f"Replies do not join a running batch, because {reason}. They are the same, but take longer.")
+    return not reason
+
+
+def _gap(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
+    return float((torch.stack(ours) - torch.stack(theirs)).abs().mean())
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    """In half precision it grows with the model's own rounding, which a change of the batch's shape brings out."""
     weight = next(model.parameters())
-    exact = weight.dtype == torch.float32 and weight.is_cpu and not torch.is_autocast_enabled("cpu")
-    return None if gap < (1e-3 if exact else 0.15) else f"a prefix tree moves the log-probabilities by {gap:.2g}"
+    if weight.dtype == torch.float32 and weight.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return 1e-3
+    alone = [score(model, [query], share_prefixes=False)[0].logps for query in _QUERIES]
+    padded = score(model, [*_QUERIES, Query(_STEM * 3, ((5,),))], share_prefixes=False)[:-1]
+    return max(0.15, min(4 * _gap(alone, [one.logps for one in padded]), 0.5))
 
 
 def _returns_bare_logits(model: PreTrainedModel) -> bool:

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import nn
 
 from trl_agents.episodes import Query
-from trl_agents.models.prefill import prefill
+from trl_agents.models.decoding import ContinuousSampler, CUDAGraphs
+from trl_agents.models.head import transformers_model
+from trl_agents.models.memory import cache_capacity, device_memory
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing
-from trl_agents.models.probe import Shortcuts, probe
+from trl_agents.models.probe import Shortcuts, can_refill, probe
 from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler, sample_replies
 from trl_agents.models.scoring import Scores, score
-
-_CACHED_PACKS = 16
 
 
 class ModelRunner:
@@ -27,6 +28,7 @@ class ModelRunner:
     def __init__(self, max_packed_tokens: int = 2048, share_prefixes: bool = True) -> None:
         self.max_packed_tokens, self._merge_equal = max_packed_tokens, share_prefixes
         self.shortcuts: Shortcuts | None = None if share_prefixes else Shortcuts()
+        self._can_refill: bool | None = None
 
     def examine(self, model: nn.Module) -> Shortcuts:
         """Find out, once, which short cuts the model can take. That needs its weights in one piece."""
@@ -40,7 +42,11 @@ class ModelRunner:
 
     def new_cache(self, model: nn.Module) -> PrefixCache | None:
         """Return a cache of prompt prefixes, which is valid for as long as the weights stand still."""
-        return PrefixCache(_CACHED_PACKS * self.max_packed_tokens) if self.examine(model).share_prefixes else None
+        if not self.examine(model).share_prefixes:
+            return None
+        config, weight = transformers_model(model).config, next(model.parameters())
+        size = 2 if torch.is_autocast_enabled(weight.device.type) else weight.element_size()
+        return PrefixCache(cache_capacity(config, size, self.max_packed_tokens, device_memory(weight.device)))
 
     def score(
         self,
@@ -57,5 +63,11 @@ class ModelRunner:
         return score(model, queries, tree, temperature, with_entropy, cache, chunk_head, with_states)
 
     def sampler(self, model: nn.Module, limits: ReplyLimits, batch_size: int, cache: PrefixCache | None) -> Sampler:
-        start = partial(prefill, model, cache=cache, max_tokens=self.max_packed_tokens) if cache else None
-        return BatchSampler(partial(sample_replies, model, **vars(limits), prefill=start), batch_size)
+        # A model that is spread over several devices cannot keep its rows, or its graphs, on one.
+        cache = cache if len({parameter.device for parameter in model.parameters()}) == 1 else None
+        if cache and self._can_refill is None:
+            self._can_refill = can_refill(model)
+        if not (cache and self._can_refill):
+            return BatchSampler(partial(sample_replies, model, **vars(limits)), batch_size)
+        capture = CUDAGraphs() if next(model.parameters()).is_cuda else None
+        return ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)

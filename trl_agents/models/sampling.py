@@ -1,14 +1,17 @@
 """Sampling replies token by token, each from a random stream of its own."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.inputs import cache_keyword, left_padded
+
+_NOT_A_NUMBER = "The model's log-probabilities are NaN. Lower `learning_rate`, or avoid fp16."
 
 
 @dataclass(frozen=True)
@@ -52,16 +55,57 @@ class BatchSampler:
 
 
 def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: bool) -> Tensor:
-    """Response one index for each row of `logps`.
+    """Draw one index for each row of `logps`.
 
     The Gumbel-max trick is used because rounding that depends on the batch almost never changes its winner.
     """
     if logps.isnan().any():
-        raise FloatingPointError("The model's log-probabilities are NaN. Lower `learning_rate`, or avoid fp16.")
+        raise FloatingPointError(_NOT_A_NUMBER)
     if greedy:
         return logps.argmax(-1)
     uniform = torch.stack([torch.rand(logps.shape[-1], generator=g, device=g.device) for g in generators])
     return (logps - (-uniform.to(logps.device).log()).log()).argmax(-1)
+
+
+def draw_tokens(logits: Tensor, seeds: Tensor, counts: Tensor, temperature: float) -> Tensor:
+    """Return [rows, 2]: a token for each row of `logits`, and its log-probability. Temperature 0 is greedy.
+
+    A row's noise is a hash of its seed and its count, so one call serves a whole batch, and keeps no state. The
+    Gumbel-max trick picks a block of the vocabulary and then a token in it, which takes far fewer random numbers.
+    """
+    logps = (logits.float() / (temperature or 1.0)).log_softmax(-1)
+    rows, vocabulary = logps.shape
+    if temperature:
+        width = math.isqrt(vocabulary - 1) + 1
+        blocks = nn.functional.pad(logps, (0, width * width - vocabulary), value=-math.inf).view(rows, width, width)
+        noise = _gumbel_noise(seeds, counts, 2 * width)
+        block = (blocks.logsumexp(-1) + noise[:, :width]).argmax(-1, keepdim=True)
+        inside = blocks.gather(1, block[:, :, None].expand(rows, 1, width))[:, 0]
+        tokens = (block * width + (inside + noise[:, width:]).argmax(-1, keepdim=True)).clamp(max=vocabulary - 1)
+    else:
+        tokens = logps.argmax(-1, keepdim=True)
+    return torch.cat([tokens.float(), logps.gather(1, tokens)], dim=1)
+
+
+def check_logp(logp: float) -> float:
+    if math.isnan(logp):
+        raise FloatingPointError(_NOT_A_NUMBER)
+    return logp
+
+
+def _gumbel_noise(seeds: Tensor, counts: Tensor, size: int) -> Tensor:
+    """From SplitMix64 (Steele et al. 2014), in signed integers that wrap around."""
+
+    def mixed(state: Tensor) -> Tensor:
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
+            state = (state ^ ((state >> shift) & (2 ** (64 - shift) - 1))) * factor
+        return state
+
+    places = counts[:, None] * size + torch.arange(1, size + 1, device=seeds.device)
+    bits = mixed(mixed(seeds)[:, None] + places * (0x9E3779B97F4A7C15 - 2**64))
+    # With 23 bits, each of these is exact in fp32, and neither 0 nor 1.
+    uniform = (((bits >> 41) & (2**23 - 1)).float() + 0.5) / 2**23
+    return -(-uniform.log()).log()
 
 
 @torch.no_grad()
@@ -72,21 +116,12 @@ def sample_replies(
     temperature: float,
     max_tokens: int,
     is_complete: Callable[[Sequence[int]], bool],
-    prefill: Callable[[Sequence[TokenIds]], Any] | None = None,
 ) -> list[Response]:
-    """Sample one reply to each prompt. Identical prompts are prefilled once, and finished replies leave the batch.
-
-    Args:
-        prefill: Gives the key-value cache of some sequences, padded on the left, more cheaply than a padded pass.
-    """
+    """Sample one reply to each prompt, with the model's own cache. Identical prompts are computed once, and finished
+    replies leave the batch."""
     device = next(model.parameters()).device
-    generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    inputs = left_padded(list(distinct), device)
-    past, keyword = None, cache_keyword(model)
-    if prefill:
-        past = prefill([prompt[:-1] for prompt in distinct])
-        inputs |= {name: inputs[name][:, -1:] for name in ("input_ids", "position_ids")}
+    inputs, past, keyword = left_padded(list(distinct), device), None, cache_keyword(model)
     tokens: list[list[int]] = [[] for _ in prompts]
     logps: list[list[float]] = [[] for _ in prompts]
     live = list(range(len(prompts)))
@@ -95,22 +130,18 @@ def sample_replies(
 
     while live:
         output = model(**inputs, **{keyword: past}, use_cache=True, logits_to_keep=1)
-        distributions = (output.logits[rows, -1].float() / (temperature or 1.0)).log_softmax(-1)
-        drawn = draw_indices(distributions, [generators[i] for i in live], greedy=temperature == 0)[:, None]
-        for i, token, logp in zip(live, drawn.tolist(), distributions.gather(1, drawn).tolist(), strict=True):
-            tokens[i] += token
-            logps[i] += logp
+        streams = torch.tensor([[seeds[i], len(tokens[i])] for i in live], device=output.logits.device)
+        drawn = draw_tokens(output.logits[rows, -1], streams[:, 0], streams[:, 1], temperature)
+        for i, (token, logp) in zip(live, drawn.tolist(), strict=True):
+            logps[i].append(check_logp(logp))
+            tokens[i].append(int(token))
 
         going = [k for k, i in enumerate(live) if len(tokens[i]) < max_tokens and not is_complete(tokens[i])]
-        # The last rows fill the gaps, so that the others can stay where they are in the cache.
-        late = [k for k in going if k >= len(going)]
-        going = [k if k in going else late.pop() for k in range(len(going))]
-        sources = [rows[k] for k in going]
-        past = output[keyword]
+        sources, past = [rows[k] for k in going], output[keyword]
         if going and sources != list(range(len(output.logits))):
             past.reorder_cache(torch.tensor(sources, device=device))
         inputs = {
-            "input_ids": drawn[going],
+            "input_ids": drawn[going, :1].to(device, torch.long),
             "attention_mask": nn.functional.pad(inputs["attention_mask"][sources], (0, 1), value=1),
             "position_ids": inputs["position_ids"][sources, -1:] + 1,
         }

@@ -1,20 +1,26 @@
 """Log-probabilities of replies, from one forward pass over a prefix tree or over padded rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trl_agents.episodes import Query
-from trl_agents.models.head import capturing_states, plain_head, read_out, reading_out
+from trl_agents.models.head import capturing_states, plain_head, read_out, reading_out, transformers_model
 from trl_agents.models.inputs import cache_keyword, left_padded
-from trl_agents.models.prefix_cache import PrefixCache
-from trl_agents.models.prefix_tree import PrefixTree
+from trl_agents.models.prefix_cache import ABSENT, PrefixCache
+from trl_agents.models.prefix_tree import PrefixTree, padded_size
 from trl_agents.models.tree_attention import TreeMask
+
+# A tree's attention costs more than that of rows, so it has to save tokens: most of them if attention is dense.
+_MOST_OF_THE_TOKENS = {"sdpa": 0.85, "eager": 0.4}
 
 
 @dataclass(frozen=True)
@@ -51,35 +57,35 @@ def score(
     """Score every reply of every query in exactly one call of `model`, which may be wrapped for several ranks.
 
     Args:
-        chunk_head: Never hold all the logits. Only for a tree, and a model that does not scale or cap them.
+        chunk_head: Never hold all the logits. Only for a model that does not scale or cap them.
     """
     device = next(model.parameters()).device
     targets = torch.tensor([token for query in queries for reply in query.replies for token in reply], device=device)
     reading = {"targets": targets, "temperature": temperature, "with_entropy": with_entropy}
 
-    def from_logits(logits: Tensor, rows: Tensor) -> Tensor:
-        return read_out(nn.Identity(), logits, rows, targets, temperature, with_entropy, logits.shape[-1])
-
+    tree, head = PrefixTree(), plain_head(model) if chunk_head else None
+    predictors = [node for query in queries for node in tree.add_query(query)] if share_prefixes else []
+    if share_prefixes and (cache or _is_worth_sharing(model, len(tree), queries)):
+        kept, places = np.unique(predictors, return_inverse=True)
+        run, width = partial(run_tree, model, tree, kept.tolist(), cache), len(kept)
+    else:
+        lengths = [len(reply) for query in queries for reply in query.replies]
+        width = max(lengths)
+        places = np.concatenate([np.arange(i * width - length, i * width) for i, length in enumerate(lengths, 1)])
+        run = partial(_run_padded, model, queries, width)
+    rows = torch.from_numpy(places).to(device)
     with capturing_states(model) if with_states else nullcontext([]) as states:
-        if share_prefixes:
-            tree = PrefixTree()
-            predictors = [node for query in queries for node in tree.add_query(query)]
-            kept, places = np.unique(predictors, return_inverse=True)
-            rows = torch.tensor(places, device=device)
-            if chunk_head and (head := plain_head(model)):
-                with reading_out(head, rows=rows, **reading):
-                    results = run_tree(model, tree, kept.tolist(), cache)
-            else:
-                results = from_logits(run_tree(model, tree, kept.tolist(), cache), rows)
+        if head:
+            with reading_out(head, width, rows=rows, **reading):
+                results = run()[0]
         else:
-            logits, rows = _padded_logits(model, queries, device)
-            results = from_logits(logits.flatten(0, 1), rows)
-            states[:] = [state[:, -logits.shape[1] :] for state in states]
+            logits = run()[:, -width:].flatten(0, 1)
+            results = read_out(nn.Identity(), logits, rows, targets, temperature, with_entropy, logits.shape[-1])
     scores = by_query(queries, results[:, 0], results[:, 1] if with_entropy else None)
     if not with_states:
         return scores
     firsts = [0, *accumulate(sum(map(len, query.replies)) for query in queries)][:-1]
-    at_prompt_ends = states[0].flatten(0, 1)[rows[firsts]]
+    at_prompt_ends = states[0][:, -width:].flatten(0, 1)[rows[firsts]]
     return [replace(one, state=state) for one, state in zip(scores, at_prompt_ends, strict=True)]
 
 
@@ -99,36 +105,44 @@ def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) 
     return [Scores(*parts) for parts in zip(*columns, strict=True)]
 
 
-def run_tree(model: nn.Module, tree: PrefixTree, predicting: Collection[int], cache: PrefixCache | None) -> Tensor:
+def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cache: PrefixCache | None) -> Tensor:
     """Feed the nodes that `cache` lacks, add them to it, and return the model's output at the `predicting` nodes."""
-    wanted = set(predicting)
-    cached = cache.find(tree, wanted) if cache else {}
-    fresh = [node for node in range(len(tree)) if node not in cached]
-    if not fresh:
+    slots = cache.find(tree, predicting) if cache else np.full(len(tree), ABSENT)
+    if not (slots == ABSENT).any():
         return torch.empty(0)
-    order, weight = [*cached, *fresh], next(model.parameters())
-    positions = {node: position for position, node in enumerate(fresh)}
-    visible = torch.from_numpy(tree.ancestors()[fresh][:, order] if cached else tree.ancestors())
-    past = cache.load(list(cached.values())) if cache else None
-    output = model(
-        input_ids=torch.tensor([[tree.tokens[node] for node in fresh]], device=weight.device),
-        position_ids=torch.tensor([[tree.depths[node] for node in fresh]], device=weight.device),
-        attention_mask=TreeMask.of(visible.to(weight.device), weight.dtype),
-        logits_to_keep=torch.tensor([positions[node] for node in predicting] or [0], device=weight.device),
-        use_cache=cache is not None,
-        **({cache_keyword(model): past} if cache else {}),
-    )
+    weight, past = next(model.parameters()), cache and cache.load(slots[slots != ABSENT])
+    inputs, order = tree_inputs(tree, slots, predicting, weight.dtype, weight.device)
+    output = model(**inputs, use_cache=cache is not None, **({cache_keyword(model): past} if cache else {}))
     if cache:
-        cache.store(tree, order, past, wanted)
-    return output.logits[0]
+        cache.store(tree, order, past, predicting)
+    return output.logits
 
 
-def _padded_logits(model: nn.Module, queries: Sequence[Query], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return logits [replies, positions, vocabulary], and which of all those positions predicts each reply token."""
-    pairs = [(query.prompt, reply) for query in queries for reply in query.replies]
-    inputs = left_padded([prompt + reply[:-1] for prompt, reply in pairs], device)
-    longest = max(len(reply) for _, reply in pairs)
-    # A model that does not know `logits_to_keep` returns every position.
-    logits = model(**inputs, logits_to_keep=longest, use_cache=False).logits[:, -longest:]
-    rows = [row for i, (_, reply) in enumerate(pairs, 1) for row in range(i * longest - len(reply), i * longest)]
-    return logits, torch.tensor(rows, device=device)
+def tree_inputs(
+    tree: PrefixTree, slots: NDArray, predicting: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> tuple[dict[str, Any], NDArray]:
+    """Return the inputs of a pass over the nodes that have no slot, and the order of all nodes among the keys."""
+    fresh = np.flatnonzero(slots == ABSENT)
+    order, depths = np.concatenate([np.flatnonzero(slots != ABSENT), fresh]), np.array(tree.depths)
+    numbers = {
+        "input_ids": np.array(tree.tokens)[None, fresh],
+        "position_ids": depths[None, fresh],
+        "logits_to_keep": fresh.searchsorted(predicting or fresh[:1]),
+    }
+    inputs: dict[str, Any] = {name: torch.from_numpy(one).to(device) for name, one in numbers.items()}
+    # A tree without a branch is an ordinary sequence.
+    if len(fresh) < len(tree) or depths[-1] + 1 < len(tree):
+        starts, ends = tree.spans()
+        inputs["attention_mask"] = TreeMask.of(starts[order], ends[order], len(fresh), dtype, device)
+    return inputs, order
+
+
+def _is_worth_sharing(model: nn.Module, tokens: int, queries: Sequence[Query]) -> bool:
+    attention = transformers_model(model).config.get_text_config()._attn_implementation
+    return tokens <= _MOST_OF_THE_TOKENS.get(attention, 1) * padded_size(queries)
+
+
+def _run_padded(model: nn.Module, queries: Sequence[Query], width: int) -> Tensor:
+    """Return the output at the last `width` positions. A model that does not know `logits_to_keep` gives all."""
+    rows = [query.prompt + reply[:-1] for query in queries for reply in query.replies]
+    return model(**left_padded(rows, next(model.parameters()).device), logits_to_keep=width, use_cache=False).logits

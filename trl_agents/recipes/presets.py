@@ -18,6 +18,7 @@ from trl import ModelConfig, TrlParser, get_quantization_config
 from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.ranks import usable_cores
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents.recipes.planning import Cards, Plan, Settings, fit, shape_of
 from trl_agents.trainers.run.files import starting_checkpoint, unused_folder, wants_to_resume
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
@@ -54,7 +55,7 @@ def parse_recipe(
 
     Args:
         classes: Dataclasses whose fields are the flags, such as a config and TRL's `ModelConfig`.
-        gpu: The defaults where there is a GPU.
+        gpu: The defaults where there is a GPU. They are fitted to its memory.
         cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
             "with_generate" what changes with `--action_mode generate`. "with_first_release" holds what a run that
             release 792a64c began goes on with.
@@ -70,6 +71,11 @@ def parse_recipe(
     parser.add_argument(
         "--preset", choices=list(presets), help="Which defaults to start from. The hardware decides if unset."
     )
+    planning = parser.add_argument_group("planning")
+    planning.add_argument("--dry_run", action="store_true", help="Print the plan and its memory, and load no weights.")
+    planning.add_argument("--gpu_memory", type=float, metavar="GB", help="Plan for cards of this size.")
+    planning.add_argument("--gpus", type=int, help="Plan for so many. By default, the launcher's processes.")
+    planning.add_argument("--zero_stage", type=int, choices=range(4), help="Plan for this, not for the launcher's.")
     flags = list(sys.argv[1:] if argv is None else argv)
     strays = [flag.partition("=")[0] for flag in parser.parse_known_args(flags)[1] if flag.startswith("--")]
     parser.refuse_unknown(strays, "The command")
@@ -79,8 +85,14 @@ def parse_recipe(
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
     # A laptop's GPU is no match for the full settings either.
-    small = on_cpu or torch.backends.mps.is_available()
-    preset = dict(presets[given.get("preset", "cpu" if small else "gpu")])
+    cards = Cards.find(*map(given.get, ("gpu_memory", "gpus", "zero_stage")))
+    cards = None if given.get("use_cpu") or given.get("preset") == "pocket" else cards
+    small = not cards and (on_cpu or torch.backends.mps.is_available())
+    kind = given.get("preset", "cpu" if small else "gpu")
+    preset = dict(presets[kind])
+    dry_run = given.get("dry_run") or (on_cpu and "gpu_memory" in given)
+    if not dry_run and (idle := given.keys() & {"gpus", "zero_stage"}):
+        raise ValueError(f"`{min(idle)}` only plans, so it needs `--dry_run`. The launcher decides for a real run.")
     chosen = preset | given
     if not chosen.get("use_peft") and (idle := [name for name in given if re.match("lora_|use_[dr].*ora", name)]):
         raise ValueError(f"`{idle[0]}` is set, but has no effect without `use_peft`.")
@@ -90,15 +102,21 @@ def parse_recipe(
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
     # The trainer would find this out too, but only once the model is loaded.
     checkpoint = starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
+    saved = _saved_choices(checkpoint) if checkpoint and kind == "gpu" else {}
+    # Someone who names the preset, or resumes, has decided what is trained.
+    lora = None if saved or given.keys() & {"preset", "use_peft", "trainable_layers"} else preset.get("with_peft")
     variants = {
         "with_first_release": checkpoint and "chosen" not in read_agent_file(checkpoint / AGENT_FILE),
-        "with_peft": chosen.get("use_peft"),
+        "with_peft": (preset | saved | given).get("use_peft"),
         "with_generate": chosen.get("action_mode") == "generate",
     }
     for name, applies in variants.items():
         changes = preset.pop(name, {})
         if applies:
             preset |= changes
+    preset |= saved
+    if "eval_strategy" in given:
+        preset.pop("eval_steps", None)
     for names in _ALTERNATIVES:
         if names & given.keys():
             preset = {name: value for name, value in preset.items() if name not in names}
@@ -108,10 +126,13 @@ def parse_recipe(
             "No training GPU here, so this runs a small CPU preset. `--preset gpu` gives the full settings.",
             flush=True,
         )
+    if dry_run or (cards and kind == "gpu"):
+        base = vars(parser.parse_args([])) | preset
+        preset |= _plan(base, given, lora, cards, adapts=kind == "gpu", dry_run=bool(dry_run)).changes
     if on_cpu and given.get("preset") != "pocket":
         _use_all_cores()
     parser.set_defaults_with_config(**preset | from_file)
-    # The last item holds `--config` and `--preset`, which belong to no dataclass.
+    # The last item holds the flags that belong to no dataclass.
     try:
         return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False)[: len(classes)])
     except json.JSONDecodeError as error:
@@ -127,6 +148,31 @@ def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
         "quantization_config": get_quantization_config(model),
     }
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _plan(
+    base: Settings, given: Settings, lora: Settings | None, cards: Cards | None, adapts: bool, dry_run: bool
+) -> Plan:
+    """Say what was changed for the cards. A dry run ends here, with an error if the run does not fit."""
+    settings = {**base, **given}
+    if not settings.get("model_name_or_path"):
+        print("The pocket model is built on the spot, and needs next to no memory.")
+        sys.exit(0)
+    plan = fit(base, given, lora, cards) if cards and adapts else Plan(settings, {}, shape_of(settings), cards)
+    if os.environ.get("RANK", "0") == "0":
+        for line in [str(plan)] if dry_run else plan.notes():
+            print(line, flush=True)
+    if dry_run:
+        sys.exit(0 if plan.fits else 1)
+    return plan
+
+
+def _saved_choices(checkpoint: Path) -> dict[str, Any]:
+    """A run goes on with the weights that it began with, whatever the cards or the preset would now choose."""
+    if not (adapter := checkpoint / "adapter_config.json").exists():
+        return {"use_peft": False}
+    saved = {"lora_target_modules": json.loads(adapter.read_bytes()).get("target_modules")}
+    return saved | {"use_peft": True, "dtype": read_agent_file(checkpoint / AGENT_FILE).get("dtype", "float32")}
 
 
 def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:

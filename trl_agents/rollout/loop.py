@@ -1,14 +1,16 @@
-"""Plays many episodes in step with each other, so that the policy sees them as a batch."""
+"""Plays many episodes side by side, each at its own pace."""
 
+import math
 import random
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trl_agents._utils.hashing import derive_seed
-from trl_agents.envs.runner import Act, Fault, Request, Reset
+from trl_agents.envs.runner import Act, Fault, Outcome, Reset
 from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
-from trl_agents.policy.protocol import Policy
+from trl_agents.policy.protocol import Policy, StreamingPolicy
 from trl_agents.rollout.drops import Dropped, check_drops, log_drop
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.stopwatch import Stopwatch
@@ -59,7 +61,11 @@ class Played:
 class EpisodeLoop:
     """Plays episodes on a pool of environments, at most `max_environments` at a time.
 
-    With `overlap`, the episodes take turns in two halves: the policy acts for one while the other is stepped.
+    An episode is stepped as soon as it has its action, and asks for the next as soon as it has its observation.
+
+    Attributes:
+        overlap: False moves all episodes in lock step. With True, a policy that takes batches never waits for a slow
+            environment. If unset, it waits for half as long as its last call took.
     """
 
     pool: Pool
@@ -85,56 +91,65 @@ class EpisodeLoop:
         """
         stopwatch, played = stopwatch or Stopwatch(), Played([], [])
         for start in range(0, len(assignments), self.max_environments):
-            games = {
+            running = {
                 seat: _Running(one, self)
                 for seat, one in enumerate(assignments[start : start + self.max_environments])
             }
-            for seat, fault in self._play_wave(games, policy, stopwatch):
-                lost, steps = games[seat].assignment, games.pop(seat).length
+            for seat, fault in self._play_wave(running, policy, stopwatch):
+                lost, steps = running[seat].assignment, running.pop(seat).length
                 drop = Dropped(lost.task_id, lost.group, lost.index, steps, fault)
                 log_drop(drop, played.dropped)
                 played.dropped.append(drop)
                 check_drops(played.dropped, out_of or len(assignments), self.max_dropped_rate)
-            played.episodes.extend(game.episode() for game in games.values())
+            played.episodes.extend(one.episode() for one in running.values())
         return played
 
     def _play_wave(
-        self, games: Mapping[int, "_Running"], policy: Policy | None, stopwatch: Stopwatch
+        self, running: Mapping[int, "_Running"], policy: Policy | None, stopwatch: Stopwatch
     ) -> Iterator[tuple[int, Fault]]:
-        """Play the games to their end, and report the seats at which the environment fails."""
-        requests: dict[int, Request] = {
-            seat: Reset(game.assignment.task, game.assignment.task_id) for seat, game in games.items()
-        }
-        ready: list[int] = []
-        while requests or ready:
+        """Play the episodes to their end, and report the seats at which the environment fails."""
+        self.pool.send({seat: Reset(one.assignment.task, one.assignment.task_id) for seat, one in running.items()})
+        stream = policy if isinstance(policy, StreamingPolicy) else None
+        stepping, deciding, patience = set(running), set[int](), 0.0
+        while stepping or deciding:
             with stopwatch("environments"):
-                answers = self.pool.run(requests)
-            # Without overlap, the environments have nothing to do here, or the policy has not.
-            requests = _decide(games, ready, policy, stopwatch)
+                answers = self._answers(len(stepping), patience, block=not deciding)
+            stepping -= answers.keys()
             ready = []
-            with stopwatch("environments"):
-                for seat, outcome in answers:
-                    if isinstance(outcome, Fault):
-                        yield seat, outcome
-                    elif games[seat].observe(outcome):
-                        ready.append(seat)
-            ready.sort()
-            if self.overlap and not requests and len(ready) > 1:
-                # Every other seat, so that each worker has a part of both halves.
-                first, ready = ready[::2], ready[1::2]
-                requests = _decide(games, first, policy, stopwatch)
+            for seat, outcome in sorted(answers.items()):
+                if isinstance(outcome, Fault):
+                    yield seat, outcome
+                elif running[seat].observe(outcome):
+                    ready.append(seat)
+
+            began = time.perf_counter()
+            with stopwatch("acting"):
+                if stream and self.overlap is not False:
+                    for seat in ready:
+                        stream.add(seat, running[seat].situation, running[seat].seed())
+                    deciding.update(ready)
+                    decisions = stream.advance() if deciding else {}
+                else:
+                    decisions = dict(zip(ready, _decide([running[seat] for seat in ready], policy), strict=True))
+                    # A call on a few situations can cost nearly as much as one on all, so stragglers get some time.
+                    patience = 0.0 if self.overlap else (time.perf_counter() - began) / 2 if ready else patience
+            if decisions:
+                self.pool.send({seat: running[seat].decide(decision) for seat, decision in decisions.items()})
+                stepping, deciding = stepping | decisions.keys(), deciding - decisions.keys()
+
+    def _answers(self, awaited: int, patience: float, block: bool) -> dict[int, Outcome]:
+        """Return those that have come. With `block`, wait for one, and then `patience` seconds for the others."""
+        answers = dict(self.pool.receive(math.inf if block else 0.0)) if awaited else {}
+        deadline = math.inf if self.overlap is False else time.perf_counter() + patience
+        while len(answers) < awaited and (seconds := deadline - time.perf_counter()) > 0:
+            answers.update(self.pool.receive(seconds))
+        return answers
 
 
-def _decide(
-    games: Mapping[int, "_Running"], seats: Sequence[int], policy: Policy | None, stopwatch: Stopwatch
-) -> dict[int, Request]:
-    with stopwatch("acting"):
-        acting = [games[seat] for seat in seats]
-        if policy is None or not acting:
-            decisions = [game.expert_decision() for game in acting]
-        else:
-            decisions = policy([game.situation for game in acting], [game.seed() for game in acting])
-    return {seat: games[seat].decide(decision) for seat, decision in zip(seats, decisions, strict=True)}
+def _decide(acting: Sequence["_Running"], policy: Policy | None) -> list[Decision]:
+    if policy is None or not acting:
+        return [one.expert_decision() for one in acting]
+    return policy([one.situation for one in acting], [one.seed() for one in acting])
 
 
 class _Running:

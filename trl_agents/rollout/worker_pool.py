@@ -26,7 +26,9 @@ _MOST_WORKERS = 8
 _STARTING_SECONDS = 300.0
 
 
-def make_pool(source: Source, workers: int | None = None, timeout: float | None = None, overlap: bool = False) -> Pool:
+def make_pool(
+    source: Source, workers: int | None = None, timeout: float | None = None, overlap: bool | None = None
+) -> Pool:
     """With `workers` unset, they are used for a time limit, for `overlap`, and for a `slow` factory."""
     if workers is None and (
         timeout is not None or overlap or (suite_attribute(source, "slow") and os.name == "posix")
@@ -75,17 +77,32 @@ class WorkerPool:
         self._timeout = timeout
         self._lanes = [_Lane() for _ in range(workers)]
         self._seats: dict[int, _Seat] = {}
+        self._pending: dict[int, Request] = {}
 
-    def run(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome]]:
+    def send(self, requests: Mapping[int, Request]) -> None:
+        begins = any(isinstance(request, Reset) for request in requests.values())
         for lane in self._lanes:
-            # Answers left over from a run that was broken off, or a death that was no episode's doing.
-            if lane.awaited or (lane.worker and not lane.worker.alive):
+            # Answers left over from play that was broken off, or a death that was no episode's doing.
+            if begins if lane.awaited else lane.worker and not lane.worker.alive:
                 self._discard(lane)
-        if any(isinstance(request, Reset) for request in requests.values()):
+        if begins:
             self._assign_seats(list(requests))
-        pending = dict(requests)
-        self._send(pending)
-        return self._collect(pending)
+            self._pending.clear()
+        self._pending |= requests
+        self._send(self._pending)
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
+        deadline, answers = time.monotonic() + seconds, list[tuple[int, Outcome]]()
+        while self._pending:
+            busy = [lane for lane in self._lanes if lane.awaited]
+            # A process that the environment forked can keep a dead worker's socket open, so look up now and then.
+            patience = max(min(self._timeout / 4, 0.5, deadline - time.monotonic()), 0)
+            wait([lane.worker.connection for lane in busy if lane.worker], timeout=patience)
+            answers += [answer for lane in busy for answer in self._receive(lane, self._pending)]
+            self.send({})
+            if answers or time.monotonic() >= deadline:
+                break
+        return iter(answers)
 
     def close(self) -> None:
         idle = [lane.worker for lane in self._lanes if lane.worker and not lane.awaited]
@@ -97,15 +114,6 @@ class WorkerPool:
         finally:
             for lane in self._lanes:
                 self._discard(lane)
-
-    def _collect(self, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
-        while pending:
-            self._send(pending)
-            busy = [lane for lane in self._lanes if lane.awaited]
-            # A process that the environment forked can keep a dead worker's socket open, so look up now and then.
-            wait([lane.worker.connection for lane in busy if lane.worker], timeout=min(self._timeout / 4, 0.5))
-            for lane in busy:
-                yield from self._receive(lane, pending)
 
     def _assign_seats(self, numbers: list[int]) -> None:
         """In runs, so that the episodes of a group share a worker and its caches."""

@@ -4,15 +4,14 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from transformers.utils import is_torch_bf16_gpu_available
 from trl import GRPOConfig
 
 from trl_agents._utils.checks import check_choice, check_count, check_range
-from trl_agents._utils.hardware import has_accelerator
+from trl_agents._utils.hardware import has_accelerator, has_bf16
+from trl_agents._utils.unset import is_unset, plain, unset
 from trl_agents.policy.settings import ActingSettings, check_vllm_mode
 from trl_agents.rollout.metrics import METRIC_NAMES
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
-from trl_agents.trainers.unset import is_unset, plain, unset
 
 
 def option(default: Any, text: str) -> Any:
@@ -69,8 +68,8 @@ class AgentConfig(GRPOConfig):
     environment_timeout: float | None = option(
         None, "Most seconds for one `reset` or `step`. Setting it brings workers, in which it is 300 by default."
     )
-    overlap_environments: bool = option(
-        False, "Step half of the episodes in workers while the model acts for the others. For slow environments."
+    overlap_environments: bool | None = option(
+        None, "True brings workers, which step while the model acts. False moves all episodes in lock step."
     )
     max_dropped_rate: float = option(
         0.5, "Stop if environments fail in more than this share of the episodes of a rollout or an evaluation."
@@ -131,7 +130,7 @@ class AgentConfig(GRPOConfig):
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
         for setting in fields(self):
             # The text "false" would count as true.
-            if isinstance(setting.default, bool) and getattr(self, setting.name) in ("false", "False"):
+            if setting.type in (bool, bool | None) and getattr(self, setting.name) in ("false", "False"):
                 raise ValueError(f"`{setting.name}` is {getattr(self, setting.name)!r}, which is text. Use False.")
         self._check_evaluation()
         if self.use_vllm:
@@ -232,7 +231,7 @@ class AgentConfig(GRPOConfig):
         """TRL's defaults assume a recent GPU. On a CPU, bf16 and activation checkpointing only cost time."""
         self.use_cpu: bool = self.use_cpu or not has_accelerator()
         self.bf16: bool | None = self.bf16
-        if self.bf16 is None and (self.use_cpu or not is_torch_bf16_gpu_available()):
+        if self.bf16 is None and (self.use_cpu or not has_bf16()):
             self.bf16 = False
         # transformers 5.23 renamed this option.
         names = [name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(self, name)]

@@ -14,11 +14,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from transformers.trainer_utils import TrainOutput
 
 from trl_agents._utils.errors import Interrupted
+from trl_agents._utils.exits import advise_on_memory
 from trl_agents._utils.files import write_text
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import on_first_rank, rank_and_count, sole_writer
 from trl_agents._utils.references import name_of
+from trl_agents._utils.unset import make_plain
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.suite import with_expert
 from trl_agents.episodes import Episode
@@ -27,6 +29,7 @@ from trl_agents.models.reference import ReferenceModel
 from trl_agents.models.runner import ModelRunner
 from trl_agents.objectives.base import Objective, Rollout
 from trl_agents.objectives.batching import Sample, cut_into_updates, micro_batches
+from trl_agents.objectives.hindsight import Hindsight
 from trl_agents.objectives.update import Update, check_objectives, prepare_all
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.backends.vllm import VLLMBackend
@@ -57,7 +60,6 @@ from trl_agents.trainers.run.stopping import StopSignals, pass_on
 from trl_agents.trainers.task_sampling import TaskPicker, TaskSampler
 from trl_agents.trainers.tasks import HeldOutCheck, check_tasks
 from trl_agents.trainers.trl_seam import GRPOSeam, changed, surviving_upload_errors
-from trl_agents.trainers.unset import make_plain
 
 logger = logging.getLogger(__name__)
 
@@ -181,6 +183,17 @@ class AgentTrainer(GRPOSeam):
         """What the model was taught before reinforcement learning, in words, if it was."""
         return self._run.warm_start
 
+    @property
+    def critic(self) -> Any:
+        """The critic, or None. Another can be put in its place, as after an error."""
+        return next((one.critic for one in self.objectives if isinstance(one, Hindsight)), None)
+
+    @critic.setter
+    def critic(self, critic: Any) -> None:
+        if self.critic is None:
+            raise AttributeError("This trainer was made without a `critic`, so there is none to replace.")
+        next(one for one in self.objectives if isinstance(one, Hindsight)).critic = critic
+
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train, and return `Trainer`'s output. Ctrl-C and SIGTERM bring a checkpoint before their usual effect.
 
@@ -193,6 +206,9 @@ class AgentTrainer(GRPOSeam):
                 return self._train_from(*start, **kwargs)
             except Interrupted as stop:
                 (number,) = stop.args
+            except RuntimeError as error:
+                advise_on_memory(error)
+                raise
         pass_on(number)
 
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_agents._utils.checks import check_range
+from trl_agents._utils.unset import unset
 from trl_agents.trainers.agent_config import AgentConfig, option
-from trl_agents.trainers.unset import unset
 
 
 @dataclass

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from trl_agents._utils.files import hub_options
 from trl_agents._utils.hardware import is_sharded
 from trl_agents.models.loading import load_unsharded
 from trl_agents.objectives.base import Objective
@@ -13,6 +15,7 @@ from trl_agents.objectives.value_function import ValueFunction
 from trl_agents.policy.settings import find_agent_file
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.ppo_config import PPOConfig
+from trl_agents.trainers.trl_seam.weights import frozen_copy
 
 _TITLE = "Proximal Policy Optimization Algorithms"
 _CITATION = f"""@article{{schulman2017ppo,
@@ -27,8 +30,7 @@ class PPOTrainer(AgentTrainer):
     """Trains an agent with PPO. It takes the arguments of `AgentTrainer`, with a `PPOConfig` as `args`, and:
 
     Args:
-        value_model: A separate model for the values, or its name or path. It must have the policy's tokenizer. By
-            default the values come from a head on the policy.
+        value_model: Another model for the values, or its name or path. It must have the policy's tokenizer.
     """
 
     config_class = PPOConfig
@@ -40,13 +42,19 @@ class PPOTrainer(AgentTrainer):
     ) -> None:
         if isinstance(value_model, PreTrainedModel) and (value_model is model or is_sharded(value_model)):
             raise ValueError("`value_model` is the policy itself, or is sharded by ZeRO-3. Pass its name or path.")
-        self._value_model = value_model
+        self._value_model, self._start = value_model, model
         super().__init__(model, *args, **kwargs)
 
     def own_objectives(self, args: PPOConfig) -> list[Objective]:
-        if isinstance(model := self._value_model, str | Path):
-            find_agent_file(model)
-            options = {"dtype": "float32", "trust_remote_code": args.trust_remote_code}
-            model = load_unsharded(AutoModelForCausalLM, str(model), **options)
+        model, options = self._value_model, {"dtype": "float32", "trust_remote_code": args.trust_remote_code}
+        if model is None and args.separate_value_model:
+            model, options = self._start, hub_options(args.loading_options) | options
+            if isinstance(model, nn.Module):
+                if is_sharded(model):
+                    raise ValueError("`model` is sharded by ZeRO-3, so it cannot be copied. Pass its name or path.")
+                model = frozen_copy(model).float().requires_grad_(True)
+        if isinstance(model, str | Path):
+            find_agent_file(model, options)
+            model = load_unsharded(AutoModelForCausalLM, str(model), **options).requires_grad_(True)
         value_function = ValueFunction(args, model)
         return [ValuePolicyGradient(args, value_function), ValueLoss(args, value_function)]

@@ -30,8 +30,8 @@ class RICOLTrainer(AgentTrainer):
 
     def __init__(self, model: Any, *args: Any, critic: Critic, **kwargs: Any) -> None:
         check_critic(critic, model, kwargs.get("prompt_builder"))
-        self.critic = critic
+        self._first_critic = critic
         super().__init__(model, *args, **kwargs)
 
     def own_objectives(self, args: RICOLConfig) -> list[Objective]:
-        return [Hindsight(args, self.critic)]
+        return [Hindsight(args, self._first_critic)]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_agents._utils.checks import check_count, check_range
+from trl_agents._utils.unset import unset
 from trl_agents.credit.lookup import find_method, make_settings
 from trl_agents.credit.protocol import CreditSettings
 from trl_agents.trainers.agent_config import option
 from trl_agents.trainers.hindsight_config import HindsightConfig
 from trl_agents.trainers.inherited_options import refuse_unused_options
 from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
-from trl_agents.trainers.unset import is_unset, unset
 
 # If unset, these have the credit method's own default.
 _BY_METHOD = ("gamma", "step_advantage_weight", "scale_rewards")
@@ -81,5 +81,5 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
     def credit_settings(self) -> CreditSettings:
         """Return what the credit method is called with."""
         names = ("gae_lambda", "dca_weight", "separate_states", "format_penalty", *_BY_METHOD)
-        given = {name: value for name in names if not is_unset(value := getattr(self, name))}
+        given = {name: getattr(self, name) for name in names}
         return make_settings(self.credit_method, options=self.credit_options, **given)

@@ -36,11 +36,11 @@ class ShadowTrainer(AgentTrainer):
     def __init__(self, model: Any, *args: Any, critic: Critic | None = None, **kwargs: Any) -> None:
         if critic is not None:
             check_critic(critic, model, kwargs.get("prompt_builder"))
-        self.critic = critic
+        self._first_critic = critic
         super().__init__(model, *args, **kwargs)
 
     def own_objectives(self, args: ShadowConfig) -> list[Objective]:
-        if self.critic is None:
+        if self._first_critic is None:
             refuse_unused_options(args, HINDSIGHT_OPTIONS, "It needs the trainer's `critic`.")
             return [GroupPolicyGradient(args)]
-        return [GroupPolicyGradient(args), Hindsight(args, self.critic, alone=False)]
+        return [GroupPolicyGradient(args), Hindsight(args, self._first_critic, alone=False)]

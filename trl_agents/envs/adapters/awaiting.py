@@ -10,7 +10,7 @@ class Awaiter:
     """Call it with a method's result. A coroutine is run on a thread of its own, since a notebook's has a loop."""
 
     def __init__(self) -> None:
-        self._thread, self._loop = ThreadPoolExecutor(1), asyncio.EnvironmentRunner()
+        self._thread, self._loop = ThreadPoolExecutor(1), asyncio.Runner()
 
     def __call__(self, result: Any) -> Any:
         return self._thread.submit(self._loop.run, result).result() if inspect.iscoroutine(result) else result

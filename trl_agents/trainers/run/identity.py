@@ -25,6 +25,7 @@ _INHERITED = (
 )
 # A change in these is routine, and changes nothing that has been learnt.
 _INCIDENTAL = ("max_rollouts", "max_packed_tokens", "share_prefixes", "environment_workers", "environment_timeout")
+_INCIDENTAL += ("overlap_environments",)
 
 
 def main_settings(args: AgentConfig) -> dict[str, Any]:

@@ -64,11 +64,14 @@ class GRPOSeam(GRPOTrainer):
         # TRL reloads the reference from the model's path, where a model built or changed in memory cannot be found.
         in_memory = not (isinstance(model, str) or kwargs["peft_config"] or is_peft_model(model) or is_sharded(model))
         frozen = weights.frozen_copy(model) if reference and in_memory else None
+        placement = {"device_map": args.device} if isinstance(model, str) and args.device.type == "cuda" else {}
         stand_ins = {
             # TRL keeps a reference only for a KL term.
             "beta": float(reference and frozen is None),
             # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
             "steps_per_generation": -(-args.episodes_at_once // args.per_device_train_batch_size),
+            # TRL's default would spread the model over all the GPUs that it sees.
+            "model_init_kwargs": placement | (args.model_init_kwargs or {}) or None,
         }
         with changed(args, **stand_ins), naming_wrong_options(args.model_init_kwargs or {}):
             super().__init__(model, _rewards_come_from_environments, args, *others, **kwargs)

@@ -1,0 +1,31 @@
+"""PPO on a benchmark of the SHADOW recipes, with their presets and as many episodes in a rollout.
+
+accelerate launch recipes/ppo.py alfworld|webshop|babyai [--separate_value_model] [--config FILE] [--setting VALUE]
+"""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from trl_agents import PPOTrainer
+from trl_agents.recipes import short_errors
+
+BENCHMARKS = ("alfworld", "webshop", "babyai")
+
+
+def for_ppo(preset: dict[str, Any]) -> dict[str, Any]:
+    """Each episode gets a task of its own. SHADOW's lambda and K do not carry over."""
+    kept = {name: value for name, value in preset.items() if name not in ("gae_lambda", "dca_weight")}
+    return kept | dict(
+        output_dir=preset["output_dir"].replace("shadow_", "").replace("outputs/", "outputs/ppo_"),
+        tasks_per_rollout=preset["tasks_per_rollout"] * preset["num_generations"],
+        num_generations=1,
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:
+        sys.exit(__doc__)
+    with short_errors():
+        runpy.run_path(str(Path(__file__).with_name(f"shadow_{sys.argv.pop(1)}.py")))["main"](PPOTrainer, for_ppo)

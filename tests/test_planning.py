@@ -1,0 +1,159 @@
+"""Presets on cards that are not there."""
+
+import os
+import re
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+from trl import ModelConfig
+
+from tests.tiny import make_trainer
+from tests.worlds import Corridor
+from trl_agents import ShadowConfig
+from trl_agents.models.memory import Shape, cache_bytes, cache_capacity
+from trl_agents.models.shapes import config_of
+from trl_agents.recipes import parse_recipe, planning, presets, short_errors
+
+PROJECT = Path(__file__).parents[1]
+CONFIGS = sorted(PROJECT.glob("recipes/configs/*.yaml"))
+
+
+@pytest.fixture(params=[False, True], ids=["own sampler", "vllm"])
+def has_vllm(request, monkeypatch):
+    monkeypatch.setattr(planning, "find_spec", lambda _: object() if request.param else None)
+    return request.param
+
+
+@pytest.fixture
+def dry_run(monkeypatch, capsys):
+    def run(script, *flags):
+        monkeypatch.chdir(PROJECT)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, flags), "--dry_run"])
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(script, run_name="__main__")
+        return ending.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def on_cards(monkeypatch):
+    def parse(gigabytes, *flags, bf16=True):
+        monkeypatch.setattr(presets, "has_accelerator", lambda: True)
+        monkeypatch.setattr(planning.Cards, "find", lambda *_: planning.Cards(gigabytes * 1e9, bf16=bf16))
+        paper = runpy.run_path(str(PROJECT / "recipes/shadow_webshop.py"))["PAPER"]
+        return parse_recipe((ShadowConfig, ModelConfig), paper, {}, list(map(str, flags)))
+
+    return parse
+
+
+def test_the_shapes_have_their_published_sizes():
+    sizes = [Shape.of(config_of(f"Qwen/Qwen2.5-{name}-Instruct")).parameters for name in ("0.5B", "1.5B", "7B")]
+    assert sizes == pytest.approx([0.49e9, 1.54e9, 7.61e9], rel=0.01)
+
+
+def test_every_config_fits_cards_of_80_gb_as_its_header_launches_it(dry_run, has_vllm):
+    for path in CONFIGS:
+        launch = shlex.split(path.read_text().splitlines()[1].removeprefix("# accelerate launch"))
+        start = next(place for place, word in enumerate(launch) if word.endswith(".py"))
+        launcher = dict(zip(launch[:start:2], launch[1:start:2], strict=True))
+        file = (PROJECT / launcher["--config_file"]).read_text()
+        gpus = launcher.get("--num_processes") or re.search(r"num_processes: (\d+)", file)[1]
+        cards = ["--gpu_memory", 80, "--gpus", gpus, "--zero_stage", re.search(r"zero_stage: (\d)", file)[1]]
+        code, output = dry_run(*launch[start:], *cards)
+        assert (code, launch[-1]) == (0, f"recipes/configs/{path.name}"), output
+        assert "use_peft" not in output and ("use_vllm=True" in output) == has_vllm, output
+
+
+def test_a_7b_model_does_not_fit_two_cards_and_a_named_preset_is_not_turned_into_lora(dry_run):
+    flags = "--config recipes/configs/alfworld_7b_shadow.yaml --gpu_memory 80 --gpus 2 --zero_stage 3".split()
+    code, output = dry_run("recipes/shadow_alfworld.py", *flags)
+    assert code == 1 and "does not fit 2 GPUs of 80 GB, ZeRO-3" in output and "its own weights" in output
+    assert all(
+        part in output for part in ("weights", "optimizer", "reference", "gathered copy", "activations", "cache")
+    )
+    assert dry_run("recipes/shadow_alfworld.py", *flags, "--use_peft")[0] == 0
+
+
+@pytest.mark.parametrize("recipe", ["shadow_webshop", "shadow_alfworld", "shadow_babyai", "ricol_alfworld"])
+def test_a_bare_recipe_fits_each_usual_card(dry_run, has_vllm, recipe):
+    for gigabytes in (16, 24, 40, 80):
+        code, output = dry_run(f"recipes/{recipe}.py", "--gpu_memory", gigabytes)
+        assert code == 0 and ("fp16=True" in output) == (gigabytes == 16), output
+        assert gigabytes == 40 or ("use_peft=True" in output) == (gigabytes < 40), output
+
+
+def test_a_real_run_gets_the_changes_and_is_told_of_them(on_cards, has_vllm, capsys):
+    config, model = on_cards(24)
+    assert (model.use_peft, model.lora_target_modules, model.dtype) == (True, "all-linear", "bfloat16")
+    assert (config.learning_rate, config.beta, config.use_vllm, config.eval_strategy) == (3e-6, 0, has_vllm, "steps")
+    said = capsys.readouterr().out
+    assert "For 1 GPU of 24 GB, these differ" in said and ("vLLM is not installed" in said) != has_vllm
+    assert on_cards(16, bf16=False)[1].dtype == on_cards(80, "--use_peft", bf16=False)[1].dtype == "float16"
+
+
+def test_what_the_user_sets_is_kept_even_if_it_may_not_fit(on_cards, has_vllm, capsys):
+    config, model = on_cards(
+        24, *"--use_peft false --use_vllm false --max_packed_tokens 9000 --eval_strategy no".split()
+    )
+    assert (model.use_peft, config.use_vllm, config.max_packed_tokens) == (False, False, 9000)
+    assert "does not fit 1 GPU of 24 GB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_resumed_run_keeps_what_it_trained_on_any_card(on_cards, tmp_path, saved_model, lora):
+    options = {"model": saved_model, "peft_config": LoraConfig(task_type="CAUSAL_LM") if lora else None}
+    make_trainer(tmp_path, options, save_strategy="steps").train()
+    _, model = on_cards(80 if lora else 24, "--output_dir", tmp_path, "--resume_from_checkpoint", True)
+    assert (model.use_peft, model.dtype) == (lora, "float32")
+    assert sorted(model.lora_target_modules or []) == ["q_proj", "v_proj"] * lora
+
+
+def test_the_prefix_cache_is_bounded_in_bytes():
+    config = config_of("meta-llama/Llama-3.1-8B-Instruct")
+    assert cache_bytes(config, 2) == 131_072
+    assert cache_capacity(config, 2, 8192, 24e9) * 131_072 == pytest.approx(1.2e9, rel=0.01)
+
+
+def test_running_out_of_memory_brings_advice(tmp_path):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    trainer = make_trainer(tmp_path, {"environment_factory": Corridor})
+    trainer.objectives[0].loss = full
+    with pytest.raises(torch.OutOfMemoryError, match="max_packed_tokens"):
+        trainer.train()
+    with pytest.raises(SystemExit, match="(?s)CUDA out of memory.*--dry_run"), short_errors():
+        full()
+
+
+@pytest.mark.parametrize(("number", "requeued"), [(signal.SIGTERM, False), (signal.SIGUSR1, True)])
+def test_the_slurm_script_stops_its_ranks_and_requeues_at_the_time_limit(tmp_path, number, requeued):
+    """With stand-ins for SLURM and the launcher."""
+    rank = "trap 'echo saved >> log; exit' TERM; touch started; while :; do sleep 0.05; done"
+    for name, body in {
+        "accelerate": f'echo "$@" >> log; bash -c "{rank}"; true',
+        "scontrol": 'echo "$@" >> log',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = dict(os.environ, PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_GPUS_ON_NODE="4", SLURM_JOB_ID="7")
+    command = ["bash", PROJECT / "recipes/train.sbatch", "out", "recipe.py", "--seed", "1"]
+    with subprocess.Popen(command, cwd=tmp_path, env=variables) as job:
+        while not (tmp_path / "started").exists():
+            assert job.poll() is None
+            time.sleep(0.02)
+        job.send_signal(number)
+        job.wait(20)
+    launched, *then = (tmp_path / "log").read_text().splitlines()
+    assert "--num_processes 4" in launched
+    assert launched.endswith("recipe.py --seed 1 --output_dir out --resume_from_checkpoint True")
+    assert then == ["saved", *["requeue 7"] * requeued]

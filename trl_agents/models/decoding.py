@@ -1,0 +1,222 @@
+"""Sampling in a batch that is refilled as replies end, on a cache of fixed shape that CUDA graphs can replay."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import DynamicCache, DynamicLayer
+
+from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.models.inputs import cache_keyword
+from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.prefix_tree import Packing, PrefixTree
+from trl_agents.models.sampling import ReplyLimits, check_logp, draw_tokens
+from trl_agents.models.scoring import run_tree
+
+logger = logging.getLogger(__name__)
+
+Step = Callable[[], Tensor]
+# A prefill is a pass of its own, so prompts wait to join until they are this share of the running replies.
+_JOINING_SHARE = 1 / 8
+# A captured step has a number of rows that is a power of 2, and a length that is a multiple of this.
+_LENGTH_STEP = 256
+
+
+@dataclass
+class _Reply:
+    key: Hashable
+    prompt: TokenIds
+    seed: int
+    tokens: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        """Of the token that is fed next. The cache holds all before it."""
+        return len(self.prompt) + len(self.tokens) - 1
+
+
+class ContinuousSampler:
+    """Each running reply has a row of the cache. A step sends one tensor to the device, and reads one back.
+
+    Args:
+        prefixes: Prompts are computed through it, so what they share with earlier ones is not computed again.
+        max_packed_tokens: Most tokens in one pass over prompts.
+        capture: Records a step, and returns what replays it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        limits: ReplyLimits,
+        batch_size: int,
+        prefixes: PrefixCache,
+        max_packed_tokens: int,
+        capture: Callable[[Step], Step] | None = None,
+    ) -> None:
+        self._model, self._limits, self._batch_size, self._prefixes = model, limits, batch_size, prefixes
+        self._packing, self._capture = Packing(batch_size, max_packed_tokens), capture
+        self._keyword, weight = cache_keyword(model), next(model.parameters())
+        self._dtype, self._device = weight.dtype, weight.device
+        self._waiting: deque[_Reply] = deque()
+        self._rows: list[_Reply | None] = []
+        # For each layer, its keys and its values as [rows, heads, length, head size].
+        self._layers: list[list[Tensor]] = []
+        # Each row's token, position, seed and count of drawn tokens.
+        self._inputs = torch.zeros(batch_size, 4, dtype=torch.long, device=self._device)
+        self._replays: dict[tuple[int, int], Step] = {}
+
+    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
+        self._waiting.append(_Reply(key, prompt, seed))
+
+    @torch.no_grad()
+    def advance(self) -> dict[Hashable, Response]:
+        """Draw one token of each running reply, and return those that it ends."""
+        self._admit()
+        if not (replies := self._close_gaps()):
+            return {}
+        inputs = [[(one.tokens or one.prompt)[-1], one.position, one.seed, len(one.tokens)] for one in replies]
+        step, rows = self._step_for(len(replies), max(one.position for one in replies) + 1)
+        self._inputs[:rows] = torch.tensor(inputs + [[0] * 4] * (rows - len(inputs)))
+
+        ended: dict[Hashable, Response] = {}
+        for row, (reply, (token, logp)) in enumerate(zip(replies, step().tolist(), strict=False)):
+            reply.logps.append(check_logp(logp))
+            reply.tokens.append(int(token))
+            if len(reply.tokens) == self._limits.max_tokens or self._limits.is_complete(reply.tokens):
+                ended[reply.key] = Response(Query(reply.prompt, (tuple(reply.tokens),)), 0, tuple(reply.logps))
+                self._rows[row] = None
+        return ended
+
+    def _admit(self) -> None:
+        running = len(self._rows) - self._rows.count(None)
+        count = min(len(self._waiting), self._batch_size - running)
+        if not count or count < _JOINING_SHARE * running:
+            return
+        self._rows += [None] * (running + count - len(self._rows))
+        rows_of: dict[TokenIds, list[int]] = {}
+        for row in [row for row, reply in enumerate(self._rows) if reply is None][:count]:
+            self._rows[row] = reply = self._waiting.popleft()
+            # The last token is fed by the first step, whose logits it gives. A lone one leaves nothing to compute.
+            rows_of.setdefault(reply.prompt[:-1] or reply.prompt, []).append(row)
+
+        length = max(map(len, rows_of)) + self._limits.max_tokens
+        for pack in self._packing.cut(Query(prefix, ()) for prefix in rows_of):
+            tree = PrefixTree.of(query.prompt for query in pack)
+            self._prefixes.make_room(len(tree))
+            run_tree(self._model, tree, (), self._prefixes)
+            self._grow(len(self._rows), length)
+            for query in pack:
+                slots = torch.tensor(self._prefixes.slots(query.prompt), device=self._device)
+                rows = torch.tensor(rows_of[query.prompt], device=self._device)
+                for buffers, stored in zip(self._layers, self._prefixes.layers, strict=True):
+                    for buffer, states in zip(buffers, stored, strict=True):
+                        buffer[rows, :, : len(slots)] = states.index_select(2, slots)
+
+    def _grow(self, rows: int, length: int) -> None:
+        """The buffers change their place only here, which makes the captured steps useless."""
+        self._layers = self._layers or [[one[:0, :, :0] for one in layer] for layer in self._prefixes.layers]
+        has_rows, _, has_length, _ = self._layers[0][0].shape
+        more_rows, more_length = self._padded_rows(rows) - has_rows, _padded_length(length) - has_length
+        if more_rows > 0 or more_length > 0:
+            self._replays.clear()
+            for layer in self._layers:
+                layer[:] = [pad(one, (0, 0, 0, max(more_length, 0), 0, 0, 0, max(more_rows, 0))) for one in layer]
+
+    def _close_gaps(self) -> list[_Reply]:
+        """The last replies move into the free rows, so that a step need not compute those."""
+        while None in self._rows:
+            if (last := self._rows.pop()) is not None:
+                gap, source = self._rows.index(None), len(self._rows)
+                self._rows[gap] = last
+                for buffer in (one for layer in self._layers for one in layer):
+                    buffer[gap, :, : last.position] = buffer[source, :, : last.position]
+        return [reply for reply in self._rows if reply]
+
+    def _step_for(self, rows: int, length: int) -> tuple[Step, int]:
+        """Return the step, and the number of rows that it reads."""
+        if self._capture is None:
+            return partial(self._step, rows, length), rows
+        shape = self._padded_rows(rows), _padded_length(length)
+        return self._replays.get(shape) or partial(self._captured_step, shape), shape[0]
+
+    def _captured_step(self, shape: tuple[int, int]) -> Tensor:
+        """A step can be run twice, since it only writes the same keys and values again."""
+        assert self._capture is not None
+        step: Step = partial(self._step, *shape)
+        try:
+            step = self._replays[shape] = self._capture(step)
+        except RuntimeError as error:
+            logger.warning(f"CUDA graphs are not used ({str(error)[:200]}). Replies are the same, but take longer.")
+            self._capture = None
+        return step()
+
+    def _step(self, rows: int, length: int) -> Tensor:
+        """Return [rows, 2]: the drawn token and its log-probability. Nothing in here waits for the device."""
+        tokens, positions, seeds, counts = self._inputs[:rows].unbind(1)
+        everyone, past = torch.arange(rows, device=self._device), DynamicCache()
+        past.layers = [
+            _Rows(*(one[:rows, :, :length] for one in layer), everyone, positions) for layer in self._layers
+        ]
+        hidden = torch.arange(length, device=self._device) > positions[:, None, None, None]
+        logits = self._model(
+            input_ids=tokens[:, None],
+            position_ids=positions[:, None],
+            attention_mask=hidden.to(self._dtype) * torch.finfo(self._dtype).min,
+            use_cache=True,
+            **{self._keyword: past},
+        ).logits
+        return draw_tokens(logits[:, -1], seeds, counts, self._limits.temperature)
+
+    def _padded_rows(self, rows: int) -> int:
+        return min(1 << (rows - 1).bit_length(), self._batch_size)
+
+
+class _Rows(DynamicLayer):
+    """A layer's cache for one step. Each row's new key and value go to that row's own position."""
+
+    def __init__(self, keys: Tensor, values: Tensor, rows: Tensor, positions: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+        self._where = rows, slice(None), positions
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.keys[self._where] = key_states[:, :, 0].to(self.keys.dtype)
+        self.values[self._where] = value_states[:, :, 0].to(self.values.dtype)
+        return self.keys, self.values
+
+
+class CUDAGraphs:
+    """A `capture` for `ContinuousSampler`. Its graphs share their memory, since one runs at a time."""
+
+    def __init__(self) -> None:
+        self._stream, self._last = torch.cuda.Stream(), None
+
+    def __call__(self, step: Step) -> Step:
+        # Whatever a first call sets up, such as autocast's copies of the weights, must not be in the graph.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph: Any = torch.cuda.CUDAGraph()
+        # A pool lives only as long as one of its graphs. NCCL's own thread may use the GPU meanwhile.
+        pool = self._last and self._last.pool()
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            output = step()
+        self._last = graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+def _padded_length(length: int) -> int:
+    return -(-length // _LENGTH_STEP) * _LENGTH_STEP

@@ -1,0 +1,202 @@
+"""Fitting a recipe's preset to the GPUs, and the plan that `--dry_run` prints. No weights are loaded for either."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers.utils import find_adapter_config_file
+
+from trl_agents._utils.checks import check_count, check_range
+from trl_agents._utils.files import hub_options
+from trl_agents._utils.hardware import has_accelerator, has_bf16, own_device
+from trl_agents.models.memory import GB, Estimate, Shape, Workload, device_memory, estimate, vllm_bytes
+from trl_agents.models.shapes import SHAPES, config_of
+from trl_agents.policy.settings import find_agent_file
+
+Settings = Mapping[str, Any]
+
+# With room for fewer replies than this, vLLM is no faster than our own sampler.
+_FEWEST_VLLM_REPLIES = 16
+_SMALLER_PASSES = (
+    {"max_packed_tokens": 4096, "per_device_eval_batch_size": 32},
+    {"max_packed_tokens": 2048, "per_device_eval_batch_size": 16},
+)
+
+
+@dataclass(frozen=True)
+class Cards:
+    """The GPUs of a run, and how the launcher shards the model over them. `memory` is each one's bytes."""
+
+    memory: float
+    count: int = 1
+    zero_stage: int = 0
+    offload: bool = False
+    bf16: bool = True
+
+    @classmethod
+    def find(cls, gpu_memory: float | None, gpus: int | None, zero_stage: int | None) -> Self | None:
+        """Return those that the flags describe, and for the rest those of this launch. None if there are none."""
+        present = device_memory(own_device()) if has_accelerator() and torch.cuda.is_available() else 0
+        if gpu_memory is None and not present:
+            return None
+        if gpu_memory is not None:
+            check_range("gpu_memory", gpu_memory, low=1)
+        count = int(os.environ.get("WORLD_SIZE", 1)) if gpus is None else gpus
+        check_count("gpus", count)
+        stage = int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 0)) if zero_stage is None else zero_stage
+        offload = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none") != "none"
+        # The usual cards of 16 GB, the T4 and the V100, have no bf16.
+        bf16 = has_bf16() if present else (gpu_memory or 0) > 16
+        return cls(gpu_memory * GB if gpu_memory else present, count, stage, offload, bf16)
+
+    def __str__(self) -> str:
+        sharding = f", ZeRO-{self.zero_stage}{' with offload' * self.offload}" if self.zero_stage else ""
+        return f"{self.count} GPU{'s' * (self.count > 1)} of {self.memory / GB:.0f} GB{sharding}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run's settings with their memory. `changes` are those that were made to the preset for these cards."""
+
+    settings: Settings
+    changes: Settings
+    shape: Shape
+    cards: Cards | None
+
+    @property
+    def memory(self) -> Estimate:
+        return estimate(self.shape, workload(self.settings, self.cards))
+
+    @property
+    def fits(self) -> bool:
+        return self.cards is None or self.memory.peak <= self.cards.memory
+
+    def notes(self) -> list[str]:
+        """Return what a run says before it starts."""
+        notes, settings = [], self.settings
+        if self.changes:
+            listed = ", ".join(f"{name}={value!r}" for name, value in self.changes.items())
+            notes.append(f"For {self.cards}, these differ from the full preset: {listed}.")
+        if self.cards and settings["action_mode"] == "generate" and not settings["use_vllm"]:
+            why = "is not used" if find_spec("vllm") else "is not installed (pip install '.[vllm]')"
+            notes.append(f"vLLM {why}, so the trainer's own sampler writes the replies.")
+        if not self.fits:
+            notes.append(
+                f"This needs about {self.memory.peak / GB:.0f} GB on each GPU, and does not fit {self.cards}. Try "
+                "`--use_peft`, a smaller model, or more GPUs with accelerate_configs/zero3.yaml."
+            )
+        return notes
+
+    def __str__(self) -> str:
+        settings = self.settings
+        tasks, group, steps = (
+            settings[name] for name in ("tasks_per_rollout", "num_generations", "max_episode_steps")
+        )
+        trained = f"LoRA of rank {settings['lora_r']}" if settings.get("use_peft") else "its own weights"
+        rollouts = f"{settings['max_rollouts']} rollouts" if settings["max_rollouts"] else "Rollouts"
+        verdict = f", and fits {self.cards}" if self.cards and self.fits else ""
+        return "\n".join(
+            [
+                f"{settings['model_name_or_path']} ({self.shape.parameters / 1e9:.2g}B), training {trained}.",
+                f"{rollouts} of {tasks} tasks x {group} episodes, each of at most {steps} steps in "
+                f'"{settings["action_mode"]}", into {settings["output_dir"]}.',
+                f"Estimated memory of each {'GPU' if self.cards else 'process'}, at the longest prompts and replies:",
+                str(self.memory),
+                f"The peak is {self.memory.peak / GB:.1f} GB{verdict}.",
+                *self.notes(),
+            ]
+        )
+
+
+def shape_of(settings: Settings) -> Shape:
+    options = settings.get("model_init_kwargs")
+    trusted = bool(settings.get("trust_remote_code"))
+    where = {"revision": settings.get("model_revision"), **hub_options(options if isinstance(options, dict) else {})}
+    name = settings["model_name_or_path"]
+    if name not in SHAPES:
+        # For its error, if the model cannot be found.
+        find_agent_file(name, where)
+        if adapter := find_adapter_config_file(name, **where):
+            name, where = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"], {}
+    return Shape.of(config_of(name, trust_remote_code=trusted, **where), trusted)
+
+
+def workload(settings: Settings, cards: Cards | None) -> Workload:
+    writes, half = settings["action_mode"] == "generate", bool(settings["bf16"] or settings["fp16"])
+    bits = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
+    colocated = settings["use_vllm"] and settings["vllm_mode"] == "colocate"
+    flags = [settings.get(name) for name in ("activation_checkpointing", "gradient_checkpointing")]
+    work = Workload(
+        weight_bytes=bits / 8 if bits else 4 if settings.get("dtype", "float32") == "float32" else 2,
+        half=half or (cards is not None and cards.bf16 and settings["bf16"] is None),
+        lora_rank=settings["lora_r"] if settings.get("use_peft") else 0,
+        trainable_layers=settings["trainable_layers"],
+        reference=bool(settings["beta"]) or settings.get("teacher") == "start",
+        value_model=bool(settings.get("separate_value_model")),
+        checkpointing=any(flags) or (cards is not None and False not in flags),
+        max_packed_tokens=settings["max_packed_tokens"],
+        longest=settings["max_prompt_length"] + settings["max_completion_length"] * writes,
+        replies=min(settings["per_device_eval_batch_size"], _episodes(settings, cards))
+        * (writes and not settings["use_vllm"]),
+        sleeps=settings["vllm_enable_sleep_mode"],
+    )
+    if cards is None:
+        return work
+    vllm = settings["vllm_gpu_memory_utilization"] * cards.memory * colocated
+    return replace(
+        work, vllm=vllm, ranks=cards.count, zero_stage=cards.zero_stage, offload=cards.offload, card=cards.memory
+    )
+
+
+def fit(base: Settings, given: Settings, lora: Settings | None, cards: Cards) -> Plan:
+    """Return the first plan that fits, in the order of how much it changes. If none does, that is the last one.
+
+    Args:
+        base: The defaults, with the preset over them.
+        given: What the user has set, which is never changed.
+        lora: What the preset changes for LoRA, if it may turn to that.
+    """
+    shape = shape_of({**base, **given})
+    for changes in _candidates(lora, cards):
+        if not cards.bf16 and {**base, **changes}.get("dtype") == "bfloat16":
+            changes |= {"dtype": "float16"}
+        changes = {name: value for name, value in changes.items() if name not in given and value != base.get(name)}
+        plan = _with_vllm(Plan({**base, **changes, **given}, changes, shape, cards), given)
+        if plan.fits:
+            break
+    return plan
+
+
+def _candidates(lora: Settings | None, cards: Cards) -> Iterator[dict[str, Any]]:
+    precision = {} if cards.bf16 else {"fp16": True}
+    for training in [{}, *([{"use_peft": True, **lora}] if lora is not None else [])]:
+        for passes in ({}, *_SMALLER_PASSES):
+            yield precision | training | passes
+
+
+def _with_vllm(plan: Plan, given: Settings) -> Plan:
+    """Where vLLM is installed and has room, it gets what all of a rank's episodes need, or else all that is left."""
+    settings, cards = plan.settings, plan.cards
+    assert cards is not None
+    wanted = given.get("use_vllm", settings["action_mode"] == "generate" and find_spec("vllm") is not None)
+    if not wanted or settings["vllm_mode"] != "colocate" or (settings["bf16"] is False and "use_vllm" not in given):
+        return plan
+    longest = settings["max_prompt_length"] + settings["max_completion_length"]
+    least, most = (vllm_bytes(plan.shape, n, longest) for n in (_FEWEST_VLLM_REPLIES, _episodes(settings, cards)))
+    # Someone who asks for vLLM keeps TRL's default for its sleep, which not every set-up can do.
+    own = {"use_vllm": True, "vllm_enable_sleep_mode": "use_vllm" not in given, "vllm_max_model_length": longest}
+    for percent in range(min(int(100 * max(least, most) / cards.memory) + 1, 90), int(100 * least / cards.memory), -1):
+        changes = {k: v for k, v in (own | {"vllm_gpu_memory_utilization": percent / 100}).items() if k not in given}
+        if (trial := replace(plan, settings={**settings, **changes}, changes={**plan.changes, **changes})).fits:
+            return trial
+    return plan
+
+
+def _episodes(settings: Settings, cards: Cards | None) -> int:
+    """Of one rank, in a rollout."""
+    return -(-settings["tasks_per_rollout"] * settings["num_generations"] // (cards.count if cards else 1))
