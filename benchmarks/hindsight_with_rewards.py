@@ -32,10 +32,10 @@ class ShuffledCritic(ScriptedCritic):
 
 
 class Checkpoints(TrainerCallback):
-    """Evaluates before a further rollout would pass a third of the budget, and stops before it would pass all."""
+    """Evaluates before a further rollout would pass each mark, in environment steps, and stops at the last."""
 
-    def __init__(self, budget: int) -> None:
-        self.marks, self.steps, self.last, self.results = [budget / 3, budget], 0, 0, []
+    def __init__(self, marks: list[float]) -> None:
+        self.marks, self.steps, self.last, self.results = marks, 0, 0, []
 
     def on_log(self, args, state, control, logs, **_):
         if "environment_steps" in logs:
@@ -62,7 +62,9 @@ def run(options: argparse.Namespace, name: str, seed: int, **changes: Any) -> di
         settings |= dict(tasks_per_rollout=16 // group, num_generations=group, updates_per_rollout=2, seed=seed)
         settings |= dict(max_rollouts=1000, logging_steps=1, save_strategy="no", disable_tqdm=True, bf16=options.bf16)
         critic = (ShuffledCritic if name == "shuffled" else ScriptedCritic)(accuracy=0.7)
-        tracker, start = Checkpoints(options.steps), time.process_time()
+        # The control is for what hindsight gains early on.
+        marks = {"third": options.steps / 3} | ({} if name == "shuffled" else {"end": options.steps})
+        tracker, start = Checkpoints(list(marks.values())), time.process_time()
         with tempfile.TemporaryDirectory() as folder:
             trainer = trainer_class(
                 MODEL,
@@ -75,8 +77,8 @@ def run(options: argparse.Namespace, name: str, seed: int, **changes: Any) -> di
             )
             trainer.remove_callback(PrinterCallback)
             trainer.train()
-        third, end = tracker.results
-        write_json(path, {"third": third, "end": end, "cpu_seconds": round(time.process_time() - start)})
+        seconds = round(time.process_time() - start)
+        write_json(path, dict(zip(marks, tracker.results, strict=True)) | {"cpu_seconds": seconds})
     print(path.stem, result := json.loads(path.read_text()), flush=True)
     return result
 
@@ -85,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks/hindsight_with_rewards"))
     parser.add_argument("--steps", type=int, default=3000, help="environment steps for each run")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--eval_tasks", type=int, default=64)
     parser.add_argument("--bf16", action="store_true")
     options = parser.parse_args()
@@ -98,9 +100,9 @@ def main() -> None:
 
     arms = {name: best(name, {"learning_rate": 3e-5}, {"learning_rate": 6e-5}) for name in ("shadow", "ricol")}
     arms["joint"] = arms["shuffled"] = best("joint", *(arms["ricol"] | {"hindsight_weight": w} for w in (3, 30)))
-    by_seed = [{name: run(options, name, seed + 1, **arms[name]) for name in arms} for seed in range(options.seeds)]
+    by_seed = [{name: run(options, name, seed, **arms[name]) for name in arms} for seed in options.seeds]
     for name, changes in arms.items():
-        for mark in ("third", "end"):
+        for mark in ("third", "end")[: 1 if name == "shuffled" else 2]:
             results = [runs[name][mark] for runs in by_seed]
             print(
                 f"{name} {changes}, after {fmean(one['steps'] for one in results):.0f} steps: "

@@ -29,15 +29,17 @@ class Password:
         rng = random.Random(seed)
         self.offered = rng.sample(self.WORDS, 4)
         self.word, self.steps = rng.choice(self.offered), 0
-        return TimeStep("Two guards are talking.", ["listen", "whistle"], goal="Get through the gate.")
+        goal = "Get through the gate."
+        return TimeStep("Two guards are talking.", ["listen", "whistle"], goal=goal, expert_action="listen")
 
     def step(self, action: str) -> TimeStep:
         self.steps += 1
         if self.steps == 1:
             heard = f'One says "{self.word}".' if action == "listen" else "They fall silent."
-            return TimeStep(heard, ["run away", "walk on", "hide"])
+            return TimeStep(heard, ["run away", "walk on", "hide"], expert_action="walk on")
         if self.steps == 2 and action == "walk on":
-            return TimeStep("The gatekeeper wants the password.", [f"say {word}" for word in self.offered])
+            actions = [f"say {word}" for word in self.offered]
+            return TimeStep("The gatekeeper wants the password.", actions, expert_action=f"say {self.word}")
         return _end(self.steps == 3 and action == f"say {self.word}")
 
 

@@ -54,6 +54,11 @@ def test_every_logged_metric_is_explained(tmp_path):
         assert [name for name in trainer.state.log_history[0] if f"`{name}`" not in manual] == []
 
 
+def test_each_way_to_extend_takes_under_40_lines():
+    examples = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/extending.md").read_text(), re.DOTALL)
+    assert len(examples) == 5 and max(len(example.splitlines()) for example in examples) < 40
+
+
 def test_the_first_example_of_an_own_environment_is_short():
     example = re.search(r"```python\n(.*?)```", (PROJECT / "docs/your-environment.md").read_text(), re.DOTALL)[1]
     assert "def step" in example and ".train()" in example and len(example.splitlines()) < 40

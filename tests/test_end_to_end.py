@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import site
 import socket
@@ -149,6 +150,13 @@ def test_the_small_tasks_benchmark_runs_on_a_tiny_model(tmp_path, saved_model, m
     run(sys.executable, PROJECT / "benchmarks/small_task_learning.py", "stable", "--minutes", 0, cwd=tmp_path)
     result = json.loads((tmp_path / "outputs/benchmarks/small_tasks/stable-1.json").read_text())
     assert (result["rollouts"], result["chosen"]["action_mode"]) == (1, "choose")
+
+
+def test_the_gpu_check_is_rehearsed_at_a_tiny_size(tmp_path):
+    needs("deepspeed")
+    run(sys.executable, "-m", "benchmarks.gpu_check", "--size", "tiny", "--output", tmp_path, cwd=PROJECT)
+    statuses = dict(re.findall(r"## (\w+): (\w+)", (tmp_path / "report.md").read_text()))
+    assert statuses.pop("vllm") in ("skipped", "passed") and list(statuses.values()) == ["passed"] * 6
 
 
 def test_a_served_model_answers_and_plays_as_it_does_in_process(served_model, tmp_path):

@@ -74,7 +74,7 @@ def test_every_config_fits_cards_of_80_gb_as_its_header_launches_it(dry_run, has
 
 
 def test_a_7b_model_does_not_fit_two_cards_and_a_named_preset_is_not_turned_into_lora(dry_run):
-    flags = "--config recipes/configs/alfworld_7b_shadow.yaml --gpu_memory 80 --gpus 2 --zero_stage 3".split()
+    flags = shlex.split("--config recipes/configs/alfworld_7b_shadow.yaml --gpu_memory 80 --gpus 2 --zero_stage 3")
     code, output = dry_run("recipes/shadow_alfworld.py", *flags)
     assert code == 1 and "does not fit 2 GPUs of 80 GB, ZeRO-3" in output and "its own weights" in output
     assert all(
@@ -102,7 +102,7 @@ def test_a_real_run_gets_the_changes_and_is_told_of_them(on_cards, has_vllm, cap
 
 def test_what_the_user_sets_is_kept_even_if_it_may_not_fit(on_cards, has_vllm, capsys):
     config, model = on_cards(
-        24, *"--use_peft false --use_vllm false --max_packed_tokens 9000 --eval_strategy no".split()
+        24, *shlex.split("--use_peft false --use_vllm false --max_packed_tokens 9000 --eval_strategy no")
     )
     assert (model.use_peft, config.use_vllm, config.max_packed_tokens) == (False, False, 9000)
     assert "does not fit 1 GPU of 24 GB" in capsys.readouterr().out
@@ -131,7 +131,7 @@ def test_running_out_of_memory_brings_advice(tmp_path):
     trainer.objectives[0].loss = full
     with pytest.raises(torch.OutOfMemoryError, match="max_packed_tokens"):
         trainer.train()
-    with pytest.raises(SystemExit, match="(?s)CUDA out of memory.*--dry_run"), short_errors():
+    with pytest.raises(SystemExit, match=r"(?s)CUDA out of memory.*--dry_run"), short_errors():
         full()
 
 

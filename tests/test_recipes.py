@@ -42,3 +42,15 @@ def test_a_run_of_the_first_release_is_resumed_with_that_releases_preset(tmp_pat
         assert run(tmp_path, f"--resume_from_checkpoint true --max_rollouts {rollouts}")["rollouts"] == rollouts
     saved = json.loads((tmp_path / "agent_config.json").read_text())
     assert (saved["steps"], saved["prompt_style"], saved["settings"]["temperature"]) == (12, "full", 3)
+
+
+def test_ppo_runs_a_benchmarks_preset_with_a_task_for_each_episode(tmp_path, monkeypatch):
+    flags = f"webshop --preset pocket --demo_shop true --max_rollouts 1 --eval_tasks 1 --output_dir {tmp_path}"
+    monkeypatch.setattr(sys, "argv", ["recipe", *flags.split()])
+    runpy.run_path(str(Path(RECIPE).with_name("ppo.py")), run_name="__main__")
+    saved = json.loads((tmp_path / "agent_config.json").read_text())
+    assert (saved["run"]["method"], saved["run"]["tasks_per_rollout"], saved["settings"]["gae_lambda"]) == (
+        "PPO",
+        128,
+        0.95,
+    )

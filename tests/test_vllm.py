@@ -14,6 +14,8 @@ import torch
 
 from tests.ranks.launching import ON_GPU, free_port, launch
 from tests.vllm_run import MODEL
+from trl_agents import load_rollouts
+from trl_agents.evaluation import Evaluation
 
 pytestmark = pytest.mark.vllm
 
@@ -44,6 +46,15 @@ def test_an_update_reaches_the_colocated_sampler(tmp_path, kind, config, ranks):
 def test_the_same_update_shows_as_drift_if_it_is_not_sent(tmp_path, kind):
     (before, after), warned = run(tmp_path, kind)
     assert before < 0.1 and after > 0.5 and warned
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_an_evaluation_with_vllm_has_the_replies_of_the_saved_agent(tmp_path, kind):
+    launch(ALONE, "-m", "tests.vllm_run", tmp_path, f"{kind}-evaluation", ranks=1, env=VARIABLES)
+    ours, theirs = (list(load_rollouts(tmp_path / name)["completion"]) for name in ("own", "vllm"))
+    assert Evaluation.load(tmp_path / "vllm").setup["use_vllm"] and all(ours) and ours == theirs
+    # The saved weights are not the base model's.
+    assert ours != list(load_rollouts(tmp_path / "base")["completion"])
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from peft import LoraConfig
 
 from tests.ranks.launching import ON_GPU
 from tests.tiny import scrambling_parser
-from tests.worlds import Corridor, corridor_tasks
-from trl_agents import ShadowConfig, ShadowTrainer
+from tests.worlds import Corridor, GuidedCorridor, corridor_tasks
+from trl_agents import ImitationConfig, ImitationTrainer, ShadowConfig, ShadowTrainer, collect_episodes
+from trl_agents.cli import main as command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -54,6 +55,27 @@ def main(folder, kind, server=None):
     Path(folder, f"seen-{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))
 
 
+def evaluate_saved_agent(folder, kind):
+    """A few updates teach it one reply, which is then so likely that rounding cannot change it."""
+    shown = collect_episodes("expert", GuidedCorridor, corridor_tasks([1]))
+    settings = dict(reply_template="<think>Hm.</think><action>{action}</action>", tasks_per_rollout=1, max_rollouts=10)
+    rate, lora = (
+        (3e-3, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")) if "lora" in kind else (2e-4, None)
+    )
+    config = ImitationConfig(
+        f"{folder}/agent", learning_rate=rate, prompt_style="brief", save_strategy="no", **settings
+    )
+    trainer = ImitationTrainer(MODEL, config, demonstrations=shown, peft_config=lora)
+    trainer.train()
+    trainer.save_model()
+    Path(folder, "tasks.jsonl").write_text('{"length": 1}')
+    flags = f"eval tests.worlds:Corridor --tasks {folder}/tasks.jsonl --eval_temperature 0 --max_episode_steps 1"
+    flags += " --max_completion_length 12 --max_prompt_length 256 --model_name_or_path"
+    vllm = "--use_vllm --vllm_gpu_memory_utilization 0.1"
+    for name, who in {"base": MODEL, "own": config.output_dir, "vllm": f"{config.output_dir} {vllm}"}.items():
+        command(f"{flags} {who} --output_dir {folder}/{name}".split())
+
+
 if __name__ == "__main__":
     with ExitStack() as stack:
         if not ON_GPU:
@@ -63,4 +85,4 @@ if __name__ == "__main__":
             generation = "trl.generation.vllm_generation"
             stack.enter_context(patch(f"{generation}.VLLMGeneration.sync_weights", lambda self: None))
             stack.enter_context(patch(f"{generation}.VLLMClient.init_communicator", lambda self, device: None))
-        main(*sys.argv[1:])
+        (evaluate_saved_agent if "evaluation" in sys.argv[2] else main)(*sys.argv[1:])

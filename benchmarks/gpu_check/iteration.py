@@ -56,20 +56,23 @@ def iterate(prepare=lambda trainer: trainer, model=None, **settings) -> dict[str
     settings = (TINY if is_tiny() else {}) | settings
     trainer = rooms_trainer(model or random_model(CONFIG), CONFIG.vocab_size, 300, 50, **settings)
     trainer = prepare(trainer if trainer.vllm else use_reply_lengths(trainer, SHORTEST, LONGEST))
-    tokens, score = Counter(), trainer.runner.score
+    work, phase, compute_gradients = Counter(), ["rescoring" if trainer.vllm else "acting"], trainer.compute_gradients
 
-    def counting(model, queries, *arguments, **options):
-        """The tokens of padded rows count, and not those of our trees, so that all ways have the same work."""
-        count = sum(len(query.prompt) + len(query.replies[0]) for query in queries)
-        tokens["update" if torch.is_grad_enabled() else "forward"] += count
-        return score(model, queries, *arguments, **options)
+    def updating(*arguments):
+        phase.append("update")
+        return compute_gradients(*arguments)
 
-    trainer.runner.score, start = counting, now()
+    def count(_, inputs):
+        """A replayed step calls no hook, so the replies' tokens are counted from the episodes."""
+        work[phase[-1]] += inputs[0].numel() * (6 if torch.is_grad_enabled() else 2) * (inputs[0].shape[1] > 1)
+
+    for model in filter(None, (trainer.model, trainer.ref_model)):
+        trainer.accelerator.unwrap_model(model).get_input_embeddings().register_forward_pre_hook(count)
+    trainer.compute_gradients, start = updating, now()
     trainer.train()
     total, lines = now() - start, trainer.state.log_history[:-1]
     seconds = {name: sum(line.get(f"time/{name}", 0) for line in lines) for name in ("acting", "rescoring", "update")}
-    played = lines[0]["environment_steps"] * (lines[0]["prompts/mean_length"] + lines[0]["completions/mean_length"])
-    work = {"acting": 2 * played, "rescoring": 2 * played * bool(trainer.vllm), "update": 8 * tokens["update"]}
+    work["acting"] += 2 * lines[0]["environment_steps"] * lines[0]["completions/mean_length"]
     seconds["the rest"], work["the rest"] = total - sum(seconds.values()), 0
     seconds["all"], work["all"] = total, sum(work.values())
     print(f"{lines[0]['environment_steps']:.0f} steps, {trainer.runner.shortcuts}, {seconds}", flush=True)
@@ -85,8 +88,8 @@ def table(runs: dict[str, dict[str, tuple[float, float]]]) -> str:
         cells = (f"{run[phase][0]:.1f} s, {run[phase][1] / run[phase][0] / rate:.0%}" for run in runs.values())
         lines.append(f"| {phase} | {' | '.join(cells)} |")
     note = (
-        f"Beside the seconds is the share of the peak of {rate / 1e12:.3g} TFLOP/s, {source}. It counts each sample's "
-        "whole prompt, so shared prefixes raise it. The update has the reference model, and the rest the optimizer."
+        f"Beside the seconds is the share of the peak of {rate / 1e12:.3g} TFLOP/s, {source}, for the tokens that "
+        "were fed. The update has the reference model's pass, and the rest has the optimizer's steps."
     )
     return "\n".join([*lines, "", note])
 

@@ -34,9 +34,10 @@ def run(config, lora: bool) -> tuple[float, float | None]:
     settings = dict(max_prompt_length=prompt, max_completion_length=reply, max_packed_tokens=8192 if ON_GPU else 512)
     settings |= dict(tasks_per_rollout=episodes // 2, num_generations=2, max_episode_steps=1, max_rollouts=2)
     settings |= dict(beta=0.0 if lora else 0.01)
-    adapter = LoraConfig(r=64, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
 
     def trainer_of(config, **changes):
+        # PEFT writes the layers that it finds into the config, so each model needs a new one.
+        adapter = LoraConfig(r=64, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
         model = random_model(config, getattr(torch, dtype))
         trainer = rooms_trainer(model, config.vocab_size, 10, prompt, adapter, **settings | changes)
         return use_reply_lengths(trainer, reply, reply)

@@ -32,7 +32,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--products", type=int, default=1_180_000, help="in the generated catalogue")
     parser.add_argument("--update_samples", type=int, default=32, help="of an update's 256, for shadow_update")
-    parser.add_argument("--episode_steps", type=int, default=6, help="for generate_rollout")
+    parser.add_argument("--episode_steps", type=int, default=4, help="for generate_rollout")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, {platform.machine()}")
     for part in PARTS:

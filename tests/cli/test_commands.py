@@ -81,13 +81,14 @@ def test_with_a_gpu_the_defaults_are_the_papers(monkeypatch, capsys):
 
 def test_there_is_a_config_for_each_row_of_the_papers_tables():
     found = set()
-    for path in RECIPES.glob("configs/*.yaml"):
+    for path in set(RECIPES.glob("configs/*.yaml")) - set(RECIPES.glob("configs/*_ppo.yaml")):
         environment = path.name.partition("_")[0]
         script = runpy.run_path(str(RECIPES / f"shadow_{environment}.py"))
         classes = (script.get("ShopOptions") or script["GameOptions"], ShadowConfig, ModelConfig)
         _, config, model = parse_recipe(classes, script["PAPER"], script["CPU"], ["--config", str(path)])
         assert (config.max_rollouts, config.action_mode) == (150, "generate")
-        assert (config.scale_rewards == "group") == (config.credit_method == "grpo")
+        unscaled = config.credit_method in ("shadow", "gigpo", "rloo") or path.match("webshop_*_hgpo.yaml")
+        assert (config.scale_rewards == "group") != unscaled
         shadow = config.gae_lambda, config.dca_weight, config.separate_states
         method = shadow if config.credit_method == "shadow" else config.credit_method
         found.add((environment, model.model_name_or_path.split("-")[1], method))
@@ -95,7 +96,7 @@ def test_there_is_a_config_for_each_row_of_the_papers_tables():
         (environment, size, method)
         for environment, shadow in {"alfworld": (0.5, 6, True), "webshop": (0, 30, True)}.items()
         for size in ("1.5B", "7B")
-        for method in (shadow, "gigpo", "grpo", "rloo")
+        for method in (shadow, "gigpo", "grpo", "rloo", "hgpo", "graphgpo", "crbc")
     }
     table_2 = {("alfworld", "1.5B", shadow) for shadow in [(0.5, 0, True), (1, 6, True), (0.5, 6, False)]}
     assert found == table_1 | table_2

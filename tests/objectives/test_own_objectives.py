@@ -7,6 +7,7 @@ from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, 
 from tests.worlds import corridor_tasks
 from trl_agents import AgentTrainer
 from trl_agents.objectives import Objective, RolloutData
+from trl_agents.report import view
 
 MODES = ["choose", "generate"]
 ONE_UPDATE = PLAIN_SGD | dict(updates_per_rollout=1, num_generations=8)
@@ -89,6 +90,16 @@ def test_an_objective_can_have_the_kl_to_the_starting_model(tmp_path, passes):
     trainer.train()
     first, second, *_ = trainer.state.log_history
     assert abs(first["kl"]) < 1e-7 < second["kl"]
+
+
+def test_the_viewer_shows_an_objectives_own_advantages(tmp_path):
+    class Judging(FirstSteps):
+        def prepare(self, rollout):
+            return RolloutData(super().prepare(rollout), {"advantage": [123] * len(rollout.steps)})
+
+    alone(tmp_path, Judging()).train()
+    page = view(tmp_path).html
+    assert '"label":"judging"' in page and "[0.0,0.0,0.0,123.0]" in page
 
 
 def test_a_rollout_without_samples_changes_nothing_and_is_reported(tmp_path, caplog):

@@ -91,6 +91,15 @@ def test_figure_2_branches_where_the_colour_is_picked_and_says_why(show, tmp_pat
     assert tab.locator("#details option").count() == 7
 
 
+def test_any_two_methods_can_be_set_side_by_side(show, tmp_path):
+    tab = show(page_of(rows := shirt_group(), tmp_path).html)
+    for label in ("SHADOW", "GiGPO", "GRPO", "HGPO", "GraphGPO"):
+        tab.get_by_label(label, exact=True).click()
+    expected = [assign_credit(rows, method)[2]["advantage"] for method in ("hgpo", "graphgpo")]
+    assert strips(tab, "0:2") == pytest.approx(expected, abs=0.006)
+    assert tab.locator("#credit tr td:first-child").all_text_contents() == ["HGPO", "GraphGPO"]
+
+
 def assert_weights_give_the_values(tab):
     reasons = []
     for place in range(tab.locator("#groups option").count()):

@@ -161,9 +161,7 @@ class ContinuousSampler:
         """Return [rows, 2]: the drawn token and its log-probability. Nothing in here waits for the device."""
         tokens, positions, seeds, counts = self._inputs[:rows].unbind(1)
         everyone, past = torch.arange(rows, device=self._device), DynamicCache()
-        past.layers = [
-            _Rows(*(one[:rows, :, :length] for one in layer), everyone, positions) for layer in self._layers
-        ]
+        past.layers = [_Rows(k[:rows, :, :length], v[:rows, :, :length], everyone, positions) for k, v in self._layers]
         hidden = torch.arange(length, device=self._device) > positions[:, None, None, None]
         logits = self._model(
             input_ids=tokens[:, None],

@@ -54,7 +54,8 @@ class Workload:
         lora_rank: 0 trains the model's own weights.
         reference: A KL term or a teacher needs the starting model.
         value_model: A separate critic of the same size is trained.
-        longest: The tokens of a prompt and its reply.
+        longest, reply: The tokens of a prompt with its reply, and of the reply or the actions alone.
+        steps: Those that one rank plays in a rollout.
         replies: How many our own sampler writes at once.
         vllm: The bytes that a colocated vLLM is given, which it frees between rollouts if it `sleeps`.
         card: The GPU's bytes, or 0 for a CPU.
@@ -69,6 +70,8 @@ class Workload:
     checkpointing: bool = False
     max_packed_tokens: int = 2048
     longest: int = 2560
+    reply: int = 512
+    steps: int = 6400
     replies: int = 0
     vllm: float = 0
     sleeps: bool = False
@@ -128,7 +131,8 @@ def estimate(shape: Shape, work: Workload) -> Estimate:
 
     tokens, token_bytes = max(work.max_packed_tokens, work.longest), cache_bytes(config, size)
     width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    logits = 4 * min(MAX_LOGITS_ON_A_GPU if work.card else MAX_LOGITS, tokens * config.vocab_size)
+    rows = tokens * work.reply / work.longest
+    logits = 4 * min(MAX_LOGITS_ON_A_GPU if work.card else MAX_LOGITS, rows * config.vocab_size)
     # What a layer keeps for its backward pass: of its two norms, of attention and of the MLP.
     layer = tokens * (width * (16 + 9 * size) + 4 * inner * size)
     # PEFT gives each adapter its own fp32 copy of an input that is in half precision.
@@ -136,11 +140,11 @@ def estimate(shape: Shape, work: Workload) -> Estimate:
     saved = layers * tokens * width * max(weight, size) + layer if work.checkpointing else layers * layer
     casts = 2 * total * (work.half and weight == 4)
     gathered = total * weight * (zero == 3)
-    prefixes = cache_capacity(config, size, work.max_packed_tokens, work.card) * token_bytes
+    prefixes = min(cache_capacity(config, size, work.max_packed_tokens, work.card), 2 * work.steps * work.longest)
     scoring = {
         "gathered copy": gathered,
         "half-precision copy": casts,
-        "prefix cache": prefixes,
+        "prefix cache": prefixes * token_bytes,
         "activations": tokens * (token_bytes + 3 * (width + inner) * size) + 2 * logits,
     }
     phases = {

@@ -37,7 +37,7 @@ class Scores:
     state: Tensor | None = None
 
     def cpu(self) -> "Scores":
-        return Scores(*(None if part is None else part.cpu() for part in (self.logps, self.entropies, self.state)))
+        return Scores(self.logps.cpu(), *(None if one is None else one.cpu() for one in (self.entropies, self.state)))
 
     def action_logps(self, temperature: float) -> Tensor:
         """The "choose" policy: a log-softmax, over the replies, of their summed token log-probabilities."""
@@ -74,7 +74,8 @@ def score(
         places = np.concatenate([np.arange(i * width - length, i * width) for i, length in enumerate(lengths, 1)])
         run = partial(_run_padded, model, queries, width)
     rows = torch.from_numpy(places).to(device)
-    with capturing_states(model) if with_states else nullcontext([]) as states:
+    capturing: Any = capturing_states(model) if with_states else nullcontext()
+    with capturing as states:
         if head:
             with reading_out(head, width, rows=rows, **reading):
                 results = run()[0]

@@ -121,8 +121,12 @@ class _Layout:
             full[row] = ((starts <= low) & (ends > high)).reshape(-1, _FLEX_BLOCK).all(1)
         lists = [one for table in (touched & ~full, full) for one in (table.sum(1), np.argsort(~table, kind="stable"))]
         first, last, own = map(self._on_device, (starts, ends, places))
+        counts, blocks, full_counts, full_blocks = (self._on_device(one)[None, None] for one in lists)
         return BlockMask.from_kv_blocks(
-            *(self._on_device(one)[None, None] for one in lists),
+            counts,
+            blocks,
+            full_counts,
+            full_blocks,
             BLOCK_SIZE=_FLEX_BLOCK,
             mask_mod=lambda _, __, i, j: (first[j] <= own[i]) & (own[i] < last[j]),
             seq_lengths=(len(self._places), len(self._starts)),

@@ -86,7 +86,7 @@ class RolloutData:
         samples: What to train on.
         columns: Further columns of the saved rollout, each with a value for every step.
         metrics: Figures to log, under these names.
-        credit_settings: The settings that gave the credit in `columns`, if there is any. They are stored with it.
+        credit_settings: The settings that gave a column `advantage`, which are stored with it.
     """
 
     samples: Sequence[Sample]

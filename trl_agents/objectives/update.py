@@ -51,7 +51,9 @@ def prepare_all(objectives: Sequence[Objective], rollout: Rollout) -> RolloutDat
         samples += own
         columns |= data.columns
         metrics |= data.metrics
-        credit = credit or data.credit_settings
+        credit = (
+            credit or data.credit_settings or ({"method": objective.name} if "advantage" in data.columns else None)
+        )
     sign = None if samples else "no objective made a sample, so nothing was learnt."
     rollout.notices.watch("no samples", sign, rollout.episodes)
     return RolloutData(samples or [_FILLER], columns, metrics, credit)

@@ -22,6 +22,7 @@ Settings = Mapping[str, Any]
 
 # With room for fewer replies than this, vLLM is no faster than our own sampler.
 _FEWEST_VLLM_REPLIES = 16
+_TOKENS_OF_ALL_ACTIONS = 256
 _SMALLER_PASSES = (
     {"max_packed_tokens": 4096, "per_device_eval_batch_size": 32},
     {"max_packed_tokens": 2048, "per_device_eval_batch_size": 16},
@@ -131,6 +132,7 @@ def workload(settings: Settings, cards: Cards | None) -> Workload:
     bits = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
     colocated = settings["use_vllm"] and settings["vllm_mode"] == "colocate"
     flags = [settings.get(name) for name in ("activation_checkpointing", "gradient_checkpointing")]
+    reply = settings["max_completion_length"] if writes else _TOKENS_OF_ALL_ACTIONS
     work = Workload(
         weight_bytes=bits / 8 if bits else 4 if settings.get("dtype", "float32") == "float32" else 2,
         half=half or (cards is not None and cards.bf16 and settings["bf16"] is None),
@@ -140,7 +142,9 @@ def workload(settings: Settings, cards: Cards | None) -> Workload:
         value_model=bool(settings.get("separate_value_model")),
         checkpointing=any(flags) or (cards is not None and False not in flags),
         max_packed_tokens=settings["max_packed_tokens"],
-        longest=settings["max_prompt_length"] + settings["max_completion_length"] * writes,
+        longest=settings["max_prompt_length"] + reply,
+        reply=reply,
+        steps=_episodes(settings, cards) * settings["max_episode_steps"],
         replies=min(settings["per_device_eval_batch_size"], _episodes(settings, cards))
         * (writes and not settings["use_vllm"]),
         sleeps=settings["vllm_enable_sleep_mode"],

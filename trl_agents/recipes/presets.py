@@ -91,8 +91,8 @@ def parse_recipe(
     kind = given.get("preset", "cpu" if small else "gpu")
     preset = dict(presets[kind])
     dry_run = given.get("dry_run") or (on_cpu and "gpu_memory" in given)
-    if not dry_run and (idle := given.keys() & {"gpus", "zero_stage"}):
-        raise ValueError(f"`{min(idle)}` only plans, so it needs `--dry_run`. The launcher decides for a real run.")
+    if not dry_run and (planned := given.keys() & {"gpus", "zero_stage"}):
+        raise ValueError(f"`{min(planned)}` only plans, so it needs `--dry_run`. The launcher decides for a real run.")
     chosen = preset | given
     if not chosen.get("use_peft") and (idle := [name for name in given if re.match("lora_|use_[dr].*ora", name)]):
         raise ValueError(f"`{idle[0]}` is set, but has no effect without `use_peft`.")

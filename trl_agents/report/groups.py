@@ -132,7 +132,7 @@ def _step_texts(row: Row, texts: _Texts) -> dict[str, Any]:
 
 
 def _number(value: object) -> float:
-    return value if isinstance(value, float) and np.isfinite(value) else 0.0
+    return float(value) if isinstance(value, int | float) and np.isfinite(value) else 0.0
 
 
 def _shortened(text: str) -> str:

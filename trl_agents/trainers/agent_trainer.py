@@ -158,7 +158,7 @@ class AgentTrainer(GRPOSeam):
             peft_config=peft_config,
         )
         make_plain(*optimizers)
-        names, earlier = [one.name for one in self.objectives], map(origin.get, ("warm_start", "base_model"))
+        names, earlier = [one.name for one in self.objectives], (origin.get("warm_start"), origin.get("base_model"))
         self._run = RunRecord(
             self.method_name, self.paper, args, source, self.model, train_dataset, names, custom_parts, *earlier
         )

@@ -53,7 +53,8 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         settings = self.credit_settings()
-        vars(self).update({name: getattr(settings, name) for name in _BY_METHOD})
+        for name in _BY_METHOD:
+            setattr(self, name, getattr(settings, name))
 
     @property
     def weight_of_hindsight(self) -> float:

@@ -120,7 +120,8 @@ class TaskPicker:
     def _play_groups(
         self, number: int, turn: int, groups: Sequence[int], play: Callable[[Sequence[Assignment]], Sequence[Episode]]
     ) -> dict[Any, list[Episode]]:
-        args, seed = self._args, derive_seed(self._args.seed, "rollout", number, *["replacement", turn] * bool(turn))
+        args, seed = self._args, derive_seed(self._args.seed, "rollout", number)
+        seed = derive_seed(seed, "replacement", turn) if turn else seed
         rows = dict(zip(groups, self._rows(number, turn, len(groups)), strict=True))
         assignments = [
             one

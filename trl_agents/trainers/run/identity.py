@@ -24,8 +24,10 @@ _INHERITED = (
     *("use_adaptive_entropy", "entropy_target", "scale_rewards"),
 )
 # A change in these is routine, and changes nothing that has been learnt.
-_INCIDENTAL = ("max_rollouts", "max_packed_tokens", "share_prefixes", "environment_workers", "environment_timeout")
-_INCIDENTAL += ("overlap_environments",)
+_INCIDENTAL = (
+    *("max_rollouts", "max_packed_tokens", "share_prefixes"),
+    *("environment_workers", "environment_timeout", "overlap_environments"),
+)
 
 
 def main_settings(args: AgentConfig) -> dict[str, Any]:
