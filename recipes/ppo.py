@@ -21,6 +21,7 @@ def for_ppo(preset: dict[str, Any]) -> dict[str, Any]:
         output_dir=preset["output_dir"].replace("shadow_", "").replace("outputs/", "outputs/ppo_"),
         tasks_per_rollout=preset["tasks_per_rollout"] * preset["num_generations"],
         num_generations=1,
+        value_warmup_rollouts=min(2, preset["max_rollouts"] // 2),
     )
 
 

@@ -33,6 +33,7 @@ PAPER = COMMON | dict(
     max_episode_steps=15,
     max_prompt_length=4096,
     max_completion_length=512,
+    per_device_eval_batch_size=128,
     max_packed_tokens=8192,
     learning_rate=1e-6,
     weight_decay=0.01,

@@ -18,7 +18,7 @@ from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.probe import can_refill, probe
 from trl_agents.models.scoring import score
 from trl_agents.models.shapes import config_of
-from trl_agents.models.tree_attention import _flex_works, _Layout
+from trl_agents.models.tree_attention import _FLEX_FAILURES, _flex_works, _Layout
 
 pytestmark = pytest.mark.gpu
 
@@ -80,10 +80,15 @@ def test_the_start_up_checks_raise_no_false_alarm_in_half_precision():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_large_packs_go_through_flex_attention(dtype):
-    assert _flex_works(torch.device("cuda", 0), dtype, 64)
+    assert _flex_works(torch.device("cuda", 0), dtype, 4, 64)
     model = tiny_model(hidden_size=256).to("cuda", dtype)
     with patch.object(_Layout, "with_flex", autospec=True, side_effect=_Layout.with_flex) as flex:
         packed = score(model, branching_queries(), True, chunk_head=True)
-    assert flex.call_count == model.config.num_hidden_layers
-    for ours, plain in zip(packed, score(model, branching_queries(), False), strict=True):
+        sum(one.logps.sum() for one in packed).backward()
+        with torch.no_grad():
+            cache = PrefixCache(10_000)
+            score(model, branching_queries()[::2], True, cache=cache)
+            packed += score(model, branching_queries(), True, cache=cache)
+    assert flex.call_count == 3 * model.config.num_hidden_layers and not _FLEX_FAILURES
+    for ours, plain in zip(packed, score(model, branching_queries(), False) * 2, strict=True):
         torch.testing.assert_close(ours.logps, plain.logps, rtol=0, atol=1e-2 if dtype == torch.float32 else 0.5)

@@ -117,6 +117,22 @@ def test_a_resumed_run_keeps_what_it_trained_on_any_card(on_cards, tmp_path, sav
     assert sorted(model.lora_target_modules or []) == ["q_proj", "v_proj"] * lora
 
 
+def test_vllm_is_planned_only_where_it_can_run(dry_run, on_cards, monkeypatch):
+    monkeypatch.setattr(planning, "find_spec", lambda _: object())
+    code, output = dry_run(
+        "recipes/shadow_webshop.py", "--gpu_memory", 80, "--vllm_gpu_memory_utilization", 0.03, "--use_vllm"
+    )
+    assert code == 1 and "does not fit `vllm_gpu_memory_utilization`" in output
+    assert not on_cards(80, "--use_peft", "--load_in_8bit")[0].use_vllm and not on_cards(32, bf16=False)[0].use_vllm
+
+
+def test_a_deepspeed_file_decides_the_sharding(tmp_path):
+    (path := tmp_path / "ds.json").write_text(
+        '{"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}'
+    )
+    assert str(planning.Cards.find(80, 8, None, str(path))) == "8 GPUs of 80 GB, ZeRO-3 with offload"
+
+
 def test_the_prefix_cache_is_bounded_in_bytes():
     config = config_of("meta-llama/Llama-3.1-8B-Instruct")
     assert cache_bytes(config, 2) == 131_072

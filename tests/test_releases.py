@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Protocol
 
 import pytest
+from datasets import load_dataset
 
 from tests.tiny import make_trainer
 from tests.worlds import Corridor, corridor_tasks
-from trl_agents import Agent, load_rollouts
+from trl_agents import Agent, episodes_from_rollouts, load_rollouts
 from trl_agents.credit import assign_credit
 from trl_agents.evaluation import Evaluation
 from trl_agents.report import view
@@ -77,3 +78,9 @@ def test_a_checkpoint_of_format_1_acts_and_is_resumed_in_the_middle_of_its_rollo
     trainer = make_trainer(run, trainable_layers=1)
     assert trainer.train(resume_from_checkpoint=True).global_step == 4
     assert len(load_rollouts(run)) == 22
+
+    make_trainer(run, trainable_layers=1, max_rollouts=2).train(resume_from_checkpoint=True)
+    both = load_dataset("parquet", data_dir=str(run / "rollouts"), split="train", cache_dir=str(tmp_path / "cache"))
+    old = load_rollouts(STORED / "1/run")
+    assert both.select_columns(old.column_names)[:22] == old[:] and set(both["rollout"]) == {0, 1}
+    assert "walk" in view(run).html and len(episodes_from_rollouts(both)) == 16

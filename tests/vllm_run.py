@@ -41,7 +41,7 @@ def main(folder, kind, server=None):
 
     def ask(text):
         prompt = chat.encode_prompt([{"role": "user", "content": "Repeat it."}])[1] + chat.encode_reply(text)[:-1]
-        with vllm.loaded(seeded=False), vllm.sampler(trainer.mode.limits(0.0)) as sampler:
+        with vllm.loaded(), vllm.sampler(trainer.mode.limits(0.0)) as sampler:
             sampler.add(0, prompt, 0)
             while not (ended := sampler.advance()):
                 pass

@@ -80,7 +80,7 @@ class Agent:
         self.use_vllm, self._vllm_share = use_vllm, vllm_gpu_memory_utilization
         self._vllm: VLLMBackend | None = None
         # vLLM reads the files that the model is named after, which may hold other weights than these.
-        self._differs_from_files = True
+        self._differs_from_files, self._trusts_code = True, False
         self._runner, self._autocast = ModelRunner(), autocast
         self._episodes = -1
         self.reset()
@@ -115,6 +115,8 @@ class Agent:
 
         if settings.get("use_vllm"):
             require("`use_vllm`", "vllm", "vllm")
+            if "subfolder" in options:
+                raise ValueError("`use_vllm` cannot read a `subfolder`. Download that folder, and pass its path.")
         tokenizer, device = load_tokenizer(path, options), own_device()
         # Refuses a tokenizer without a template before the weights are read.
         ChatFormat(tokenizer)
@@ -132,7 +134,10 @@ class Agent:
             model.generation_config.eos_token_id = saved["eos_token_ids"]
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
         agent = cls(model, tokenizer, **parts, **vars(ActingSettings().updated(saved)) | kept | settings)
-        agent._differs_from_files = is_adapter or bool(where)
+        agent._differs_from_files, agent._trusts_code = (
+            is_adapter or bool(where),
+            bool(options.get("trust_remote_code")),
+        )
         return agent
 
     def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
@@ -186,6 +191,7 @@ class Agent:
         check_vllm_mode(mode.settings.action_mode)
         if self._vllm is None:
             options = {"gpu_memory_utilization": self._vllm_share, "max_num_seqs": batch_size}
+            options["trust_remote_code"] = self._trusts_code
             self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.chat, mode.settings, **options)
             if self._differs_from_files:
                 self._vllm.generation.sync_weights()

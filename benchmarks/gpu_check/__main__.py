@@ -7,8 +7,11 @@ Without a GPU, or with `--size tiny`, the same code runs on tiny models.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -26,6 +29,8 @@ PARTS = {
     "deepspeed": ["iteration", "deepspeed"],
 }
 SECONDS = 470
+# A run survives these, but slowly, so here they count as faults.
+FALLBACK = re.compile(r"(?:CUDA graphs are not used|FlexAttention is not used|Prefixes are not|Replies do not join).*")
 OFFLINE = dict(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 
 
@@ -36,15 +41,22 @@ def run_part(name: str, size: str, folder: Path) -> dict:
     paths = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", f"benchmarks.gpu_check.{module}", size, str(result), *arguments]
     with log.open("w") as output:
-        variables = os.environ | OFFLINE | {"PYTHONPATH": paths}
+        options = dict(cwd=PROJECT, env=os.environ | OFFLINE | {"PYTHONPATH": paths}, stdout=output, stderr=output)
+        process = subprocess.Popen(command, process_group=0, **options)
         try:
-            options = dict(cwd=PROJECT, env=variables, stdout=output, stderr=output, timeout=SECONDS)
-            ending = f"exit code {subprocess.run(command, **options).returncode}"
+            ending = process.wait(SECONDS) and f"exit code {process.returncode}"
         except subprocess.TimeoutExpired:
             ending = f"the limit of {SECONDS} s"
-    tail = log.read_text(errors="replace")[-1500:]
-    failure = {"status": "failed", "text": f"It ended with {ending}. The end of {log.name}:\n\n```\n{tail}\n```"}
-    found = json.loads(result.read_text()) if result.exists() else failure
+        finally:
+            # Its own children would keep their memory on the GPU.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    text, found = log.read_text(errors="replace"), json.loads(result.read_text()) if result.exists() else {"text": ""}
+    problems = sorted(set(FALLBACK.findall(text))) if name != "tests" else []
+    if ending or "status" not in found:
+        problems.append(f"It ended with {ending or 'no result'}. The end of {log.name}:\n\n```\n{text[-1500:]}\n```")
+    if problems:
+        found = {"status": "failed", "text": "\n\n".join([found["text"], *problems]).strip()}
     result.write_text(json.dumps(found | {"seconds": round(time.perf_counter() - start), "size": size}))
     return found
 

@@ -29,10 +29,11 @@ def configs() -> dict:
 
 def run(config, lora: bool) -> tuple[float, float | None]:
     """Return the estimate, and the peak of two rollouts, of which the second has the optimizer's state."""
-    cards, (prompt, reply, episodes) = Cards.find(None, None, None), (2048, 512, 64) if ON_GPU else (496, 16, 2)
+    cards, (prompt, reply, episodes) = Cards.find(None, None, None), (2048, 128, 32) if ON_GPU else (496, 16, 2)
     dtype = ("bfloat16" if cards.bf16 else "float16") if lora and ON_GPU else "float32"
     settings = dict(max_prompt_length=prompt, max_completion_length=reply, max_packed_tokens=8192 if ON_GPU else 512)
     settings |= dict(tasks_per_rollout=episodes // 2, num_generations=2, max_episode_steps=1, max_rollouts=2)
+    settings |= dict(per_device_eval_batch_size=episodes)
     settings |= dict(beta=0.0 if lora else 0.01)
 
     def trainer_of(config, **changes):
@@ -42,11 +43,13 @@ def run(config, lora: bool) -> tuple[float, float | None]:
         trainer = rooms_trainer(model, config.vocab_size, 10, prompt, adapter, **settings | changes)
         return use_reply_lengths(trainer, reply, reply)
 
-    # This also brings in all the libraries, whose memory is no part of the run's.
-    (warm := trainer_of(small_config(1, 128, 256), max_rollouts=1, max_completion_length=2)).train()
+    # On a CPU this also brings in all the libraries, whose memory is no part of the run's.
+    warm = trainer_of(small_config(1, 128, 256), max_rollouts=1, max_completion_length=2)
+    if not ON_GPU:
+        warm.train()
     flags = vars(warm.args) | settings | dict(dtype=dtype, use_peft=lora, lora_r=64)
     expected = estimate(Shape.of(config), workload(flags, cards)).peak
-    if cards and expected > cards.memory:
+    if cards and expected > 0.95 * cards.memory:
         return expected, None
     floor = psutil.Process().memory_info().rss
     if not ON_GPU:
@@ -73,7 +76,8 @@ def main() -> None:
             lines.append(f"| {label} | {'LoRA' if lora else 'all'} | {expected / GB:.2f} GB | {found} |")
             errors += [abs(expected / peak - 1)] if peak else []
             print(lines[-1], flush=True)
-    finish("passed" if errors and max(errors) <= TOLERANCE else "failed", "\n".join(lines))
+            # After each row, so that a later failure loses none.
+            finish("passed" if errors and max(errors) <= TOLERANCE else "failed", "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -99,8 +99,8 @@ def pack_preparation(options):
 
 WORKLOADS = {
     "one prompt of 10,000 tokens": queries_of(1, 0, 10_000, 20),
-    "3 prompts of 10,000 that share 50": queries_of(3, 50, 9950, 20),
-    "2 prompts of 10,000, with 3 actions": queries_of(2, 50, 9950, 4, replies=3),
+    "2 prompts of 10,000 that share 50": queries_of(2, 50, 9950, 20),
+    "one prompt of 10,000, with 3 actions": queries_of(1, 50, 9950, 4, replies=3),
     "8 prompts of 1,000 that share 50": queries_of(8, 50, 950, 20),
     "32 prompts of 200 that share nothing": queries_of(32, 0, 200, 20),
     "32 prompts of 100 to 200 that share 50": queries_of(32, 50, 150, 20, spread=0.5),

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -63,6 +64,7 @@ def test_each_method_has_its_authors_defaults_unless_they_are_set(tmp_path):
         config = ShadowConfig(str(tmp_path), **given)
         return config.gamma, config.step_advantage_weight, config.scale_rewards
 
+    assert replace(ShadowConfig(str(tmp_path)), credit_method="crbc").credit_settings().gamma == 0.98
     assert settings() == (0.95, 1, "none")
     assert settings(credit_method="hgpo") == settings(credit_method="graphgpo") == (0.95, 1, "group")
     assert settings(credit_method="crbc") == (0.98, 5, "none")

@@ -69,7 +69,7 @@ def test_a_stored_run_is_shown_without_its_code_and_computed_only_on_request(own
     make_trainer(tmp_path / "run", credit_method=own_module, credit_options={"scale": 3}, num_generations=8).train()
     trained_on = saved_rows(tmp_path / "run")["advantage"]
     assert max(trained_on) >= 3
-    main(["credit", "run", "--output", "again.parquet", "--method", own_module])
+    main(["credit", "run", "--output", "again.parquet", "--method", f"{tmp_path}/own_credit.py:by_length"])
     assert load_rollouts("again.parquet")["advantage"] == trained_on
     assert '"storedDiffers":true' in view("run", method=own_module, scale=1).html
 

@@ -55,11 +55,21 @@ def test_updates_do_not_depend_on_micro_batches_or_packing(tmp_path, mode, kind)
     assert any(values[0]) and list(values[0]) == pytest.approx(list(values[1]), abs=1e-4)
 
 
-def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path):
+def test_a_larger_return_changes_the_unit_and_no_value(tmp_path):
+    trainer = make_ppo_trainer(tmp_path)
+    trainer.train()
+    function, features = trainer.objectives[1]._value_function, torch.randn(3, 32)
+    before = function.fit_scale(np.zeros(1)) * function._head(features)
+    assert before.any() and function.fit_scale(np.array([0.5, -50.0])) == 50
+    torch.testing.assert_close(50 * function._head(features), before)
+
+
+def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path, caplog):
     def change(name, **settings):
         return weight_change(make_ppo_trainer(tmp_path / name, max_rollouts=2, **PLAIN_SGD | settings))
 
     assert not change("warming", value_warmup_rollouts=2).any() and any(saved_rows(tmp_path / "warming")["value"])
+    assert "the policy will not be trained" in caplog.text
     assert (change("with", vf_coef=1.0) - change("without", vf_coef=0.0)).norm() > 1e-3
 
 

@@ -3,9 +3,10 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
+from datasets import Dataset
 
 from tests.tiny import make_trainer, saved_rows, weights
-from tests.worlds import corridor_tasks
+from tests.worlds import Treacherous, corridor_tasks
 from trl_agents import HalfSolvedSampler, TaskResult
 
 # Nobody gets to the end of the long ones, so their groups are flat.
@@ -39,6 +40,14 @@ def test_at_the_cap_the_last_groups_are_kept(tmp_path):
     trainer.train()
     logged = trainer.state.log_history[0]
     assert (logged["dynamic_sampling/replaced_groups"], logged["dynamic_sampling/flat_rate"]) == (4, 1)
+
+
+def test_a_replacement_that_fails_counts_against_the_whole_rollout(tmp_path):
+    picks = iter([[0, 1], [2]])
+    tasks = Dataset.from_dict({"length": [1, 9, 9], "trouble": [None, None, "reset"]})
+    options = dict(environment_factory=Treacherous, train_dataset=tasks, task_sampler=lambda *_: next(picks))
+    make_trainer(tmp_path, options, num_generations=8, dynamic_sampling=True, max_sampling_rounds=2).train()
+    assert set(saved_rows(tmp_path)["task_id"]) == {"0", "1"}
 
 
 def test_a_sampler_gets_the_results_so_far_and_decides_the_tasks(tmp_path):

@@ -22,9 +22,13 @@ def import_object(reference: str) -> Any:
 
 
 def name_of(part: object) -> str:
-    """The name of a function, a class, a `partial` or a callable object."""
-    part = getattr(part, "func", part)
+    """The name of a function, a class or a callable object."""
     return getattr(part, "__name__", type(part).__name__)
+
+
+def unwrapped(part: object) -> object:
+    """The function of a `partial`, or else the thing itself."""
+    return getattr(part, "func", part)
 
 
 class NamedFunction(str):
@@ -34,8 +38,10 @@ class NamedFunction(str):
 
     @classmethod
     def of(cls, function: Callable, name: str | None = None) -> Self:
-        module = getattr(getattr(function, "func", function), "__module__", None)
-        named = cls(name or f"{module}:{name_of(function)}")
+        """Of a reference to a file, the `name` keeps only the module's name, since a path is private."""
+        place, _, own = (name or "").rpartition(":")
+        module = os.path.basename(place).removesuffix(".py") or getattr(unwrapped(function), "__module__", None)
+        named = cls(f"{module}:{own or name_of(unwrapped(function))}")
         named.function = function
         return named
 

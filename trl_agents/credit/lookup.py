@@ -74,7 +74,9 @@ def settings_over(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Credit
             f"The stored credit comes from {old!r}, and code that a file names is never run. Name a `method`."
         )
     new = find_method(given.get("method") or old)
-    own = {"scale_rewards", "options", *_OWN_DEFAULTS.get(old, ()), *_OWN_DEFAULTS.get(new, ())} if new != old else ()
+    # A function that was in the training script is named by its module later.
+    is_other = label_of(new) != label_of(old)
+    own = {"scale_rewards", "options", *_OWN_DEFAULTS.get(old, ()), *_OWN_DEFAULTS.get(new, ())} if is_other else ()
     kept = {name: value for name, value in stored.items() if name in _SHARED and name not in own}
     shared = {name: value for name, value in given.items() if name in _SHARED and value is not None}
     options = {name: value for name, value in given.items() if name not in _SHARED}

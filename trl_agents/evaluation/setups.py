@@ -70,7 +70,7 @@ def _describe(source: Source) -> str:
         return ", ".join(f"{name}: {_describe(factory)}" for name, factory in source.factories.items())
     if hasattr(source, "func"):
         options = [f"{name}={value!r}" for name, value in getattr(source, "keywords", {}).items()]
-        return f"{name_of(source)}({', '.join(option for option in options if ' at 0x' not in option)})"
+        return f"{name_of(source.func)}({', '.join(option for option in options if ' at 0x' not in option)})"
     # The default `repr` holds an address, which changes from run to run.
     return name_of(source) if hasattr(source, "__name__") or " at 0x" in repr(source) else repr(source)
 

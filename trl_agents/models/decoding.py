@@ -4,9 +4,10 @@ import logging
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -112,12 +113,14 @@ class ContinuousSampler:
             self._prefixes.make_room(len(tree))
             run_tree(self._model, tree, (), self._prefixes)
             self._grow(len(self._rows), length)
-            for query in pack:
-                slots = torch.tensor(self._prefixes.slots(query.prompt), device=self._device)
-                rows = torch.tensor(rows_of[query.prompt], device=self._device)
-                for buffers, stored in zip(self._layers, self._prefixes.layers, strict=True):
-                    for buffer, states in zip(buffers, stored, strict=True):
-                        buffer[rows, :, : len(slots)] = states.index_select(2, slots)
+            places = [(row, self._prefixes.slots(query.prompt)) for query in pack for row in rows_of[query.prompt]]
+            width = max(len(slots) for _, slots in places)
+            rows = torch.tensor([row for row, _ in places], device=self._device)
+            index = torch.from_numpy(np.concatenate([np.resize(slots, width) for _, slots in places])).to(self._device)
+            for buffers, stored in zip(self._layers, self._prefixes.layers, strict=True):
+                for buffer, states in zip(buffers, stored, strict=True):
+                    taken = states[0].index_select(1, index).unflatten(1, (len(places), width))
+                    buffer[:, :, :width].index_copy_(0, rows, taken.transpose(0, 1))
 
     def _grow(self, rows: int, length: int) -> None:
         """The buffers change their place only here, which makes the captured steps useless."""
@@ -194,19 +197,31 @@ class CUDAGraphs:
     """A `capture` for `ContinuousSampler`. Its graphs share their memory, since one runs at a time."""
 
     def __init__(self) -> None:
-        self._stream, self._last = torch.cuda.Stream(), None
+        self._last: Any = None
 
     def __call__(self, step: Step) -> Step:
-        # Whatever a first call sets up, such as autocast's copies of the weights, must not be in the graph.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        current, side, graph = (
+            torch.cuda.current_stream(),
+            _side_stream(torch.cuda.current_device()),
+            torch.cuda.CUDAGraph(),
+        )
+        before = torch.cuda.get_sync_debug_mode()
+        side.wait_stream(current)
+        try:
+            torch.cuda.set_stream(side)
+            # Whatever a first call sets up, such as autocast's copies of the weights, must not be in the graph.
             step()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph: Any = torch.cuda.CUDAGraph()
-        # A pool lives only as long as one of its graphs. NCCL's own thread may use the GPU meanwhile.
-        pool = self._last and self._last.pool()
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-            output = step()
+            # A model that waits for the GPU raises here, where that does no harm, and not in the middle of a capture.
+            torch.cuda.set_sync_debug_mode("error")
+            step()
+            torch.cuda.set_sync_debug_mode(before)
+            # A pool lives only as long as one of its graphs. NCCL's own thread may use the GPU meanwhile.
+            with torch.cuda.graph(graph, self._last and self._last.pool(), side, capture_error_mode="thread_local"):
+                output = step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+            torch.cuda.set_stream(current)
+            current.wait_stream(side)
         self._last = graph
 
         def replay() -> Tensor:
@@ -214,6 +229,12 @@ class CUDAGraphs:
             return output
 
         return replay
+
+
+@cache
+def _side_stream(device: int) -> Any:
+    """Each stream that is used keeps a workspace of its own."""
+    return torch.cuda.Stream(device)
 
 
 def _padded_length(length: int) -> int:

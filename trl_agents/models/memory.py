@@ -18,8 +18,8 @@ _CACHE_SHARE, _CACHE_ON_A_CPU = 0.05, 2 * GB
 _CONTEXT, _FRAGMENTATION = 1 * GB, 0.05
 # DeepSpeed's defaults: two buckets of gradients, and the weights that ZeRO-3 keeps gathered during a pass.
 _BUCKET, _LIVE_WEIGHTS = 5e8, 1e9
-# vLLM's own activations and graphs.
-_VLLM_OVERHEAD = 2.5 * GB
+# vLLM's own activations and graphs, and what it keeps of those while it sleeps.
+_VLLM_OVERHEAD, _VLLM_ASLEEP = 2.5 * GB, 1.5 * GB
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def estimate(shape: Shape, work: Workload) -> Estimate:
         "critic": total * 12 * work.value_model,
         "buffers": (trained / shards * kept + 2 * min(trained, _BUCKET)) * size if zero else 0,
         "gradient buckets": trained * own * (work.ranks > 1 and not zero),
-        "vLLM": work.vllm * (not work.sleeps),
+        "vLLM": min(work.vllm, _VLLM_ASLEEP) if work.sleeps else work.vllm,
     }
 
     tokens, token_bytes = max(work.max_packed_tokens, work.longest), cache_bytes(config, size)
@@ -159,10 +159,10 @@ def estimate(shape: Shape, work: Workload) -> Estimate:
     }
     if work.vllm:
         # TRL merges an adapter into all the gathered weights at once, and otherwise sends one weight at a time.
-        sending = {"vLLM": work.vllm * work.sleeps, "gathered copy": gathered * bool(work.lora_rank)}
+        sending = {"vLLM": work.vllm - held["vLLM"], "gathered copy": gathered * bool(work.lora_rank)}
         phases = {"playing": sending, "scoring": scoring, "updating": phases["updating"]}
     if work.card:
-        held["overhead"] = _CONTEXT + _FRAGMENTATION * (Estimate(held, phases).peak - work.vllm * (not work.sleeps))
+        held["overhead"] = _CONTEXT + _FRAGMENTATION * (Estimate(held, phases).peak - held["vLLM"])
     return Estimate(held, phases)
 
 

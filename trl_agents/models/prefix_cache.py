@@ -44,7 +44,7 @@ class PrefixCache:
         past, index = DynamicCache(), torch.from_numpy(slots)
         for number, (keys, values) in enumerate(self.layers if len(slots) else ()):
             index = index.to(keys.device)
-            past.update(keys[:, :, index], values[:, :, index], number)
+            past.update(keys.index_select(2, index), values.index_select(2, index), number)
         return past
 
     def store(self, tree: PrefixTree, order: NDArray, past: DynamicCache, predicting: Sequence[int]) -> None:
@@ -62,7 +62,7 @@ class PrefixCache:
                 room = min(2 * len(self._tree), self._capacity) - start
                 self.layers[number] = [pad(kept[:, :, :start], (0, 0, 0, room)) for kept in self.layers[number]]
             for kept, new in zip(self.layers[number], states, strict=True):
-                kept[:, :, start : len(self._tree)] = new[:, :, index]
+                kept[:, :, start : len(self._tree)] = new.index_select(2, index)
 
 
 def _slots_of(tree: PrefixTree, predicting: Sequence[int], place: Callable[[list[int], int], list[int]]) -> NDArray:

@@ -65,8 +65,9 @@ def score(
 
     tree, head = PrefixTree(), plain_head(model) if chunk_head else None
     predictors = [node for query in queries for node in tree.add_query(query)] if share_prefixes else []
-    if share_prefixes and (cache or _is_worth_sharing(model, len(tree), queries)):
-        kept, places = np.unique(predictors, return_inverse=True)
+    kept, places = np.unique(predictors, return_inverse=True)
+    fresh = int((cache.find(tree, kept.tolist()) == ABSENT).sum()) if cache else len(tree)
+    if share_prefixes and _is_worth_sharing(model, fresh, queries):
         run, width = partial(run_tree, model, tree, kept.tolist(), cache), len(kept)
     else:
         lengths = [len(reply) for query in queries for reply in query.replies]

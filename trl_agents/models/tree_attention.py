@@ -30,6 +30,8 @@ _LONG_CHAIN = 128
 _MOST_VARIANTS = 64
 # What can be asked of a mask without its values.
 _WITHOUT_VALUES = {"__get__", "__len__", "dim", "size", "numel", "is_floating_point", "get_device", "to"}
+# The devices, precisions and heads for which a variant has failed to compile after the trial.
+_FLEX_FAILURES: set[tuple] = set()
 
 
 class TreeMask(Tensor):
@@ -80,8 +82,13 @@ class _Layout:
         self._dtype, self._device = dtype, device
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if query.is_cuda and _flex_works(query.device, value.dtype, query.shape[-1]):
-            return self.with_flex(_compiled_flex(), query, key, value, **options)
+        kind = query.device, value.dtype, query.shape[1], query.shape[-1]
+        if query.is_cuda and kind not in _FLEX_FAILURES and _flex_works(*kind):
+            try:
+                return self.with_flex(_compiled_flex(), query, key, value, **options)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                _FLEX_FAILURES.add(kind)
+                _warn_of_flex(error)
         return self.in_blocks(query, key, value, **options)
 
     def in_blocks(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -178,7 +185,7 @@ def _compiled_flex() -> Callable:
 
 
 @cache
-def _flex_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def _flex_works(device: torch.device, dtype: torch.dtype, heads: int, head_size: int) -> bool:
     """FlexAttention is compiled on the spot, which fails on some set-ups. Try it, on two sizes, and say if not."""
     generator = torch.Generator(device).manual_seed(0)
     try:
@@ -187,12 +194,19 @@ def _flex_works(device: torch.device, dtype: torch.dtype, head_size: int) -> boo
             for length in (_BLOCK - 90, _BLOCK + 44):
                 tree = PrefixTree.of([*range(9), *[branch] * length] for branch in (9, 10))
                 layout = _Layout(*tree.spans(), len(tree), dtype, device)
-                states = torch.randn(3, 1, 2, len(tree), head_size, generator=generator, device=device, dtype=dtype)
-                states.requires_grad_()
-                outputs = layout.with_flex(_compiled_flex(), *states), layout.in_blocks(*states)
+                states = torch.randn(
+                    3, 1, len(tree), heads, head_size, generator=generator, device=device, dtype=dtype
+                )
+                # Laid out and scaled as in a model.
+                inputs, scale = states.requires_grad_().transpose(2, 3), head_size**-0.5
+                outputs = layout.with_flex(_compiled_flex(), *inputs, scale=scale), layout.in_blocks(*inputs)
                 results = [(output, *torch.autograd.grad(output.square().sum(), states)) for output in outputs]
                 torch.testing.assert_close(*results, atol=0.2, rtol=0.05)
     except Exception as error:  # The compiler's errors have no common base.
-        logger.warning(f"FlexAttention is not used ({str(error)[:200]}). Results are the same, but packs are slower.")
+        _warn_of_flex(error)
         return False
     return True
+
+
+def _warn_of_flex(error: Exception) -> None:
+    logger.warning(f"FlexAttention is not used ({str(error)[:200]}). Results are the same, but packs are slower.")

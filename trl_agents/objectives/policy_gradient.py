@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_agents._utils.ranks import shared
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.episodes import is_rewarded
 from trl_agents.models.scoring import Scores
@@ -30,7 +31,11 @@ class PolicyGradient(Objective):
     needs_rewards = True
 
     def __init__(self, args: Any) -> None:
-        self.args, self.needs_kl, self.controller = args, bool(args.beta), EntropyController(args)
+        self.args, self.controller = args, EntropyController(args)
+
+    @property
+    def needs_kl(self) -> bool:  # type: ignore[override]
+        return bool(self.args.beta)
 
     @abstractmethod
     def credit(self, rollout: Rollout) -> RolloutData:
@@ -83,7 +88,12 @@ class GroupPolicyGradient(PolicyGradient):
     def credit(self, rollout: Rollout) -> RolloutData:
         args, episodes, settings = self.args, rollout.episodes, self.args.credit_settings()
         with rollout.stopwatch("credit"):
-            credit = credit_episodes(episodes, settings)
+            try:
+                credit = credit_episodes(episodes, settings)
+            except ValueError as error:
+                # Every rank has made the same call, so they can still write a checkpoint together.
+                shared(error)
+                raise
         if args.scale_rewards == "none":
             self.controller.grow_to(float(np.ptp([episode.total_reward for episode in episodes])))
 

@@ -1,5 +1,6 @@
 """PPO's critic: a learnt value for each step, and generalised advantage estimation across an episode's turns."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -50,7 +51,13 @@ class ValuePolicyGradient(PolicyGradient):
         return RolloutData((), columns, {}, settings)
 
     def prepare(self, rollout: Rollout) -> RolloutData:
-        data = super().prepare(rollout)
+        args, data = self.args, super().prepare(rollout)
+        by_steps = args.max_steps / (args.updates_per_rollout or 4) if args.max_steps > 0 else math.inf
+        if min(args.max_rollouts or math.inf, by_steps) <= args.value_warmup_rollouts:
+            rollout.notices.give(
+                f"The run may end within its {args.value_warmup_rollouts} `value_warmup_rollouts`, in which only the "
+                "critic learns. Lower that, or the policy will not be trained."
+            )
         return replace(data, samples=()) if rollout.number < self.args.value_warmup_rollouts else data
 
 

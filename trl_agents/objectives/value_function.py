@@ -23,6 +23,8 @@ _FILE = "value_function.pt"
 _HEAD_STEP = 0.2
 # In the papers' runs, a separate critic's learning rate is this multiple of the policy's.
 _SEPARATE_FACTOR = 10
+# Models with one tokenizer round their vocabularies up differently.
+_PADDING = 0.99
 
 
 class ValueFunction:
@@ -47,6 +49,10 @@ class ValueFunction:
         groups = [{"params": list(self._head.parameters()), "lr": _HEAD_STEP / width}]
         self._modules = nn.ModuleList([self._head, *([] if self.is_shared else [body])])
         if not self.is_shared:
+            if body.get_input_embeddings().num_embeddings < policy.config.get_text_config().vocab_size * _PADDING:
+                raise ValueError(
+                    "`value_model` has a smaller vocabulary than the policy. They must share a tokenizer."
+                )
             self._runner.examine(body)
             trained = [parameter for parameter in body.parameters() if parameter.requires_grad]
             groups.append({"params": trained, "lr": _SEPARATE_FACTOR * args.learning_rate})
@@ -56,6 +62,10 @@ class ValueFunction:
         self._scale, self._samples, self._estimates = 0.0, 0, (-1, np.empty(0))
         if checkpoint and (checkpoint / _FILE).exists():
             state = torch.load(checkpoint / _FILE, map_location="cpu", weights_only=True)
+            if state["weights"].keys() != self._modules.state_dict().keys():
+                raise ValueError(
+                    f"{checkpoint} has another critic. Resume with its `separate_value_model` and `value_model`."
+                )
             self._modules.load_state_dict(state["weights"])
             self._optimizer.load_state_dict(state["optimizer"])
             self._scale = state["scale"]
@@ -69,8 +79,11 @@ class ValueFunction:
         torch.save({"weights": weights, "optimizer": optimizer, "scale": self._scale}, checkpoint / _FILE)
 
     def fit_scale(self, returns: Floats) -> float:
-        """Return the unit that values are learnt in: the largest return of the first rollout that has any."""
-        self._scale = self._scale or float(abs(returns).max())
+        """Return the unit that values are learnt in: the largest return so far. A new unit changes no value."""
+        if (largest := float(abs(returns).max())) > self._scale:
+            for parameter in self._head.parameters():
+                parameter.data *= self._scale / largest
+            self._scale = largest
         return self._scale or 1.0
 
     def estimate(self, rollout: Rollout) -> Floats:

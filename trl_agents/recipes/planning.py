@@ -23,7 +23,10 @@ Settings = Mapping[str, Any]
 # With room for fewer replies than this, vLLM is no faster than our own sampler.
 _FEWEST_VLLM_REPLIES = 16
 _TOKENS_OF_ALL_ACTIONS = 256
+# The rest of a card is a margin for the estimate.
+_USABLE = 0.95
 _SMALLER_PASSES = (
+    {"per_device_eval_batch_size": 64},
     {"max_packed_tokens": 4096, "per_device_eval_batch_size": 32},
     {"max_packed_tokens": 2048, "per_device_eval_batch_size": 16},
 )
@@ -40,7 +43,9 @@ class Cards:
     bf16: bool = True
 
     @classmethod
-    def find(cls, gpu_memory: float | None, gpus: int | None, zero_stage: int | None) -> Self | None:
+    def find(
+        cls, gpu_memory: float | None, gpus: int | None, zero_stage: int | None, deepspeed: str | None = None
+    ) -> Self | None:
         """Return those that the flags describe, and for the rest those of this launch. None if there are none."""
         present = device_memory(own_device()) if has_accelerator() and torch.cuda.is_available() else 0
         if gpu_memory is None and not present:
@@ -51,6 +56,11 @@ class Cards:
         check_count("gpus", count)
         stage = int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 0)) if zero_stage is None else zero_stage
         offload = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none") != "none"
+        file = deepspeed or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+        if file and os.path.isfile(file) and zero_stage is None:
+            zero = json.loads(Path(file).read_bytes()).get("zero_optimization", {})
+            stage = stage if zero.get("stage") == "auto" else zero.get("stage", 0)
+            offload = zero.get("offload_optimizer", {}).get("device", "none") != "none"
         # The usual cards of 16 GB, the T4 and the V100, have no bf16.
         bf16 = has_bf16() if present else (gpu_memory or 0) > 16
         return cls(gpu_memory * GB if gpu_memory else present, count, stage, offload, bf16)
@@ -75,7 +85,11 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.cards is None or self.memory.peak <= self.cards.memory
+        return self.cards is None or (self.memory.peak <= _USABLE * self.cards.memory and not self._vllm_lacks_room())
+
+    def _vllm_lacks_room(self) -> bool:
+        work = workload(self.settings, self.cards)
+        return 0 < work.vllm < vllm_bytes(self.shape, 1, work.longest)
 
     def notes(self) -> list[str]:
         """Return what a run says before it starts."""
@@ -86,10 +100,14 @@ class Plan:
         if self.cards and settings["action_mode"] == "generate" and not settings["use_vllm"]:
             why = "is not used" if find_spec("vllm") else "is not installed (pip install '.[vllm]')"
             notes.append(f"vLLM {why}, so the trainer's own sampler writes the replies.")
-        if not self.fits:
+        if self._vllm_lacks_room():
             notes.append(
-                f"This needs about {self.memory.peak / GB:.0f} GB on each GPU, and does not fit {self.cards}. Try "
-                "`--use_peft`, a smaller model, or more GPUs with accelerate_configs/zero3.yaml."
+                f"The model does not fit `vllm_gpu_memory_utilization` of {self.cards}. Raise it, or do without vLLM."
+            )
+        elif not self.fits:
+            notes.append(
+                f"This needs about {self.memory.peak / GB:.0f} GB on each GPU, and with a margin does not fit "
+                f"{self.cards}. Try `--use_peft`, a smaller model, or more GPUs with accelerate_configs/zero3.yaml."
             )
         return notes
 
@@ -187,7 +205,9 @@ def _with_vllm(plan: Plan, given: Settings) -> Plan:
     """Where vLLM is installed and has room, it gets what all of a rank's episodes need, or else all that is left."""
     settings, cards = plan.settings, plan.cards
     assert cards is not None
-    wanted = given.get("use_vllm", settings["action_mode"] == "generate" and find_spec("vllm") is not None)
+    # TRL cannot send such weights to vLLM, and vLLM may not run on a card without bf16.
+    unsuited = any(map(settings.get, ("load_in_8bit", "load_in_4bit", "lora_modules_to_save"))) or not cards.bf16
+    wanted = given.get("use_vllm", settings["action_mode"] == "generate" and find_spec("vllm") and not unsuited)
     if not wanted or settings["vllm_mode"] != "colocate" or (settings["bf16"] is False and "use_vllm" not in given):
         return plan
     longest = settings["max_prompt_length"] + settings["max_completion_length"]

@@ -85,7 +85,7 @@ def parse_recipe(
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
     # A laptop's GPU is no match for the full settings either.
-    cards = Cards.find(*map(given.get, ("gpu_memory", "gpus", "zero_stage")))
+    cards = Cards.find(*map(given.get, ("gpu_memory", "gpus", "zero_stage", "deepspeed")))
     cards = None if given.get("use_cpu") or given.get("preset") == "pocket" else cards
     small = not cards and (on_cpu or torch.backends.mps.is_available())
     kind = given.get("preset", "cpu" if small else "gpu")

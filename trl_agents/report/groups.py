@@ -49,10 +49,11 @@ class Method:
 
     name: str
     settings: CreditSettings | None
+    has_a_twin: bool = False
 
     @property
     def label(self) -> str:
-        return label_of(self.name)
+        return label_of(self.name) + " (stored)" * self.has_a_twin
 
 
 def methods_to_show(settings: CreditSettings, stored: str | None) -> list[Method]:
@@ -62,7 +63,10 @@ def methods_to_show(settings: CreditSettings, stored: str | None) -> list[Method
         for name in METHODS
     }
     methods[settings.method] = settings
-    return [*starmap(Method, methods.items()), *([Method(stored, None)] if stored and stored not in methods else [])]
+    shown = list(starmap(Method, methods.items()))
+    if stored and stored not in methods:
+        shown.append(Method(stored, None, label_of(stored) in map(label_of, methods)))
+    return shown
 
 
 def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method) -> dict[str, Any]:

@@ -24,6 +24,8 @@ DEFAULT_TIMEOUT = 300.0
 _MOST_WORKERS = 8
 # Starting a worker imports the environment's libraries, which a tight limit on steps should not count against it.
 _STARTING_SECONDS = 300.0
+# How often a worker that has sent nothing is checked for its death and its time limit.
+_LOOK_SECONDS = 0.1
 
 
 def make_pool(
@@ -78,6 +80,7 @@ class WorkerPool:
         self._lanes = [_Lane() for _ in range(workers)]
         self._seats: dict[int, _Seat] = {}
         self._pending: dict[int, Request] = {}
+        self._next_look = 0.0
 
     def send(self, requests: Mapping[int, Request]) -> None:
         begins = any(isinstance(request, Reset) for request in requests.values())
@@ -97,9 +100,15 @@ class WorkerPool:
             busy = [lane for lane in self._lanes if lane.awaited]
             # A process that the environment forked can keep a dead worker's socket open, so look up now and then.
             patience = max(min(self._timeout / 4, 0.5, deadline - time.monotonic()), 0)
-            wait([lane.worker.connection for lane in busy if lane.worker], timeout=patience)
+            ready = wait([lane.worker.connection for lane in busy if lane.worker], timeout=patience)
+            # A sampler asks between any two tokens, which must cost next to nothing.
+            if time.monotonic() < self._next_look:
+                busy = [lane for lane in busy if lane.worker and lane.worker.connection in ready]
+            else:
+                self._next_look = time.monotonic() + _LOOK_SECONDS
             answers += [answer for lane in busy for answer in self._receive(lane, self._pending)]
-            self.send({})
+            if busy:
+                self.send({})
             if answers or time.monotonic() >= deadline:
                 break
         return iter(answers)

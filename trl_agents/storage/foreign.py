@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _NEEDED = ("group", "episode", "observation", "action", "reward")
 _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
-# Other frameworks may well use these names for something else, and credit does not read them.
+# Other frameworks may well use these names for something else, and no step is told from another by them.
 _ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
 _ONLY_SHOWN |= {"random_action", "prompt_shortened"}
 
@@ -38,6 +38,8 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
         if not any(_look_up(row, theirs) is not None for row in flat.rows):
             raise ValueError(f"{flat.place(0)} has no column `{theirs}`. It has: {', '.join(flat.rows[0])}.")
     rows = [_renamed(row, columns) for row in flat.rows]
+    if "task_row" in rows[0] and "format_version" not in rows[0] and "task_row" not in columns:
+        rows = [{f"original_{name}" if name == "task_row" else name: v for name, v in row.items()} for row in rows]
     steps = Rows(rows, flat.places)
     check_version(steps.place(0), steps.read(0, "format_version", 0), FORMAT_VERSION)
     present = {name for row in rows for name in row}

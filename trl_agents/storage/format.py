@@ -80,6 +80,34 @@ def write_episodes(
         credit: The arguments of `assign_credit` that give the credit among those.
     """
     table = episode_table(rollout, episodes, columns).replace_schema_metadata(metadata_of(credit))
+    _widen_earlier_files(path)
+    _write(table, path)
+
+
+def _widen_earlier_files(path: Path) -> None:
+    """`datasets` opens a folder only if its files have the same columns, and an earlier release wrote fewer."""
+    files = sorted(path.parent.glob(f"{path.name.partition('-')[0]}-*.parquet"))
+    # The newest is widened last, so if it has all the columns, the others have.
+    for earlier in files if files and _lacking(files[-1]) else ():
+        if lacking := _lacking(earlier):
+            table = pq.ParquetFile(earlier).read()
+            for column in lacking:
+                table = table.append_column(column, pa.nulls(len(table), column.type))
+            _write(table, earlier)
+
+
+def _lacking(path: Path) -> list[pa.Field]:
+    """A file that is damaged, or not ours, is left as it is."""
+    try:
+        schema = pq.read_schema(path)
+    except pa.ArrowInvalid:
+        return []
+    return [
+        column for column in _SCHEMA if column.name not in schema.names and METADATA_KEY in (schema.metadata or {})
+    ]
+
+
+def _write(table: pa.Table, path: Path) -> None:
     with replacing(path) as partial:
         pq.write_table(table, partial, compression="zstd")
 

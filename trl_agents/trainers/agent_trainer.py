@@ -162,6 +162,7 @@ class AgentTrainer(GRPOSeam):
         self._run = RunRecord(
             self.method_name, self.paper, args, source, self.model, train_dataset, names, custom_parts, *earlier
         )
+        self._run.describe_parts(self.objectives, task_sampler)
         self._progress_log = ProgressLog({})
         self.runner = ModelRunner(args.max_packed_tokens, args.share_prefixes)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
@@ -213,7 +214,7 @@ class AgentTrainer(GRPOSeam):
 
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
         """Raise what `train` would raise on starting. Return the checkpoint to `resume`, and how far it had come."""
-        args = self.args
+        args, self._run.tasks = self.args, self.train_dataset
         args.check()
         for name, value in vars(self.mode.settings).items():
             if getattr(args, name) != value:
@@ -288,7 +289,7 @@ class AgentTrainer(GRPOSeam):
         with (
             stopwatch("evaluation"),
             nullcontext() if self.is_in_train else closing(self.pool),
-            self.vllm.loaded(seeded=True) if self.vllm else self.model_backend() as backend,
+            self.vllm.loaded() if self.vllm else self.model_backend() as backend,
         ):
             episodes = self.play(self.mode.policy(backend, args.eval_temperature), assignments)
         figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
@@ -307,6 +308,7 @@ class AgentTrainer(GRPOSeam):
         policy: AbstractContextManager[Policy],
         assignments: Sequence[Assignment],
         stopwatch: Stopwatch | None = None,
+        out_of: int | None = None,
     ) -> list[Episode]:
         """Play on the trainer's environments, under its settings, and return the episodes that were not dropped."""
         args = self.args
@@ -318,6 +320,7 @@ class AgentTrainer(GRPOSeam):
             at_once=args.episodes_at_once,
             max_dropped_rate=args.max_dropped_rate,
             overlap=args.overlap_environments,
+            out_of=out_of,
             stopwatch=stopwatch,
             # vLLM's back end looks for a signal between its calls.
             interruptible=nullcontext if args.use_vllm else self.signals.breakable,
@@ -420,7 +423,7 @@ class AgentTrainer(GRPOSeam):
         args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
         with self._next_episodes(number, stopwatch) as (episodes, metrics, backend):
             if not self.supervised:
-                needs_rewards = self.objectives[0].needs_rewards and not self.uses_expert
+                needs_rewards = any(one.needs_rewards for one in self.objectives) and not self.uses_expert
                 warning_signs.look_at_rollout(self.notices, episodes, metrics, args, self.model, needs_rewards)
             tools = self.mode, backend, self._reference(), self.notices, stopwatch, self.signals.breakable
             data = prepare_all(self.objectives, Rollout(episodes, number, args, *tools))
@@ -450,7 +453,9 @@ class AgentTrainer(GRPOSeam):
 
         def roll_out(backend: object) -> tuple[list[Episode], dict[str, float]]:
             def play_all(assignments: Sequence[Assignment]) -> list[Episode]:
-                return self.play(self.mode.policy(backend, self.args.temperature), assignments, stopwatch)
+                args = self.args
+                policy = self.mode.policy(backend, args.temperature)
+                return self.play(policy, assignments, stopwatch, args.tasks_per_rollout * args.num_generations)
 
             return self._picker.roll_out(number, play_all)
 
@@ -459,7 +464,7 @@ class AgentTrainer(GRPOSeam):
                 yield [self._demonstrations[row] for row in self.progress.plan.task_rows(number)], {}, backend
         elif self.vllm:
             # Loading vLLM gathers and releases the weights by itself, so it has to come first.
-            with self.vllm.loaded(seeded=False):
+            with self.vllm.loaded():
                 episodes, metrics = roll_out(self.vllm)
             with self.model_backend() as backend:
                 with stopwatch("rescoring"):

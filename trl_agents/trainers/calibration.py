@@ -17,6 +17,7 @@ from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.loop import Assignment, assign_tasks
 from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.hindsight_config import HindsightConfig
 from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
 
 _TRIAL_TASKS, _TRIAL_STEPS = 8, 8
@@ -41,7 +42,8 @@ def choose_before_loading(
     # Each of these is a sign that replies are meant to be written.
     writes = action_parser or args.use_vllm or args.max_completion_length != ActingSettings.max_completion_length
     args.choose(**args.open_defaults() | inherited | ({"action_mode": "generate"} if writes else {}))
-    if labels_actions(prompt_builder):
+    has_target = isinstance(args, HindsightConfig) and (args.alpha or args.target != type(args).target)
+    if labels_actions(prompt_builder) or has_target:
         args.choose(action_mode="choose")
     # A prompt builder is written for the settings that it was tried with.
     wanted = {"history_length": not (prompt_builder or origin)}
@@ -50,7 +52,7 @@ def choose_before_loading(
         if args.use_cpu:
             args.choose(tasks_per_rollout=args.open_defaults()["tasks_per_rollout"] // defaults.FEWER_TASKS_ON_A_CPU)
         args.choose(num_train_epochs=max(3.0, defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / task_count))
-        wanted["action_mode"] = not (writes or prompt_builder or origin)
+        wanted["action_mode"] = not (writes or has_target or prompt_builder or origin)
         wanted["temperature"] = True
     names = {name for name, is_open in wanted.items() if is_open and args.left_unset(name)}
     return names | ({"entropy_target"} if args.use_adaptive_entropy else set())

@@ -40,7 +40,7 @@ class PPOTrainer(AgentTrainer):
     def __init__(
         self, model: Any, *args: Any, value_model: str | Path | PreTrainedModel | None = None, **kwargs: Any
     ) -> None:
-        if isinstance(value_model, PreTrainedModel) and (value_model is model or is_sharded(value_model)):
+        if isinstance(value_model, nn.Module) and (value_model is model or is_sharded(value_model)):
             raise ValueError("`value_model` is the policy itself, or is sharded by ZeRO-3. Pass its name or path.")
         self._value_model, self._start = value_model, model
         super().__init__(model, *args, **kwargs)
@@ -56,5 +56,5 @@ class PPOTrainer(AgentTrainer):
         if isinstance(model, str | Path):
             find_agent_file(model, options)
             model = load_unsharded(AutoModelForCausalLM, str(model), **options).requires_grad_(True)
-        value_function = ValueFunction(args, model)
+        value_function = ValueFunction(args, None if model is None else model.float())
         return [ValuePolicyGradient(args, value_function), ValueLoss(args, value_function)]

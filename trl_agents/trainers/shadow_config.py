@@ -1,11 +1,12 @@
 """The settings of `ShadowTrainer`."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from trl_agents._utils.checks import check_count, check_range
-from trl_agents._utils.unset import unset
+from trl_agents._utils.unset import is_unset, unset
 from trl_agents.credit.lookup import find_method, make_settings
 from trl_agents.credit.protocol import CreditSettings
 from trl_agents.trainers.agent_config import option
@@ -50,12 +51,6 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         unset(8), "Episodes for each task of a rollout. If unset, more in 'choose' on a CPU."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        settings = self.credit_settings()
-        for name in _BY_METHOD:
-            setattr(self, name, getattr(settings, name))
-
     @property
     def weight_of_hindsight(self) -> float:
         """`hindsight_weight`, or the action mode's own default."""
@@ -68,10 +63,15 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         super().check()
         self.credit_method = find_method(self.credit_method, "credit_method")
         if isinstance(self.credit_options, str):
-            self.credit_options = json.loads(self.credit_options)
+            with suppress(ValueError):
+                self.credit_options = json.loads(self.credit_options)
         if not isinstance(self.credit_options, dict | None):
-            raise ValueError(f"`credit_options` is {self.credit_options!r:.80}. Use a dict.")
-        self.credit_settings()
+            raise ValueError(f"`credit_options` is {self.credit_options!r:.80}. Use a dict, or its JSON.")
+        settings = self.credit_settings()
+        # They stay unset, so that a copy with another method gets that one's.
+        for name in _BY_METHOD:
+            if is_unset(getattr(self, name)):
+                setattr(self, name, unset(getattr(settings, name)))
         check_range("hindsight_weight", self.weight_of_hindsight)
         check_count("max_sampling_rounds", self.max_sampling_rounds)
         if not self.dynamic_sampling:

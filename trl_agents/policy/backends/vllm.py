@@ -27,7 +27,7 @@ class VLLMBackend:
     """
 
     def __init__(self, generation: Any, chat: ChatFormat, check_stop: Callable[[], None] = lambda: None) -> None:
-        self.generation, self._check_stop, self._seeded = generation, check_stop, True
+        self.generation, self._check_stop = generation, check_stop
         generation.generation_kwargs |= {
             # vLLM cannot tell a tag in the middle of a thought from the real one, and reasoning models write such.
             "stop": [] if chat.knows_thinking else _CLOSING_TAGS,
@@ -49,13 +49,9 @@ class VLLMBackend:
         return cls(VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options), chat)
 
     @contextmanager
-    def loaded(self, seeded: bool) -> Iterator[Self]:
-        """Give vLLM the present weights, and keep it awake: TRL would put it to sleep and reload it at each turn.
-
-        Args:
-            seeded: Give each request its seed, which slows vLLM's sampling down.
-        """
-        generation, self._seeded = self.generation, seeded
+    def loaded(self) -> Iterator[Self]:
+        """Give vLLM the present weights, and keep it awake: TRL would put it to sleep and reload it at each turn."""
+        generation = self.generation
         sleeps = generation.mode == "colocate" and generation.enable_sleep_mode
         generation.sync_weights()
         if sleeps:
@@ -74,7 +70,7 @@ class VLLMBackend:
         generation = self.generation
         generation.temperature, generation.max_completion_length = limits.temperature, limits.max_tokens
         if not self._ranks_meet:
-            with closing(_EngineSampler(generation, limits, self._seeded, self._check_stop)) as sampler:
+            with closing(_EngineSampler(generation, limits, self._check_stop)) as sampler:
                 yield sampler
             return
 
@@ -119,9 +115,9 @@ class VLLMBackend:
 class _EngineSampler:
     """Requests join the running batch of this process's engine as they come, and leave it as they end."""
 
-    def __init__(self, generation: Any, limits: ReplyLimits, seeded: bool, check_stop: Callable[[], None]) -> None:
+    def __init__(self, generation: Any, limits: ReplyLimits, check_stop: Callable[[], None]) -> None:
         self._engine, self._options = generation.llm.llm_engine, generation.generation_kwargs
-        self._limits, self._seeded, self._check_stop = limits, seeded, check_stop
+        self._limits, self._check_stop = limits, check_stop
         self._running: dict[str, tuple[Hashable, TokenIds]] = {}
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
@@ -131,7 +127,7 @@ class _EngineSampler:
             temperature=self._limits.temperature,
             max_tokens=self._limits.max_tokens,
             logprobs=0,
-            seed=seed if self._seeded else None,
+            seed=seed,
             output_kind=RequestOutputKind.FINAL_ONLY,
             **self._options,
         )

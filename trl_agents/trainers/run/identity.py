@@ -8,7 +8,7 @@ from typing import Any
 from peft import PeftModel
 from trl import GRPOConfig
 
-from trl_agents._utils.references import name_of
+from trl_agents._utils.references import name_of, unwrapped
 from trl_agents.envs.mix import Source, suite_code
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.hindsight_config import HINDSIGHT_OPTIONS
@@ -31,7 +31,7 @@ _INCIDENTAL = (
 
 
 def main_settings(args: AgentConfig) -> dict[str, Any]:
-    """Ours, and the inherited ones that matter most. None of them holds a path or a secret."""
+    """Ours, and the inherited ones that matter most. None of ours holds a path."""
     others = {field.name for field in fields(GRPOConfig)} - set(_INHERITED)
     return {f.name: getattr(args, f.name) for f in fields(args) if f.name not in others and f.name[0] != "_"}
 
@@ -59,7 +59,7 @@ class Identity:
         }
         unused = () if "hindsight" in objectives else HINDSIGHT_OPTIONS
         settings = {name: value for name, value in main_settings(args).items() if name not in unused}
-        return cls(run, settings | {"environment_factory": name_of(source)})
+        return cls(run, settings | {"environment_factory": name_of(unwrapped(source))})
 
     def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
         """The settings that differ from the saved ones. Raise if the checkpoint is another run's."""

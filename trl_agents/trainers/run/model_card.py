@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from trl_agents._utils.cards import plain, table
-from trl_agents._utils.references import name_of
+from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.version import __version__
 from trl_agents.envs.mix import Mix, Source, suite_code
 
@@ -56,6 +56,8 @@ class ModelCard:
         playing = 'suite, suite.tasks("test").select(range(8))' if suite else "environment_factory, tasks"
         parts = "".join(f", {name}=..." for name in self.custom_parts)
         settings = [(name, value) for name, value in self.settings.items() if value is not None]
+        # A method's own options could hold anything, such as a judge's address.
+        settings = [(name, value) for name, value in settings if name != "credit_options"]
         versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "torch"))
         method, citation = f"on the objectives {plain(', '.join(self.objectives))}", ""
         warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
@@ -122,5 +124,5 @@ Trained with trl_agents {__version__}, {versions}.
 def describe(source: Source) -> str:
     if isinstance(source, Mix):
         return f"a mix of {', '.join(map(describe, source.factories.values()))}"
-    name = name_of(source)
+    name = name_of(unwrapped(source))
     return suite_code(source) or (f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment")

@@ -1,12 +1,13 @@
 """What is recorded of a run: with its weights, in its progress file, and on its model card."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 
+from trl_agents._utils.references import name_of
 from trl_agents.envs.mix import Source
 from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
@@ -14,6 +15,7 @@ from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.files import has_optimizer_state
 from trl_agents.trainers.run.identity import Identity
 from trl_agents.trainers.run.model_card import ModelCard
+from trl_agents.trainers.task_sampling import HalfSolvedSampler
 
 # Inherited settings that change what is learnt, beside those in a run's identity.
 _ALSO_COMPARED = (
@@ -63,6 +65,17 @@ class RunRecord:
     warm_start: str | None
     base_model: str | None
     keeps_plain_defaults: bool = False
+    parts: Mapping[str, Any] = field(default_factory=dict)
+
+    def describe_parts(self, objectives: Sequence[Any], task_sampler: object) -> None:
+        """Note what else of the trainer's arguments tells this run from another."""
+        weights = [float(objective.weight) for objective in objectives]
+        sampler = (
+            repr(task_sampler)
+            if isinstance(task_sampler, HalfSolvedSampler)
+            else task_sampler and name_of(task_sampler)
+        )
+        self.parts = {"task_sampler": sampler, "objective_weights": None if weights == [1] else weights}
 
     def take_up(self, saved: Mapping[str, Any]) -> None:
         """Take over a checkpoint's origin, and what was chosen for the settings that are unset."""
@@ -132,7 +145,8 @@ class RunRecord:
         )
 
     def _identity(self) -> Identity:
-        return Identity.of(self.method, self.model, self.args, self.source, self.tasks, self.objectives)
+        identity = Identity.of(self.method, self.model, self.args, self.source, self.tasks, self.objectives)
+        return replace(identity, settings={**identity.settings, **self.parts})
 
     def _base_model(self) -> str:
         return self.base_model or Path(self.model.config.name_or_path).name

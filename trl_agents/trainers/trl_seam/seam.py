@@ -88,6 +88,10 @@ class GRPOSeam(GRPOTrainer):
         if self.is_deepspeed_enabled and not args.optim.startswith("adamw"):
             # With offload, accelerate would put DeepSpeed's Adam in the place of any optimizer, without a word.
             self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("zero_force_ds_cpu_optimizer", False)
+        if self.is_deepspeed_enabled:
+            # Its timer waits for the GPU at every forward pass, which slows sampling and cannot be in a CUDA graph.
+            timers = {"throughput": {"enabled": False}}
+            self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("timers", timers)
         if args.disable_dropout:
             weights.disable_functional_dropout(self.model)
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
