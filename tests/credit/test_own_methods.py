@@ -109,6 +109,7 @@ def test_a_wrong_result_names_the_function_and_the_group(result, message):
         (dict(gama=0.9), "Did you mean `gamma`"),
         (dict(method="hgpo", window=1), "Its options are: history_window, weight_exponent"),
         (dict(method=lambda episodes: []), r"It is given \(episodes, settings\)"),
+        (dict(method=lambda episodes, settings, gamma=1: []), "Read `settings.gamma`"),
         (dict(method=rewards, scale=object()), "stored as JSON"),
         (dict(method="json:nothing"), "json defines no 'nothing'"),
     ],

@@ -95,11 +95,15 @@ def test_an_objective_can_have_the_kl_to_the_starting_model(tmp_path, passes):
 def test_the_viewer_shows_an_objectives_own_advantages(tmp_path):
     class Judging(FirstSteps):
         def prepare(self, rollout):
-            return RolloutData(super().prepare(rollout), {"advantage": [123] * len(rollout.steps)})
+            return RolloutData(super().prepare(rollout), {"advantage": [123] * len(rollout.steps)}, {"reward": 99})
 
-    alone(tmp_path, Judging()).train()
-    page = view(tmp_path).html
+    alone(tmp_path / "alone", Judging()).train()
+    page = view(tmp_path / "alone").html
     assert '"label":"judging"' in page and "[0.0,0.0,0.0,123.0]" in page
+    (both := make_trainer(tmp_path / "both", {"objectives": [Judging()]})).train()
+    rows, logged = saved_rows(tmp_path / "both"), both.state.log_history[0]
+    assert set(rows["judging/advantage"]) == {123} != set(rows["advantage"])
+    assert logged["reward"] <= 1 and logged["judging/reward"] == 99
 
 
 def test_a_rollout_without_samples_changes_nothing_and_is_reported(tmp_path, caplog):
@@ -123,6 +127,7 @@ def test_a_rollout_without_samples_changes_nothing_and_is_reported(tmp_path, cap
         ("prepare", lambda r: [r.sample(r.steps[0])], "no value `size`"),
         ("prepare", lambda r: [r.sample(r.episodes[0])], "needs a step"),
         ("loss", lambda batch: -batch.logps, "Wrong.loss returned .* summed over the units"),
+        ("loss", lambda batch: -batch.logps.mean(), "so it is a mean"),
         ("loss", lambda batch: batch.kl().sum(), "`needs_kl = True`"),
     ],
 )

@@ -124,6 +124,11 @@ def _keywords(settings: CreditSettings) -> Mapping[str, Any]:
     """A user's function without parameters for options finds them in `settings.options`."""
     signature, options = inspect.signature(_function(settings)), settings.options
     own = list(signature.parameters)[2:]
+    if taken := [name for name in own if name in _SHARED]:
+        raise ValueError(
+            f"The credit method {settings.method} has a parameter `{taken[0]}`, which is a setting of every method. "
+            f"Read `settings.{taken[0]}`, or rename it."
+        )
     keywords = options if own or settings.method in METHODS else {}
     try:
         signature.bind((), settings, **keywords)

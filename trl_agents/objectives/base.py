@@ -85,7 +85,7 @@ class RolloutData:
     Attributes:
         samples: What to train on.
         columns: Further columns of the saved rollout, each with a value for every step.
-        metrics: Figures to log, under these names.
+        metrics: Figures to log. A name without a "/" gets the objective's name before it.
         credit_settings: The settings that gave a column `advantage`, which are stored with it.
     """
 

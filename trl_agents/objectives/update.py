@@ -41,7 +41,7 @@ def prepare_all(objectives: Sequence[Objective], rollout: Rollout) -> RolloutDat
     metrics: dict[str, float] = {}
     credit = None
     for number, objective in enumerate(objectives):
-        data = _checked(objective, objective.prepare(rollout), len(rollout.steps), columns)
+        data = _checked(objective, objective.prepare(rollout), len(rollout.steps))
         own = [replace(sample, objective=number) for sample in data.samples] if number else list(data.samples)
         if objective.needs_kl and rollout.args.num_iterations > 1:
             # Once for the rollout, in place of once in each pass over it.
@@ -49,8 +49,8 @@ def prepare_all(objectives: Sequence[Objective], rollout: Rollout) -> RolloutDat
                 scores = rollout.score_with_reference(sample.response.query for sample in own)
             own = [replace(one, reference=tuple(map(tuple, scores[one.response.query].logps.tolist()))) for one in own]
         samples += own
-        columns |= data.columns
-        metrics |= data.metrics
+        columns |= {f"{objective.name}/{name}" if name in columns else name: v for name, v in data.columns.items()}
+        metrics |= {name if "/" in name else f"{objective.name}/{name}": v for name, v in data.metrics.items()}
         credit = (
             credit or data.credit_settings or ({"method": objective.name} if "advantage" in data.columns else None)
         )
@@ -92,6 +92,7 @@ class Update:
         for number, objective in self._present.items() if batch.weight else ():
             if scored := self._scored(number, batch, scores, references):
                 terms = _terms(objective, objective.loss(scored))
+                _check_is_a_sum(objective, scored, terms["loss"])
                 total = total + terms["loss"] * (objective.weight * batch.weight / self._units[number])
                 self._computed[number] += sum(sample.units for sample in scored.samples)
                 for name, term in terms.items():
@@ -132,17 +133,30 @@ class Update:
         return ScoredBatch(list(groups.values()), self._mode, self._temperature, known) if groups else None
 
 
-def _checked(objective: Objective, result: object, steps: int, taken: Mapping[str, Any]) -> RolloutData:
+def _checked(objective: Objective, result: object, steps: int) -> RolloutData:
     who = f"{type(objective).__name__}.prepare"
     data = result if isinstance(result, RolloutData) else RolloutData(result)  # type: ignore[arg-type]
     if not (isinstance(data.samples, Sequence) and all(isinstance(sample, Sample) for sample in data.samples)):
         raise shared(ValueError(f"{who} returned {result!r:.80}. Return a list of `rollout.sample(step)`."))
     for name, values in data.columns.items():
-        if name in taken or name in COLUMNS:
+        if name in COLUMNS:
             raise shared(ValueError(f"{who} returned the column `{name}`, which the rollout has already. Rename it."))
         if len(values) != steps:
             raise shared(ValueError(f"{who} returned {len(values)} values for `{name}`, but there are {steps} steps."))
     return data
+
+
+def _check_is_a_sum(objective: Objective, batch: ScoredBatch, loss: Tensor) -> None:
+    """Once for a user's objective. A mean is the usual habit, and would silently depend on the batch size."""
+    if type(objective).__module__.startswith("trl_agents.") or vars(objective).get("_is_checked") or not loss:
+        return
+    vars(objective)["_is_checked"] = True
+    twice = replace(batch, groups=[*batch.groups] * 2, references=batch.references and [*batch.references] * 2)
+    if torch.isclose(_terms(objective, objective.loss(twice))["loss"], loss, rtol=1e-3, atol=0):
+        raise ValueError(
+            f"{type(objective).__name__}.loss gives the same for a batch and for two copies of it, so it is a mean. "
+            "Use `.sum()`: the trainer divides by the units of the whole update."
+        )
 
 
 def _terms(objective: Objective, result: Any) -> Mapping[str, Tensor]:
