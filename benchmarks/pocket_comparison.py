@@ -36,8 +36,7 @@ METHODS = {
     "GraphGPO": dict(credit_method="graphgpo"),
     "CRBC": dict(credit_method="crbc", scale_rewards="group"),
     "RLOO": dict(credit_method="rloo"),
-    # As many episodes in a rollout as the others have.
-    "PPO": dict(tasks_per_rollout=128, num_generations=1),
+    "PPO": {},
     "SHADOW without DIS": dict(separate_states=False),
     "SHADOW without DCA": dict(dca_weight=0.0),
     "SHADOW without GAE": dict(gae_lambda=1.0),
@@ -81,6 +80,11 @@ class Comparison:
             trainer_class = PPOTrainer if method == "PPO" else ShadowTrainer
             # SHADOW's lambda and K are no settings of PPO's, which keeps its own lambda.
             preset = {k: v for k, v in self.preset.items() if method != "PPO" or k not in ("gae_lambda", "dca_weight")}
+            if method == "PPO" and self.options.benchmark == "webshop":
+                # A task for each episode. On ALFWorld, compiling that many games would take longer than the run.
+                preset |= dict(
+                    tasks_per_rollout=preset["tasks_per_rollout"] * preset["num_generations"], num_generations=1
+                )
             trainer = trainer_class(
                 model,
                 trainer_class.config_class(
