@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
 from trl_agents._utils.checks import check_range
@@ -18,9 +18,10 @@ from trl_agents._utils.hardware import own_device
 from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import checked
-from trl_agents.episodes import Decision, Episode, Situation, TimeStep
+from trl_agents.episodes import Episode, Situation, TimeStep, Turn
+from trl_agents.models.adapters import load_adapter
 from trl_agents.models.inputs import end_ids
-from trl_agents.models.loading import load_tokenizer, load_unsharded
+from trl_agents.models.loading import load_model, load_tokenizer, unsharded
 from trl_agents.models.runner import ModelRunner
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.backends.vllm import VLLMBackend
@@ -73,6 +74,7 @@ class Agent:
     ) -> None:
         self.model, self.tokenizer, self.seed = model.eval(), tokenizer, seed
         self.settings = ActingSettings(**settings)
+        self.settings = replace(self.settings, history=ActingSettings().updated(settings).history)
         self.mode = make_mode(tokenizer, end_ids(model), self.settings, prompt_builder, action_parser)
         check_range("vllm_gpu_memory_utilization", vllm_gpu_memory_utilization, 0.01, 1)
         if use_vllm:
@@ -124,16 +126,20 @@ class Agent:
         dtype = saved.get("dtype") or ("float32" if device.type == "cpu" else "auto")
         # PEFT's own loader keeps an adapter in the precision that it was trained in, and transformers' does not.
         is_adapter = find_adapter_config_file(str(path), **where) is not None
-        model = load_unsharded(
-            AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM,
-            str(path),
-            # With vLLM these weights only fill its own, and would take its room on the GPU.
-            **{"dtype": dtype, "device_map": "cpu" if settings.get("use_vllm") else device, **options},
-        )
+        # With vLLM these weights only fill its own, and would take its room on the GPU.
+        options = {"dtype": dtype, "device_map": "cpu" if settings.get("use_vllm") else device, **options}
+        with unsharded():
+            model = (
+                load_adapter(str(path), saved.get("architecture"), options)
+                if is_adapter
+                else load_model(path, options)
+            )
         if saved.get("eos_token_ids"):
             model.generation_config.eos_token_id = saved["eos_token_ids"]
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
-        agent = cls(model, tokenizer, **parts, **vars(ActingSettings().updated(saved)) | kept | settings)
+        agent = cls(
+            model, tokenizer, **parts, **vars(ActingSettings().updated(saved).updated(settings)) | kept | settings
+        )
         agent._differs_from_files, agent._trusts_code = (
             is_adapter or bool(where),
             bool(options.get("trust_remote_code")),
@@ -159,18 +165,18 @@ class Agent:
     def reset(self) -> None:
         """Forget the episode so far. The next `act` must be given what the environment's `reset` returned."""
         self._first: TimeStep | None = None
-        self._history: list[tuple[str, Decision]] = []
+        self._history: list[Turn] = []
         self._episodes += 1
 
     def act(self, time_step: TimeStep) -> str:
         """Return the action for `time_step`, in a loop of your own. It is "" if the reply had none: then ask again."""
         now = checked(time_step, "The environment")
         self._first = self._first or now
-        settings = self.settings
-        situation = Situation.of(self._first, now, self._history, settings.history_length, settings.action_mode)
+        shown = self.settings.history_length, self.settings.action_mode, self.settings.history
+        situation = Situation.of(self._first, now, self._history, *shown)
         with self.acting() as policy:
             (decision,) = policy([situation], [derive_seed(self.seed, "act", self._episodes, len(self._history))])
-        self._history.append((now.observation, decision))
+        self._history.append(Turn.of(now, decision))
         return decision.action
 
     def acting(self, mode: Mode | None = None, batch_size: int = 64) -> AbstractContextManager[Policy]:
@@ -181,7 +187,7 @@ class Agent:
             batch_size: Most prompts in one forward pass.
         """
         mode = mode or self.mode
-        return mode.policy(self._backend(mode, batch_size), mode.settings.eval_temperature)
+        return mode.evaluation_policy(self._backend(mode, batch_size))
 
     def _backend(self, mode: Mode, batch_size: int) -> TransformersBackend | VLLMBackend:
         if not self.use_vllm:
@@ -192,7 +198,7 @@ class Agent:
         if self._vllm is None:
             options = {"gpu_memory_utilization": self._vllm_share, "max_num_seqs": batch_size}
             options["trust_remote_code"] = self._trusts_code
-            self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.chat, mode.settings, **options)
+            self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.settings, **options)
             if self._differs_from_files:
                 self._vllm.generation.sync_weights()
         return self._vllm

@@ -1,11 +1,15 @@
 """The vocabulary: what environments, policies, credit and trainers hand to each other."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 TokenIds = tuple[int, ...]
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+# JSON schemas, as `apply_chat_template` takes them.
+Tools = Sequence[Mapping[str, Any]]
 Ending = Literal["success", "failure", "step_limit", "truncated"]
 
 
@@ -27,6 +31,8 @@ class TimeStep:
         state_key: Compared in place of a noisy observation when states are grouped.
         privileged: Text for a critic. The policy never sees it.
         expert_action: What an expert would do here, for a critic. The policy never sees it.
+        tools: For `action_mode="tool"`: functions, or their JSON schemas. Set by `reset`.
+        success_guessed: An adapter took a positive reward for `success`. That is announced once.
     """
 
     observation: str
@@ -43,6 +49,26 @@ class TimeStep:
     state_key: str | None = None
     privileged: str | None = None
     expert_action: str | None = None
+    tools: Sequence[Any] = field(default=(), hash=False)
+    success_guessed: bool = False
+
+
+class Turn(NamedTuple):
+    """An earlier step, as a chat has it: the state, and the reply with its sampled `tokens`, if those are known."""
+
+    observation: str
+    actions: tuple[str, ...]
+    free_form: bool
+    action: str
+    reply: str
+    remark: str = ""
+    tokens: TokenIds | None = None
+
+    @classmethod
+    def of(cls, state: "TimeStep | Step", decision: "Decision") -> "Turn":
+        tokens = (response := decision.response) and response.query.replies[response.chosen]
+        reply = decision.action, decision.completion, decision.remark
+        return cls(state.observation, tuple(state.actions), state.free_form, *reply, tokens)
 
 
 @dataclass(frozen=True)
@@ -53,8 +79,11 @@ class Situation:
         goal, rules: As `reset` gave them.
         observation, actions, free_form: Of the present `TimeStep`.
         history: Earlier (observation, action) pairs, oldest first. The action is "" where a reply had none.
-        action_mode: "generate" or "choose", which ask for different replies.
+        action_mode: "generate", "choose" or "tool", which ask for different replies.
         replies: The model's whole reply at each step of `history`.
+        tools: Their JSON schemas, in "tool".
+        is_chat: The prompt is to have a turn for each step, as in "tool" and with `history="transcript"`.
+        turns: If so, the steps of `history` in full.
     """
 
     goal: str
@@ -65,25 +94,39 @@ class Situation:
     free_form: bool = False
     action_mode: str = "generate"
     replies: tuple[str, ...] = ()
+    tools: Tools = field(default=(), hash=False)
+    is_chat: bool = False
+    turns: tuple[Turn, ...] = ()
 
     @classmethod
     def of(
         cls,
         first: TimeStep,
         now: TimeStep,
-        past: Sequence[tuple[str, "Decision"]],
+        past: Sequence[Turn],
         history_length: int,
         action_mode: str,
+        history: str = "window",
     ) -> "Situation":
-        """In an episode that began with `first`, and has come to `now` by way of `past` observations and decisions."""
-        recent = past[max(len(past) - history_length, 0) :]
-        history = tuple((observation, decision.action) for observation, decision in recent)
-        replies = tuple(decision.completion for _, decision in recent)
-        actions = tuple(now.actions)
-        return cls(first.goal, now.observation, actions, first.rules, history, now.free_form, action_mode, replies)
+        """In an episode that began with `first`, and has come to `now` by way of `past`."""
+        recent = tuple(past if history == "transcript" else past[max(len(past) - history_length, 0) :])
+        is_chat = history == "transcript" or action_mode == "tool"
+        return cls(
+            goal=first.goal,
+            observation=now.observation,
+            actions=tuple(now.actions),
+            rules=first.rules,
+            history=tuple((turn.observation, turn.action) for turn in recent),
+            free_form=now.free_form,
+            action_mode=action_mode,
+            replies=tuple(turn.reply for turn in recent),
+            tools=first.tools if action_mode == "tool" else (),
+            is_chat=is_chat,
+            turns=recent if is_chat else (),
+        )
 
     def without_oldest(self, count: int) -> "Situation":
-        return replace(self, history=self.history[count:], replies=self.replies[count:])
+        return replace(self, history=self.history[count:], replies=self.replies[count:], turns=self.turns[count:])
 
 
 class ParsedAction(NamedTuple):
@@ -126,7 +169,12 @@ class Response:
 
 @dataclass(frozen=True)
 class Decision:
-    """A policy's answer to one situation. It is `random` if a random action was put in the place of the policy's."""
+    """A policy's answer to one situation.
+
+    Attributes:
+        random: A random action was put in the place of the policy's.
+        remark: In "tool", what the reply said beside its calls or its answer, with any thought in `<think>` tags.
+    """
 
     action: str
     well_formed: bool = True
@@ -135,6 +183,7 @@ class Decision:
     prompt_shortened: bool = False
     response: Response | None = None
     random: bool = False
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -144,7 +193,8 @@ class Step:
     Attributes:
         observation, actions, free_form, state_key, privileged, expert_action: Of the `TimeStep` in which it was taken.
         decision: The policy's `action`, whether the reply was `well_formed`, and the `prompt` and `completion` texts.
-        reward, terminated: Of the `TimeStep` that it led to.
+        reward, terminated: Of the `TimeStep` that it led to. The last step's reward includes that of `reward_funcs`.
+        environment_reward: If it does, the environment's alone.
         next_observation, next_actions, next_state_key: Of that one too.
         truncated: The environment or `max_episode_steps` cut the episode off here.
         situation: What the policy was shown. It is not stored, and `Episode.situations` makes it again.
@@ -166,6 +216,17 @@ class Step:
     situation: Situation | None = None
     next_known: bool = True
     free_form: bool = False
+    environment_reward: float | None = None
+
+    @property
+    def own_reward(self) -> float:
+        """The environment's reward. Only this may tell states apart, since a judge can be noisy."""
+        return self.reward if self.environment_reward is None else self.environment_reward
+
+    @cached_property
+    def turn(self) -> Turn:
+        """This step as a later prompt shows it."""
+        return Turn.of(self, self.decision)
 
     @property
     def action(self) -> str:
@@ -186,6 +247,8 @@ class Episode:
         success, score: As the last `step` gave them.
         ending: "success", "failure", "step_limit" or "truncated". None if a log does not say.
         task: The task's row, which `reset` was given.
+        tools: The JSON schemas that `reset` gave.
+        rewards: What each of `reward_funcs` gave it, by name, before weighting.
     """
 
     group: int | str
@@ -198,18 +261,28 @@ class Episode:
     score: float | None = None
     ending: Ending | None = None
     task: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tools: Tools = field(default=(), hash=False)
+    rewards: Mapping[str, float | None] = field(default_factory=dict, hash=False)
+
+    @property
+    def final_answer(self) -> str | None:
+        """In "tool", the last reply if that had no call. Otherwise None."""
+        action = self.steps[-1].action
+        try:
+            return json.loads(action)["answer"] if action.startswith('{"answer"') else None
+        except ValueError:
+            return None
 
     @property
     def total_reward(self) -> float:
         """The sum of the steps' rewards."""
         return sum(step.reward for step in self.steps)
 
-    def situations(self, history_length: int, action_mode: str) -> list[Situation]:
-        """Return what a policy with this `history_length` and `action_mode` is shown at each step."""
-        first = TimeStep("", goal=self.goal, rules=self.rules)
-        past = [(step.observation, step.decision) for step in self.steps]
+    def situations(self, history_length: int, action_mode: str, history: str = "window") -> list[Situation]:
+        """Return what a policy with this `history_length`, `action_mode` and `history` is shown at each step."""
+        first, past = TimeStep("", goal=self.goal, rules=self.rules, tools=self.tools), [s.turn for s in self.steps]
         states = (TimeStep(step.observation, step.actions, free_form=step.free_form) for step in self.steps)
-        return [Situation.of(first, now, past[:t], history_length, action_mode) for t, now in enumerate(states)]
+        return [Situation.of(first, s, past[:t], history_length, action_mode, history) for t, s in enumerate(states)]
 
 
 def is_rewarded(episodes: Sequence[Episode]) -> bool:

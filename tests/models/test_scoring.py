@@ -83,8 +83,8 @@ def test_packs_hold_each_distinct_query_once_within_their_limits():
 def test_models_that_cannot_take_a_tree_are_found_out(caplog):
     assert probe(tiny_model()) == probe(tiny_model("qwen2")) == (True, True)
     assert not caplog.text
-    assert probe(tiny_model("mistral", sliding_window=512)) == (False, False)
-    assert "whole sequence" in caplog.text
+    assert probe(tiny_model("lfm2", layer_types=["conv", "full_attention"])) == (False, False)
+    assert "take no mask" in caplog.text
 
     deaf = tiny_model()
     deaf.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)

@@ -80,7 +80,7 @@ def test_the_papers_presets_leave_nothing_to_choose(tmp_path, recipe):
     settings = {name: value for name, value in preset.items() if name in ShadowConfig.__dataclass_fields__}
     parts = dict(processing_class=tiny_tokenizer(), environment_factory=Corridor)
     args = ShadowTrainer(
-        tiny_model(), ShadowConfig(**settings | {"output_dir": str(tmp_path)}), corridor_tasks(), **parts
+        tiny_model(), ShadowConfig(**settings | {"output_dir": str(tmp_path)}), *[corridor_tasks()] * 2, **parts
     ).args
     assert (args.action_mode, args.temperature, args.history_length, args.learning_rate) == ("generate", 1, 2, 1e-6)
     assert (args.use_adaptive_entropy, args.entropy_coef, args.trainable_layers) == (False, 0.001, None)

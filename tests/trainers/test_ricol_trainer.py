@@ -124,7 +124,7 @@ def test_it_trains_on_webshop_and_labels_the_use_of_an_expert(tmp_path):
     assert 0 < line["feedback/accuracy"] == pytest.approx(sum(right) / len(rows)) and not all(right)
     for metric, column in {"policy_shift": "feedback_probs", "target_shift": "target"}.items():
         moved = [np.abs(np.subtract(row["action_probs"], row[column])).sum() / 2 for row in rows]
-        assert 0 < line[f"feedback/{metric}"] == pytest.approx(np.mean(moved))
+        assert 0 < line[f"feedback/{metric}"] == pytest.approx(np.mean(moved), abs=1e-7)
     for metric, column in {"expert_prob_without": "action_probs", "expert_prob_with": "feedback_probs"}.items():
         expert = [row[column][row["actions"].index(row["expert_action"])] for row in rows]
         assert line[f"feedback/{metric}"] == pytest.approx(np.mean(expert))

@@ -12,10 +12,12 @@ from trl_agents.cli.environments import add_environment_arguments, load_factory,
 from trl_agents.cli.logs import json_object
 from trl_agents.envs.mix import suite_code
 from trl_agents.envs.suite import suite_attribute
-from trl_agents.policy.settings import CUSTOM_PARTS
+from trl_agents.policy.settings import ACTION_MODES, CUSTOM_PARTS, HISTORIES
 
 _LIMITS = ("max_episode_steps", "history_length", "max_prompt_length", "max_completion_length")
 _SETTINGS = (*_LIMITS, "eval_temperature", "action_mode", "chat_template_kwargs", "model_init_kwargs")
+_SETTINGS += ("history", "top_p", "top_k", "stop_strings", "reasoning_markers")
+_SETTINGS += ("answer_prefix", "end_of_turn", "template_date")
 _HOW_IT_RUNS = ("batch_size", "environment_workers", "environment_timeout")
 _OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
 _OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
@@ -48,7 +50,14 @@ def add_command(commands: Any) -> None:
     for name in _LIMITS:
         settings.add_argument(f"--{name}", type=int)
     settings.add_argument("--eval_temperature", type=float, help="0 is greedy")
-    settings.add_argument("--action_mode", choices=("generate", "choose"))
+    settings.add_argument("--action_mode", choices=ACTION_MODES)
+    settings.add_argument("--history", choices=HISTORIES)
+    settings.add_argument("--top_p", type=float, help="draw only from the likeliest tokens that make up this share")
+    settings.add_argument("--top_k", type=int, help="draw only from so many of the likeliest")
+    settings.add_argument("--stop_strings", nargs="+", metavar="TEXT")
+    settings.add_argument("--reasoning_markers", nargs=2, metavar=("START", "END"))
+    for name in ("answer_prefix", "end_of_turn", "template_date"):
+        settings.add_argument(f"--{name}")
     settings.add_argument("--chat_template_kwargs", type=json_object, metavar="JSON")
     for name in CUSTOM_PARTS:
         settings.add_argument(f"--{name}", metavar="FILE.py:NAME")

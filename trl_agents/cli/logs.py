@@ -19,7 +19,7 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def add_log_arguments(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path",
         help="a run's folder; a file or folder of Parquet, JSON Lines or JSON; or a Dataset, saved or on the Hub",
@@ -32,6 +32,10 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
         help="your name for a column, such as observation=obs or terminated=info.done; can be repeated",
     )
     parser.add_argument("--split", help="which one, if a Dataset has several")
+
+
+def add_log_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
     credit = parser.add_argument_group(
         "credit", "By default, as stored with a run's rollouts, or else as in brackets."
     )

@@ -12,7 +12,7 @@ from trl_agents.envs.mix import as_source
 from trl_agents.episodes import Decision, Situation
 from trl_agents.policy.parsing import match_action, parse_action
 from trl_agents.policy.prompts import as_text, default_prompt
-from trl_agents.policy.settings import ActingSettings, find_agent_file
+from trl_agents.policy.settings import ACTION_MODES, HISTORIES, ActingSettings, find_agent_file
 from trl_agents.rollout.loop import assign_tasks
 from trl_agents.rollout.play import play
 from trl_agents.rollout.pool import LocalPool
@@ -23,7 +23,8 @@ def add_command(commands: Any) -> None:
     add_environment_arguments(parser, split="train")
     parser.add_argument("--task", default="0", help="a row number, a task_id, or a whole task as JSON")
     parser.add_argument("--model_name_or_path", help="apply its chat template, and a trained agent's settings")
-    parser.add_argument("--action_mode", choices=("generate", "choose"))
+    parser.add_argument("--action_mode", choices=ACTION_MODES)
+    parser.add_argument("--history", choices=HISTORIES)
     for name in ("history_length", "max_episode_steps", "max_prompt_length"):
         parser.add_argument(f"--{name}", type=int)
     parser.set_defaults(run=run)
@@ -105,7 +106,7 @@ def _show_tokens(model: str, settings: ActingSettings) -> Callable[[Situation], 
     from trl_agents.policy.chat import ChatFormat
     from trl_agents.policy.prompts import Prompter
 
-    chat = ChatFormat(load_tokenizer(model), template_kwargs=settings.chat_template_kwargs)
+    chat = ChatFormat(load_tokenizer(model), settings=settings)
     prompter = Prompter(chat, default_prompt, settings.max_prompt_length)
 
     def show(situation: Situation) -> str:

@@ -66,13 +66,13 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
         node, _ = enter(NONE, NONE, 0.0, *states[0])
         for step, after in zip(episode.steps, states[1:], strict=True):
             step_nodes.append(node)
-            action = _number(action_ids, step.action)
+            action, reward = _number(action_ids, step.action), step.own_reward
             if partly_unknown:
-                transitions[node, _number(action_ids, (step.action,)), _number(outcome_ids, step.reward)] = None
+                transitions[node, _number(action_ids, (step.action,)), _number(outcome_ids, reward)] = None
             if step is last and not (step.next_known or step.terminated):
                 break
-            child, look = (NONE, NONE) if step.terminated else enter(node, action, step.reward, *after)
-            transitions[node, action, _number(outcome_ids, (step.reward, look))] = None
+            child, look = (NONE, NONE) if step.terminated else enter(node, action, reward, *after)
+            transitions[node, action, _number(outcome_ids, (reward, look))] = None
             node = child
 
     parents, arrivals, buckets = np.array(nodes, dtype=np.int64).T

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from trl_agents._utils.texts import MOST_ACTIONS, MOST_CHARACTERS, storable
+from trl_agents.envs.tool_schemas import schema_of
 from trl_agents.episodes import TimeStep
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
@@ -14,6 +15,7 @@ SUCCESS_REWARD = 10.0
 # Beside the state, what must agree for two time steps to be the same.
 OUTCOME_FIELDS = ("reward", "terminated", "truncated", "success", "goal")
 _TEXTS, _OPTIONAL_TEXTS = ("observation", "goal", "rules"), ("state_key", "privileged", "expert_action")
+_FLAGS = ("terminated", "truncated", "success", "free_form", "success_guessed")
 
 
 class Environment(Protocol):
@@ -48,6 +50,7 @@ def checked(result: object, source: str) -> TimeStep:
     if not isinstance(result, TimeStep):
         # A tool class may well have a tool called `step`, and then looks like one of ours.
         other_way = ", or wrap a TRL tool class in `ToolAdapter`" if isinstance(result, str | None) else ""
+        other_way = ", or wrap it in `GymnasiumAdapter`" if isinstance(result, tuple) else other_way
         raise ContractError(f"{source} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`{other_way}.")
     listed = isinstance(result.actions, Iterable) and not isinstance(result.actions, str)
     actions = list(islice(result.actions, MOST_ACTIONS + 1)) if listed else []
@@ -72,7 +75,12 @@ def checked(result: object, source: str) -> TimeStep:
     # A set's order differs from process to process, and a repeat would count twice in "choose".
     ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
     fields: dict[str, Any] = {name: storable(text) for name, text in texts.items() if text is not None}
-    fields |= {name: bool(getattr(result, name)) for name in ("terminated", "truncated", "success", "free_form")}
+    fields |= {name: bool(getattr(result, name)) for name in _FLAGS}
+    if result.tools:
+        try:
+            fields["tools"] = tuple(map(schema_of, result.tools))
+        except (TypeError, ValueError) as error:
+            raise ContractError(f"{source} returned `tools` that cannot be used: {error}") from None
     score = None if result.score is None else float(result.score)
     return TimeStep(
         actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields

@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 from trl_agents._utils.checks import check_choice
 from trl_agents._utils.hashing import checksum
 from trl_agents._utils.references import name_of
-from trl_agents.episodes import Decision, Episode, Situation
+from trl_agents.episodes import Episode
 from trl_agents.evaluation.prompting import PROMPTINGS, parts_of, reflection_prompt
 from trl_agents.policy.backends.endpoint import Endpoint
-from trl_agents.policy.parsing import ActionParser, apply_parser, parse_action
-from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, as_messages, as_text
+from trl_agents.policy.parsing import ActionParser, parse_action
+from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder
 from trl_agents.policy.protocol import Policy, random_policy
+from trl_agents.policy.served import decide_by_endpoint
 from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, check_vllm_mode, find_agent_file
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 _SCRIPTED = {"random": random_policy, "expert": None}
 _WEIGHTS_READ_OF_EACH_TENSOR = 4096
 _OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
+_OF_TEMPLATES = ("chat_template_kwargs", "reasoning_markers", "answer_prefix", "end_of_turn", "template_date")
+# An evaluation that release 792a64c began has none of these, and goes on if they have their defaults.
+_ADDED_LATER = ("history", "stop_strings", "top_p", "top_k", *_OF_TEMPLATES[1:])
 _OF_LOADING = ("model_init_kwargs", *_OF_VLLM)
 
 Acting = Callable[[], AbstractContextManager[Any]]
@@ -65,9 +69,12 @@ def policy_to_evaluate(
         raise ValueError(f"There is no setting `{min(unknown)}`. The settings are: {', '.join(known)}.")
     settings = ActingSettings().updated(limits).updated(given)
     if prompting != "default":
-        _refuse(given, (*CUSTOM_PARTS, "prompt_style"), f'`prompting="{prompting}"`, which brings its own')
+        _refuse(given, (*CUSTOM_PARTS, "prompt_style", "history"), f'`prompting="{prompting}"`, which brings its own')
     if (prompting != "default" or isinstance(policy, Endpoint)) and given.get("action_mode") == "choose":
         raise ValueError('`action_mode` is "choose", but endpoints and the prompting baselines write their actions.')
+
+    if prompting != "default" and given.get("action_mode") == "tool":
+        raise ValueError('`action_mode` is "tool", but the prompting baselines write their actions in tags.')
 
     if isinstance(policy, str) and policy in _SCRIPTED:
         if prompting != "default":
@@ -86,31 +93,12 @@ def check_expert(episodes: Sequence[Episode]) -> None:
 
 
 def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settings: ActingSettings) -> EvaluatedPolicy:
-    _refuse(given, ("max_prompt_length", "chat_template_kwargs", *_OF_LOADING), "an endpoint")
+    _refuse(given, ("max_prompt_length", *_OF_TEMPLATES, *_OF_LOADING), "an endpoint")
     settings, builder, parser = _prompted(
         prompting, given, settings, PROMPT_STYLES[settings.prompt_style], parse_action
     )
 
-    def ask(builder: PromptBuilder, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
-        options = {"temperature": settings.eval_temperature, "max_tokens": settings.max_completion_length}
-        waiting, decisions = dict(enumerate(situations)), {}
-        while waiting:
-            chats = {i: as_messages(builder(situation)) for i, situation in waiting.items()}
-            replies = endpoint.complete([{"messages": chats[i], "seed": seeds[i] % 2**31, **options} for i in chats])
-            for i, reply in zip(chats, replies, strict=True):
-                asked = waiting.pop(i)
-                if reply.refused and asked.history:
-                    # Most likely it is too long. Only the server knows its tokenizer and its limit.
-                    waiting[i] = asked.without_oldest((len(asked.history) + 1) // 2)
-                elif reply.text is None:
-                    # A lost request says nothing of the model, so it must not count as a failed task.
-                    problem = reply.problem or next(filter(None, (one.problem for one in replies)))
-                    raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
-                else:
-                    parsed = apply_parser(parser, reply.text, asked.actions)
-                    decisions[i] = Decision(*parsed, as_text(chats[i]), reply.text, asked is not situations[i])
-        return [decisions[i] for i in range(len(situations))]
-
+    ask = partial(decide_by_endpoint, endpoint, settings, parser)
     facts = {
         "policy": endpoint.model,
         # An address can hold a password, and a server can come back on another port.
@@ -180,7 +168,8 @@ def _prompted(
         return settings, given.get("prompt_builder", builder), given.get("action_parser", parser)
     # ReAct reads the whole episode, as far as it fits.
     history = settings.history_length if prompting == "plain" else settings.max_episode_steps
-    settings = replace(settings, action_mode="generate", history_length=given.get("history_length", history))
+    settings = replace(settings, action_mode="generate", history="window")
+    settings = replace(settings, history_length=given.get("history_length", history))
     return settings, *parts_of(prompting)
 
 
@@ -189,7 +178,9 @@ def _prompt_facts(
 ) -> dict[str, Any]:
     names = dict(zip(CUSTOM_PARTS, map(name_of, (builder, parser)), strict=True))
     # The builder's name says which style it is.
-    return {"prompting": prompting, **{k: v for k, v in vars(settings).items() if k != "prompt_style"}, **names}
+    facts = {name: value for name, value in vars(settings).items() if name != "prompt_style"}
+    facts |= {name: None for name in _ADDED_LATER if facts[name] == getattr(ActingSettings, name)}
+    return {"prompting": prompting, **facts, **names}
 
 
 def _weights_checksum(model: Any) -> str:

@@ -14,9 +14,11 @@ from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer
 
 from trl_agents.episodes import Query, Response, TokenIds
-from trl_agents.models.inputs import cache_keyword
+from trl_agents.models.head import transformers_model
+from trl_agents.models.inputs import cache_keyword, forward
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing, PrefixTree
+from trl_agents.models.reach import Window, masks_for
 from trl_agents.models.sampling import ReplyLimits, check_logp, draw_tokens
 from trl_agents.models.scoring import run_tree
 
@@ -165,15 +167,22 @@ class ContinuousSampler:
         tokens, positions, seeds, counts = self._inputs[:rows].unbind(1)
         everyone, past = torch.arange(rows, device=self._device), DynamicCache()
         past.layers = [_Rows(k[:rows, :, :length], v[:rows, :, :length], everyone, positions) for k, v in self._layers]
-        hidden = torch.arange(length, device=self._device) > positions[:, None, None, None]
-        logits = self._model(
+        places, own = torch.arange(length, device=self._device), positions[:, None, None, None]
+
+        def mask(window: Window | None) -> Tensor:
+            hidden = (places > own) | (places < window.floor(own)) if window else places > own
+            return hidden.to(self._dtype) * torch.finfo(self._dtype).min
+
+        logits = forward(
+            self._model,
             input_ids=tokens[:, None],
             position_ids=positions[:, None],
-            attention_mask=hidden.to(self._dtype) * torch.finfo(self._dtype).min,
+            attention_mask=masks_for(transformers_model(self._model).config, length, mask),
             use_cache=True,
             **{self._keyword: past},
         ).logits
-        return draw_tokens(logits[:, -1], seeds, counts, self._limits.temperature)
+        limits = self._limits
+        return draw_tokens(logits[:, -1], seeds, counts, limits.temperature, limits.top_p, limits.top_k)
 
     def _padded_rows(self, rows: int) -> int:
         return min(1 << (rows - 1).bit_length(), self._batch_size)

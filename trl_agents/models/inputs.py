@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_agents.episodes import TokenIds
+from trl_agents.models.head import transformers_model
 
 
 def left_padded(sequences: Sequence[TokenIds], device: torch.device) -> dict[str, Tensor]:
@@ -18,6 +19,14 @@ def left_padded(sequences: Sequence[TokenIds], device: torch.device) -> dict[str
     ids = torch.tensor([(0,) * (width - len(row)) + row for row in sequences], device=device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
     return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
+
+
+def forward(model: nn.Module, *args: Any, **inputs: Any) -> Any:
+    """A mixture of experts that is set to return its routers' logits would fail on our masks, for a loss that is
+    not used."""
+    if getattr(transformers_model(model).config.get_text_config(), "output_router_logits", False):
+        inputs["output_router_logits"] = False
+    return model(*args, **inputs)
 
 
 def end_ids(model: Any) -> list[int]:

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from trl_agents._utils.files import hub_options
 
@@ -44,6 +45,17 @@ def unsharded() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = config
 
 
-def load_unsharded(model_class: Any, name: str, **options: Any) -> Any:
-    with unsharded(), naming_wrong_options(options):
-        return model_class.from_pretrained(name, **options)
+def load_model(name: str | Path, options: Mapping[str, Any], architecture: str | None = None) -> Any:
+    """As the class that it was saved as, which is also the one that TRL trains, and with all of its weights."""
+    with naming_wrong_options(options):
+        trust = options.get("trust_remote_code", False)
+        saved = AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_options(options)).architectures
+        own = getattr(transformers, architecture or next(iter(saved or ()), ""), None)
+        model_class: Any = own if hasattr(own, "generate") else AutoModelForCausalLM
+        model, found = model_class.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(
+            f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. They "
+            "would be random. Save or download it again."
+        )
+    return model

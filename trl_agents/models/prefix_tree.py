@@ -101,16 +101,24 @@ class Packing:
         max_queries, max_tokens: The most in one pass. A query with more tokens gets a pass of its own.
         share_prefixes: A pass is a prefix tree, and not a padded row for each reply.
         merge_equal: Equal queries are computed once.
+        border: Queries that feed a sequence longer than this share no pass with those that do not.
     """
 
     max_queries: int
     max_tokens: int
     share_prefixes: bool = True
     merge_equal: bool = True
+    border: int | None = None
 
     def ordered(self, queries: Iterable[Query]) -> list[Query]:
         """Each beside those with which it shares the most."""
-        return sorted(set(queries) if self.merge_equal else queries, key=lambda query: (query.prompt, query.replies))
+        return sorted(
+            set(queries) if self.merge_equal else queries,
+            key=lambda query: (self._is_long(query), query.prompt, query.replies),
+        )
+
+    def _is_long(self, query: Query) -> bool:
+        return self.border is not None and len(query.prompt) + max(map(len, query.replies)) - 1 > self.border
 
     def cut(self, queries: Iterable[Query]) -> Iterator[Sequence[Query]]:
         tree, members = PrefixTree(), list[Query]()
@@ -118,7 +126,8 @@ class Packing:
             if self.share_prefixes:
                 tree.add_query(query)
             tokens = len(tree) if self.share_prefixes else padded_size([*members, query])
-            if members and (len(members) == self.max_queries or tokens > self.max_tokens):
+            is_full = len(members) == self.max_queries or tokens > self.max_tokens
+            if members and (is_full or self._is_long(query) != self._is_long(members[-1])):
                 yield members
                 tree, members = PrefixTree(), []
                 tree.add_query(query)

@@ -8,13 +8,15 @@ from transformers import PreTrainedModel
 
 from trl_agents.episodes import Query
 from trl_agents.models.decoding import ContinuousSampler
+from trl_agents.models.inputs import forward
 from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.reach import narrowed, windows_of
 from trl_agents.models.sampling import ReplyLimits
-from trl_agents.models.scoring import score
+from trl_agents.models.scoring import score, score_after_prompt
 
 logger = logging.getLogger(__name__)
 
-_STEM = tuple(range(20, 32))
+_STEM, _WINDOW = tuple(range(20, 32)), 7
 _QUERIES = [Query(_STEM + tuple(range(start, start + 9)), ((5, 6, 7), (5, 8), (9,))) for start in (33, 43, 53)]
 _REJECTIONS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
 
@@ -27,22 +29,32 @@ class Shortcuts(NamedTuple):
 @torch.no_grad()
 def probe(model: PreTrainedModel) -> Shortcuts:
     """What the model can take. If it cannot take a prefix tree, say so."""
-    if reason := _ruled_out(model) or _disagreement(model, chunk_head=False):
-        logger.warning(f"Prefixes are not shared, because {reason}. Results are the same, but scoring is slower.")
-        return Shortcuts()
-    return Shortcuts(True, _returns_bare_logits(model) and not _disagreement(model, chunk_head=True))
+    with narrowed(model.config, _WINDOW):
+        if not (reason := _ruled_out(model) or _disagreement(model, chunk_head=False)):
+            return Shortcuts(True, _returns_bare_logits(model) and not _disagreement(model, chunk_head=True))
+    logger.warning(f"Prefixes are not shared in updates, because {reason}. Results are the same, but take longer.")
+    return Shortcuts()
 
 
 def _ruled_out(model: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
     if config._attn_implementation not in ("eager", "sdpa"):
         return f"{config._attn_implementation} attention takes no tree mask (sdpa does)"
-    # A window shows only in sequences longer than itself, so a short trial would miss it.
-    windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    layer_types = getattr(config, "layer_types", None) or ["windowed" if windowed else "full_attention"]
-    if set(layer_types) != {"full_attention"} or "local" in getattr(config, "attention_layers", ()):
-        return "some of the model's layers do not attend to the whole sequence"
-    return None
+    return None if windows_of(config) else "some of the model's layers take no mask, such as recurrent ones"
+
+
+@torch.no_grad()
+def can_share_a_prompt(model: PreTrainedModel) -> bool:
+    """Whether `score_after_prompt` gives the plain result. If not, say so."""
+    try:
+        shared = [score_after_prompt(model, query, 1.0).logps for query in _QUERIES]
+        gap = _gap([one.logps for one in score(model, _QUERIES, share_prefixes=False)], shared)
+        reason = None if gap < _tolerance(model) else f"a copy of its cache moves the log-probabilities by {gap:.2g}"
+    except (*_REJECTIONS, KeyError) as error:
+        reason = f"the model's cache cannot be copied ({error})"
+    if reason:
+        logger.warning(f"A prompt is computed again for each action, because {reason}.")
+    return not reason
 
 
 def _disagreement(model: PreTrainedModel, chunk_head: bool) -> str | None:
@@ -66,8 +78,9 @@ def can_refill(model: PreTrainedModel) -> bool:
     for seed, query in enumerate(_QUERIES[:2]):
         sampler.add(seed, query.prompt[: len(_STEM) + 4 * seed], seed)
     try:
-        replies = [reply for _ in range(3) for reply in sampler.advance().values()]
-        plain = score(model, [reply.query for reply in replies], share_prefixes=False)
+        with narrowed(model.config, _WINDOW):
+            replies = [reply for _ in range(3) for reply in sampler.advance().values()]
+            plain = score(model, [reply.query for reply in replies], share_prefixes=False)
         gap = _gap([one.logps[0].cpu() for one in plain], [torch.tensor(reply.logps) for reply in replies])
         reason = None if gap < _tolerance(model) else f"that moves the log-probabilities by {gap:.2g}"
     except _REJECTIONS as error:
@@ -95,5 +108,5 @@ def _returns_bare_logits(model: PreTrainedModel) -> bool:
     """Some models scale or cap what their output layer gives. A mild cap could hide in the rounding of bf16."""
     given: list[torch.Tensor] = []
     with model.get_output_embeddings().register_forward_hook(lambda _, __, output: given.append(output.clone())):
-        logits = model(torch.tensor([_STEM], device=model.device), use_cache=False).logits
+        logits = forward(model, torch.tensor([_STEM], device=model.device), use_cache=False).logits
     return len(given) == 1 and torch.equal(given[0].float(), logits.float())

@@ -12,7 +12,8 @@ from trl_agents.models.head import transformers_model
 from trl_agents.models.memory import cache_capacity, device_memory
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing
-from trl_agents.models.probe import Shortcuts, can_refill, probe
+from trl_agents.models.probe import Shortcuts, can_refill, can_share_a_prompt, probe
+from trl_agents.models.reach import rope_border
 from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler, sample_replies
 from trl_agents.models.scoring import Scores, score
 
@@ -29,20 +30,27 @@ class ModelRunner:
         self.max_packed_tokens, self._merge_equal = max_packed_tokens, share_prefixes
         self.shortcuts: Shortcuts | None = None if share_prefixes else Shortcuts()
         self._can_refill: bool | None = None
+        self._can_share_a_prompt: bool | None = None if share_prefixes else False
+        self._border: int | None = None
+        self.is_examined = False
 
     def examine(self, model: nn.Module) -> Shortcuts:
         """Find out, once, which short cuts the model can take. That needs its weights in one piece."""
+        self.is_examined, self._border = True, rope_border(transformers_model(model).config)
         if self.shortcuts is None:
             self.shortcuts = probe(model)
         return self.shortcuts
 
     def packing(self, max_queries: int) -> Packing:
         assert self.shortcuts is not None
-        return Packing(max_queries, self.max_packed_tokens, self.shortcuts.share_prefixes, self._merge_equal)
+        return Packing(
+            max_queries, self.max_packed_tokens, self.shortcuts.share_prefixes, self._merge_equal, self._border
+        )
 
     def new_cache(self, model: nn.Module) -> PrefixCache | None:
         """Return a cache of prompt prefixes, which is valid for as long as the weights stand still."""
-        if not self.examine(model).share_prefixes:
+        # With LongRoPE, the keys of a prefix depend on the length of what follows it.
+        if not self.examine(model).share_prefixes or self._border:
             return None
         config, weight = transformers_model(model).config, next(model.parameters())
         size = 2 if torch.is_autocast_enabled(weight.device.type) else weight.element_size()
@@ -62,12 +70,25 @@ class ModelRunner:
         tree, chunk_head = self.shortcuts.share_prefixes, self.shortcuts.chunk_head
         return score(model, queries, tree, temperature, with_entropy, cache, chunk_head, with_states)
 
+    def shares_only_prompts(self, model: nn.Module) -> bool:
+        """Whether a model that takes no tree can still compute a prompt once for its actions, without gradients."""
+        if self.examine(model).share_prefixes or self._border:
+            return False
+        if self._can_share_a_prompt is None:
+            self._can_share_a_prompt = can_share_a_prompt(model)
+        return self._can_share_a_prompt
+
     def sampler(self, model: nn.Module, limits: ReplyLimits, batch_size: int, cache: PrefixCache | None) -> Sampler:
         # A model that is spread over several devices cannot keep its rows, or its graphs, on one.
         cache = cache if len({parameter.device for parameter in model.parameters()}) == 1 else None
         if cache and self._can_refill is None:
             self._can_refill = can_refill(model)
         if not (cache and self._can_refill):
-            return BatchSampler(partial(sample_replies, model, **vars(limits)), batch_size)
+            how = {name: value for name, value in vars(limits).items() if not name.startswith("stop_")}
+            return BatchSampler(partial(sample_replies, model, **how), batch_size, partial(self._kind, limits))
         capture = CUDAGraphs() if next(model.parameters()).is_cuda else None
         return ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)
+
+    def _kind(self, limits: ReplyLimits, length: int) -> int:
+        """Replies that may pass LongRoPE's border share a batch only if they would pass it at the same token."""
+        return min(max(length, self._border - limits.max_tokens), self._border + 1) if self._border else 0

@@ -1,26 +1,36 @@
 """Sampling replies token by token, each from a random stream of its own."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from trl_agents.episodes import Query, Response, TokenIds
-from trl_agents.models.inputs import cache_keyword, left_padded
+from trl_agents.models.inputs import cache_keyword, forward, left_padded
 
 _NOT_A_NUMBER = "The model's log-probabilities are NaN. Lower `learning_rate`, or avoid fp16."
 
 
 @dataclass(frozen=True)
 class ReplyLimits:
-    """How replies are sampled. One ends after `max_tokens`, or when `is_complete` says so of its tokens."""
+    """How replies are sampled. One ends after `max_tokens`, or when `is_complete` says so of its tokens.
+
+    Attributes:
+        stop_ids, stop_texts: Where `is_complete` would say so, for an engine that cannot call it.
+        top_p, top_k: Only the likeliest tokens are drawn from. 1 and 0 keep all.
+    """
 
     temperature: float
     max_tokens: int
     is_complete: Callable[[Sequence[int]], bool]
+    stop_ids: Collection[int] = ()
+    stop_texts: Sequence[str] = ()
+    top_p: float = 1.0
+    top_k: int = 0
 
 
 class Sampler(Protocol):
@@ -33,12 +43,19 @@ class Sampler(Protocol):
 
 
 class BatchSampler:
-    """A `Sampler` around a function from a batch of prompts and seeds to their replies."""
+    """A `Sampler` around a function from a batch of prompts and seeds to their replies.
+
+    Args:
+        kind: Of a prompt's length. Only prompts of one kind are in a batch.
+    """
 
     def __init__(
-        self, sample: Callable[[Sequence[TokenIds], Sequence[int]], list[Response]], batch_size: int | None = None
+        self,
+        sample: Callable[[Sequence[TokenIds], Sequence[int]], list[Response]],
+        batch_size: int | None = None,
+        kind: Callable[[int], Hashable] = bool,
     ) -> None:
-        self._sample, self._batch_size = sample, batch_size
+        self._sample, self._batch_size, self._kind = sample, batch_size, kind
         self._waiting: list[tuple[Hashable, TokenIds, int]] = []
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
@@ -48,9 +65,10 @@ class BatchSampler:
         # This order keeps padding low and like prompts together.
         waiting, self._waiting = sorted(self._waiting, key=lambda one: (len(one[1]), one[1])), []
         size, replies = self._batch_size or len(waiting) or 1, dict[Hashable, Response]()
-        for start in range(0, len(waiting), size):
-            keys, prompts, seeds = zip(*waiting[start : start + size], strict=True)
-            replies.update(zip(keys, self._sample(prompts, seeds), strict=True))
+        for alike in (list(some) for _, some in groupby(waiting, lambda one: self._kind(len(one[1])))):
+            for start in range(0, len(alike), size):
+                keys, prompts, seeds = zip(*alike[start : start + size], strict=True)
+                replies.update(zip(keys, self._sample(prompts, seeds), strict=True))
         return replies
 
 
@@ -67,7 +85,19 @@ def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: b
     return (logps - (-uniform.to(logps.device).log()).log()).argmax(-1)
 
 
-def draw_tokens(logits: Tensor, seeds: Tensor, counts: Tensor, temperature: float) -> Tensor:
+def truncated(logps: Tensor, top_p: float, top_k: int) -> Tensor:
+    """`logps` with -inf outside each row's `top_k`, and then outside `top_p` of what is left, as in transformers."""
+    if top_p >= 1 and not top_k:
+        return logps
+    best, places = logps.topk(min(top_k or logps.shape[-1], logps.shape[-1]))
+    shares = best.softmax(-1)
+    best = best.masked_fill(shares.cumsum(-1) - shares >= top_p, -math.inf) if top_p < 1 else best
+    return torch.full_like(logps, -math.inf).scatter(-1, places, best)
+
+
+def draw_tokens(
+    logits: Tensor, seeds: Tensor, counts: Tensor, temperature: float, top_p: float = 1.0, top_k: int = 0
+) -> Tensor:
     """Return [rows, 2]: a token for each row of `logits`, and its log-probability. Temperature 0 is greedy.
 
     A row's noise is a hash of its seed and its count, so one call serves a whole batch, and keeps no state. The
@@ -77,7 +107,8 @@ def draw_tokens(logits: Tensor, seeds: Tensor, counts: Tensor, temperature: floa
     rows, vocabulary = logps.shape
     if temperature:
         width = math.isqrt(vocabulary - 1) + 1
-        blocks = nn.functional.pad(logps, (0, width * width - vocabulary), value=-math.inf).view(rows, width, width)
+        likely = truncated(logps, top_p, top_k)
+        blocks = nn.functional.pad(likely, (0, width * width - vocabulary), value=-math.inf).view(rows, width, width)
         noise = _gumbel_noise(seeds, counts, 2 * width)
         block = (blocks.logsumexp(-1) + noise[:, :width]).argmax(-1, keepdim=True)
         inside = blocks.gather(1, block[:, :, None].expand(rows, 1, width))[:, 0]
@@ -116,6 +147,8 @@ def sample_replies(
     temperature: float,
     max_tokens: int,
     is_complete: Callable[[Sequence[int]], bool],
+    top_p: float = 1.0,
+    top_k: int = 0,
 ) -> list[Response]:
     """Sample one reply to each prompt, with the model's own cache. Identical prompts are computed once, and finished
     replies leave the batch."""
@@ -129,9 +162,9 @@ def sample_replies(
     rows = [distinct[prompt] for prompt in prompts]
 
     while live:
-        output = model(**inputs, **{keyword: past}, use_cache=True, logits_to_keep=1)
+        output = forward(model, **inputs, **{keyword: past}, use_cache=True, logits_to_keep=1)
         streams = torch.tensor([[seeds[i], len(tokens[i])] for i in live], device=output.logits.device)
-        drawn = draw_tokens(output.logits[rows, -1], streams[:, 0], streams[:, 1], temperature)
+        drawn = draw_tokens(output.logits[rows, -1], streams[:, 0], streams[:, 1], temperature, top_p, top_k)
         for i, (token, logp) in zip(live, drawn.tolist(), strict=True):
             logps[i].append(check_logp(logp))
             tokens[i].append(int(token))

@@ -1,5 +1,6 @@
 """Log-probabilities of replies, from one forward pass over a prefix tree or over padded rows."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 
 from trl_agents.episodes import Query
 from trl_agents.models.head import capturing_states, plain_head, read_out, reading_out, transformers_model
-from trl_agents.models.inputs import cache_keyword, left_padded
+from trl_agents.models.inputs import cache_keyword, forward, left_padded
 from trl_agents.models.prefix_cache import ABSENT, PrefixCache
 from trl_agents.models.prefix_tree import PrefixTree, padded_size
+from trl_agents.models.reach import Window, masks_for
 from trl_agents.models.tree_attention import TreeMask
 
 # A tree's attention costs more than that of rows, so it has to save tokens: most of them if attention is dense.
@@ -91,6 +93,25 @@ def score(
     return [replace(one, state=state) for one, state in zip(scores, at_prompt_ends, strict=True)]
 
 
+@torch.no_grad()
+def score_after_prompt(model: nn.Module, query: Query, temperature: float, most_rows: int = 64) -> Scores:
+    """For a model that takes no tree: the prompt is computed once, and its cache is copied for each reply."""
+    device, keyword = next(model.parameters()).device, cache_keyword(model)
+    first = forward(model, **left_padded([query.prompt], device), use_cache=True, logits_to_keep=1)
+    logps = []
+    for replies in (query.replies[at : at + most_rows] for at in range(0, len(query.replies), most_rows)):
+        # Padding comes last, where it changes nothing before it.
+        width = max(2, *map(len, replies))
+        ids = torch.tensor([reply + (0,) * (width - len(reply)) for reply in replies], device=device)
+        (past := copy.deepcopy(first[keyword])).reorder_cache(torch.zeros_like(ids[:, 0]))
+        positions = torch.arange(width - 1, device=device).expand(len(ids), -1) + len(query.prompt)
+        later = forward(model, input_ids=ids[:, :-1], position_ids=positions, use_cache=True, **{keyword: past}).logits
+        for row, reply in enumerate(replies):
+            logits = torch.cat([first.logits[0, -1:], later[row, : len(reply) - 1]]).float() / temperature
+            logps.append(logits.log_softmax(-1).gather(1, ids[row, : len(reply), None])[:, 0])
+    return by_query([query], torch.cat(logps), None)[0]
+
+
 def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) -> list[Scores]:
     """Sort out figures that run over all reply tokens, reply after reply."""
 
@@ -113,15 +134,20 @@ def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cach
     if not (slots == ABSENT).any():
         return torch.empty(0)
     weight, past = next(model.parameters()), cache and cache.load(slots[slots != ABSENT])
-    inputs, order = tree_inputs(tree, slots, predicting, weight.dtype, weight.device)
-    output = model(**inputs, use_cache=cache is not None, **({cache_keyword(model): past} if cache else {}))
+    inputs, order = tree_inputs(tree, slots, predicting, weight.dtype, weight.device, transformers_model(model).config)
+    output = forward(model, **inputs, use_cache=cache is not None, **({cache_keyword(model): past} if cache else {}))
     if cache:
         cache.store(tree, order, past, predicting)
     return output.logits
 
 
 def tree_inputs(
-    tree: PrefixTree, slots: NDArray, predicting: Sequence[int], dtype: torch.dtype, device: torch.device
+    tree: PrefixTree,
+    slots: NDArray,
+    predicting: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    config: Any = None,
 ) -> tuple[dict[str, Any], NDArray]:
     """Return the inputs of a pass over the nodes that have no slot, and the order of all nodes among the keys."""
     fresh = np.flatnonzero(slots == ABSENT)
@@ -135,7 +161,12 @@ def tree_inputs(
     # A tree without a branch is an ordinary sequence.
     if len(fresh) < len(tree) or depths[-1] + 1 < len(tree):
         starts, ends = tree.spans()
-        inputs["attention_mask"] = TreeMask.of(starts[order], ends[order], len(fresh), dtype, device)
+
+        def mask(window: Window | None) -> Tensor:
+            near = (depths[order], window.floor(depths[fresh])) if window else None
+            return TreeMask.of(starts[order], ends[order], len(fresh), dtype, device, near)
+
+        inputs["attention_mask"] = masks_for(config, int(depths.max()) + 1, mask) if config else mask(None)
     return inputs, order
 
 
@@ -147,4 +178,6 @@ def _is_worth_sharing(model: nn.Module, tokens: int, queries: Sequence[Query]) -
 def _run_padded(model: nn.Module, queries: Sequence[Query], width: int) -> Tensor:
     """Return the output at the last `width` positions. A model that does not know `logits_to_keep` gives all."""
     rows = [query.prompt + reply[:-1] for query in queries for reply in query.replies]
-    return model(**left_padded(rows, next(model.parameters()).device), logits_to_keep=width, use_cache=False).logits
+    return forward(
+        model, **left_padded(rows, next(model.parameters()).device), logits_to_keep=width, use_cache=False
+    ).logits

@@ -44,9 +44,17 @@ class TreeMask(Tensor):
     layout_: "_Layout"
 
     @staticmethod
-    def of(starts: NDArray, ends: NDArray, queries: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """`starts` and `ends` are the keys' `PrefixTree.spans`. The queries are the last of the keys."""
-        layout = _Layout(starts, ends, queries, dtype, device)
+    def of(
+        starts: NDArray,
+        ends: NDArray,
+        queries: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        window: tuple[NDArray, NDArray] | None = None,
+    ) -> Tensor:
+        """`starts` and `ends` are the keys' `PrefixTree.spans`. The queries are the last of the keys. A `window` has
+        each key's depth, and the least depth that each query sees."""
+        layout = _Layout(starts, ends, queries, dtype, device, window)
         if queries <= _BLOCK:
             return layout.dense
         # Whatever got past this class to the values would fail loudly.
@@ -77,13 +85,21 @@ class _Layout:
     """What is worked out once for a pass, and used by all its layers. Key j is seen by the query whose own start lies
     in [starts[j], ends[j])."""
 
-    def __init__(self, starts: NDArray, ends: NDArray, queries: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        starts: NDArray,
+        ends: NDArray,
+        queries: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        window: tuple[NDArray, NDArray] | None = None,
+    ) -> None:
         self._starts, self._ends, self._places = starts, ends, starts[len(starts) - queries :]
-        self._dtype, self._device = dtype, device
+        self._dtype, self._device, self._window = dtype, device, window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         kind = query.device, value.dtype, query.shape[1], query.shape[-1]
-        if query.is_cuda and kind not in _FLEX_FAILURES and _flex_works(*kind):
+        if query.is_cuda and not self._window and kind not in _FLEX_FAILURES and _flex_works(*kind):
             try:
                 return self.with_flex(_compiled_flex(), query, key, value, **options)
             except torch._dynamo.exc.TorchDynamoException as error:
@@ -113,7 +129,7 @@ class _Layout:
 
     @cached_property
     def dense(self) -> Tensor:
-        return self._additive(self._places, slice(None))
+        return self._additive(slice(None), slice(None))
 
     @cached_property
     def block_mask(self) -> BlockMask:
@@ -144,10 +160,11 @@ class _Layout:
         """For each run of queries: its size, the keys that it sees, and its mask, which a long chain does without."""
         blocks = []
         for start, end, is_chain in self._runs():
-            places = self._places[start:end]
-            ordered = np.sort(places)
+            ordered = np.sort(self._places[start:end])
             seen = np.flatnonzero(ordered.searchsorted(self._starts) < ordered.searchsorted(self._ends))
-            mask = None if is_chain else self._additive(places, seen)
+            if self._window:
+                seen = seen[self._window[0][seen] >= self._window[1][start:end].min()]
+            mask = None if is_chain else self._additive(slice(start, end), seen)
             blocks.append((end - start, torch.from_numpy(seen).to(self._device), mask))
         return blocks
 
@@ -159,6 +176,7 @@ class _Layout:
             (start, end)
             for start, end in pairwise([0, *branches.tolist(), len(places)])
             if end - start >= _LONG_CHAIN
+            and not self._window
             and ((self._starts < places[start]) & (self._ends > places[start])).sum() <= 2 * (end - start)
         ]
         done = 0
@@ -167,10 +185,12 @@ class _Layout:
             yield from [(start, end, True)] * (end > start)
             done = end
 
-    def _additive(self, places: NDArray, keys: Any) -> Tensor:
+    def _additive(self, queries: slice, keys: Any) -> Tensor:
         """Eager attention would take a boolean mask without complaint, and add it to the scores."""
-        own, starts, ends = map(self._on_device, (places[:, None], self._starts[keys], self._ends[keys]))
+        own, starts, ends = map(self._on_device, (self._places[queries, None], self._starts[keys], self._ends[keys]))
         hidden = (own < starts) | (own >= ends)
+        if self._window:
+            hidden |= self._on_device(self._window[0][keys]) < self._on_device(self._window[1][queries, None])
         return (hidden.to(self._dtype) * torch.finfo(self._dtype).min)[None, None]
 
     def _on_device(self, numbers: NDArray) -> Tensor:

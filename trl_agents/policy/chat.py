@@ -1,75 +1,60 @@
-"""Text to token ids and back, through a model's chat template."""
+"""Chats to token ids and replies back to text, in a model's own format."""
 
-import re
+import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from trl_agents.episodes import Messages, TokenIds
+from trl_agents._utils.texts import storable
+from trl_agents.episodes import Messages, TokenIds, Tools
+from trl_agents.policy.conversation import TOKENS, without_tokens
+from trl_agents.policy.settings import ActingSettings
+from trl_agents.policy.template import ANSWER, ASKED, ChatTemplate
+from trl_agents.policy.tool_formats import OwnTools, PlainTools, tool_format
+from trl_agents.policy.turns import Reasoning, end_of_turn
 
-# Stands in for a message's content. It is made of private-use characters, which no template writes or trims.
-_SLOT = "\ue000{}\ue001"
-_SLOTS = re.compile(_SLOT.format(r"(\d+)"))
-_REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 1024
+_REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 4096
+Encoded = tuple[str, TokenIds]
 
 
 class ChatFormat:
-    """A tokenizer and its chat template. Only the template can write control tokens: content always stays text.
+    """A tokenizer and its chat template. In "choose", a prompt goes on to where an answer would begin.
 
     Attributes:
-        end_id: The token that ends the model's turn.
+        ending: The tokens that end the model's turn.
         stop_ids: All tokens that end a reply.
-        reply_opening: The thinking tags that the template has already written on the model's behalf, if any.
-        knows_thinking: The template deals with thinking tags, as those of reasoning models do.
     """
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        eos_ids: Iterable[int] = (),
-        template_kwargs: Mapping[str, Any] | None = None,
+        self, tokenizer: PreTrainedTokenizerBase, eos_ids: Iterable[int] = (), settings: ActingSettings | None = None
     ) -> None:
-        if not tokenizer.chat_template:
-            raise ValueError(
-                f"The tokenizer of {tokenizer.name_or_path!r} has no chat template. Use an instruction-tuned model, "
-                "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
-            )
-        self._tokenizer = tokenizer
+        settings, self._tokenizer = settings or ActingSettings(), tokenizer
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs or {}, settings.template_date)
+        self.reasoning = Reasoning.of(self.template, settings.reasoning_markers, settings.answer_prefix)
+        self._prompt_end = self.reasoning.answer_prefix if settings.action_mode == "choose" else ""
         self._start_caches()
-        self._template_kwargs = dict(template_kwargs or {})
-        added, template = tokenizer.added_tokens_decoder.values(), str(tokenizer.chat_template)
-        # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
-        unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1 and t.content in template}
-        unmarked -= {"<think>", "</think>"}
-        self._control_tokens = {*unmarked, *(t.content for t in added if t.special), *tokenizer.all_special_tokens}
-        inside = [f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in sorted(unmarked)]
-        self._inside_unmarked = re.compile("|".join(inside) or "(?!)")
-        self.knows_thinking = "<think>" in template or "</think>" in template
 
-        end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer)
-        self.end_id: int = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
-        if self.end_id is None:
+        self.stop_ids = frozenset({tokenizer.eos_token_id, *eos_ids} - {None})
+        ending = (
+            settings.end_of_turn or end_of_turn(self.template, self._stops(), self.reasoning) or tokenizer.eos_token
+        )
+        if not ending:
             raise ValueError(
                 f"The tokenizer of {tokenizer.name_or_path!r} has no token that ends a reply. Pass as "
                 "`processing_class` a tokenizer whose `eos_token` you have set."
             )
-        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *eos_ids} - {None})
-
-        system, user = ({"role": role, "content": _SLOT.format(i)} for i, role in enumerate(["system", "user"]))
-        try:
-            self._has_system_role = system["content"] in self._render([system, user])
-        except ValueError:
-            self._has_system_role = False
-        tail = self._render([user]).rpartition(user["content"])[2]
-        # Some templates write only the closing tag, to say that there is to be no thinking.
-        self.reply_opening = "".join(tail.partition("<think>")[1:]) or "<think></think>" * ("</think>" in tail)
+        self.ending = self.template.encode(ending, as_text=False)
+        if settings.end_of_turn and self.ending[-1] not in tokenizer.added_tokens_decoder:
+            raise ValueError(f"`end_of_turn` is {ending!r}, which does not end in a special token of the tokenizer.")
+        self.stop_ids |= {self.ending[-1]}
+        if settings.action_mode == "tool":
+            self.stop_ids |= set(self.template.encode(self.tools.stop, as_text=False)[-1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_encode_text", "_encode_chat")}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_cached")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -77,58 +62,91 @@ class ChatFormat:
 
     def _start_caches(self) -> None:
         """The same actions are listed again and again, and many situations give the same prompt."""
-        self._encode_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self._encode(text, as_text=True))
-        self._encode_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._encode_prompt(list(map(dict, items))))
+        self._cached_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self.template.encode(text, as_text=True))
+        self._cached_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._whole(list(map(dict, items))))
+        self._cached_part = lru_cache(_REMEMBERED_PROMPTS)(lambda make, key: make(*json.loads(key)))
 
-    def encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
+    @cached_property
+    def tools(self) -> PlainTools:
+        return tool_format(self.template, self.reasoning, self._stops())
+
+    def encode_prompt(self, messages: Messages, tools: Tools = ()) -> Encoded:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""
-        if all(len(message) == 2 for message in messages):
-            return self._encode_chat(tuple(tuple(message.items()) for message in messages))
-        return self._encode_prompt(messages)
-
-    def _encode_prompt(self, messages: Messages) -> tuple[str, TokenIds]:
-        if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        text = self._render(messages)
-        if not any(token in message["content"] for message in messages for token in self._control_tokens):
-            return text, self._encode(text, as_text=False)
-
-        frame = self._render([{**message, "content": _SLOT.format(i)} for i, message in enumerate(messages)])
-        ids: TokenIds = ()
-        for i, piece in enumerate(_SLOTS.split(frame)):
-            is_slot = i % 2 == 1
-            ids += self._encode(messages[int(piece)]["content"] if is_slot else piece, as_text=is_slot)
-        return text, ids
+        if not tools and all(len(message) == 2 for message in messages):
+            return self._cached_chat(tuple(tuple(message.items()) for message in messages))
+        if not (replies := [place for place, message in enumerate(messages) if TOKENS in message]):
+            return self._whole(messages, tools)
+        # Writing the whole chat anew would change the earlier turns: their tokens, their thoughts and their calls.
+        chat = without_tokens(messages)
+        parts = [self._cached_part(self._whole, json.dumps([chat[: replies[0]], tools]))]
+        for start, end in pairwise([*replies, len(chat)]):
+            reply, after = chat[start], chat[start + 1 : end]
+            ids = tuple(messages[start][TOKENS] or self.encode_message(reply, tools))
+            ids = ids[: -len(self.ending)] if ids[-len(self.ending) :] == self.ending else ids
+            ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+            calls = reply.get("tool_calls", [])
+            parts += [(self._tokenizer.decode(ids), ids), self._cached_part(self._between, json.dumps([calls, after]))]
+        return "".join(text for text, _ in parts), tuple(token for _, ids in parts for token in ids)
 
     def encode_reply(self, text: str) -> TokenIds:
         """A whole reply. Its end marker keeps an action that is a prefix of another from being favoured."""
-        return (*self._encode_text(text), self.end_id)
+        return (*self._cached_text(text), *self.ending)
 
-    def after_opening(self, reply: str) -> str:
-        """A reply without the thinking tags that the template has written already."""
-        if "</think>" in self.reply_opening:
-            return reply.rpartition("</think>")[2]
-        return reply.removeprefix("<think>") if self.reply_opening else reply
+    def encode_written(self, text: str) -> TokenIds:
+        """A whole reply as the model would write it: with its own markers of reasoning, or else as a plain answer."""
+        reasoning, (start, end) = self.reasoning, self.reasoning.markers
+        thought, closed, answer = text.rpartition(end)
+        if not closed:
+            prefix = "" if "<think>" in text and start == "<think>" else reasoning.answer_prefix
+            return self.template.encode(prefix * (not self._prompt_end), as_text=False) + self.encode_reply(text)
+        if start == "<think>":
+            return self.encode_reply(text)
+        opened, thought = start * thought.startswith(start), thought.removeprefix(start)
+        pieces = [(opened, False), (thought, True), (closed, False)]
+        return (*(token for piece in pieces for token in self.template.encode(*piece)), *self.encode_reply(answer))
 
-    def decode_reply(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self.stop_ids])
+    def encode_message(self, message: Mapping[str, Any], tools: Tools = ()) -> TokenIds:
+        """The reply that gives an assistant's message, with or without tool calls."""
+        if not message.get("tool_calls"):
+            return self.encode_written(self.reasoning.after_opening(message["content"]))
+        if not isinstance(self.tools, OwnTools):
+            return self.encode_message(self.tools.for_template([message], ())[0][0])
+        ends = [{"role": "tool", "name": "", "tool_call_id": message["tool_calls"][0].get("id"), "content": ""}]
+        frame, texts = self.template.frame(*self.tools.for_template([ASKED, message, *ends], tools))
+        return self.template.fill(self.tools.split(frame)[0] + self.tools.stop, texts)[1]
+
+    def decode_reply(self, ids: Sequence[int], with_ending: bool = False) -> str:
+        return storable(self._tokenizer.decode([token for token in ids if with_ending or token not in self.stop_ids]))
+
+    def with_think_tags(self, reply: str) -> str:
+        """A reply as our parsers read it: after what the template began it with, and with its thought in `<think>`."""
+        return self.reasoning.as_think_tags(self.reasoning.opening + reply)
 
     def last_tokens(self, text: str, count: int) -> str:
         """The end of a text, as far back as `count` tokens reach."""
-        ids = self._encode(text, as_text=True)
+        ids = self.template.encode(text, as_text=True)
         return text if len(ids) <= count else self._tokenizer.decode(ids[-count:]).lstrip("\ufffd")
 
-    def _render(self, messages: Messages) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **self._template_kwargs
-            )
-        except TemplateError as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise ValueError(f"The chat template fails on messages with the roles {roles}: {error}") from error
+    def _whole(self, messages: Messages, tools: Tools = ()) -> Encoded:
+        if tools or any("tool_calls" in message for message in messages):
+            messages, tools = self.tools.for_template(messages, tools)
+        frame, texts = self.template.frame(messages, tools)
+        return self.template.fill(frame + self._prompt_end, texts)
 
-    def _encode(self, text: str, as_text: bool) -> TokenIds:
-        pieces = self._inside_unmarked.split(text) if as_text else [text]
-        encoded = self._tokenizer(pieces, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
-        return tuple(token for ids in encoded["input_ids"] for token in ids)
+    def _between(self, calls: Sequence[Any], after: Messages) -> Encoded:
+        """From the end of a reply with these calls, over the messages `after` it, to the start of the next reply."""
+        if calls and isinstance(self.tools, OwnTools):
+            chat = [ASKED, {"role": "assistant", "content": "", "tool_calls": calls}, *after]
+            if len(calls) > 1 and not self.template.attempt(self.tools.for_template(chat, ())[0]):
+                # Llama's template refuses several calls, which its model may write all the same.
+                chat[1] = {**chat[1], "tool_calls": calls[:1]}
+            frame, texts = self.template.frame(*self.tools.for_template(chat, ()))
+            return self.template.fill(self.tools.split(frame)[1], texts)
+        after = self.tools.for_template(after, ())[0] if calls else after
+        frame, texts = self.template.frame([ASKED, {"role": "assistant", "content": ANSWER}, *after])
+        if ANSWER not in frame:
+            raise ValueError('The chat template leaves out the model\'s earlier turns. Use `history="window"`.')
+        return self.template.fill(frame.partition(ANSWER)[2] + self._prompt_end, texts)
+
+    def _stops(self) -> set[str]:
+        return {self._tokenizer.decode([token]) for token in self.stop_ids if token < len(self._tokenizer)}

@@ -4,7 +4,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from trl_agents.episodes import ParsedAction
+import regex
+
+from trl_agents.episodes import ParsedAction, Situation
 
 # A parser may also return just the action, or None if there is none.
 ActionParser = Callable[[str, Sequence[str]], ParsedAction | str | None]
@@ -12,6 +14,11 @@ ActionParser = Callable[[str, Sequence[str]], ParsedAction | str | None]
 ACTION_END = re.compile(r"</action>", re.IGNORECASE)
 _THOUGHT_OR_ACTION = re.compile(r"<think>.*?</think>|<action>((?:(?!<action>).)*?)</action>", re.I | re.DOTALL)
 _ANY_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.IGNORECASE | re.DOTALL)
+# Where a server's template opens the thought, the reply has only its end.
+_ENDS_A_THOUGHT = re.compile(r"(?:(?!<think>).)*?</think>", re.IGNORECASE | re.DOTALL)
+_OPEN_THOUGHT = re.compile(r"<think>(?!.*</think>).*", re.IGNORECASE | re.DOTALL)
+_THINK_TAGS = re.compile(r"</?think>", re.IGNORECASE)
+_BOXED = regex.compile(r"\\boxed(\{(?:[^{}]|(?1))*+\})")
 _QUOTES = " \"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d"
 # After a space or another dot it is part of the action, as in "cd ..".
 _FULL_STOP = re.compile(r"(?<![\s.])[.\u3002\u0964\u06d4]$")
@@ -25,7 +32,7 @@ def parse_action(reply: str, actions: Sequence[str]) -> ParsedAction:
     only in case, spacing, surrounding quotes or a full stop, it is that action. Any other text goes to the environment
     as written.
     """
-    for thoughts, match in enumerate(_THOUGHT_OR_ACTION.finditer(reply)):
+    for thoughts, match in enumerate(_THOUGHT_OR_ACTION.finditer(_opened(reply))):
         if match[1] is not None:
             written = match[1].strip()
             action = written and (match_action(written, actions) or written)
@@ -36,6 +43,31 @@ def parse_action(reply: str, actions: Sequence[str]) -> ParsedAction:
 def has_acted(reply: str) -> bool:
     """Whether a reply that is still being written can stop. While it thinks, it may quote any tag."""
     return bool(ACTION_END.search(_ANY_THOUGHT.sub("", reply)))
+
+
+def split_thoughts(reply: str) -> tuple[str, str]:
+    """Return a reply's thoughts, closed or not, and the rest of it."""
+    reply = _opened(reply)
+    return _THINK_TAGS.sub("", "".join(_ANY_THOUGHT.findall(reply))), _ANY_THOUGHT.sub("", reply)
+
+
+def is_ours(parser: ActionParser) -> bool:
+    return (getattr(parser, "__module__", None) or "").startswith("trl_agents.")
+
+
+def read_reply(parser: ActionParser, reply: str, situation: Situation, cut_off: bool = False) -> ParsedAction:
+    """A user's parser gets the reply as it is. Ours take nothing from a thought that was cut off, and take the last
+    `\\boxed{}` where there is no action in tags and the environment asks for that."""
+    if not is_ours(parser):
+        return apply_parser(parser, reply, situation.actions)
+    parsed = apply_parser(parser, _OPEN_THOUGHT.sub("", reply) if cut_off else reply, situation.actions)
+    if not parsed.action and "\\boxed" in situation.goal + situation.rules + situation.observation:
+        return next((ParsedAction(f"\\boxed{box}") for box in _BOXED.findall(split_thoughts(reply)[1])[::-1]), parsed)
+    return parsed
+
+
+def _opened(reply: str) -> str:
+    return "<think>" + reply if _ENDS_A_THOUGHT.match(reply) else reply
 
 
 def apply_parser(parser: ActionParser, reply: str, actions: Sequence[str]) -> ParsedAction:

@@ -1,5 +1,6 @@
 """The default prompt, and the bound on any prompt's length."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
-from trl_agents.episodes import Messages, Situation, TokenIds
+from trl_agents.episodes import Messages, Situation, TokenIds, Turn
+from trl_agents.policy.conversation import as_turns, tool_prompt
 
 if TYPE_CHECKING:
     from trl_agents.policy.chat import ChatFormat
@@ -28,11 +30,20 @@ _MOST_CHARACTERS_A_TOKEN = 32
 
 
 def default_prompt(situation: Situation) -> list[dict[str, str]]:
+    if situation.action_mode == "tool":
+        return tool_prompt(situation)
+    if situation.is_chat:
+        system = "\n".join(filter(None, [situation.rules, _REPLY_FORMATS[situation.action_mode]]))
+        return as_turns(situation, system, lambda state: _describe(state, situation.action_mode))
     return chat_for(situation, _REPLY_FORMATS[situation.action_mode], describe_history(situation))
 
 
 def brief_prompt(situation: Situation) -> list[dict[str, str]]:
     """The goal, the observation and the last actions alone. Steps on one page then differ in only a few tokens."""
+    if situation.action_mode == "tool":
+        return tool_prompt(replace(situation, rules=""))
+    if situation.is_chat:
+        return as_turns(situation, _REPLY_FORMATS[situation.action_mode], lambda state: state.observation)
     lines = [f"Goal: {situation.goal}"] if situation.goal else []
     lines.append(f"Observation: {situation.observation}")
     if situation.history:
@@ -58,17 +69,17 @@ def describe_history(situation: Situation, thoughts: Sequence[str] = ()) -> list
 
 def chat_for(situation: Situation, instruction: str, past: Sequence[str]) -> list[dict[str, str]]:
     """Write the chat for one step. What changes least comes first, so that the steps of a group share a prefix."""
-    lines = [f"Goal: {situation.goal}"] if situation.goal else []
-    if situation.actions:
-        # Only a model that writes its own action can go beyond the list.
-        open_list = situation.free_form and situation.action_mode == "generate"
-        separator = "\n" if any("," in action for action in situation.actions) else ", "
-        lines.append(
-            f"{'Suggested actions' if open_list else 'Actions'}: {separator.join(_stable_first(situation.actions))}"
-        )
-    lines += [*past, f"Observation: {situation.observation}"]
+    lines = [f"Goal: {situation.goal}"] * bool(situation.goal) + [_describe(situation, situation.action_mode, past)]
     system = "\n".join(filter(None, [situation.rules, instruction]))
     return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
+
+
+def _describe(state: Situation | Turn, action_mode: str, past: Sequence[str] = ()) -> str:
+    # Only a model that writes its own action can go beyond the list.
+    title = "Suggested actions" if state.free_form and action_mode == "generate" else "Actions"
+    separator = "\n" if any("," in action for action in state.actions) else ", "
+    listed = [f"{title}: {separator.join(_stable_first(state.actions))}"] if state.actions else []
+    return "\n".join([*listed, *past, f"Observation: {state.observation}"])
 
 
 def as_messages(built: Any) -> Messages:
@@ -84,7 +95,11 @@ def as_messages(built: Any) -> Messages:
 
 def as_text(messages: Messages) -> str:
     """A chat for people to read, where there is no template."""
-    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)
+    return "\n".join(
+        f"[{message['role']}]\n{message['content']}"
+        + "".join(json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+        for message in messages
+    )
 
 
 def _is_message(message: object) -> bool:
@@ -123,10 +138,11 @@ class Prompter:
 
         best = self._fit(_keeping(situation, 0), shortened=True)
         if best is None:
-            _, ids = self.chat.encode_prompt(as_messages(self.builder(_keeping(situation, 0))))
+            _, ids = self.chat.encode_prompt(as_messages(self.builder(_keeping(situation, 0))), situation.tools)
+            offered = f"{len(situation.tools)} tools" if situation.tools else f"{len(situation.actions)} actions"
             raise ValueError(
-                f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {len(situation.actions)} "
-                f"actions alone take {len(ids)} tokens. Raise it, with room for an observation of "
+                f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {offered} alone take "
+                f"{len(ids)} tokens. Raise it, with room for an observation of "
                 f"{len(situation.observation):,} characters."
             )
         fits, too_long = 0, len(situation.observation)
@@ -156,17 +172,17 @@ class Prompter:
         prompt = self(situation)
         *earlier, last = prompt.messages
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
-        return Prompt(*self.chat.encode_prompt(messages), messages, prompt.shortened)
+        return Prompt(*self.chat.encode_prompt(messages, situation.tools), messages, prompt.shortened)
 
     def _fit(self, situation: Situation, shortened: bool) -> Prompt | None:
         messages = as_messages(self.builder(situation))
         if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
             return None
-        text, ids = self.chat.encode_prompt(messages)
+        text, ids = self.chat.encode_prompt(messages, situation.tools)
         return Prompt(text, ids, messages, shortened) if len(ids) <= self.max_length else None
 
 
 def _keeping(situation: Situation, characters: int) -> Situation:
     text, tail = situation.observation, characters // 2
     observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
-    return replace(situation, history=(), replies=(), observation=observation)
+    return replace(situation, history=(), replies=(), turns=(), observation=observation)

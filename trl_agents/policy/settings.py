@@ -1,8 +1,9 @@
 """The settings under which a model acts. They are saved beside its weights."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,11 +18,14 @@ FORMAT_VERSION = 1
 CUSTOM_PARTS = ("prompt_builder", "action_parser")
 # transformers' own.
 DEFAULT_SEED = 42
+ACTION_MODES, HISTORIES = ("generate", "choose", "tool"), ("window", "transcript")
+# A config has other names for these, since in training they hold only for evaluation.
+CONFIG_NAMES = {"top_p": "eval_top_p", "top_k": "eval_top_k"}
 
 
 @dataclass(frozen=True)
 class ActingSettings:
-    """The trainers' config fields of the same names, with the same defaults."""
+    """The trainers' config fields of the same names, but for `CONFIG_NAMES`, with the same defaults."""
 
     action_mode: str = "generate"
     history_length: int = 2
@@ -31,18 +35,46 @@ class ActingSettings:
     eval_temperature: float = 0.4
     chat_template_kwargs: Mapping[str, Any] | None = None
     prompt_style: str = "full"
+    history: str = "window"
+    stop_strings: Sequence[str] | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    reasoning_markers: Sequence[str] | None = None
+    answer_prefix: str | None = None
+    end_of_turn: str | None = None
+    template_date: str = "2025-01-01"
 
     def __post_init__(self) -> None:
-        check_choice("action_mode", self.action_mode, ("generate", "choose"))
+        check_choice("action_mode", self.action_mode, ACTION_MODES)
+        check_choice("history", self.history, HISTORIES)
         check_choice("prompt_style", self.prompt_style, ("full", "brief"))
         check_count("history_length", self.history_length, least=0)
         for name in ("max_episode_steps", "max_prompt_length", "max_completion_length"):
             check_count(name, getattr(self, name))
         check_range("eval_temperature", self.eval_temperature)
+        check_range("top_p", self.top_p, low=1e-6, high=1)
+        check_count("top_k", self.top_k, least=0)
+        if self.stop_strings is not None and not _are_texts(self.stop_strings):
+            raise ValueError(f'`stop_strings` is {self.stop_strings!r}. Use a list of texts, such as ["</answer>"].')
+        if self.stop_strings and self.action_mode == "choose":
+            raise ValueError('`stop_strings` is set, but `action_mode="choose"` samples no text. Unset it.')
+        if (markers := self.reasoning_markers) is not None and not (_are_texts(markers) and len(markers) == 2):
+            raise ValueError(f'`reasoning_markers` is {markers!r}. Use two texts, such as ["<think>", "</think>"].')
+        try:
+            _ = self.template_date == "today" or date.fromisoformat(self.template_date)
+        except (TypeError, ValueError):
+            raise ValueError(f'`template_date` is {self.template_date!r}. Use "YYYY-MM-DD" or "today".') from None
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With those of the values that are settings and are not None."""
-        return replace(self, **{f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None})
+        changes = {f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None}
+        if changes.get("action_mode") == "tool" != self.action_mode and "history_length" not in changes:
+            changes.setdefault("history", "transcript")
+        return replace(self, **changes)
+
+
+def _are_texts(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
 
 
 def check_vllm_mode(action_mode: str) -> None:

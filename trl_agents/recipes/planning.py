@@ -97,7 +97,7 @@ class Plan:
         if self.changes:
             listed = ", ".join(f"{name}={value!r}" for name, value in self.changes.items())
             notes.append(f"For {self.cards}, these differ from the full preset: {listed}.")
-        if self.cards and settings["action_mode"] == "generate" and not settings["use_vllm"]:
+        if self.cards and settings["action_mode"] != "choose" and not settings["use_vllm"]:
             why = "is not used" if find_spec("vllm") else "is not installed (pip install '.[vllm]')"
             notes.append(f"vLLM {why}, so the trainer's own sampler writes the replies.")
         if self._vllm_lacks_room():
@@ -146,7 +146,7 @@ def shape_of(settings: Settings) -> Shape:
 
 
 def workload(settings: Settings, cards: Cards | None) -> Workload:
-    writes, half = settings["action_mode"] == "generate", bool(settings["bf16"] or settings["fp16"])
+    writes, half = settings["action_mode"] != "choose", bool(settings["bf16"] or settings["fp16"])
     bits = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
     colocated = settings["use_vllm"] and settings["vllm_mode"] == "colocate"
     flags = [settings.get(name) for name in ("activation_checkpointing", "gradient_checkpointing")]
@@ -207,7 +207,7 @@ def _with_vllm(plan: Plan, given: Settings) -> Plan:
     assert cards is not None
     # TRL cannot send such weights to vLLM, and vLLM may not run on a card without bf16.
     unsuited = any(map(settings.get, ("load_in_8bit", "load_in_4bit", "lora_modules_to_save"))) or not cards.bf16
-    wanted = given.get("use_vllm", settings["action_mode"] == "generate" and find_spec("vllm") and not unsuited)
+    wanted = given.get("use_vllm", settings["action_mode"] != "choose" and find_spec("vllm") and not unsuited)
     if not wanted or settings["vllm_mode"] != "colocate" or (settings["bf16"] is False and "use_vllm" not in given):
         return plan
     longest = settings["max_prompt_length"] + settings["max_completion_length"]

@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import PrinterCallback
 
 from trl_agents._utils.ranks import on_first_rank, rank_and_count
-from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, ActingSettings
+from trl_agents.policy.settings import AGENT_FILE, CONFIG_NAMES, INCOMPLETE, ActingSettings
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.imitation_config import ImitationConfig
 from trl_agents.trainers.imitation_trainer import ImitationTrainer
@@ -17,7 +17,7 @@ from trl_agents.trainers.run.files import holds_a_run, starting_checkpoint, unus
 
 _FOLDER = "warm_start"
 _SHARED = (
-    *(setting.name for setting in fields(ActingSettings)),
+    *(CONFIG_NAMES.get(setting.name, setting.name) for setting in fields(ActingSettings)),
     *("seed", "use_cpu", "bf16", "fp16", "deepspeed", "model_init_kwargs", "trust_remote_code", "disable_tqdm"),
     *("trainable_layers", "share_prefixes", "max_packed_tokens", "per_device_train_batch_size"),
 )

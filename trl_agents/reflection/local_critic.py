@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_agents._utils.checks import check_count
 from trl_agents._utils.hardware import has_accelerator, is_sharded, own_device
 from trl_agents.episodes import Messages
 from trl_agents.models.inputs import attention_for_any_shape, end_ids
-from trl_agents.models.loading import load_tokenizer, load_unsharded
+from trl_agents.models.loading import load_model, load_tokenizer, unsharded
 from trl_agents.models.sampling import BatchSampler, sample_replies
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.settings import find_agent_file
@@ -46,7 +46,8 @@ class LocalCritic(ModelCritic):
         self.batch_size = batch_size
         if not isinstance(model, torch.nn.Module):
             find_agent_file(model, model_init_kwargs)
-            model = load_unsharded(AutoModelForCausalLM, model, **_placement() | dict(model_init_kwargs or {}))
+            with unsharded():
+                model = load_model(model, _placement() | dict(model_init_kwargs or {}))
         if is_sharded(model):
             raise ValueError("The critic's model is sharded by ZeRO-3, but each rank needs all of it. Pass its name.")
         self.model = cast(Any, model).eval()
@@ -74,7 +75,7 @@ class LocalCritic(ModelCritic):
         return [texts.get(ids) for ids in prompts]
 
     def _text(self, reply: Sequence[int]) -> str:
-        text = self._chat.reply_opening + self._chat.decode_reply(reply)
+        text = self._chat.with_think_tags(self._chat.decode_reply(reply))
         return text if reply[-1] in self._chat.stop_ids else text + CUT_OFF
 
 

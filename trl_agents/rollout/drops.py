@@ -20,9 +20,10 @@ class Dropped:
     index: int
     steps: int
     fault: Fault
+    culprit: str = "the environment"
 
     def __str__(self) -> str:
-        return f"on task {self.task_id!r}, after {self.steps} steps, the environment {self.fault.summary}"
+        return f"on task {self.task_id!r}, after {self.steps} steps, {self.culprit} {self.fault.summary}"
 
 
 def log_drop(drop: Dropped, earlier: Sequence[Dropped]) -> None:
@@ -36,7 +37,7 @@ def check_drops(dropped: Sequence[Dropped], episodes: int, max_rate: float) -> N
     if dropped and (len(dropped) / episodes > max_rate or len(dropped) == episodes):
         first = dropped[0]
         raise EnvironmentFailure(
-            f"The environment failed in {len(dropped)} of {episodes} episodes, and `max_dropped_rate` is "
+            f"T{first.culprit[1:]} failed in {len(dropped)} of {episodes} episodes, and `max_dropped_rate` is "
             f"{max_rate:g}. "
             f"The first time: {first}\n{first.fault.details}".rstrip()
         )

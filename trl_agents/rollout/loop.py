@@ -1,19 +1,35 @@
 """Plays many episodes side by side, each at its own pace."""
 
+import logging
 import math
 import random
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakSet
 
 from trl_agents._utils.hashing import derive_seed
+from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.runner import Act, Fault, Outcome, Reset
 from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
 from trl_agents.policy.protocol import Policy, StreamingPolicy
 from trl_agents.rollout.drops import Dropped, check_drops, log_drop
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.stopwatch import Stopwatch
+
+logger = logging.getLogger(__name__)
+
+_NO_TOOLS = (
+    '`action_mode` is "tool", but the environment has no tools. Pass a list of functions or a tool class, or set '
+    "`tools` in the TimeStep that `reset` returns."
+)
+_GUESSED = (
+    "The environment does not say what a success is, so an episode that ends with a reward above 0 counts as one, "
+    "such as this one's {:g}. If it also pays for less, wrap it in its adapter and set `success_reward`."
+)
+# The pools whose guess has been announced.
+_ANNOUNCED: WeakSet[Pool] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -75,6 +91,7 @@ class EpisodeLoop:
     max_dropped_rate: float = 0.0
     action_mode: str = "generate"
     overlap: bool | None = None
+    history: str = "window"
 
     def play(
         self,
@@ -189,17 +206,24 @@ class _Running:
     def observe(self, time_step: TimeStep) -> bool:
         """Take in the environment's answer, and say whether the episode goes on."""
         if self._decision is None:
+            if self._loop.action_mode == "tool" and not time_step.tools:
+                raise ContractError(_NO_TOOLS)
             rules = "\n".join(filter(None, [time_step.rules, self.assignment.advice]))
             self._first = self._now = replace(time_step, rules=rules)
         else:
             self._advance(self._decision, time_step)
-        past, loop = [(step.observation, step.decision) for step in self._steps], self._loop
-        self.situation = Situation.of(self._first, self._now, past, loop.history_length, loop.action_mode)
+        past, loop = [step.turn for step in self._steps], self._loop
+        self.situation = Situation.of(
+            self._first, self._now, past, loop.history_length, loop.action_mode, loop.history
+        )
         return self.ending is None
 
     def _advance(self, decision: Decision, after: TimeStep) -> None:
         before, situation, at_limit = self._now, self.situation, self.at_last_step
         self._now = after
+        if after.success_guessed and self._loop.pool not in _ANNOUNCED:
+            _ANNOUNCED.add(self._loop.pool)
+            logger.warning(_GUESSED.format(after.reward))
         self._steps.append(
             Step(
                 observation=before.observation,
@@ -236,4 +260,5 @@ class _Running:
             score=last.score,
             ending=self.ending,
             task=assignment.task,
+            tools=self._first.tools,
         )

@@ -1,7 +1,7 @@
 """What a set of episodes says about the policy that played them."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import get_args
 
 from trl_agents.episodes import Ending, Episode
@@ -33,6 +33,9 @@ def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) ->
     if any(episode.score is not None for episode in episodes):
         # An episode that never got as far as a score must not raise the mean by dropping out of it.
         metrics["score"] = fmean(episode.score or 0.0 for episode in episodes)
+    for name in episodes[0].rewards:
+        if given := [reward for episode in episodes if (reward := episode.rewards.get(name)) is not None]:
+            metrics |= {f"rewards/{name}/mean": fmean(given), f"rewards/{name}/std": pstdev(given)}
     for ending in get_args(Ending):
         metrics[f"ended/{ending}"] = fmean(episode.ending == ending for episode in episodes)
     if responses := [decision.response for decision in decisions if decision.response]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl_agents._utils.checks import check_choice, check_version
+from trl_agents._utils.hashing import checksum
 from trl_agents.storage.format import CREDIT_COLUMNS, FORMAT_VERSION
 from trl_agents.storage.rows import (
     COLUMN_TYPES,
@@ -16,6 +17,7 @@ from trl_agents.storage.rows import (
     is_absent,
     rows_by_episode,
 )
+from trl_agents.storage.transcripts import CHAT_COLUMNS, chat_in, steps_of_chat
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,8 @@ _NEEDED = ("group", "episode", "observation", "action", "reward")
 _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
 # Other frameworks may well use these names for something else, and no step is told from another by them.
 _ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
-_ONLY_SHOWN |= {"random_action", "prompt_shortened"}
+_ONLY_SHOWN |= {"random_action", "prompt_shortened", "environment_reward"}
+_NAMES_OF_TASKS = ("task_id", "item_id")
 
 
 def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]]:
@@ -31,8 +34,10 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
 
     Args:
         columns: For names of the rollout format, the log's own. `a.b` is the field `b` of the column `a`.
+            "steps" and "messages" name the list that holds an episode.
     """
     flat = _one_row_per_step(logged, columns)
+    columns = {ours: theirs for ours, theirs in columns.items() if ours not in ("steps", "messages")}
     for ours, theirs in columns.items():
         check_choice("columns", ours, COLUMN_TYPES)
         if not any(_look_up(row, theirs) is not None for row in flat.rows):
@@ -65,19 +70,58 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
 
 
 def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
-    """A row with a list of `steps` is an episode."""
-    rows, places = [], []
+    """A row with a list of steps, or with a chat and no action of its own, is an episode."""
+    rows, places, guessed = [], [], set[str]()
     for number, row in enumerate(logged.rows):
-        steps = row.get("steps")
-        if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
-            rows += _steps_of({"episode": number, **row}, columns)
-            places += [f"{logged.place(number)}, step {t}" for t in range(len(steps))]
-        else:
+        try:
+            episode = _episode_in(row, columns, guessed)
+        except ValueError as error:
+            raise ValueError(f"{logged.place(number)}, {error}") from None
+        if episode is None:
             rows.append(dict(row))
             places.append(logged.place(number))
+        else:
+            rows += (steps := _steps_of({"episode": number, **episode}, columns))
+            places += [f"{logged.place(number)}, step {t}" for t in range(len(steps))]
+    for guess in sorted(guessed):
+        logger.warning(guess)
     if not rows:
         raise ValueError(f"{logged.place(0)} has no steps, and nor has any other row.")
     return Rows(rows, places)
+
+
+def _episode_in(row: Row, columns: Mapping[str, str], guessed: set[str]) -> dict[str, Any] | None:
+    """The row with its episode as `steps`, or None if it is a single step. What is taken for granted is `guessed`."""
+    inner = [f"{name}.steps" for name, value in row.items() if isinstance(value, Mapping)]
+    is_a_step = _look_up(row, columns.get("action", "action")) is not None
+    for name in [columns["steps"]] if "steps" in columns else ["steps", *(() if is_a_step else inner)]:
+        if isinstance(steps := _look_up(row, name), list) and all(isinstance(step, dict) for step in steps):
+            return _without(row, name) | {"steps": steps}
+    for name in [columns["messages"]] if "messages" in columns else () if is_a_step else CHAT_COLUMNS:
+        if chat := chat_in(_look_up(row, name)):
+            steps = steps_of_chat(chat)
+            return _with_defaults(_without(row, name), steps[0], columns, guessed) | {"steps": steps}
+    if named := [(kind, columns[kind]) for kind in ("steps", "messages") if kind in columns]:
+        raise ValueError(f"`{named[0][1]}` is no list of {named[0][0]}. The columns are: {', '.join(row)}.")
+    return None
+
+
+def _with_defaults(chat: dict[str, Any], first: Row, columns: Mapping[str, str], guessed: set[str]) -> dict[str, Any]:
+    """A logged chat is over, and those that begin alike had the same task."""
+    task = next((chat[name] for name in _NAMES_OF_TASKS if chat.get(name) is not None), None)
+    group = checksum([first["rules"], first["observation"]]) if task is None else task
+    defaults = {"group": group, "reward": 0.0, "terminated": not _look_up(chat, columns.get("truncated", "truncated"))}
+    lacking = {name: value for name, value in defaults.items() if name not in columns and chat.get(name) is None}
+    if "reward" in lacking:
+        guessed.add("Chats without a `reward` get 0. Name the column if there is one, as in `--column reward=score`.")
+    return chat | lacking
+
+
+def _without(row: Row, name: str) -> dict[str, Any]:
+    outer, _, inner = name.partition(".")
+    if name in row:
+        return {key: value for key, value in row.items() if key != name}
+    return {**row, outer: _without(row[outer], inner)}
 
 
 def _steps_of(episode: dict[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:

@@ -52,6 +52,10 @@ _SCHEMA = pa.schema(
         "success": pa.bool_(),
         "score": pa.float64(),
         "ending": pa.string(),
+        "tools": pa.string(),
+        "remark": pa.string(),
+        "environment_reward": pa.float64(),
+        "judgements": pa.string(),
         "format_version": pa.int64(),
     }
 )
@@ -145,6 +149,10 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "success": episode.success,
             "score": episode.score,
             "ending": episode.ending,
+            "tools": json.dumps(episode.tools) if episode.tools and not t else None,
+            "remark": step.decision.remark,
+            "environment_reward": step.environment_reward,
+            "judgements": json.dumps(episode.rewards) if episode.rewards and not t else None,
             "format_version": FORMAT_VERSION,
         }
         for episode in episodes

@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
@@ -73,6 +74,7 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episo
     def detailed(step: Step, number: int) -> Step:
         read = partial(rows.read, number)
         reply = {name: read(name, "") for name in ("prompt", "completion")}
+        reply["remark"] = _text(rows.rows[number].get("remark"))
         reply |= {"prompt_shortened": read("prompt_shortened", False), "random": read("random_action", False)}
         return replace(
             step,
@@ -92,6 +94,8 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episo
         steps=tuple(map(detailed, episode.steps, numbers)),
         **{name: first(name, "") for name in ("task_id", "goal", "rules")},
         task=_task(rows, numbers[0]),
+        tools=tuple(one for one in _if_it_is(list, rows.rows[numbers[0]].get("tools")) if isinstance(one, Mapping)),
+        rewards=_if_it_is(dict, rows.rows[numbers[0]].get("judgements")),
         success=bool(success),
         score=last("score", None),
         ending=ending,
@@ -104,6 +108,13 @@ def _task(rows: Rows, number: int) -> dict[str, Any]:
         return {**json.loads(text)}
     except (TypeError, ValueError):
         raise ValueError(f"{rows.place(number)}: `task_row` is {text!r:.80}, but must be a JSON object.") from None
+
+
+def _if_it_is(kind: type, value: Any) -> Any:
+    """A list or a dict, which may be JSON text. Another framework may use the column's name for something else."""
+    with suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    return value if isinstance(value, kind) else kind()
 
 
 def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
@@ -145,6 +156,7 @@ def _step(rows: Rows, number: int) -> Step:
         next_actions=rows.read(number, "next_actions"),
         state_key=key,
         next_state_key=next_key,
+        environment_reward=rows.read(number, "environment_reward", default=None),
         next_known=seen_next and not (actions and is_absent(row.get("next_actions"))),
     )
 
@@ -200,7 +212,7 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
     _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback "
     "ending expert_action reflection rules privileged task_row",
     _texts: "actions next_actions",
-    _finite: "reward score",
+    _finite: "reward score environment_reward",
     _numbers: "action_probs feedback_probs target",
     _flag: "terminated truncated well_formed success free_form random_action prompt_shortened",
 }

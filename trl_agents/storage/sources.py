@@ -14,6 +14,7 @@ from datasets import Dataset, load_dataset, load_from_disk
 from trl_agents._utils.checks import check_version
 from trl_agents.storage.format import EPISODE_FOLDER, FORMAT_VERSION, METADATA_KEY, ROLLOUT_FOLDER
 from trl_agents.storage.rows import Rows
+from trl_agents.storage.transcripts import chat_in
 
 logger = logging.getLogger(__name__)
 
@@ -155,9 +156,13 @@ def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
+def _has_a_chat(document: dict[str, Any]) -> bool:
+    return any(chat_in(value) for value in document.values() if isinstance(value, list))
+
+
 def _listed_rows(document: Any) -> list[Any] | None:
     """The rows of a list, of an object that wraps one list of rows, or of an object of columns."""
-    if not isinstance(document, dict) or "steps" in document:
+    if not isinstance(document, dict) or "steps" in document or _has_a_chat(document):
         return document if isinstance(document, list) else None
     lists = [value for value in document.values() if isinstance(value, list)]
     if len(lists) == len(document) > 1 and len(set(map(len, lists))) == 1:

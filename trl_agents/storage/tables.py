@@ -14,6 +14,7 @@ from trl_agents.episodes import Episode
 from trl_agents.storage.foreign import standardise
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.sources import data_files, own_files, read_parquet, read_source
+from trl_agents.storage.transcripts import CHAT_COLUMNS
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl", ".json")
 
@@ -39,12 +40,16 @@ def episodes_from_rollouts(rollouts: Dataset | Iterable[Row]) -> list[Episode]:
     """Rebuild episodes from rows in the rollout format.
 
     Args:
-        rollouts: A Dataset or a list of rows, one for each step, in any order.
+        rollouts: A Dataset or a list of rows, one for each step, in any order. Or one for each episode, with its
+            chat or its list of steps.
 
     Returns:
         The episodes, in the order of their first rows, each with its task, its replies and its outcome.
     """
-    return episodes_from_rows(Rows(listed_rows(rollouts)), whole=True)[0]
+    rows = Rows(listed_rows(rollouts))
+    if rows.rows[0].keys() & {"steps", *CHAT_COLUMNS} and "action" not in rows.rows[0]:
+        rows = Rows(standardise(rows, {}))
+    return episodes_from_rows(rows, whole=True)[0]
 
 
 def listed_rows(rollouts: Dataset | Iterable[Row]) -> list[Row]:
@@ -77,12 +82,16 @@ def check_output(path: Path, source: str | Path) -> None:
 
 def save_table(table: pa.Table, path: Path, metadata: Mapping[bytes, bytes]) -> None:
     """In the format that the name ends with. Only Parquet has room for the metadata."""
+    if path.suffix.lower() != ".parquet":
+        return save_as_json(table.to_pylist(), path)
     with replacing(path) as partial:
-        if path.suffix.lower() == ".parquet":
-            pq.write_table(table.replace_schema_metadata(metadata), partial, compression="zstd")
-            return
-        # `Dataset.to_json` would round numbers to ten digits.
-        lines = [json.dumps(row, ensure_ascii=False, default=str) for row in table.to_pylist()]
+        pq.write_table(table.replace_schema_metadata(metadata), partial, compression="zstd")
+
+
+def save_as_json(rows: Sequence[Row], path: Path) -> None:
+    """`Dataset.to_json` would round numbers to ten digits."""
+    lines = [json.dumps(row, ensure_ascii=False, default=str) for row in rows]
+    with replacing(path) as partial:
         text = "\n".join(lines) if path.suffix.lower() == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
         partial.write_text(text + "\n", encoding="utf-8")
 

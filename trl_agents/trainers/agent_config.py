@@ -9,7 +9,7 @@ from trl import GRPOConfig
 from trl_agents._utils.checks import check_choice, check_count, check_range
 from trl_agents._utils.hardware import has_accelerator, has_bf16
 from trl_agents._utils.unset import is_unset, plain, unset
-from trl_agents.policy.settings import ActingSettings, check_vllm_mode
+from trl_agents.policy.settings import CONFIG_NAMES, ActingSettings, check_vllm_mode
 from trl_agents.rollout.metrics import METRIC_NAMES
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
 
@@ -49,8 +49,23 @@ class AgentConfig(GRPOConfig):
     )
     action_mode: str = option(
         unset("generate"),
-        "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one.",
+        "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one. 'tool': it "
+        "calls tools, in its chat template's own way.",
     )
+    history: str = option(
+        unset("window"),
+        "'window': the last `history_length` steps. 'transcript': all, as turns. If unset, 'tool' has that.",
+    )
+    stop_strings: list[str] | None = option(None, "A reply also ends after any of these, outside of a thought.")
+    reasoning_markers: list[str] | None = option(None, "What opens and closes a thought, if the template is silent.")
+    answer_prefix: str | None = option(None, "The text before an answer without a thought. By default the template's.")
+    end_of_turn: str | None = option(None, "The token that ends the model's turn. By default the template's.")
+    template_date: str = option("2025-01-01", "The date for chat templates that write one: YYYY-MM-DD or 'today'.")
+    success_reward: float | None = option(
+        None, "With `reward_funcs`: an episode whose return is at least this is a success, and no other is."
+    )
+    eval_top_p: float = option(1.0, "In evaluation, draw only from the likeliest tokens that make up this share.")
+    eval_top_k: int = option(0, "In evaluation, draw only from so many of the likeliest tokens. 0 is all.")
     eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
     share_prefixes: bool = option(
         True, "Compute what prompts or actions share only once. False gives each reply a padded row."
@@ -181,7 +196,7 @@ class AgentConfig(GRPOConfig):
 
     def _check_evaluation(self) -> None:
         self.metric_for_best_model: str | None
-        if self.metric_for_best_model and not self.metric_for_best_model.endswith(METRIC_NAMES):
+        if (metric := self.metric_for_best_model) and not (metric.endswith(METRIC_NAMES) or "rewards/" in metric):
             raise ValueError(
                 f"`metric_for_best_model` is {self.metric_for_best_model!r}, which evaluation does not measure. Use "
                 f"one of {', '.join(METRIC_NAMES)}."
@@ -214,7 +229,8 @@ class AgentConfig(GRPOConfig):
         return {"trust_remote_code": self.trust_remote_code, **(self.model_init_kwargs or {})}
 
     def acting_settings(self) -> ActingSettings:
-        return ActingSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ActingSettings)})
+        names = (setting.name for setting in fields(ActingSettings))
+        return ActingSettings(**{name: getattr(self, CONFIG_NAMES.get(name, name)) for name in names})
 
     def _judge_by_success(self) -> None:
         """`Trainer` would go by the evaluation loss, and there is none."""

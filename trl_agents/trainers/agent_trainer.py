@@ -1,7 +1,7 @@
 """What the agent trainers share: play a rollout, turn it into samples, and update on them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,11 @@ from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import on_first_rank, rank_and_count, sole_writer
 from trl_agents._utils.references import name_of
 from trl_agents._utils.unset import make_plain
-from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.mix import Factories, Functions
 from trl_agents.envs.suite import with_expert
 from trl_agents.episodes import Episode
-from trl_agents.models.freezing import freeze_all_but_last_layers, thaw
+from trl_agents.models.adapters import copy_named_adapter
+from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_other_senses, thaw
 from trl_agents.models.reference import ReferenceModel
 from trl_agents.models.runner import ModelRunner
 from trl_agents.objectives.base import Objective, Rollout
@@ -37,7 +38,16 @@ from trl_agents.policy.modes import make_mode
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import Policy, random_policy
-from trl_agents.policy.settings import AGENT_FILE, CUSTOM_PARTS, INCOMPLETE, read_agent_file, write_agent_file
+from trl_agents.policy.settings import (
+    AGENT_FILE,
+    CONFIG_NAMES,
+    CUSTOM_PARTS,
+    INCOMPLETE,
+    read_agent_file,
+    write_agent_file,
+)
+from trl_agents.policy.tool_formats import explain_plain_tools
+from trl_agents.rollout.judges import Judges, RewardFunc
 from trl_agents.rollout.loop import Assignment, evaluation_assignments
 from trl_agents.rollout.metrics import episode_metrics
 from trl_agents.rollout.play import play
@@ -74,6 +84,9 @@ class AgentTrainer(GRPOSeam):
         eval_dataset: Tasks for `evaluate`, or a dict of named sets of them.
         environment_factory: Called with no arguments to make an environment. Or a dict of such factories, from which
             each task's `environment` column picks one.
+        tools: In the place of that, plain functions for the model to call. The rewards are those of `reward_funcs`.
+        reward_funcs: Each is called with a list of finished episodes, and with the tasks' columns as lists. It
+            returns a number or None for each episode, which is weighted by `reward_weights` and added to its return.
         objectives: The parts of the loss. A named trainer adds them to its own.
         task_sampler: Picks each rollout's tasks from the results so far. By default, passes over all tasks.
         processing_class: The tokenizer, if it is not the model's own.
@@ -103,7 +116,9 @@ class AgentTrainer(GRPOSeam):
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
         *,
-        environment_factory: Factories,
+        environment_factory: Factories | None = None,
+        tools: Sequence[Callable] | None = None,
+        reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
         objectives: Sequence[Objective] = (),
         task_sampler: TaskSampler | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
@@ -117,7 +132,9 @@ class AgentTrainer(GRPOSeam):
         args = self.config_class(f"outputs/{self.method_name.lower()}") if args is None else args
         if not isinstance(args, self.config_class):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
-        model, source = str(model) if isinstance(model, Path) else model, as_source(environment_factory)
+        model = str(model) if isinstance(model, Path) else model
+        source = preflight.checked_source(environment_factory, tools, bool(reward_funcs) or self.supervised)
+        self.judges = Judges.of(reward_funcs, args.reward_weights, args.success_reward)
         preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset, task_sampler)
         check_tasks("train_dataset", train_dataset, source)
         self.signals, self.notices, self._task_sampler = StopSignals(), Notices(), task_sampler
@@ -129,7 +146,9 @@ class AgentTrainer(GRPOSeam):
         origin, parts = origin_of(model, args.loading_options), (prompt_builder, action_parser)
         custom_parts = {name: name_of(part) for name, part in zip(CUSTOM_PARTS, parts, strict=True) if part}
         warning_signs.look_at_origin(self.notices, origin, custom_parts)
-        to_try = calibration.choose_before_loading(args, origin, *parts, len(train_dataset or ()))
+        to_try = calibration.choose_before_loading(
+            args, origin, *parts, len(train_dataset or ()), isinstance(source, Functions)
+        )
         args.check()
         given = objectives if isinstance(objectives, Sequence) else [objectives]
         self.objectives = [*self.own_objectives(args), *given]
@@ -162,7 +181,7 @@ class AgentTrainer(GRPOSeam):
         self._run = RunRecord(
             self.method_name, self.paper, args, source, self.model, train_dataset, names, custom_parts, *earlier
         )
-        self._run.describe_parts(self.objectives, task_sampler)
+        self._run.describe_parts(self.objectives, task_sampler, self.judges)
         self._progress_log = ProgressLog({})
         self.runner = ModelRunner(args.max_packed_tokens, args.share_prefixes)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
@@ -170,7 +189,9 @@ class AgentTrainer(GRPOSeam):
             make_mode, tokenizer, self.eos_token_ids, prompt_builder=prompt_builder, action_parser=action_parser
         )
         self._choose_settings(to_try, has_optimizer=optimizers[0] is not None)
-        self.vllm = VLLMBackend(self.vllm_generation, self.mode.chat, self.signals.check) if args.use_vllm else None
+        self.vllm = VLLMBackend(self.vllm_generation, self.signals.check) if args.use_vllm else None
+        if args.action_mode == "tool" and not self.mode.chat.tools.stop:
+            self.notices.tell(explain_plain_tools(self.mode.chat.template))
         if self.vllm and not self.vllm.caches_prefixes():
             self.notices.give("vLLM runs without prefix caching, so each prompt is computed in full. Turn it on.")
 
@@ -217,7 +238,7 @@ class AgentTrainer(GRPOSeam):
         args, self._run.tasks = self.args, self.train_dataset
         args.check()
         for name, value in vars(self.mode.settings).items():
-            if getattr(args, name) != value:
+            if getattr(args, name := CONFIG_NAMES.get(name, name)) != value:
                 raise ValueError(f"`{name}` was {value!r} when the trainer was made. Make a new one to change it.")
         wanted = args.resume_from_checkpoint if resume is None else resume
         checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
@@ -236,7 +257,7 @@ class AgentTrainer(GRPOSeam):
             self.signals.check_all_ranks()
             if self.progress.at_boundary:
                 self._roll_out()
-        if self.runner.shortcuts is None:
+        if not self.runner.is_examined:
             # The run was resumed in the middle of a rollout, and making a back end examines the model.
             with self.model_backend():
                 pass
@@ -291,7 +312,7 @@ class AgentTrainer(GRPOSeam):
             nullcontext() if self.is_in_train else closing(self.pool),
             self.vllm.loaded() if self.vllm else self.model_backend() as backend,
         ):
-            episodes = self.play(self.mode.policy(backend, args.eval_temperature), assignments)
+            episodes = self.play(self.mode.evaluation_policy(backend), assignments)
         figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
         metrics = {f"{prefix}_{name}": value for name, value in figures.items()}
         self.log_evaluation(metrics)
@@ -309,6 +330,7 @@ class AgentTrainer(GRPOSeam):
         assignments: Sequence[Assignment],
         stopwatch: Stopwatch | None = None,
         out_of: int | None = None,
+        judged: bool = True,
     ) -> list[Episode]:
         """Play on the trainer's environments, under its settings, and return the episodes that were not dropped."""
         args = self.args
@@ -320,6 +342,7 @@ class AgentTrainer(GRPOSeam):
             at_once=args.episodes_at_once,
             max_dropped_rate=args.max_dropped_rate,
             overlap=args.overlap_environments,
+            judges=self.judges if judged else None,
             out_of=out_of,
             stopwatch=stopwatch,
             # vLLM's back end looks for a signal between its calls.
@@ -346,6 +369,7 @@ class AgentTrainer(GRPOSeam):
         with run_files.naming_write_errors(folder) if marks else nullcontext():
             super().save_model(str(folder), _internal_call=True)
         if args.should_save:
+            copy_named_adapter(self.model, folder)
             write_agent_file(folder, self._agent_file())
             self.create_model_card(folder=folder)
             if marks:
@@ -484,7 +508,9 @@ class AgentTrainer(GRPOSeam):
         if to_try:
             assignments, steps = calibration.trial_assignments(self.train_dataset, args)
             with closing(self.pool), changed(args, max_episode_steps=steps):
-                episodes = self._demonstrations[:64] or self.play(nullcontext(random_policy), assignments)
+                episodes = self._demonstrations[:64] or self.play(
+                    nullcontext(random_policy), assignments, judged=False
+                )
             with self.model_backend() as backend:
                 trial = partial(calibration.calibrate, backend, self._make_mode, episodes, args, to_try)
                 args.choose(**on_first_rank(lambda: trial(warm=self.supervised or bool(self.warm_start))))
@@ -494,6 +520,7 @@ class AgentTrainer(GRPOSeam):
 
     def _apply_settings(self) -> None:
         thaw(self.model)
+        freeze_other_senses(self.model)
         if self.args.trainable_layers:
             freeze_all_but_last_layers(self.model, self.args.trainable_layers)
         self.mode = self._make_mode(self.args.acting_settings())

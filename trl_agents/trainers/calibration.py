@@ -23,7 +23,9 @@ from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
 _TRIAL_TASKS, _TRIAL_STEPS = 8, 8
 _REPLIES, _REPLY_TOKENS, _STATES = 8, 48, 24
 # If unset, these are as the model was trained before.
-_INHERITED = ("action_mode", "history_length", "prompt_style")
+_INHERITED = ("action_mode", "history_length", "prompt_style", "history")
+# These have plain defaults, which give way likewise.
+_OF_THE_FORMAT = ("stop_strings", "reasoning_markers", "answer_prefix", "end_of_turn")
 _TOLD = (
     *("action_mode", "history_length", "tasks_per_rollout", "num_generations", "trainable_layers", "learning_rate"),
     *("temperature", "entropy_target"),
@@ -31,22 +33,36 @@ _TOLD = (
 
 
 def choose_before_loading(
-    args: AgentConfig, origin: Mapping[str, Any], prompt_builder: object, action_parser: object, task_count: int
+    args: AgentConfig,
+    origin: Mapping[str, Any],
+    prompt_builder: object,
+    action_parser: object,
+    task_count: int,
+    has_functions: bool = False,
 ) -> set[str]:
     """Choose the unset settings that need no model, and return the names of those that need a trial.
 
     Args:
         origin: What an earlier trainer recorded of the model.
+        has_functions: The environment is a list of functions.
     """
     inherited = {name: origin[name] for name in _INHERITED if name in origin}
     # Each of these is a sign that replies are meant to be written.
-    writes = action_parser or args.use_vllm or args.max_completion_length != ActingSettings.max_completion_length
-    args.choose(**args.open_defaults() | inherited | ({"action_mode": "generate"} if writes else {}))
+    writes = action_parser or args.use_vllm or args.stop_strings or has_functions
+    writes = writes or args.max_completion_length != ActingSettings.max_completion_length
+    calls = (has_functions or inherited.get("action_mode") == "tool") and not action_parser
+    args.choose(
+        **args.open_defaults() | inherited | ({"action_mode": "tool" if calls else "generate"} if writes else {})
+    )
+    if args.action_mode == origin.get("action_mode"):
+        args.choose(**{name: origin[name] for name in _OF_THE_FORMAT if origin.get(name) is not None})
+    elif args.action_mode == "tool" and args.left_unset("history_length"):
+        args.choose(history="transcript")
     has_target = isinstance(args, HindsightConfig) and (args.alpha or args.target != type(args).target)
     if labels_actions(prompt_builder) or has_target:
         args.choose(action_mode="choose")
     # A prompt builder is written for the settings that it was tried with.
-    wanted = {"history_length": not (prompt_builder or origin)}
+    wanted = {"history_length": not (prompt_builder or origin or args.history == "transcript")}
     if isinstance(args, PolicyGradientConfig):
         args.choose(use_adaptive_entropy=args.holds_entropy)
         if args.use_cpu:
@@ -104,13 +120,14 @@ def calibrate(
         settings = settings.updated(chosen)
 
     def states(action_mode: str, most: int) -> list[Situation]:
-        found = [state for one in episodes for state in one.situations(settings.history_length, action_mode)]
+        shown = settings.history_length, action_mode, settings.history
+        found = [state for one in episodes for state in one.situations(*shown)]
         return random.Random(derive_seed(args.seed, "trial")).sample(found, min(most, len(found)))
 
     def decide(action_mode: str, situations: Sequence[Situation]) -> list[Decision]:
         tokens = min(settings.max_completion_length, _REPLY_TOKENS)
-        mode = make_mode(replace(settings, action_mode=action_mode, max_completion_length=tokens))
-        with mode.policy(backend, args.temperature) as policy:
+        trial = make_mode(replace(settings, action_mode=action_mode, max_completion_length=tokens))
+        with trial.policy(backend, args.temperature) as policy:
             return policy(situations, [derive_seed(args.seed, "trial", number) for number in range(len(situations))])
 
     replies: list[Decision] = []
@@ -118,9 +135,9 @@ def calibrate(
         replies = decide("generate", situations := states("generate", _REPLIES))
         chosen["action_mode"] = "generate" if defaults.can_write_actions(situations, replies, chat) else "choose"
 
-    if settings.updated(chosen).action_mode == "generate":
+    if (mode := settings.updated(chosen).action_mode) != "choose":
         if "entropy_target" in names:
-            replies = replies or decide("generate", states("generate", _REPLIES))
+            replies = replies or decide(mode, states(mode, _REPLIES))
             chosen["entropy_target"] = defaults.token_entropy_target(replies)
     elif {"temperature", "entropy_target"} & set(names):
         responses = [decision.response for decision in decide("choose", states("choose", _STATES))]

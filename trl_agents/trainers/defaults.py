@@ -76,7 +76,7 @@ def can_write_actions(situations: Sequence[Situation], decisions: Sequence[Decis
     def is_usable(situation: Situation, decision: Decision) -> bool:
         assert decision.response is not None
         text, cut_off = (
-            chat.reply_opening + decision.completion,
+            chat.with_think_tags(decision.completion),
             decision.response.query.replies[0][-1] not in chat.stop_ids,
         )
         if decision.action:

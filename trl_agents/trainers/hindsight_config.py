@@ -36,7 +36,7 @@ class HindsightConfig(AgentConfig):
         check_choice("critic_scope", self.critic_scope, SCOPES)
         if self.max_critic_steps is not None:
             check_count("max_critic_steps", self.max_critic_steps)
-        if self.action_mode == "generate" and not self.left_unset("action_mode"):
+        if self.action_mode != "choose" and not self.left_unset("action_mode"):
             refuse_unused_options(self, ("target", "alpha"), 'Only "choose" has a target over the actions.')
 
     @property

@@ -49,6 +49,8 @@ class ImitationTrainer(AgentTrainer):
             raise ValueError(
                 "Pass either `demonstrations`, or a `train_dataset` of tasks for the environment's expert to label."
             )
+        if environment_factory is None:
+            environment_factory = kwargs.pop("tools", None)
         if environment_factory is None and (demonstrations is None or eval_dataset is not None):
             name = "train_dataset" if demonstrations is None else "eval_dataset"
             raise ValueError(f"`{name}` has tasks to play, so pass an `environment_factory` too.")

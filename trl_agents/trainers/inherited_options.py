@@ -25,6 +25,7 @@ _HONOURED = {
     "num_generations",
     "num_generations_eval",
     "num_iterations",
+    "reward_weights",
     "shuffle_dataset",
     "temperature",
     "trust_remote_code",
@@ -62,9 +63,8 @@ _REFUSED = {
     "The loss is the policy's own, averaged over a whole update on all ranks.": (
         "loss_type label_smoothing_factor label_names neftune_noise_alpha average_tokens_across_devices"
     ),
-    "Replies are sampled from the distribution that is trained, shaped by `temperature` alone.": (
-        "top_p top_k min_p repetition_penalty generation_kwargs"
-    ),
+    "Replies are sampled from the distribution that is trained, shaped by `temperature` alone. Evaluation has "
+    "`eval_top_p` and `eval_top_k`.": ("top_p top_k min_p repetition_penalty generation_kwargs"),
     "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions log_completions_hub_repo",
     "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
     "SIGTERM and Ctrl-C always bring a checkpoint.": "enable_jit_checkpoint",

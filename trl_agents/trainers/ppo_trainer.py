@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from trl_agents._utils.files import hub_options
 from trl_agents._utils.hardware import is_sharded
-from trl_agents.models.loading import load_unsharded
+from trl_agents.models.loading import load_model, unsharded
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.value import ValueLoss, ValuePolicyGradient
 from trl_agents.objectives.value_function import ValueFunction
@@ -55,6 +55,7 @@ class PPOTrainer(AgentTrainer):
                 model = frozen_copy(model).float().requires_grad_(True)
         if isinstance(model, str | Path):
             find_agent_file(model, options)
-            model = load_unsharded(AutoModelForCausalLM, str(model), **options).requires_grad_(True)
+            with unsharded():
+                model = load_model(str(model), options).requires_grad_(True)
         value_function = ValueFunction(args, None if model is None else model.float())
         return [ValuePolicyGradient(args, value_function), ValueLoss(args, value_function)]

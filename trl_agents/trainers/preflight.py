@@ -11,11 +11,12 @@ from transformers.utils import find_adapter_config_file
 
 from trl_agents._utils.extras import require
 from trl_agents._utils.files import hub_options
+from trl_agents.envs.mix import Factories, Functions, Source, as_source
+from trl_agents.models.adapters import load_adapter
 from trl_agents.models.loading import load_tokenizer
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.files import nearest_existing
-from trl_agents.trainers.run.origin import load_adapter
 
 
 def check_arguments(
@@ -50,6 +51,16 @@ def check_arguments(
     _check_writable(Path(args.output_dir))
 
 
+def checked_source(environment_factory: Factories | None, tools: Any, has_rewards: bool) -> Source:
+    if (given := tools if environment_factory is None else environment_factory) is None:
+        raise TypeError("Pass an `environment_factory`, or `tools`.")
+    if tools is not None and environment_factory is not None:
+        raise ValueError("Both `tools` and `environment_factory` are set. Make the tools methods of a tool class.")
+    if isinstance(source := as_source(given), Functions) and not has_rewards:
+        raise ValueError("Plain functions give no reward. Pass `reward_funcs` too.")
+    return source
+
+
 def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, args: AgentConfig) -> Any:
     """Its small files show a tokenizer that cannot write a chat. The adapter of a warm start is loaded."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
@@ -63,8 +74,11 @@ def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, 
     if isinstance(model, str) and tokenizer is None:
         tokenizer = load_tokenizer(model, options)
     if tokenizer is not None:
-        ChatFormat(tokenizer, template_kwargs=args.chat_template_kwargs)
-    return load_adapter(model, options) if is_adapter else model
+        ChatFormat(tokenizer, settings=args.acting_settings())
+    if not is_adapter:
+        return model
+    # Its precision defaults to TRL's.
+    return load_adapter(model, origin.get("architecture"), {"dtype": "float32", **options}, is_trainable=True)
 
 
 def _check_writable(folder: Path) -> None:

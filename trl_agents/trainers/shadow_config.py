@@ -17,7 +17,7 @@ from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
 # If unset, these have the credit method's own default.
 _BY_METHOD = ("gamma", "step_advantage_weight", "scale_rewards")
 # The one for tokens is OPID's (arXiv 2606.26790).
-_HINDSIGHT_WEIGHTS = {"choose": 1.0, "generate": 0.001}
+_HINDSIGHT_WEIGHTS = {"choose": 1.0, "generate": 0.001, "tool": 0.001}
 
 
 @dataclass

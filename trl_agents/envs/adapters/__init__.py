@@ -19,7 +19,7 @@ _OPENENV_CLASSES = (
 
 def adapt(made: Any) -> Environment:
     """Wrap what a factory returned in the adapter that it needs, if any, with that adapter's defaults."""
-    if _is_instance(made, "gymnasium", "Env"):
+    if _is_instance(made, "gymnasium", "Env") or _is_instance(made, "gem.core", "Env"):
         return GymnasiumAdapter(made)
     if any(_is_instance(made, *name) for name in _OPENENV_CLASSES):
         return OpenEnvAdapter(made)

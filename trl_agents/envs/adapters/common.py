@@ -22,9 +22,10 @@ def first_of(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def is_success(reported: Mapping[str, Any], ended: bool, reward: float, success_reward: float | None) -> bool:
-    """Go by `success_reward` if it is set, then by the environment's own word, then by a positive last reward."""
-    if success_reward is not None:
-        return ended and reward >= success_reward
-    said = first_of(reported, SUCCESS_KEYS)
-    return ended and reward > 0 if said is None else bool(said)
+def success_fields(reported: Mapping[str, Any], ended: bool, reward: float, least: float | None) -> dict[str, Any]:
+    """Go by the `least` reward if it is set, then by the environment's own word, then by a positive last reward."""
+    if least is not None:
+        return {"success": ended and reward >= least}
+    if (said := first_of(reported, SUCCESS_KEYS)) is not None:
+        return {"success": bool(said)}
+    return dict.fromkeys(("success", "success_guessed"), ended and reward > 0)

@@ -1,25 +1,35 @@
-"""Gymnasium environments that can be played in text."""
+"""Gymnasium's and GEM's environments that can be played in text."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import logging
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from trl_agents.envs.adapters.common import ACTION_KEYS, first_of, is_success, task_seed
+import numpy as np
+
+from trl_agents.envs.adapters.colours import without_colours
+from trl_agents.envs.adapters.common import ACTION_KEYS, first_of, success_fields, task_seed
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
 _TEXT_KEYS = ("text", "observation")
 _GOAL_KEYS = ("goal", "mission")
-# A coloured background is how the toy text environments show where the agent is. Brackets take its place.
-_HIGHLIGHT = re.compile(r"\x1b\[4\d(?:;1)?m(.*?)\x1b\[0m")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# GEM pays this for a win, and less for a near miss.
+_GEM_WIN = 1.0
+
+logger = logging.getLogger(__name__)
 
 
 class GymnasiumAdapter:
-    """Plays a `gymnasium.Env` whose actions are `Text` or `Discrete`.
+    """Plays a `gymnasium.Env` whose actions are `Text` or `Discrete`, or a text environment in GEM's style.
 
-    A task's `seed` column is passed to `reset` as its seed, and the other columns as its `options`.
+    A task's `seed` column is passed to `reset` as its seed, and the other columns as its `options`. In GEM's style,
+    `reset` takes no options and returns the instructions, which become the goal. `info["suffix"]` joins each
+    observation, and an action is put in `\\boxed{}` if the instructions ask for that.
 
     Args:
         env: The environment.
@@ -27,7 +37,7 @@ class GymnasiumAdapter:
         describe: From an observation to text. Not needed for a string, a dict with "text", or `render_mode="ansi"`.
         goal: For tasks that have none in a `goal` column, in `info` or in the observation.
         rules: Standing instructions for every prompt.
-        success_reward: The least last reward that counts as a success.
+        success_reward: The least last reward that counts as a success. For GEM's own environments, 1.
     """
 
     def __init__(
@@ -40,11 +50,16 @@ class GymnasiumAdapter:
         rules: str = "",
         success_reward: float | None = None,
     ) -> None:
-        from gymnasium import spaces
+        from gymnasium import Env, spaces
 
         self.env = env
         self._describe, self._goal, self._rules, self._success_reward = describe, goal, rules, success_reward
-        self._actions = tuple(actions)
+        self._actions, self._boxes = tuple(actions), False
+        taken = inspect.signature(env.reset).parameters
+        self._is_like_gem = not isinstance(env, Env) and "options" not in taken
+        if success_reward is None and type(getattr(env, "unwrapped", env)).__module__.startswith("gem."):
+            self._success_reward = _GEM_WIN
+        self._generators = random.getstate(), np.random.get_state()
         self._numbers: dict[str, int] | None = None
         space = getattr(env, "action_space", None)
         if isinstance(space, spaces.Discrete):
@@ -57,40 +72,81 @@ class GymnasiumAdapter:
 
     def reset(self, **task: Any) -> TimeStep:
         options = {name: value for name, value in task.items() if name not in ("seed", "task_id")}
-        observation, info = self.env.reset(seed=task_seed(task), options=options or None)
+        with self._own_generators():
+            observation, info = self.env.reset(
+                seed=task_seed(task), **{"options": options or None} if not self._is_like_gem else {}
+            )
         sources = [task, info, observation if isinstance(observation, Mapping) else {}]
         goals = [goal for source in sources if isinstance(goal := first_of(source, _GOAL_KEYS), str)]
+        if self._is_like_gem and isinstance(observation, str) and not (goals or self._goal or self._describe):
+            goals, observation = [observation.strip()], "" if info.get("suffix") else "Begin."
         self._state = self._look(observation, info)
+        self._boxes = self._is_like_gem and "\\boxed" in "".join([*goals[:1], self._state.observation])
         return replace(self._state, goal=goals[0] if goals else self._goal, rules=self._rules)
 
     def step(self, action: str) -> TimeStep:
         if self._numbers is not None and action not in self._state.actions:
             return self._state
         move = action if self._numbers is None else self._numbers[action]
-        observation, reward, terminated, truncated, info = self.env.step(move)
+        if self._boxes and "\\boxed{" not in action:
+            move = f"\\boxed{{{action}}}"
+        with self._own_generators():
+            observation, reward, terminated, truncated, info = self.env.step(move)
         self._state = self._look(observation, info)
-        success = is_success(info, terminated, reward, self._success_reward)
-        return replace(self._state, reward=reward, terminated=terminated, truncated=truncated, success=success)
+        success = success_fields(info, terminated, reward, self._success_reward)
+        return replace(self._state, reward=reward, terminated=terminated, truncated=truncated, **success)
 
     def close(self) -> None:
-        self.env.close()
+        getattr(self.env, "close", bool)()
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """GEM seeds the global generators and draws from them, so episodes side by side would disturb each other."""
+        if not self._is_like_gem:
+            yield
+            return
+        outer = _swap_generators(self._generators)
+        try:
+            yield
+        finally:
+            self._generators = _swap_generators(outer)
 
     def _look(self, observation: Any, info: Mapping[str, Any]) -> TimeStep:
+        parts = info.get("prefix"), self._text(observation), info.get("suffix")
+        text = "\n".join(part for part in parts if part and isinstance(part, str))
         if self._numbers is None:
             listed = first_of(info, ACTION_KEYS)
-            return TimeStep(self._text(observation), self._actions if listed is None else listed, free_form=True)
+            return TimeStep(text, self._actions if listed is None else listed, free_form=True)
         allowed = info.get("action_mask", [True] * len(self._numbers))
-        return TimeStep(self._text(observation), [name for name, ok in zip(self._numbers, allowed, strict=True) if ok])
+        return TimeStep(text, [name for name, ok in zip(self._numbers, allowed, strict=True) if ok])
 
     def _text(self, observation: Any) -> str:
         if self._describe:
             return self._describe(observation)
         text = first_of(observation, _TEXT_KEYS) if isinstance(observation, Mapping) else observation
         if isinstance(text, str):
-            return text
-        if self.env.render_mode == "ansi":
-            return _COLOUR.sub("", _HIGHLIGHT.sub(r"[\1]", self.env.render()))
+            if isinstance(observation, Mapping):
+                _warn_of_unshown(tuple(k for k, v in observation.items() if v is not text and k not in _GOAL_KEYS))
+            return without_colours(text)
+        if getattr(self.env, "render_mode", None) == "ansi":
+            return without_colours(self.env.render())
         raise ContractError(
             f"The observation {observation!r:.60} is not text. Wrap the environment in "
             '`GymnasiumAdapter(env, describe=...)`, or make it with `render_mode="ansi"`.'
         )
+
+
+@cache
+def _warn_of_unshown(keys: tuple[str, ...]) -> None:
+    if keys:
+        logger.warning(
+            f"The observation's {', '.join(map(repr, keys))} will not be shown to the model, but only its text. To "
+            "show more, wrap the environment in `GymnasiumAdapter(env, describe=...)`."
+        )
+
+
+def _swap_generators(states: Any) -> Any:
+    before = random.getstate(), np.random.get_state()
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    return before

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from trl_agents.envs.adapters.awaiting import Awaiter
-from trl_agents.envs.adapters.common import ACTION_KEYS, SUCCESS_KEYS, first_of, is_success, task_seed
+from trl_agents.envs.adapters.common import ACTION_KEYS, SUCCESS_KEYS, first_of, success_fields, task_seed
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
@@ -67,8 +67,8 @@ class OpenEnvAdapter:
             return self._state
         result = self._wait_for(_method(self.env, "step")(move))
         fields, reward = self._look(result), float(result.reward or 0.0)
-        success = is_success((fields.get("metadata") or {}) | fields, result.done, reward, self._success_reward)
-        return replace(self._state, reward=reward, terminated=result.done, success=success)
+        success = success_fields((fields.get("metadata") or {}) | fields, result.done, reward, self._success_reward)
+        return replace(self._state, reward=reward, terminated=result.done, **success)
 
     def close(self) -> None:
         self._wait_for(self.env.close())

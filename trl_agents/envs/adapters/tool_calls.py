@@ -1,33 +1,13 @@
-"""Tool calls as text."""
+"""Listing the calls of a tool, for "choose"."""
 
-import ast
 import inspect
 import itertools
-import json
 import math
 import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
 _MOST_CALLS = 64
-
-
-def parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
-    """Read `name(1, key="value")`, a bare name, or `{"name": ..., "arguments": {...}}`. Nothing is evaluated."""
-    text = text.strip()
-    try:
-        if text.startswith("{"):
-            call = json.loads(text)
-            return str(call["name"]), [], dict(call.get("arguments") or {})
-        match ast.parse(text, mode="eval").body:
-            case ast.Name(name):
-                return name, [], {}
-            case ast.Call(ast.Name(name), args, keywords):
-                named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
-                return name, [ast.literal_eval(arg) for arg in args], named
-    except (SyntaxError, ValueError, KeyError, TypeError):
-        pass
-    raise ValueError('write one call with literal arguments, as in name(key="value").')
 
 
 def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:

@@ -1,40 +1,53 @@
-"""Classes written for TRL's `environment_factory`, whose public methods are tools."""
+"""Tools as TRL takes them: a class whose public methods are tools, or a list of functions."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from trl_agents._utils.references import name_of, unwrapped
+from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, join_results, read_calls
 from trl_agents.envs.adapters.awaiting import Awaiter
-from trl_agents.envs.adapters.common import is_success
-from trl_agents.envs.adapters.tool_calls import every_call, parse_call
+from trl_agents.envs.adapters.common import success_fields
+from trl_agents.envs.adapters.tool_calls import every_call
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
 _FINISH = "finish"
+_BLOCK_TYPES = ("text", "image", "image_url", "audio", "video")
 
 
 class ToolAdapter:
-    """Plays a TRL tool class. An action is one call, such as `add(amount=2)`, and `finish()` ends the episode.
+    """Plays a TRL tool class, or plain functions. An action is one or more calls, such as `add(amount=2)`.
 
     As in TRL, the task is the row's `prompt` and what `reset` returns. What a tool returns or raises is the next
-    observation, and the reward is asked for once, at the end.
-    A true `done` attribute ends the episode too.
+    observation. The episode ends on a final answer, on `finish()` or on a true `done` attribute, and the reward is
+    asked for then, once. Whatever gives the reward also gets the `final_answer` if it has a parameter of that name.
 
     Args:
-        tools: An instance of the class.
-        reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute.
+        tools: An instance of the class, or a list of functions.
+        reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute. For
+            functions, it gets an object whose `task` is the row, and by default there is none.
         success_reward: The least reward that counts as a success. By default, any above 0.
+        close_is_a_tool: Offer a method `close()` to the model. Otherwise it is called last, to free the instance.
     """
 
     def __init__(
-        self, tools: Any, *, reward: Callable[[Any], float] | None = None, success_reward: float | None = None
+        self,
+        tools: Any,
+        *,
+        reward: Callable[..., float] | None = None,
+        success_reward: float | None = None,
+        close_is_a_tool: bool = False,
     ) -> None:
-        self.tools = tools
         self._reward, self._success_reward = reward, success_reward
-        # Listed on the class, since listing an instance would evaluate its properties.
-        names = [name for name, _ in inspect.getmembers(type(tools), inspect.isfunction) if not name.startswith("_")]
-        self._methods = {name: getattr(tools, name) for name in names if name not in ("reset", "get_reward")}
+        if isinstance(tools, list | tuple):
+            self.tools, self._methods = _Stateless(), _by_name(tools)
+        else:
+            self.tools, self._methods = tools, _methods_of(tools)
+        frees = "close" in self._methods and not (close_is_a_tool or isinstance(tools, list | tuple))
+        self._free = self._methods.pop("close") if frees and not _needs_arguments(self._methods["close"]) else None
         if not self._methods:
             raise ContractError(f"{type(tools).__name__} has neither a `step` method nor public methods as tools.")
 
@@ -42,15 +55,16 @@ class ToolAdapter:
         listed = [call for some in calls.values() for call in some or ()]
         self._blank = TimeStep("", (*listed, f"{_FINISH}()"), free_form=None in calls.values())
         lines = [
-            f"{n}{inspect.signature(m)}: {inspect.getdoc(m) or ''}".rstrip(": ") for n, m in self._methods.items()
+            f"{name}{inspect.signature(method)}: {inspect.getdoc(unwrapped(method)) or ''}".rstrip(": ")
+            for name, method in self._methods.items()
         ]
         if _FINISH not in self._methods:
             lines.append(f"{_FINISH}(): End the episode.")
-        self._rules = "\n".join(["An action is one call to one of these tools, with literal arguments.", *lines])
+        self._rules = "\n".join([TOOLS_IN_WORDS, *lines])
         self._wait_for = Awaiter()
 
     def reset(self, **task: Any) -> TimeStep:
-        first = self._wait_for(self.tools.reset(**task))
+        first, self._answer = self._wait_for(self.tools.reset(**task)), None
         if isinstance(first, TimeStep):
             raise ContractError(f"{type(self.tools).__name__} returns a TimeStep from `reset`, but lacks `step`.")
         prompt = task.get("prompt") or []
@@ -58,29 +72,27 @@ class ToolAdapter:
         system = [_text(message["content"]) for message in messages if message["role"] == "system"]
         goal = "\n".join(_text(message["content"]) for message in messages if message["role"] != "system")
         # As in TRL, what `reset` returns is part of the task, and so stays in view.
-        goal, observation = goal + ("" if first is None else _text(first)), "No tool has been called yet."
-        return replace(self._blank, observation=observation, goal=goal, rules="\n".join([*system, self._rules]))
+        goal += "" if first is None else _text(first)
+        if isinstance(self.tools, _Stateless) and not goal:
+            raise ContractError(f"A task for plain functions needs a `prompt`. Its columns are: {', '.join(task)}.")
+        rules, tools = "\n".join([*system, self._rules]), list(self._methods.values())
+        return replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools)
 
     def step(self, action: str) -> TimeStep:
-        name = None
+        self._answer, self._finished = answer_in(action), False
         try:
-            name, args, kwargs = parse_call(action)
-            if name in self._methods:
-                observation = _text(self._wait_for(self._methods[name](*args, **kwargs)))
-            else:
-                observation = "Finished." if name == _FINISH else f"Error: there is no tool {name}."
-        except Exception as error:  # TRL's tools tell the model of its mistakes by raising.
-            name, observation = None, f"Error: {error}"
-        after = replace(self._blank, observation=observation)
-        finished = name == _FINISH or getattr(self.tools, "done", False) is True
-        return replace(self.settle(after), terminated=True) if finished else after
+            results = ["Finished."] if self._answer is not None else list(map(self._call, read_calls(action)))
+        except ValueError as error:
+            results = [f"Error: {error}"]
+        after = replace(self._blank, observation=join_results(results))
+        return replace(self.settle(after), terminated=True) if self._is_over() else after
 
     def settle(self, last: TimeStep) -> TimeStep:
         """Add the episode's reward to its last step. TRL also pays an episode that was cut off."""
         if self._reward:
-            reward = self._reward(self.tools)
+            reward = self._ask(self._reward, self.tools)
         elif hasattr(self.tools, "get_reward"):
-            reward = self._wait_for(self.tools.get_reward())
+            reward = self._ask(self.tools.get_reward)
         elif hasattr(self.tools, "reward"):
             reward = self.tools.reward
         else:
@@ -88,14 +100,70 @@ class ToolAdapter:
                 f"{type(self.tools).__name__} has no `step`, so it is taken for a TRL tool class, but it has no "
                 "reward. Give it `get_reward()`, or wrap it in `ToolAdapter(instance, reward=...)`."
             )
-        return replace(last, reward=reward, success=is_success({}, True, reward or 0.0, self._success_reward))
+        return replace(last, reward=reward, **success_fields({}, True, reward or 0.0, self._success_reward))
 
     def close(self) -> None:
-        self._wait_for.close()
+        try:
+            self._wait_for(self._free and self._free())
+        finally:
+            self._wait_for.close()
+
+    def _call(self, call: ToolCall) -> str:
+        if self._is_over():
+            return "Error: the episode was over before this call."
+        if call.name not in self._methods:
+            self._finished = call.name == _FINISH
+            return "Finished." if self._finished else f"Error: there is no tool {call.name}."
+        try:
+            result = _text(self._wait_for(self._methods[call.name](*call.positional, **call.arguments)))
+        except Exception as error:  # TRL's tools tell the model of its mistakes by raising.
+            return f"Error: {error}"
+        self._finished = call.name == _FINISH
+        return result
+
+    def _is_over(self) -> bool:
+        return self._answer is not None or self._finished or getattr(self.tools, "done", False) is True
+
+    def _ask(self, reward: Callable, *args: Any) -> Any:
+        wants = "final_answer" in inspect.signature(reward).parameters
+        return self._wait_for(reward(*args, **{"final_answer": self._answer} if wants else {}))
+
+
+class _Stateless:
+    """Stands in for a tool class where there are only functions."""
+
+    reward = 0.0
+
+    def reset(self, **task: Any) -> None:
+        self.task = task
+
+
+def _by_name(functions: Any) -> dict[str, Callable]:
+    if wrong := [one for one in functions if not callable(one)]:
+        raise TypeError(f"The tools include {wrong[0]!r:.60}. Pass functions.")
+    names = [name_of(unwrapped(function)) for function in functions]
+    if unfit := [name for name, count in Counter(names).items() if count > 1 or not name.isidentifier()]:
+        raise ValueError(f"A tool is named {unfit[0]}. Each needs a name of its own, by which the model calls it.")
+    return dict(zip(names, functions, strict=True))
+
+
+def _methods_of(tools: Any) -> dict[str, Callable]:
+    """Listed on the class, since listing an instance would evaluate its properties."""
+    names = [name for name, _ in inspect.getmembers(type(tools), inspect.isfunction) if not name.startswith("_")]
+    return {name: getattr(tools, name) for name in names if name not in ("reset", "get_reward")}
+
+
+def _needs_arguments(method: Callable) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def _text(content: Any) -> str:
-    """TRL also takes a list of content blocks. Their text is kept."""
-    if isinstance(content, list) and content and all(isinstance(part, Mapping) and "type" in part for part in content):
-        return "".join(part.get("text") or "" for part in content)
-    return str(content)
+    """TRL also takes a list of content blocks. One that is not text leaves a mark."""
+    parts = content if isinstance(content, list) else []
+    if not (parts and all(isinstance(part, Mapping) and part.get("type") in _BLOCK_TYPES for part in parts)):
+        return str(content)
+    return "".join(part.get("text") or "" if part["type"] == "text" else f"[{part['type']}]" for part in parts)

@@ -24,6 +24,8 @@ class Reply:
     problem: str | None = None
     # It was about this request alone.
     refused: bool = False
+    # As the API has them.
+    calls: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,9 @@ class Endpoint:
                 response = client.chat.completions.create(model=self.model, messages=messages, extra_body=fields)
                 choice = response.choices[0]
                 failures_in_a_row = 0
-                return Reply(storable(without_key(choice.message.content or "")), choice.finish_reason == "length")
+                text = storable(without_key(choice.message.content or ""))
+                calls = [{"function": call.function.to_dict()} for call in choice.message.tool_calls or ()]
+                return Reply(text, choice.finish_reason == "length", calls=calls)
             except openai.APIError as error:
                 status, cause = getattr(error, "status_code", None), f"{type(error).__name__}: {error}"
             except (AttributeError, IndexError, TypeError, ValueError):

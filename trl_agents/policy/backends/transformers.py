@@ -10,7 +10,7 @@ from trl_agents.episodes import Query
 from trl_agents.models.inputs import attention_for_any_shape, evaluation_mode
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.sampling import ReplyLimits, Sampler
-from trl_agents.models.scoring import Scores
+from trl_agents.models.scoring import Scores, score_after_prompt
 
 
 class TransformersBackend:
@@ -52,6 +52,12 @@ class TransformersBackend:
         packing, known = self._runner.packing(self._batch_size), {} if with_states else self._known
         needed = [query for query in queries if not (packing.merge_equal and (query, temperature) in known)]
         with self.active():
+            several = {query for query in needed if len(query.replies) > 1 and not with_states}
+            if several and self._runner.shares_only_prompts(self.model):
+                known |= {
+                    (one, temperature): score_after_prompt(self.model, one, temperature).cpu() for one in several
+                }
+                needed = [query for query in needed if query not in several]
             for batch in packing.cut(needed):
                 scores = self._runner.score(self.model, batch, temperature, cache=self._cache, with_states=with_states)
                 known.update(((query, temperature), one.cpu()) for query, one in zip(batch, scores, strict=True))

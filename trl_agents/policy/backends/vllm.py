@@ -11,10 +11,8 @@ from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.ranks import gather
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler
-from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.settings import ActingSettings
 
-_CLOSING_TAGS = ["</action>", "</Action>", "</ACTION>"]
 _REQUEST_NUMBERS = count()
 
 
@@ -26,19 +24,13 @@ class VLLMBackend:
         check_stop: Called between steps, and raises to stop. vLLM must not be left in the middle of a call.
     """
 
-    def __init__(self, generation: Any, chat: ChatFormat, check_stop: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, generation: Any, check_stop: Callable[[], None] = lambda: None) -> None:
         self.generation, self._check_stop = generation, check_stop
-        generation.generation_kwargs |= {
-            # vLLM cannot tell a tag in the middle of a thought from the real one, and reasoning models write such.
-            "stop": [] if chat.knows_thinking else _CLOSING_TAGS,
-            "include_stop_str_in_output": True,
-            "stop_token_ids": sorted(chat.stop_ids),
-        }
         # Then each call is a meeting of several ranks, whose episodes do not end at the same turn.
         self._ranks_meet = generation.mode == "server" or generation.tensor_parallel_size > 1
 
     @classmethod
-    def start(cls, model: Any, tokenizer: Any, chat: ChatFormat, settings: ActingSettings, **options: Any) -> Self:
+    def start(cls, model: Any, tokenizer: Any, settings: ActingSettings, **options: Any) -> Self:
         """Start vLLM in this process, on the files that `model` was loaded from. `options` go to `VLLMGeneration`."""
         from accelerate import Accelerator
         from trl.generation.vllm_generation import VLLMGeneration
@@ -46,7 +38,7 @@ class VLLMBackend:
         length = settings.max_prompt_length + settings.max_completion_length
         length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", length))
         accelerator = Accelerator(cpu=not has_accelerator())
-        return cls(VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options), chat)
+        return cls(VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options))
 
     @contextmanager
     def loaded(self) -> Iterator[Self]:
@@ -69,6 +61,13 @@ class VLLMBackend:
         """Where ranks meet, one that has finished goes on turning up with no prompts while another has some."""
         generation = self.generation
         generation.temperature, generation.max_completion_length = limits.temperature, limits.max_tokens
+        generation.generation_kwargs |= {
+            "stop": list(limits.stop_texts),
+            "include_stop_str_in_output": True,
+            "stop_token_ids": sorted(limits.stop_ids),
+            "top_p": limits.top_p,
+            "top_k": limits.top_k,
+        }
         if not self._ranks_meet:
             with closing(_EngineSampler(generation, limits, self._check_stop)) as sampler:
                 yield sampler

@@ -1,6 +1,7 @@
 """The action modes: how a model's reply is asked for, sampled, and counted in the loss."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -8,6 +9,7 @@ from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.modes.choose import ChooseMode
 from trl_agents.policy.modes.generate import GenerateMode
+from trl_agents.policy.modes.tool import ToolMode
 from trl_agents.policy.parsing import ActionParser, parse_action
 from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder, Prompter, labels_actions
 from trl_agents.policy.settings import ActingSettings
@@ -23,7 +25,9 @@ def make_mode(
     """The trainers and `Agent` both act through this, so a saved agent acts as it did in training."""
     if labels_actions(prompt_builder) and settings.action_mode != "choose":
         raise ValueError('`prompt_builder` has `label_actions`, which only `action_mode="choose"` can use.')
-    chat = ChatFormat(tokenizer, eos_ids, settings.chat_template_kwargs)
+    if settings.action_mode == "tool" and action_parser not in (None, parse_action):
+        raise ValueError('`action_parser` is set, but "tool" reads calls with the tokenizer\'s `response_template`.')
+    chat = ChatFormat(tokenizer, eos_ids, settings)
     prompter = Prompter(chat, prompt_builder or PROMPT_STYLES[settings.prompt_style], settings.max_prompt_length)
-    mode = ChooseMode if settings.action_mode == "choose" else GenerateMode
+    mode: Any = {"generate": GenerateMode, "choose": ChooseMode, "tool": ToolMode}[settings.action_mode]
     return mode(settings, prompter, action_parser or parse_action)

@@ -51,8 +51,13 @@ class Mode(ABC):
         """Whether there was no other choice, so that its log-probability has no gradient."""
         return not self.by_token and len(response.query.replies) == 1
 
+    def evaluation_policy(self, backend: Any) -> AbstractContextManager[Policy]:
+        return self.policy(backend, self.settings.eval_temperature, self.settings.top_p, self.settings.top_k)
+
     @abstractmethod
-    def policy(self, backend: Any, temperature: float) -> AbstractContextManager[Policy]:
+    def policy(
+        self, backend: Any, temperature: float, top_p: float = 1.0, top_k: int = 0
+    ) -> AbstractContextManager[Policy]:
         """Return a context that gives the policy."""
 
     @abstractmethod

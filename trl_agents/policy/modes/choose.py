@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_agents.episodes import Decision, Query, Response, Situation, TokenIds
-from trl_agents.models.sampling import draw_indices
+from trl_agents.models.sampling import draw_indices, truncated
 from trl_agents.models.scoring import Scores
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.modes.base import Mode, Units
@@ -25,7 +25,9 @@ class ChooseMode(Mode):
     by_token = False
 
     @contextmanager
-    def policy(self, backend: TransformersBackend, temperature: float) -> Iterator[Policy]:
+    def policy(
+        self, backend: TransformersBackend, temperature: float, top_p: float = 1.0, top_k: int = 0
+    ) -> Iterator[Policy]:
         prompter = cache(self.prompter)
 
         def decide(situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
@@ -36,7 +38,8 @@ class ChooseMode(Mode):
                 choices, prompts, queries, backend.score(queries), seeds, strict=True
             ):
                 logps = scores.action_logps(temperature or 1.0)
-                chosen = int(draw_indices(logps[None], [torch.Generator().manual_seed(seed)], temperature == 0))
+                likely = truncated(logps[None], top_p, top_k)
+                chosen = int(draw_indices(likely, [torch.Generator().manual_seed(seed)], temperature == 0))
                 (label, action), response = [*offered.items()][chosen], Response(query, chosen, tuple(logps.tolist()))
                 decisions.append(Decision(action, True, prompt.text, label, prompt.shortened, response))
             return decisions

@@ -1,19 +1,20 @@
 """The "generate" mode: the model writes its reasoning and its action."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from trl_agents._utils.ranks import shared
-from trl_agents.episodes import Decision, Query, Response, Situation
+from trl_agents.episodes import Decision, ParsedAction, Query, Response, Situation, TokenIds
 from trl_agents.models.sampling import ReplyLimits, Sampler
 from trl_agents.models.scoring import Scores
 from trl_agents.policy.modes.base import Mode, Units
-from trl_agents.policy.parsing import ACTION_END, apply_parser, has_acted, match_action
+from trl_agents.policy.parsing import ACTION_END, has_acted, is_ours, match_action, read_reply, split_thoughts
 from trl_agents.policy.prompts import Prompt
 from trl_agents.policy.protocol import StreamingPolicy
 
@@ -24,25 +25,53 @@ _REMEMBERED_PROMPTS = 1024
 
 class GenerateMode(Mode):
     by_token = True
+    # What an engine that stops on text can take for the end of an action.
+    closing_tags: ClassVar[Sequence[str]] = ("</action>", "</Action>", "</ACTION>")
 
     @contextmanager
-    def policy(self, backend: Any, temperature: float) -> Iterator[StreamingPolicy]:
-        with backend.sampler(self.limits(temperature)) as sampler:
-            yield _WritingPolicy(self, sampler)
+    def policy(
+        self, backend: Any, temperature: float, top_p: float = 1.0, top_k: int = 0
+    ) -> Iterator[StreamingPolicy]:
+        limits = replace(self.limits(temperature), top_p=top_p, top_k=top_k)
+        with backend.sampler(limits) as sampler:
+            yield _WritingPolicy(self, sampler, limits)
 
     def limits(self, temperature: float) -> ReplyLimits:
+        chat, has_acted, stops = self.chat, self.has_acted(), self.settings.stop_strings or ()
+        # No token is shorter than a byte.
+        reach = max((len(stop.encode()) for stop in stops), default=0) + 1
+
+        def is_complete(tokens: Sequence[int]) -> bool:
+            """Whether the last token ends the turn or the action, or brings a stop string outside of a thought."""
+            if tokens[-1] in chat.stop_ids or has_acted(tokens):
+                return True
+            if not (stops and any(stop in chat.decode_reply(tokens[-reach:]) for stop in stops)):
+                return False
+            return any(stop in split_thoughts(chat.with_think_tags(chat.decode_reply(tokens)))[1] for stop in stops)
+
+        # An engine cannot tell a tag in the middle of a thought from the real one, and reasoning models write such.
+        texts = () if chat.reasoning.known else (*self.closing_tags, *stops)
+        return ReplyLimits(temperature, self.settings.max_completion_length, is_complete, chat.stop_ids, texts)
+
+    def has_acted(self) -> Callable[[Sequence[int]], bool]:
+        """Return the test of whether a reply's last token ends its action."""
         chat = self.chat
         # This is asked of every token of every reply, and few tokens can end a tag.
         may_close = cache(lambda token: ">" in chat.decode_reply([token]))
 
-        def is_complete(tokens: Sequence[int]) -> bool:
-            """Whether the last token ends the turn or the action."""
-            if tokens[-1] in chat.stop_ids:
-                return True
+        def ends_the_action(tokens: Sequence[int]) -> bool:
             closes_a_tag = may_close(tokens[-1]) and ACTION_END.search(chat.decode_reply(tokens[-_TAG_TOKENS:]))
-            return bool(closes_a_tag) and has_acted(chat.reply_opening + chat.decode_reply(tokens))
+            return bool(closes_a_tag) and has_acted(chat.with_think_tags(chat.decode_reply(tokens)))
 
-        return ReplyLimits(temperature, self.settings.max_completion_length, is_complete)
+        return ends_the_action
+
+    def read(self, situation: Situation, prompt: Prompt, tokens: TokenIds, cut_off: bool) -> Decision:
+        """Return the action in a reply, and whether that is well formed."""
+        return Decision(*self._parse(self.chat.decode_reply(tokens), situation, cut_off))
+
+    def _parse(self, reply: str, situation: Situation, cut_off: bool = False) -> ParsedAction:
+        text = self.chat.with_think_tags(reply) if is_ours(self.parser) else self.chat.reasoning.opening + reply
+        return read_reply(self.parser, text, situation, cut_off)
 
     def units(self, responses: Sequence[Response], scores: Scores, temperature: float) -> Units:
         logps, count = scores.logps[0], len(responses)
@@ -61,9 +90,9 @@ class GenerateMode(Mode):
         """The reply is the shown one if that keeps to the format, and otherwise the template's."""
         chat, wanted = self.chat, match_action(shown.action.strip(), situation.actions) or shown.action.strip()
         from_template = reply_template.replace("{action}", shown.action)
-        for reply in map(chat.after_opening, filter(None, [shown.completion, from_template])):
-            if apply_parser(self.parser, chat.reply_opening + reply, situation.actions) == (wanted, True):
-                return Response(Query(self.prompter(situation).ids, (chat.encode_reply(reply),)), 0, ())
+        for reply in map(chat.reasoning.after_opening, filter(None, [shown.completion, from_template])):
+            if self._parse(reply, situation) == (wanted, True):
+                return Response(Query(self.prompter(situation).ids, (chat.encode_written(reply),)), 0, ())
         raise shared(
             ValueError(
                 f"`reply_template` gives {from_template!r:.200}, which the parser does not read as a well-formed "
@@ -73,7 +102,8 @@ class GenerateMode(Mode):
 
 
 class _WritingPolicy(StreamingPolicy):
-    def __init__(self, mode: GenerateMode, sampler: Sampler) -> None:
+    def __init__(self, mode: GenerateMode, sampler: Sampler, limits: ReplyLimits) -> None:
+        self._limits = limits
         self._mode, self._sampler, self._prompter = mode, sampler, lru_cache(_REMEMBERED_PROMPTS)(mode.prompter)
         self._asked: dict[Hashable, tuple[Situation, Prompt]] = {}
 
@@ -85,7 +115,7 @@ class _WritingPolicy(StreamingPolicy):
         return {key: self._decide(*self._asked.pop(key), one) for key, one in self._sampler.advance().items()}
 
     def _decide(self, situation: Situation, prompt: Prompt, response: Response) -> Decision:
-        chat = self._mode.chat
-        completion = chat.decode_reply(response.query.replies[0])
-        action, well_formed = apply_parser(self._mode.parser, chat.reply_opening + completion, situation.actions)
-        return Decision(action, well_formed, prompt.text, completion, prompt.shortened, response)
+        (tokens,) = response.query.replies
+        read = self._mode.read(situation, prompt, tokens, cut_off=not self._limits.is_complete(tokens))
+        text = self._mode.chat.decode_reply(tokens)
+        return replace(read, prompt=prompt.text, completion=text, prompt_shortened=prompt.shortened, response=response)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from peft import AutoPeftModelForCausalLM
-
 from trl_agents.policy.settings import find_agent_file
 
 _ATTRIBUTE = "_trl_agents_origin"
@@ -17,10 +15,3 @@ def origin_of(model: Any, model_init_kwargs: Mapping[str, Any]) -> Mapping[str, 
 
 def remember_origin(model: Any, content: Mapping[str, Any]) -> None:
     setattr(model, _ATTRIBUTE, content)
-
-
-def load_adapter(name: str, model_init_kwargs: Mapping[str, Any]) -> Any:
-    """An adapter on its base model, ready to be trained further. Its precision defaults to TRL's."""
-    return AutoPeftModelForCausalLM.from_pretrained(
-        name, is_trainable=True, **{"dtype": "float32", **model_init_kwargs}
-    )

@@ -9,8 +9,10 @@ from peft import PeftModel
 
 from trl_agents._utils.references import name_of
 from trl_agents.envs.mix import Source
+from trl_agents.models.head import transformers_model
 from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents.rollout.judges import Judges
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.files import has_optimizer_state
 from trl_agents.trainers.run.identity import Identity
@@ -65,9 +67,9 @@ class RunRecord:
     warm_start: str | None
     base_model: str | None
     keeps_plain_defaults: bool = False
-    parts: Mapping[str, Any] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
 
-    def describe_parts(self, objectives: Sequence[Any], task_sampler: object) -> None:
+    def describe_parts(self, objectives: Sequence[Any], task_sampler: object, judges: Judges | None) -> None:
         """Note what else of the trainer's arguments tells this run from another."""
         weights = [float(objective.weight) for objective in objectives]
         sampler = (
@@ -76,6 +78,8 @@ class RunRecord:
             else task_sampler and name_of(task_sampler)
         )
         self.parts = {"task_sampler": sampler, "objective_weights": None if weights == [1] else weights}
+        if judges:
+            self.parts["reward_funcs"] = dict(zip(judges.names, judges.weights, strict=True))
 
     def take_up(self, saved: Mapping[str, Any]) -> None:
         """Take over a checkpoint's origin, and what was chosen for the settings that are unset."""
@@ -102,6 +106,7 @@ class RunRecord:
             **vars(mode.settings),
             **self.custom_parts,
             "eos_token_ids": sorted(mode.chat.stop_ids),
+            "architecture": type(transformers_model(self.model)).__name__,
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "autocast": precision if autocasts else None,
             "warm_start": self.warm_start,

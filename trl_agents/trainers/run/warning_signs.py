@@ -60,8 +60,9 @@ def look_at_rollout(
     steps = [step for episode in episodes for step in episode.steps]
     if sign := _past_the_context(steps, model):
         notices.give("context", sign)
-    if args.action_mode == "generate":
-        for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", _unlisted(steps))):
+    if args.action_mode != "choose":
+        unlisted = _unlisted(steps) if args.action_mode == "generate" else None
+        for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", unlisted)):
             if sign:
                 notices.give(kind, sign)
     if needs_rewards:
@@ -86,6 +87,8 @@ def _malformed(steps: Sequence[Step], args: AgentConfig) -> str | None:
         return None
     cut_off = sum(bool(one.response and len(one.response.logps) >= args.max_completion_length) for one in bad)
     advice = 'Try a stronger model, `action_mode="choose"`, or a `prompt_builder` and an `action_parser` that suit it.'
+    if args.action_mode == "tool":
+        advice = "Try a stronger model, or a warm start with `ImitationTrainer`."
     if cut_off > len(bad) / 2:
         advice = f"{cut_off} were cut off, so raise `max_completion_length` ({args.max_completion_length}). {advice}"
     return (

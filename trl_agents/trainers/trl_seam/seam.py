@@ -20,6 +20,7 @@ from trl.models import prepare_deepspeed
 from trl_agents._utils.errors import Interrupted
 from trl_agents._utils.hardware import is_sharded
 from trl_agents._utils.ranks import gather, on_every_rank, on_first_rank, raised_on_every_rank
+from trl_agents.models.adapters import add_reference_adapter
 from trl_agents.models.inputs import attention_for_any_shape, evaluation_mode
 from trl_agents.models.loading import naming_wrong_options
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
@@ -64,10 +65,15 @@ class GRPOSeam(GRPOTrainer):
         # TRL reloads the reference from the model's path, where a model built or changed in memory cannot be found.
         in_memory = not (isinstance(model, str) or kwargs["peft_config"] or is_peft_model(model) or is_sharded(model))
         frozen = weights.frozen_copy(model) if reference and in_memory else None
+        # TRL would look for an adapter called "default" to copy.
+        has_own_name = is_peft_model(model) and model.active_adapter != "default"
+        if reference and has_own_name:
+            add_reference_adapter(model)
         placement = {"device_map": args.device} if isinstance(model, str) and args.device.type == "cuda" else {}
         stand_ins = {
             # TRL keeps a reference only for a KL term.
-            "beta": float(reference and frozen is None),
+            "beta": float(reference and frozen is None and not has_own_name),
+            "reward_weights": None,
             # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
             "steps_per_generation": -(-args.episodes_at_once // args.per_device_train_batch_size),
             # TRL's default would spread the model over all the GPUs that it sees.

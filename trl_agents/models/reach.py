@@ -1,0 +1,56 @@
+"""How far back a model's layers see, and at what length its positions change their meaning."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+FULL = "full_attention"
+_SIZES = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+
+
+class Window(NamedTuple):
+    size: int
+    chunked: bool
+
+    def floor(self, positions: Any) -> Any:
+        """The first position that each of these sees."""
+        return positions // self.size * self.size if self.chunked else positions - self.size + 1
+
+
+def windows_of(config: Any) -> dict[str, Window | None] | None:
+    """The window, if any, of each kind of layer. None if some layers are not attention under a mask."""
+    config = config.get_text_config()
+    implied = [kind for kind, name in _SIZES.items() if getattr(config, name, None)][:1]
+    kinds = set(getattr(config, "layer_types", None) or implied or [FULL])
+    if kinds - {FULL, *_SIZES} or "local" in getattr(config, "attention_layers", ()):
+        return None
+    sizes = {kind: getattr(config, _SIZES.get(kind, ""), None) for kind in sorted(kinds)}
+    return {kind: size and Window(size, kind == "chunked_attention") for kind, size in sizes.items()}
+
+
+def masks_for(config: Any, length: int, make: Callable[[Window | None], Tensor]) -> Tensor | dict[str, Tensor]:
+    """The `attention_mask` for sequences of at most `length`: one mask, or one for each kind of layer."""
+    windows = {kind: one if one and one.size < length else None for kind, one in (windows_of(config) or {}).items()}
+    masks = {window: make(window) for window in set(windows.values()) or {None}}
+    return masks.popitem()[1] if len(masks) == 1 else {kind: masks[window] for kind, window in windows.items()}
+
+
+@contextmanager
+def narrowed(config: Any, size: int) -> Iterator[None]:
+    """A window shows only in sequences longer than itself, so a short trial needs a narrow one."""
+    config = config.get_text_config()
+    before = {name: value for name in _SIZES.values() if (value := vars(config).get(name))}
+    vars(config).update(dict.fromkeys(before, size))
+    try:
+        yield
+    finally:
+        vars(config).update(before)
+
+
+def rope_border(config: Any) -> int | None:
+    """LongRoPE gives a whole batch other frequencies once one of its sequences is longer than this."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [one for one in (rope, *rope.values()) if isinstance(one, dict) and one.get("rope_type") == "longrope"]
+    return kinds[0]["original_max_position_embeddings"] if kinds else None

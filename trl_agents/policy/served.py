@@ -1,0 +1,86 @@
+"""A policy whose replies come from an endpoint, which applies the chat template itself."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from trl_agents._utils.tool_calls import action_of, answer_action, call_from_json
+from trl_agents.episodes import Decision, Messages, Situation
+from trl_agents.policy.backends.endpoint import Endpoint, Reply
+from trl_agents.policy.conversation import without_tokens
+from trl_agents.policy.parsing import ActionParser, read_reply, split_thoughts
+from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text
+from trl_agents.policy.settings import ActingSettings
+
+
+def decide_by_endpoint(
+    endpoint: Endpoint,
+    settings: ActingSettings,
+    parser: ActionParser,
+    builder: PromptBuilder,
+    situations: Sequence[Situation],
+    seeds: Sequence[int],
+) -> list[Decision]:
+    options = {"temperature": settings.eval_temperature, "max_tokens": settings.max_completion_length}
+    options |= {"top_p": settings.top_p} if settings.top_p < 1 else {}
+    options |= {"top_k": settings.top_k} if settings.top_k else {}
+    waiting, decisions = dict(enumerate(situations)), {}
+    while waiting:
+        chats = {i: as_messages(builder(situation)) for i, situation in waiting.items()}
+        replies = endpoint.complete([{**_request(chats[i], waiting[i], seeds[i]), **options} for i in chats])
+        for i, reply in zip(chats, replies, strict=True):
+            asked = waiting.pop(i)
+            if reply.refused and asked.history:
+                # Most likely it is too long. Only the server knows its tokenizer and its limit.
+                waiting[i] = asked.without_oldest((len(asked.history) + 1) // 2)
+            elif reply.text is None:
+                # A lost request says nothing of the model, so it must not count as a failed task.
+                problem = reply.problem or next(filter(None, (one.problem for one in replies)))
+                raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
+            else:
+                decision = _read(_up_to_a_stop(reply, settings.stop_strings or ()), asked, parser)
+                decisions[i] = replace(decision, prompt=as_text(chats[i]), prompt_shortened=asked is not situations[i])
+    return [decisions[i] for i in range(len(situations))]
+
+
+def _request(chat: Messages, situation: Situation, seed: int) -> dict[str, Any]:
+    """The API has a call's arguments as JSON text."""
+    messages = without_tokens(chat)
+    for message in (one for one in messages if one.get("tool_calls")):
+        message["tool_calls"] = [
+            {
+                **made,
+                "function": {"name": (call := call_from_json(made)).name, "arguments": json.dumps(call.arguments)},
+            }
+            for made in message["tool_calls"]
+        ]
+    return {"messages": messages, "seed": seed % 2**31, "tools": list(situation.tools) or None}
+
+
+def _up_to_a_stop(reply: Reply, stops: Sequence[str]) -> Reply:
+    """A server that is sent them leaves the stop string out, and would stop inside a thought."""
+    text = reply.text or ""
+    answer = split_thoughts(text)[1]
+    if ends := [answer.index(stop) + len(stop) for stop in stops if stop in answer]:
+        return replace(reply, text=text.removesuffix(answer[min(ends) :]), cut_off=False)
+    return reply
+
+
+def _read(reply: Reply, situation: Situation, parser: ActionParser) -> Decision:
+    text = reply.text or ""
+    if situation.action_mode != "tool":
+        return Decision(*read_reply(parser, text, situation, reply.cut_off), completion=text)
+    completion = "\n".join(
+        filter(None, [text, *(json.dumps(one["function"], ensure_ascii=False) for one in reply.calls)])
+    )
+    nothing, answer = Decision("", False, completion=completion), split_thoughts(text)[1].strip()
+    try:
+        calls = list(map(call_from_json, reply.calls))
+    except ValueError:
+        return nothing
+    # A server without a parser for the model's calls leaves them in the text.
+    if reply.cut_off or not (calls or answer) or "<tool_call>" in answer:
+        return nothing
+    action, remark = (action_of(calls), text) if calls else (answer_action(answer), "")
+    return Decision(action, completion=completion, remark=remark)

@@ -1,0 +1,132 @@
+"""A chat template, made to write all that it is given, and to write it alike on any day."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from trl_agents.episodes import Messages, TokenIds, Tools
+
+# Stands in for a text. It is made of private-use characters, which no template writes or trims.
+_SLOT = "\ue000{}\ue001"
+_SLOTS = re.compile(_SLOT.format(r"(\d+)"))
+# For looking at where a template puts each part of a chat.
+QUESTION, ANSWER, THOUGHT, FOLLOW_UP = (f"\ue002{letter}\ue003" for letter in "qatf")
+ASKED = {"role": "user", "content": QUESTION}
+
+
+class ChatTemplate:
+    """Only the template can write control tokens: content always stays text.
+
+    Args:
+        options: Further variables of the template.
+        day: What the template takes for today, as YYYY-MM-DD, or "today".
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any], day: str) -> None:
+        name = repr(tokenizer.name_or_path)
+        if "MistralCommon" in type(tokenizer).__name__:
+            raise ValueError(
+                f"The tokenizer of {name} is mistral-common's, which has no chat template to write prompts with. Pass "
+                "as `processing_class` what `AutoTokenizer.from_pretrained(name, mistral_format=False)` returns."
+            )
+        if not tokenizer.chat_template:
+            raise ValueError(
+                f"The tokenizer of {name} has no chat template. Use an instruction-tuned model, "
+                "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
+            )
+        self.tokenizer, self.source = tokenizer, str(tokenizer.chat_template)
+        self._options = {**({} if day == "today" else {"strftime_now": date.fromisoformat(day).strftime}), **options}
+        added = tokenizer.added_tokens_decoder.values()
+        # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
+        unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1}
+        unmarked = {token for token in unmarked - {"<think>", "</think>"} if token in self.source}
+        controls = {*unmarked, *(t.content for t in added if t.special), *tokenizer.all_special_tokens}
+        self.controls = re.compile("|".join(map(re.escape, sorted({*controls, _SLOT[0]}, key=len, reverse=True))))
+        inside = [f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in sorted(unmarked)]
+        self._inside_unmarked = re.compile("|".join(inside) or "(?!)")
+
+        # Templates of models that also see pictures may want a list of blocks, and write nothing for a string.
+        self._wants_blocks = False
+        self._wants_blocks = QUESTION not in self.attempt([ASKED])
+        if QUESTION not in self.render([ASKED]):
+            raise ValueError(
+                f"The chat template of {name} leaves the user's message out. Set another `chat_template`."
+            )
+        self._has_system_role = THOUGHT in self.attempt([{"role": "system", "content": THOUGHT}, ASKED])
+
+    def render(self, messages: Messages, tools: Tools = (), prompt: bool = True) -> str:
+        """The template's own text. With `prompt`, up to where the model's reply begins."""
+        chat = [dict(message) for message in messages]
+        for message in chat if self._wants_blocks else ():
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        options = {**({"tools": list(tools)} if tools else {}), **self._options}
+        try:
+            return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt, **options)
+        except (TemplateError, TypeError, AttributeError) as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise ValueError(f"The chat template fails on messages with the roles {roles}: {error}") from error
+
+    def attempt(self, messages: Messages, tools: Tools = (), prompt: bool = True) -> str:
+        """`render`, or "" if the template refuses."""
+        try:
+            return self.render(messages, tools, prompt)
+        except ValueError:
+            return ""
+
+    def frame(self, messages: Messages, tools: Tools = ()) -> tuple[str, list[str]]:
+        """Return the prompt with a slot for each text that the template would misread or change, and those texts."""
+        if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
+            system, first, *rest = messages
+            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        texts: list[str] = []
+        chat, tools = self._shielded([messages, tools], texts)
+        if changed := _missing(chat, frame := self.render(chat, tools)):
+            for message in changed:
+                message["content"] = _slot(message["content"], texts)
+            if lost := _missing(chat, frame := self.render(chat, tools)):
+                raise ValueError(
+                    f"The chat template leaves out a message of the role {lost[0]['role']!r}, so the model would not "
+                    f"see {self.fill(lost[0]['content'], texts)[0]!r:.80}. Use other roles, or another template."
+                )
+        return frame, texts
+
+    def fill(self, frame: str, texts: Sequence[str]) -> tuple[str, TokenIds]:
+        """Return the text and the token ids of a frame, or of a part of one."""
+        pieces = [(texts[int(one)], True) if i % 2 else (one, False) for i, one in enumerate(_SLOTS.split(frame))]
+        text = "".join(piece for piece, _ in pieces)
+        if not any(is_text and self.controls.search(piece) for piece, is_text in pieces):
+            return text, self.encode(text, as_text=False)
+        return text, tuple(token for piece in pieces for token in self.encode(*piece))
+
+    def encode(self, text: str, as_text: bool) -> TokenIds:
+        pieces = self._inside_unmarked.split(text) if as_text else [text]
+        encoded = self.tokenizer(pieces, add_special_tokens=False, split_special_tokens=as_text, verbose=False)
+        return tuple(token for ids in encoded["input_ids"] for token in ids)
+
+    def _shielded(self, value: Any, texts: list[str]) -> Any:
+        if isinstance(value, Mapping):
+            return {self._shielded(name, texts): self._shielded(part, texts) for name, part in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._shielded(part, texts) for part in value]
+        return _slot(value, texts) if isinstance(value, str) and self.controls.search(value) else value
+
+
+def _slot(text: str, texts: list[str]) -> str:
+    texts.append(text)
+    return _SLOT.format(len(texts) - 1)
+
+
+def _missing(chat: Sequence[Any], text: str) -> list[Any]:
+    """Templates may trim a message, quote it as JSON, or drop the thoughts of the model's earlier turns."""
+    return [
+        message
+        for message in chat
+        if message["role"] != "assistant"
+        and (content := message["content"].strip()) not in text
+        and json.dumps(content, ensure_ascii=False)[1:-1] not in text
+    ]
