@@ -26,7 +26,8 @@ class Handler(BaseHTTPRequestHandler):
             stub.closing.wait(20)
             return
         quoted = f"You sent {self.headers['Authorization']}."
-        message = {"role": "assistant", "content": stub.reply(body) if stub.reply else f"{quoted}\nBest action: go"}
+        reply = stub.reply(body) if stub.reply else f"{quoted}\nBest action: go"
+        message = {"role": "assistant", **(reply if isinstance(reply, dict) else {"content": reply})}
         content = {"choices": [{"message": message}]} if outcome == 200 else {"error": {"message": quoted}}
         self.send_response(200 if outcome == "nonsense" else outcome)
         self.send_header("Content-Type", "application/json")

@@ -49,6 +49,30 @@ class Lock:
         return TimeStep("open", reward=1, terminated=True, success=True)
 
 
+class Abacus:
+    """A tool class, as TRL takes them."""
+
+    def reset(self, target, **_):
+        self.target, self.total = target, 0
+
+    def add(self, amount: int, times: int = 1) -> int:
+        """Add to the total.
+
+        Args:
+            amount: What to add.
+            times: How often.
+        """
+        self.total += amount * times
+        return self.total
+
+    def get_reward(self, final_answer):
+        return float(self.total == self.target and final_answer == "Done.")
+
+
+def abacus_tasks(targets=(6, 4)):
+    return _dataset([{"prompt": f"Reach {target}.", "target": target} for target in targets])
+
+
 def corridor_tasks(lengths=(1, 2, 3)):
     return _dataset([{"task_id": f"task-{i}", "length": length} for i, length in enumerate(lengths)])
 

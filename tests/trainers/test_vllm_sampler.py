@@ -9,6 +9,7 @@ from peft import LoraConfig
 from tests.ranks.launching import launch
 from tests.tiny import assert_same_change, saved_rows, tiny_tokenizer, weight_change
 from tests.vllm_stand_in import Client, served_trainer, uneven_run
+from trl_agents import ParsedAction
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -43,9 +44,10 @@ def test_weights_that_do_not_arrive_bring_a_warning(tmp_path, caplog, monkeypatc
 )
 def test_the_policy_gradient_is_scaled_by_the_importance_weight(tmp_path, settings, weight):
     # The stand-in gives a group equal replies, which leaves only the format penalty to learn from.
+    sloppy = {"action_parser": lambda reply, actions: ParsedAction(actions[1], well_formed=False)}
     common = dict(updates_per_rollout=1, format_penalty=5.0, tasks_per_rollout=3)
-    expected = weight_change(served_trainer(tmp_path / "exact", **common))
-    trainer = served_trainer(tmp_path / "drifting", **common, **settings)
+    expected = weight_change(served_trainer(tmp_path / "exact", sloppy, **common))
+    trainer = served_trainer(tmp_path / "drifting", sloppy, **common, **settings)
     trainer.vllm_generation.vllm_client.log_shift = 0.25
     change, logged = weight_change(trainer), trainer.state.log_history[0]
     assert expected.norm() > 1e-3 and (change - weight * expected).norm() < 1e-3 * expected.norm()

@@ -50,6 +50,7 @@ class ChatFormat:
         if settings.end_of_turn and self.ending[-1] not in tokenizer.added_tokens_decoder:
             raise ValueError(f"`end_of_turn` is {ending!r}, which does not end in a special token of the tokenizer.")
         self.stop_ids |= {self.ending[-1]}
+        self._ends_in_controls = not self.template.controls.sub("", ending)
         if settings.action_mode == "tool":
             self.stop_ids |= set(self.template.encode(self.tools.stop, as_text=False)[-1:])
 
@@ -116,6 +117,8 @@ class ChatFormat:
         return self.template.fill(self.tools.split(frame)[0] + self.tools.stop, texts)[1]
 
     def decode_reply(self, ids: Sequence[int], with_ending: bool = False) -> str:
+        if not with_ending and tuple(ids[-len(self.ending) :]) == self.ending and self._ends_in_controls:
+            ids = ids[: -len(self.ending)]
         return storable(self._tokenizer.decode([token for token in ids if with_ending or token not in self.stop_ids]))
 
     def with_think_tags(self, reply: str) -> str:

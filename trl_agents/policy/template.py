@@ -40,7 +40,7 @@ class ChatTemplate:
                 "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
             )
         self.tokenizer, self.source = tokenizer, str(tokenizer.chat_template)
-        self._options = {**({} if day == "today" else {"strftime_now": date.fromisoformat(day).strftime}), **options}
+        self._options, self._clock = options, "" if day == "today" else _stopped_clock(date.fromisoformat(day))
         added = tokenizer.added_tokens_decoder.values()
         # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
         unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1}
@@ -65,6 +65,9 @@ class ChatTemplate:
         for message in chat if self._wants_blocks else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
         options = {**({"tools": list(tools)} if tools else {}), **self._options}
+        if "strftime_now" in self.source:
+            own = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+            options["chat_template"] = self._clock + own
         try:
             return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt, **options)
         except (TemplateError, TypeError, AttributeError) as error:
@@ -114,6 +117,14 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._shielded(part, texts) for part in value]
         return _slot(value, texts) if isinstance(value, str) and self.controls.search(value) else value
+
+
+def _stopped_clock(day: date) -> str:
+    """A macro in the place of transformers' `strftime_now`, since a template cannot be handed a function."""
+    codes = [f"%{code}" for code in "aAbBdHIjmMpSwxXyY"]
+    values = {"%F": day.isoformat(), "%-d": day.day, "%-m": day.month} | {code: day.strftime(code) for code in codes}
+    filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
 
 
 def _slot(text: str, texts: list[str]) -> str:

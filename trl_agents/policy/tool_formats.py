@@ -53,7 +53,7 @@ class PlainTools:
     def read(self, reply: str, opening: str, tools: Tools) -> tuple[list[ToolCall], str, str]:
         """Return a reply's calls, its other text and its thought. Raise a `ValueError` if a call is broken."""
         thought, answer = split_thoughts(self._reasoning.as_think_tags(opening + reply))
-        text = TAGGED_CALL.sub("", answer)
+        text = TAGGED_CALL.sub("", answer).strip().removeprefix(self._reasoning.answer_prefix.strip())
         if "tool_call>" in text:
             raise ValueError("A call is not closed, or not opened.")
         return [call_from_json(json.loads(inner)) for inner in TAGGED_CALL.findall(answer)], text.strip(), thought

@@ -102,7 +102,7 @@ def parse_recipe(
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
     # The trainer would find this out too, but only once the model is loaded.
     checkpoint = starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
-    saved = _saved_choices(checkpoint) if checkpoint and kind == "gpu" else {}
+    saved = _saved_choices(checkpoint, kind) if checkpoint else {}
     # Someone who names the preset, or resumes, has decided what is trained.
     lora = None if saved or given.keys() & {"preset", "use_peft", "trainable_layers"} else preset.get("with_peft")
     variants = {
@@ -114,7 +114,8 @@ def parse_recipe(
         changes = preset.pop(name, {})
         if applies:
             preset |= changes
-    preset |= saved
+    # PEFT's own choice is two layers of attention, and it has none for newer models.
+    preset = ({} if "lora_target_parameters" in given else {"lora_target_modules": "all-linear"}) | preset | saved
     if "eval_strategy" in given:
         preset.pop("eval_steps", None)
     for names in _ALTERNATIVES:
@@ -167,12 +168,13 @@ def _plan(
     return plan
 
 
-def _saved_choices(checkpoint: Path) -> dict[str, Any]:
+def _saved_choices(checkpoint: Path, kind: str) -> dict[str, Any]:
     """A run goes on with the weights that it began with, whatever the cards or the preset would now choose."""
     if not (adapter := checkpoint / "adapter_config.json").exists():
-        return {"use_peft": False}
+        return {"use_peft": False} if kind == "gpu" else {}
     saved = {"lora_target_modules": json.loads(adapter.read_bytes()).get("target_modules")}
-    return saved | {"use_peft": True, "dtype": read_agent_file(checkpoint / AGENT_FILE).get("dtype", "float32")}
+    weights = {"use_peft": True, "dtype": read_agent_file(checkpoint / AGENT_FILE).get("dtype", "float32")}
+    return saved | (weights if kind == "gpu" else {})
 
 
 def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:

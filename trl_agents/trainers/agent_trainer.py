@@ -37,7 +37,7 @@ from trl_agents.policy.backends.vllm import VLLMBackend
 from trl_agents.policy.modes import make_mode
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
-from trl_agents.policy.protocol import Policy, random_policy
+from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import (
     AGENT_FILE,
     CONFIG_NAMES,
@@ -170,7 +170,7 @@ class AgentTrainer(GRPOSeam):
             progress=RolloutProgress(self._plan(args, train_dataset)),
             reference=any(objective.needs_kl or objective.needs_reference for objective in self.objectives),
             eval_dataset=eval_dataset,
-            processing_class=processing_class,
+            processing_class=processing_class or preflight.processor_stand_in(model, args),
             callbacks=callbacks,
             optimizers=optimizers,
             quantization_config=quantization_config,
@@ -506,11 +506,9 @@ class AgentTrainer(GRPOSeam):
         if not (has_optimizer or "optimizer" in deepspeed):
             calibration.choose_what_is_trained(args, self.model, self.supervised)
         if to_try:
-            assignments, steps = calibration.trial_assignments(self.train_dataset, args)
+            policy, assignments, steps = calibration.trial_play(self.train_dataset, args)
             with closing(self.pool), changed(args, max_episode_steps=steps):
-                episodes = self._demonstrations[:64] or self.play(
-                    nullcontext(random_policy), assignments, judged=False
-                )
+                episodes = self._demonstrations[:64] or self.play(nullcontext(policy), assignments, judged=False)
             with self.model_backend() as backend:
                 trial = partial(calibration.calibrate, backend, self._make_mode, episodes, args, to_try)
                 args.choose(**on_first_rank(lambda: trial(warm=self.supervised or bool(self.warm_start))))

@@ -13,6 +13,7 @@ from trl_agents.models.freezing import freeze_all_but_last_layers
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.prompts import labels_actions
+from trl_agents.policy.protocol import Policy, random_policy
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.loop import Assignment, assign_tasks
 from trl_agents.trainers import defaults
@@ -83,10 +84,13 @@ def choose_what_is_trained(args: AgentConfig, model: nn.Module, supervised: bool
     args.choose(learning_rate=defaults.learning_rate(model, supervised))
 
 
-def trial_assignments(tasks: Any, args: AgentConfig) -> tuple[list[Assignment], int]:
-    """Return a few tasks from all over, to see what the environment is like, and the steps to play of each."""
+def trial_play(tasks: Any, args: AgentConfig) -> tuple[Policy, list[Assignment], int]:
+    """Return who plays a few tasks from all over, to see what the environment is like, those, and for how long."""
     rows = [place * len(tasks) // _TRIAL_TASKS for place in range(_TRIAL_TASKS)]
-    return assign_tasks(tasks, rows, 1, derive_seed(args.seed, "trial")), min(args.max_episode_steps, _TRIAL_STEPS)
+    # A task of one step shows its only state without any action.
+    policy = random_policy if args.max_episode_steps > 1 else lambda situations, _: [Decision("")] * len(situations)
+    assignments = assign_tasks(tasks, rows, 1, derive_seed(args.seed, "trial"))
+    return policy, assignments, min(args.max_episode_steps, _TRIAL_STEPS)
 
 
 def describe_choices(args: AgentConfig) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from transformers import AutoConfig, AutoProcessor
 from transformers.integrations import get_available_reporting_integrations
 from transformers.utils import find_adapter_config_file
 
@@ -79,6 +80,20 @@ def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, 
         return model
     # Its precision defaults to TRL's.
     return load_adapter(model, origin.get("architecture"), {"dtype": "float32", **options}, is_trainable=True)
+
+
+def processor_stand_in(model: Any, args: AgentConfig) -> Any:
+    """The tokenizer of a model that also sees pictures, if its processor, which TRL would load, cannot be had."""
+    options = args.loading_options
+    if not isinstance(model, str):
+        return None
+    where = {"trust_remote_code": options["trust_remote_code"], **hub_options(options)}
+    try:
+        if hasattr(AutoConfig.from_pretrained(model, **where), "vision_config"):
+            AutoProcessor.from_pretrained(model, **where)
+    except (OSError, ImportError):
+        return load_tokenizer(model, options)
+    return None
 
 
 def _check_writable(folder: Path) -> None:

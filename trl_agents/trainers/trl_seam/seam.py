@@ -66,7 +66,7 @@ class GRPOSeam(GRPOTrainer):
         in_memory = not (isinstance(model, str) or kwargs["peft_config"] or is_peft_model(model) or is_sharded(model))
         frozen = weights.frozen_copy(model) if reference and in_memory else None
         # TRL would look for an adapter called "default" to copy.
-        has_own_name = is_peft_model(model) and model.active_adapter != "default"
+        has_own_name = not isinstance(model, str) and is_peft_model(model) and model.active_adapter != "default"
         if reference and has_own_name:
             add_reference_adapter(model)
         placement = {"device_map": args.device} if isinstance(model, str) and args.device.type == "cuda" else {}
