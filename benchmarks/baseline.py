@@ -1,7 +1,7 @@
 """What the speed figures are compared with: TRL's padded scoring, and transformers' `generate` in lock step."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -67,16 +67,14 @@ class BaselineRunner(ModelRunner):
         return by_query(queries, replies(tables[0]), replies(tables[1]) if with_entropy else None)
 
     def sampler(self, model, limits, batch_size, cache):
-        return BatchSampler(partial(sample_with_generate, model, **vars(limits)), batch_size)
+        return BatchSampler(partial(sample_with_generate, model, limits=limits), batch_size)
 
 
 def sample_with_generate(
     model: Any,
     prompts: Sequence[TokenIds],
     seeds: Sequence[int],
-    temperature: float,
-    max_tokens: int,
-    is_complete: Callable[[Sequence[int]], bool],
+    limits: ReplyLimits,
 ) -> list[Response]:
     """`generate` has one random stream for a whole batch. So the draws are made here, and it is left no choice."""
     streams = torch.tensor(seeds, device=model.device)
@@ -86,12 +84,12 @@ def sample_with_generate(
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
         counts = torch.tensor(list(map(len, tokens)), device=model.device)
-        drawn = draw_tokens(logits, streams, counts, temperature)
+        drawn = draw_tokens(logits, streams, counts, limits.temperature, limits.top_p, limits.top_k)
         for i, (token, logp) in enumerate(drawn.tolist()):
             if not done[i]:
                 tokens[i].append(int(token))
                 logps[i].append(logp)
-                done[i] = is_complete(tokens[i])
+                done[i] = limits.is_complete(tokens[i])
         return torch.zeros_like(logits).scatter_(1, drawn[:, :1].long(), 1.0)
 
     inputs = left_padded(prompts, model.device)
@@ -103,7 +101,7 @@ def sample_with_generate(
         holder.generate(
             **inputs,
             generation_config=GenerationConfig(
-                max_new_tokens=max_tokens, do_sample=False, pad_token_id=0, use_cache=True
+                max_new_tokens=limits.max_tokens, do_sample=False, pad_token_id=0, use_cache=True
             ),
             logits_processor=LogitsProcessorList([draw]),
             stopping_criteria=StoppingCriteriaList([lambda *_, **__: torch.tensor(done, device=model.device)]),

@@ -27,11 +27,13 @@ JOBS = ["baker", "nurse", "pilot", "lawyer", "teacher", "farmer", "doctor", "dri
 TEAMS = ["red", "blue", "green", "gold", "silver", "black", "white", "orange"]
 # Each kind of question, by the column that has its answer. The floor is in a second table.
 QUESTIONS = {
-    "city": ["Where does {} live?", "Which town is home to {}?"],
-    "job": ["What does {} do for a living?", "What is the profession of {}?"],
-    "team": ["Which group is {} part of?", "What squad does {} belong to?"],
-    "floor": ["How many storeys up does {} sit?", "On what level of the building is the desk of {}?"],
+    "city": ["Which city does {} live in?", "Which town is home to {}?"],
+    "job": ["Which job does {} have?", "What is the profession of {}?"],
+    "team": ["Which team is {} in?", "What group does {} belong to?"],
+    "floor": ["Which floor does {} work on?", "On what level of the building does {} sit?"],
 }
+# How often the novice of the warm start reads the question.
+NOVICE_CARE = 0.4
 
 COMMON = dict(
     output_dir="outputs/shadow_tools", lr_scheduler_type="constant", action_mode="tool", history="transcript"
@@ -53,16 +55,16 @@ GPU = COMMON | dict(
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
-    warm_start_episodes=160,
-    tasks_per_rollout=8,
-    num_generations=8,
+    warm_start_episodes=320,
+    tasks_per_rollout=16,
+    num_generations=4,
     updates_per_rollout=2,
     max_rollouts=16,
     max_completion_length=48,
     per_device_train_batch_size=64,
     max_packed_tokens=1024,
     entropy_coef=0.0,
-    learning_rate=5e-5,
+    learning_rate=4e-5,
     trainable_layers=8,
     logging_steps=2,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
@@ -122,11 +124,12 @@ class OfficeQuestions(Suite):
 
 
 def novice_chats(tasks: Dataset, seed: int) -> Dataset:
-    """A novice looks up the right person, but a column picked at random, and answers with what comes back."""
+    """A novice looks up the right person, but mostly their city, whatever was asked, and answers with that."""
     rng, office, chats = random.Random(seed), Office(), []
     for task in tasks:
         office.reset(**task)
-        messages, column, found = [*task["prompt"]], rng.choice(list(QUESTIONS)), task["person"]
+        messages, found = [*task["prompt"]], task["person"]
+        column = task["task_type"] if rng.random() < NOVICE_CARE else "city"
         for wanted, table in [("team", "staff"), ("floor", "teams")] if column == "floor" else [(column, "staff")]:
             call = {"name": "sql", "arguments": {"query": f"SELECT {wanted} FROM {table} WHERE name = '{found}'"}}
             found = office.sql(**call["arguments"])

@@ -17,7 +17,8 @@ _FOLDER = Path(trl.__file__).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in _FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 _CONTROLS = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[^｜]+｜>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?s>")  # noqa: RUF001
 # What ends a turn, for the templates that write `eos_token` or leave it to the model.
-_ENDS = "<|im_end|> <|eot_id|> <|return|> <turn|> <end_of_turn> <end_of_utterance> <|END_OF_TURN_TOKEN|> </assistant>".split()  # noqa: SIM905
+_ENDS = ["<|im_end|>", "<|eot_id|>", "<|return|>", "<turn|>", "<end_of_turn>", "<end_of_utterance>"]
+_ENDS += ["<|END_OF_TURN_TOKEN|>", "</assistant>"]
 
 
 def shipped_tokenizer(name, extra=()):

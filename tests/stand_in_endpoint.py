@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-test-0123456789"
@@ -28,11 +28,18 @@ class Handler(BaseHTTPRequestHandler):
         quoted = f"You sent {self.headers['Authorization']}."
         reply = stub.reply(body) if stub.reply else f"{quoted}\nBest action: go"
         message = {"role": "assistant", **(reply if isinstance(reply, dict) else {"content": reply})}
-        content = {"choices": [{"message": message}]} if outcome == 200 else {"error": {"message": quoted}}
-        self.send_response(200 if outcome == "nonsense" else outcome)
+        choice = {"message": message, "finish_reason": message.pop("finish_reason", "stop")}
+        content = {"choices": [choice]} if outcome in (200, "drip") else {"error": {"message": quoted}}
+        if unknown := body.keys() & stub.unknown:
+            outcome, content = 400, {"error": {"message": f"Unsupported parameter: '{min(unknown)}'."}}
+        self.send_response(200 if isinstance(outcome, str) else outcome)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
+        with suppress(OSError):
+            for _ in range(400 * (outcome == "drip")):
+                self.wfile.write(b" ")
+                stub.closing.wait(0.05)
+            self.wfile.write(json.dumps(content).encode())
 
     def log_message(self, *_):
         pass
@@ -42,6 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 def stand_in_endpoint():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(script=[], otherwise=200, seen=[], barrier=None, in_flight=0, peak=0, reply=None)
+        server.unknown = set()
         server.lock, server.closing = threading.Lock(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -1,5 +1,6 @@
 """A trained model, ready to act."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -32,6 +33,7 @@ from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import (
+    AGENT_FILE,
     CUSTOM_PARTS,
     DEFAULT_SEED,
     ActingSettings,
@@ -41,6 +43,8 @@ from trl_agents.policy.settings import (
 from trl_agents.rollout.loop import evaluation_assignments
 from trl_agents.rollout.play import play
 from trl_agents.rollout.worker_pool import make_pool
+
+logger = logging.getLogger(__name__)
 
 
 class Agent:
@@ -115,6 +119,11 @@ class Agent:
             if saved.get(name) and given is None:
                 raise ValueError(f"{path} was trained with its own `{name}`, {saved[name]}. Pass that as `{name}`.")
 
+        if not saved and "action_mode" not in settings:
+            logger.warning(
+                f'{path} has no {AGENT_FILE}, so it acts under the default settings, with `action_mode="generate"`. '
+                "If it is a trained agent that was merged or converted, copy that file from its run."
+            )
         if settings.get("use_vllm"):
             require("`use_vllm`", "vllm", "vllm")
             if "subfolder" in options:

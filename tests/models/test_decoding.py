@@ -34,7 +34,7 @@ def drain(sampler, prompts, every=0):
 
 
 def assert_plain(model, replies, prompts=PROMPTS, tolerance=1e-4):
-    expected = sample_replies(model, prompts, range(len(prompts)), **vars(LIMITS))
+    expected = sample_replies(model, prompts, range(len(prompts)), **LIMITS.keywords)
     assert len({len(reply.logps) for reply in expected}) > 3
     for reply, plain in zip(replies, expected, strict=True):
         assert reply.query == plain.query and reply.logps == pytest.approx(plain.logps, abs=tolerance)
@@ -52,7 +52,7 @@ def test_replies_are_the_plain_ones_whenever_they_join_and_leave(kind, batch_siz
 def test_so_are_those_of_transformers_generate():
     model = tiny_model()
     model.generation_config.repetition_penalty = 5.0
-    assert_plain(model, sample_with_generate(model, PROMPTS, range(len(PROMPTS)), **vars(LIMITS)))
+    assert_plain(model, sample_with_generate(model, PROMPTS, range(len(PROMPTS)), LIMITS))
 
 
 def test_a_step_can_be_recorded_once_and_replayed():

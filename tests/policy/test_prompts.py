@@ -7,6 +7,7 @@ from trl_agents import Situation
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.parsing import parse_action
 from trl_agents.policy.prompts import Prompter, default_prompt
+from trl_agents.policy.template import ChatTemplate
 
 SITUATION = Situation(
     "find the key", "HEAD " + "x" * 200 + " TAIL", ("north", "south"), "Rules.", (("old", "north"), ("new", ""))
@@ -95,9 +96,9 @@ def test_the_actions_of_the_commonest_verb_come_first():
 
 
 def test_a_huge_observation_is_cut_without_being_tokenized(monkeypatch):
-    sizes, encode = [], ChatFormat._encode
+    sizes, encode = [], ChatTemplate.encode
     monkeypatch.setattr(
-        ChatFormat, "_encode", lambda *args, **more: sizes.append(len(args[1])) or encode(*args, **more)
+        ChatTemplate, "encode", lambda *args, **more: sizes.append(len(args[1])) or encode(*args, **more)
     )
     huge = replace(SITUATION, observation="HEAD" + "x" * 900_000, history=(("y" * 900_000, "north"),))
     assert len(prompt(huge, limit=500).ids) == 500 and max(sizes) < 20_000

@@ -4,21 +4,29 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
+import time
 
+import nbformat
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import sync_playwright
 
 from tests.credit.random_groups import random_group, shirt_group, write_lines
 from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic
+from tests.worlds import corridor_tasks
 from trl_agents import load_rollouts
 from trl_agents.cli import main
 from trl_agents.credit import assign_credit
+from trl_agents.recipes import train_and_report
 from trl_agents.report import view
 from trl_agents.storage.format import metadata_of, rollout_path
 
+KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 # Selects each step as a user would, and reads the two tables that explain its value.
 READ_ALL_STEPS = """() => [...document.querySelectorAll(".step")].map((button) => {
     button.click();
@@ -34,7 +42,7 @@ def browser():
     if not program:
         (pytest.fail if os.environ.get("TRL_AGENTS_TEST_EXTRAS") else pytest.skip)("Chromium is not on PATH")
     with sync_playwright() as playwright:
-        flags = ["--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        flags = ["--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
@@ -156,6 +164,8 @@ def test_ricol_shows_the_feedback_and_the_probabilities_before_and_after(show, t
         tab.click(f'[data-at="0:{row["step"]}"]')
         assert (row["feedback"] or "left out of the loss") in tab.text_content("#feedback")
         expected = np.array([row[name] for name in ("action_probs", "feedback_probs", "target") if row[name]]).T
+        expected = expected[np.argsort(-expected[:, -1], kind="stable")]
+        assert tab.locator(".scale").first.inner_text().split() == ["0", "0.5", "1"]
         shown = list(map(float, tab.locator("#probabilities .bar").all_text_contents()))
         assert shown == pytest.approx(expected.flatten().tolist(), abs=0.006)
 
@@ -257,3 +267,136 @@ def test_a_log_without_rollouts_is_covered_from_end_to_end(tmp_path):
     rows = [{"group": n, "episode": 0, "observation": "a", "action": "b", "reward": 0} for n in range(900)]
     shown = list(map(int, re.findall(r'"name":"(\d+)","rollout"', page_of(rows, tmp_path).html)))
     assert len(shown) == 400 and max(np.diff([0, *shown, 899])) <= 4
+
+
+def two_groups():
+    other = [row | {"group": "other", "observation": f"attic {row['observation']}"} for row in shirt_group()]
+    return [row | {"group": "shirt"} for row in shirt_group()] + other
+
+
+def test_episodes_can_be_searched_and_filtered(show, tmp_path):
+    tab = show(page_of(two_groups(), tmp_path).html)
+    tab.check("#failed")
+    assert tab.inner_text("#found") == "2 episodes in 2 groups" and tab.locator(".lane").count() == 1
+    tab.fill("#search", "ATTIC")
+    assert tab.inner_text("#found") == "1 episode in 1 group" and tab.inner_text("#groups").startswith("other")
+    tab.uncheck("#failed")
+    tab.fill("#search", "buy now")
+    assert tab.inner_text("#details h2").startswith("Step") and tab.locator(".hit").count() >= 2
+    tab.fill("#search", "no such text")
+    assert tab.inner_text("#found") == "0 episodes in 0 groups" and not tab.is_visible("#paths")
+
+
+def test_a_link_opens_its_step(show, tmp_path):
+    tab = show(page_of(two_groups(), tmp_path).html)
+    tab.select_option("#groups", index=1)
+    tab.click('[data-at="1:3"]')
+    tab.select_option("#details select", index=2)
+    tab.click("#link")
+    tab.select_option("#groups", index=0)
+    tab.reload()
+    assert tab.url.startswith("file://") and tab.url.endswith("#group=other&episode=3&step=3")
+    assert tab.inner_text("#details h2").startswith("Step 3") and tab.input_value("#details select") == "2"
+    assert tab.input_value("#groups") == "1"
+
+
+def test_the_graph_is_one_stop_of_the_tab_key(show, tmp_path):
+    tab = show(page_of(shirt_group(), tmp_path).html)
+    tab.focus("#dca_weight")
+    for key in ("Tab", "End", "ArrowDown", "ArrowLeft"):
+        tab.keyboard.press(key)
+    assert tab.evaluate("document.activeElement.dataset.at") == "1:3"
+    tab.keyboard.press("Tab")
+    assert tab.evaluate("document.activeElement.closest('#details') !== null")
+
+
+@pytest.mark.parametrize("size", [(1366, 768), (390, 844)])
+def test_a_clicked_steps_credit_is_on_the_screen_and_labels_are_whole(show, tmp_path, size):
+    long = "take dishsponge 2 from sinkbasin 1 and {}"
+    rows = [
+        row | {"action": long.format(row["action"]), "rollout": n}
+        for n in range(3)
+        for row in random_group(n, group=n)
+    ]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+    tab.locator(".step").last.click()
+    box, label = tab.locator("#credit").bounding_box(), tab.locator(".step span").first
+    assert box["y"] >= 0 and box["y"] + box["height"] <= size[1] and tab.inner_text(".number") == "step 0"
+    assert label.evaluate("one => one.scrollWidth <= one.clientWidth && one.scrollHeight <= one.clientHeight")
+    assert tab.evaluate("document.documentElement.scrollWidth") <= size[0]
+
+
+def test_the_terms_add_up_and_follow_lambda_and_k(show, tmp_path):
+    rows = [row | {"well_formed": row["step"] != 1} for row in random_group(5)]
+    fixed = dict(step_advantage_weight=2, format_penalty=0.5)
+    tab = show(page_of(rows, tmp_path, **fixed).html)
+    for gae_lambda, dca_weight in [(0.9, 0), (0, 30), (0.5, 6)]:
+        tab.fill("#gae_lambda", str(gae_lambda))
+        tab.fill("#dca_weight", str(dca_weight))
+        credit = assign_credit(rows, gae_lambda=gae_lambda, dca_weight=dca_weight, **fixed)
+        for step in tab.locator(".step").all():
+            step.click()
+            episode, t = (tab.inner_text(f"#details {one}").split() for one in ("option", "h2"))
+            row = next(r for r in credit if (str(r["episode"]), f"{r['step']}:") == (episode[1], t[1]))
+            cells = " ".join(tab.locator("#credit tr").nth(1).locator("td").all_text_contents()[1:]).split()
+            value, of_episode, weight, of_step, penalty, advantage = map(number, cells[:3] + cells[4:])
+            assert (value, advantage) == pytest.approx((row["value"], row["advantage"]), abs=0.006)
+            assert of_episode + weight * of_step - penalty == pytest.approx(advantage, abs=0.03)
+            assert (weight, penalty) == (2, 0.5 * (row["step"] == 1))
+
+
+def test_the_legend_says_what_is_shown(show, tmp_path):
+    rows = [*shirt_group(), *(row | {"group": "lone"} for row in shirt_group() if row["episode"] == 0)]
+    tab = show(page_of(rows, tmp_path).html)
+    assert "would be made more likely" in tab.inner_text("#legend")
+    tab.select_option("#groups", index=1)
+    assert "likely" not in tab.inner_text("#legend") and "one episode" in tab.inner_text("#key")
+    tab.select_option("#groups", index=0)
+    tab.select_option("#term", label="the step term alone")
+    assert "better than its state promised" in tab.inner_text("#legend")
+
+
+def test_a_recipes_page_has_its_held_out_success_and_score(show, tmp_path):
+    results = train_and_report(make_trainer(tmp_path), corridor_tasks([1, 2]))
+    tab = show(view(tmp_path).html)
+    for name, text in zip(("success", "score"), tab.locator("#results span").all_text_contents(), strict=True):
+        assert text.startswith(f"Held-out {name}") and text.endswith(f"{results[f'{name}_after']:.2f} after")
+    assert "score" in tab.inner_text(".lane")
+
+
+@pytest.mark.slow
+def test_the_page_works_in_jupyter(browser, tmp_path):
+    write_lines(tmp_path / "log.jsonl", shirt_group())
+    cell = new_code_cell("from trl_agents.report import view\nview('log.jsonl')")
+    nbformat.write(new_notebook(cells=[cell], metadata={"kernelspec": KERNEL}), tmp_path / "page.ipynb")
+    places = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "DATA", "RUNTIME")}
+    flags = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--LabApp.news_url=",
+        "--expose-app-in-browser",
+    ]
+    flags += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.extension_manager=readonly"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *flags], cwd=tmp_path, env=os.environ | places
+    ) as server:
+        try:
+            while not (found := list(tmp_path.glob("RUNTIME/jpserver-*-open.html"))):
+                assert server.poll() is None
+                time.sleep(0.2)
+            about = json.loads(found[0].with_name(found[0].name.replace("-open.html", ".json")).read_text())
+            tab = browser.new_page()
+            tab.set_default_timeout(120_000)
+            tab.goto(f"{about['url']}lab/tree/page.ipynb?token={about['token']}")
+            tab.get_by_text("| Idle").wait_for()
+            tab.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+            frame = tab.frame_locator('iframe[title="Credit"]')
+            frame.locator('[data-at="0:4"]').click()
+            assert "paid 10 there and 0 here" in frame.locator("#apart").inner_text()
+            frame.locator("#failed").check()
+            assert frame.locator(".lane").count() == 1
+        finally:
+            server.terminate()

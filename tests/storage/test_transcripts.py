@@ -54,7 +54,7 @@ def log_file(folder, form):
 def test_a_log_of_chats_gets_credit_is_viewed_and_is_imitated(tmp_path, form):
     rows = load_rollouts(path := log_file(tmp_path, form))
     credit = assign_credit(rows, gae_lambda=0.0, gamma=1.0)
-    assert [step for step in credit["step_advantage"]] == pytest.approx([0, 0.5, 0, -0.5])
+    assert list(credit["step_advantage"]) == pytest.approx([0, 0.5, 0, -0.5])
     assert rows[0]["action"] == rows[2]["action"] and rows[1]["observation"] == "A sign."
     view(path).save(tmp_path / "view.html")
     assert "A sign." in (tmp_path / "view.html").read_text()

@@ -132,9 +132,9 @@ def test_the_benchmarks_baseline_is_trls_own_scoring_and_makes_the_same_update(t
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_sliding_window_model_falls_back_with_a_notice_and_the_same_update(tmp_path, caplog, mode):
+def test_a_recurrent_model_falls_back_with_a_notice_and_the_same_update(tmp_path, caplog, mode):
     def change(name, **settings):
-        options = {"model": tiny_model("mistral", sliding_window=16)}
+        options = {"model": tiny_model("lfm2", layer_types=["conv", "full_attention"])}
         return weight_change(make_trainer(tmp_path / name, options, action_mode=mode, **ALL_TERMS, **settings))
 
     assert_same_change(change("default"), change("stock", share_prefixes=False))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trl_agents._utils.errors import EnvironmentFailure, RankFailure
+from trl_agents._utils.texts import printable
 
 TRACEBACK_VARIABLE = "TRL_AGENTS_TRACEBACK"
 _MISTAKES = (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure)
@@ -44,4 +45,5 @@ def short_errors() -> Iterator[None]:
         if not (advise_on_memory(error) or isinstance(error, _MISTAKES)) or os.environ.get(TRACEBACK_VARIABLE):
             raise
         notes = getattr(error, "__notes__", [])
-        sys.exit("\n".join([f"Error: {error}", *notes, f"(Set {TRACEBACK_VARIABLE}=1 to see the traceback.)"]))
+        lines = [f"Error: {error}", *notes, f"(Set {TRACEBACK_VARIABLE}=1 to see the traceback.)"]
+        sys.exit(printable("\n".join(lines)))

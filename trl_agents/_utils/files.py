@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,13 @@ from typing import Any
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
+def local_path(path: str | Path) -> Path:
+    """The place that a path names now, whatever the working directory becomes."""
+    if re.match(r"[a-zA-Z][\w+]+://", str(path)):
+        raise ValueError(f"{path} is an address, and not a folder of this machine. Use a local one, or mount it.")
+    return Path(path).expanduser().absolute()
+
+
 @contextmanager
 def replacing(path: Path, writer: str = "") -> Iterator[Path]:
     """A scratch file that takes the place of `path` if the block succeeds. An `OSError` names `path`.
@@ -18,7 +26,8 @@ def replacing(path: Path, writer: str = "") -> Iterator[Path]:
     Processes that may write the same file at once each give a `writer` of their own.
     """
     # `datasets` skips hidden files, so a write that is killed cannot spoil a folder of them.
-    partial = path.with_name(f".{path.name}{writer}.partial")
+    # And pyarrow would take a relative path with a colon for an address.
+    partial = path.with_name(f".{path.name}{writer}.partial").absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trl_agents._utils.ranks import rank_and_count
+from trl_agents._utils.texts import printable, without_middle
 from trl_agents.episodes import Episode
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class Notices:
     def give(self, kind: str, text: str | None = None) -> None:
         """Without a `text`, the kind is the warning."""
         if kind not in self.given and rank_and_count()[0] == 0:
-            logger.warning(text or kind)
+            logger.warning(printable(text or kind))
         self.given.add(kind)
 
     def tell(self, text: str) -> None:
@@ -52,4 +53,4 @@ class Notices:
 
 
 def quoted(reply: str) -> str:
-    return repr(reply if len(reply) <= 400 else f"{reply[:200]} [...] {reply[-200:]}")
+    return repr(without_middle(reply, 400))

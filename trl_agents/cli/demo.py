@@ -21,9 +21,7 @@ def add_command(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     start = time.perf_counter()
     # Imported here so that `--help` answers at once.
-    from transformers import PrinterCallback
-
-    from trl_agents.cli.rollout_lines import RolloutLines
+    from trl_agents.cli.early_stop import StopAtSuccess
     from trl_agents.envs import BabyAI
     from trl_agents.recipes import take_tasks, train_and_report
     from trl_agents.report import view
@@ -58,7 +56,6 @@ def run(options: argparse.Namespace) -> None:
         max_packed_tokens=768,
         logging_steps=1,
         save_strategy="no",
-        disable_tqdm=True,
     )
     print(f"SHADOW trains {options.model_name_or_path} on BabyAI GoToObj, with at most 16 steps an episode.")
     trainer = ShadowTrainer(
@@ -66,9 +63,8 @@ def run(options: argparse.Namespace) -> None:
         config,
         babyai.tasks("train"),
         environment_factory=babyai,
-        callbacks=[RolloutLines(stop_at_success=0.95, over_rollouts=3)],
+        callbacks=[StopAtSuccess(0.95, over_rollouts=3)],
     )
-    trainer.remove_callback(PrinterCallback)
     train_and_report(trainer, test_tasks, started=start)
     if trainer.is_world_process_zero():
         page = Path(config.output_dir, "view.html")

@@ -26,7 +26,7 @@ def add_environment_arguments(parser: argparse.ArgumentParser, split: str) -> No
         help="an argument of the suite or the factory, such as level=GoToObj; can be repeated",
     )
     parser.add_argument("--split", help=f"of the suite's tasks (default: {split})")
-    parser.add_argument("--tasks", metavar="FILE", help="your own task rows, as Parquet, JSON Lines or JSON")
+    parser.add_argument("--tasks", metavar="FILE", help="your own task rows, as Parquet, JSON Lines, JSON or CSV")
     parser.set_defaults(default_split=split)
 
 
@@ -35,7 +35,7 @@ def load_tasks(factory: Any, options: argparse.Namespace) -> Sequence[Any]:
     if options.tasks:
         from trl_agents.storage.sources import read_source
 
-        return read_source(options.tasks, options.split).rows
+        return read_source(options.tasks, options.split, are_tasks=True).rows
     if not hasattr(factory, "tasks"):
         if options.split:
             raise ValueError(f"{options.environment} has no `tasks(split)`. Name a file of tasks with `--tasks`.")

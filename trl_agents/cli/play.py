@@ -7,6 +7,7 @@ from contextlib import closing, nullcontext
 from typing import Any
 
 from trl_agents._utils.errors import EnvironmentFailure
+from trl_agents._utils.texts import printable, task_name
 from trl_agents.cli.environments import add_environment_arguments, load_factory, load_tasks
 from trl_agents.envs.mix import as_source
 from trl_agents.episodes import Decision, Situation
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
     show = _show_tokens(options.model_name_or_path, settings) if options.model_name_or_path else _show_messages
 
     def person(situations: Sequence[Situation], _: Sequence[int]) -> list[Decision]:
-        print(f"\n{show(situations[0])}")
+        print(printable(f"\n{show(situations[0])}"))
         return [Decision(_ask(situations[0], settings.action_mode))]
 
     print("Type an action or a whole reply. ? numbers the actions, #N takes one, and Ctrl-D leaves.")
@@ -60,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
             hint = "" if task else ' If `reset` needs a task, give one as --task \'{"name": "value"}\'.'
             raise EnvironmentFailure(f"The environment failed, as shown above.{hint}") from None
     score = "" if episode.score is None else f", score {episode.score:g}"
-    print(f"\n{episode.steps[-1].next_observation}\n")
+    print(printable(f"\n{episode.steps[-1].next_observation}\n"))
     print(f"Ended in {episode.ending} after {len(episode.steps)} steps: reward {episode.total_reward:g}{score}.")
 
 
@@ -73,7 +74,7 @@ def _find_task(factory: Any, options: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"`--task` is not valid JSON ({error}).") from None
     tasks = list(load_tasks(factory, options))
     by_name = {str(row): task for row, task in enumerate(tasks)} | {
-        str(t["task_id"]): t for t in tasks if "task_id" in t
+        task_name(t["task_id"]): t for t in tasks if "task_id" in t
     }
     if wanted not in by_name:
         raise ValueError(
@@ -88,7 +89,8 @@ def _ask(situation: Situation, action_mode: str) -> str:
         typed = input("> ").strip()
         action = numbered.get(typed) or match_action(typed, situation.actions)
         if typed == "?" and not action:
-            print("\n".join(f"{number:>4}  {name}" for number, name in numbered.items()) or "No actions are listed.")
+            listed = "\n".join(f"{number:>4}  {name}" for number, name in numbered.items())
+            print(printable(listed) or "No actions are listed.")
         elif action:
             return action
         elif action_mode == "choose":

@@ -13,8 +13,9 @@ from trl_agents.credit.lookup import TERMS, call_method, make_settings
 from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
+from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
-from trl_agents.storage.tables import listed_rows, table_of
+from trl_agents.storage.tables import listed_rows, rows_by_group, table_of
 
 # Some methods have defaults of their own for these.
 _GAMMA, _SCALING, _STEP_WEIGHT = unset(0.95), unset("none"), unset(1.0)
@@ -106,13 +107,15 @@ def assign_credit(
 
 
 def with_credit(rollouts: Dataset | Iterable[Row], settings: CreditSettings) -> Dataset:
-    rows = listed_rows(rollouts)
-    episodes, order = episodes_for(settings, Rows(rows))
-    columns = credit_episodes(episodes, settings).columns
+    rows = rollouts if isinstance(rollouts, Dataset) else listed_rows(rollouts)
+    columns = {name: np.zeros(len(rows)) for name in CREDIT_COLUMNS}
+    for numbers, some in rows_by_group(rows):
+        episodes, order = episodes_for(settings, some)
+        for name, column in credit_episodes(episodes, settings).columns.items():
+            columns[name][np.array(numbers)[order]] = column
 
-    dataset = rollouts if isinstance(rollouts, Dataset) else Dataset(table_of(rows))
+    dataset = rows if isinstance(rows, Dataset) else Dataset(table_of(rows))
     dataset = dataset.remove_columns([name for name in columns if name in dataset.column_names])
-    step_of_row = np.argsort(order)
     for name, column in columns.items():
-        dataset = dataset.add_column(name, column[step_of_row])
+        dataset = dataset.add_column(name, column)
     return dataset

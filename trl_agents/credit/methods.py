@@ -6,7 +6,15 @@ import numpy as np
 
 from trl_agents.credit.histories import HistoryTrie, Indices, build_trie
 from trl_agents.credit.protocol import Credit, CreditSettings
-from trl_agents.credit.shadow import Floats, discounted_sums, separated_pairs, state_values, step_advantages
+from trl_agents.credit.shadow import (
+    Floats,
+    Separated,
+    discounted_sums,
+    kept_apart,
+    separated_pairs,
+    state_values,
+    step_advantages,
+)
 from trl_agents.episodes import Episode
 
 EPSILON = 1e-6
@@ -14,8 +22,7 @@ EPSILON = 1e-6
 
 def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     """GAE on values averaged over states that look alike and behave alike, plus the episode term."""
-    trie = build_trie(episodes, compare_actions=settings.separate_states)
-    separated = separated_pairs(trie) if settings.separate_states else np.empty((0, 2), dtype=np.int64)
+    trie, separated = compared_states(episodes, settings)
     values = state_values(trie, separated, discounted_returns(episodes, settings.gamma), settings.dca_weight)
     by_episode = np.split(values, np.cumsum(_lengths(episodes))[:-1])
     advantages = [
@@ -24,6 +31,12 @@ def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     ]
     episode_term = grpo(episodes, settings).episode_advantage
     return Credit(values, np.concatenate(advantages), episode_term, _pair_counts(trie, separated))
+
+
+def compared_states(episodes: Sequence[Episode], settings: CreditSettings) -> tuple[HistoryTrie, Separated]:
+    """A group's histories, and which of those that look alike are kept apart."""
+    trie = build_trie(episodes, compare_actions=settings.separate_states)
+    return trie, separated_pairs(trie) if settings.separate_states else np.empty((0, 2), dtype=np.int64)
 
 
 def gigpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
@@ -69,12 +82,12 @@ def _against(baselines: Floats, episodes: Sequence[Episode], settings: CreditSet
     return Credit(np.repeat(baselines, lengths), np.zeros(sum(lengths)), np.repeat(advantages, lengths))
 
 
-def _pair_counts(trie: HistoryTrie, separated: Indices) -> dict[str, int]:
+def _pair_counts(trie: HistoryTrie, separated: Separated) -> dict[str, int]:
     visits = np.bincount(trie.step_nodes, minlength=len(trie.parents))
     alike = np.bincount(trie.buckets[trie.step_nodes])
     return {
         "lookalike_pairs": int((alike * (alike - 1) // 2).sum()),
-        "separated_pairs": int(visits[separated].prod(axis=1).sum()),
+        "separated_pairs": round(visits @ kept_apart(separated, visits) / 2),
         "stochastic_transitions": trie.stochastic_transitions(),
     }
 

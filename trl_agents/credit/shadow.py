@@ -8,40 +8,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trl_agents.credit.histories import NONE, HistoryTrie, Indices
+from trl_agents.credit.large_groups import MOST_LOOKALIKE_PAIRS, SeparatedRows, lookalike_pairs
 
 Floats = NDArray[np.float64]
+Separated = Indices | SeparatedRows
+
+_FEW_PAIRS, _MOST_PAIRS = 1_000_000, 20_000_000
 
 
-def separated_pairs(trie: HistoryTrie) -> Indices:
+def separated_pairs(trie: HistoryTrie) -> Separated:
     """Algorithm 1 (DIS): the look-alike nodes (u, v), u < v, between which M is 0, as an array [pairs, 2].
 
     A pair is separated when one action had different outcomes in the two, or led to a separated pair. A pair of nodes
     has only one pair of parents, so the paper's fixed point is reached by passing each separation up the trie.
+    Where the pairs are too many to list, the result is a row of bits for each node.
     """
-    size = len(trie.parents)
-    u, v = _contradictions(trie)
+    size, fits_rows = len(trie.parents), lookalike_pairs(trie) <= MOST_LOOKALIKE_PAIRS
+    room = _FEW_PAIRS if fits_rows else _MOST_PAIRS
+    u, v, room = _contradictions(trie, room)
     found = [np.empty(0, dtype=np.int64)]
-    while len(u):
+    while len(u) and room >= 0:
         found.append(np.minimum(u, v) * size + np.maximum(u, v))
         same_action = trie.arrivals[u] == trie.arrivals[v]
         u, v = trie.parents[u], trie.parents[v]
         inherits = same_action & (u != NONE) & (u != v) & (trie.buckets[u] == trie.buckets[v])
-        u, v = u[inherits], v[inherits]
+        u, v, room = u[inherits], v[inherits], room - inherits.sum()
+    if room < 0 and not fits_rows:
+        raise ValueError(
+            f"A group has {np.bincount(trie.buckets).max():,} histories that look alike and behave differently. "
+            "SHADOW can compare about 32,000. Use smaller groups, or `separate_states=False`."
+        )
+    if room < 0:
+        return SeparatedRows(trie)
     return np.stack(np.divmod(np.unique(np.concatenate(found)), size), axis=1)
 
 
-def state_values(trie: HistoryTrie, separated: Indices, returns: Floats, dca_weight: float) -> Floats:
+def state_values(trie: HistoryTrie, separated: Separated, returns: Floats, dca_weight: float) -> Floats:
     """Eq. 3: V = (M R_gamma) / (M 1) for each step's state, with `dca_weight` as K (DCA)."""
-    size = len(trie.parents)
-    u, v = separated.T
+    return times_m(trie, separated, dca_weight, returns) / times_m(trie, separated, dca_weight, np.ones_like(returns))
 
-    def times_m(per_step: Floats) -> Floats:
-        own = np.bincount(trie.step_nodes, per_step, size)
-        alike = np.bincount(trie.buckets, own)[trie.buckets]
-        kept_apart = np.bincount(u, own[v], size) + np.bincount(v, own[u], size)
-        return (alike - kept_apart + dca_weight * own)[trie.step_nodes]
 
-    return times_m(returns) / times_m(np.ones_like(returns))
+def times_m(trie: HistoryTrie, separated: Separated, dca_weight: float, per_step: Floats) -> Floats:
+    own = np.bincount(trie.step_nodes, per_step, len(trie.parents))
+    alike = np.bincount(trie.buckets, own)[trie.buckets]
+    return (alike - kept_apart(separated, own) + dca_weight * own)[trie.step_nodes]
+
+
+def kept_apart(separated: Separated, of_nodes: NDArray) -> Floats:
+    """For each node, the sum over the nodes that it is separated from."""
+    if isinstance(separated, SeparatedRows):
+        return separated.sums(of_nodes)
+    (u, v), size = separated.T, len(of_nodes)
+    return np.bincount(u, of_nodes[v], size) + np.bincount(v, of_nodes[u], size)
 
 
 def step_advantages(rewards: Floats, values: Floats, gamma: float, gae_lambda: float) -> Floats:
@@ -58,8 +76,8 @@ def discounted_sums(terms: Floats, factor: float) -> Floats:
     return np.array(sums)
 
 
-def _contradictions(trie: HistoryTrie) -> tuple[Indices, Indices]:
-    """The look-alike nodes in which one action had different outcomes."""
+def _contradictions(trie: HistoryTrie, room: int) -> tuple[Indices, Indices, int]:
+    """The look-alike nodes in which one action had different outcomes, if there is `room`, and the room left."""
     nodes, actions, outcomes = trie.transitions.T
     trials = trie.buckets[nodes] * (actions.max() + 1) + actions
     results = trials * (outcomes.max() + 1) + outcomes
@@ -68,6 +86,8 @@ def _contradictions(trie: HistoryTrie) -> tuple[Indices, Indices]:
     # Sorted like this, a transition contradicts exactly those from the end of its result to the end of its trial.
     starts = np.searchsorted(results, results, side="right")
     counts = np.searchsorted(trials, trials, side="right") - starts
+    if (room := room - counts.sum()) < 0:
+        return nodes[:0], nodes[:0], room
     offsets = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     u, v = np.repeat(nodes, counts), nodes[np.repeat(starts, counts) + offsets]
-    return u[u != v], v[u != v]
+    return u[u != v], v[u != v], room

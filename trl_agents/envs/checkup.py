@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from trl_agents._utils.checks import check_count
+from trl_agents._utils.texts import printable
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import OUTCOME_FIELDS, same_state, state_of
 from trl_agents.envs.runner import Act, EnvironmentRunner, Fault, Request, Reset
@@ -46,7 +47,8 @@ class Report:
     def __str__(self) -> str:
         verdict = "No problems" if self.ok else f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
         lines = [f"{verdict} in {self.episodes} random episodes of {self.steps} steps in all."]
-        return "\n".join([*lines, *(f"Problem: {p}" for p in self.problems), *(f"Note: {n}" for n in self.notes)])
+        lines += [*(f"Problem: {one}" for one in self.problems), *(f"Note: {one}" for one in self.notes)]
+        return printable("\n".join(lines))
 
     __repr__ = __str__
 
@@ -143,7 +145,7 @@ def _where(requests: Sequence[Request]) -> str:
 def _play(runner: EnvironmentRunner, reset: Reset, rng: random.Random, limit: int, fallback: Sequence[str]) -> _Trace:
     trace = _Trace(reset.task_id, [reset], [_call(runner, [reset])])
     while len(trace.seen) <= limit and not ((now := trace.seen[-1]).terminated or now.truncated):
-        choices = [*now.actions, *fallback] if now.free_form else now.actions or fallback or [_PROBE]
+        choices = [*now.actions, *(fallback if now.free_form or not now.actions else ())] or [_PROBE]
         trace.requests.append(Act(rng.choice(choices), last=len(trace.seen) == limit))
         trace.seen.append(_call(runner, trace.requests))
     return trace

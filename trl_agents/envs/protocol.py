@@ -64,6 +64,7 @@ def checked(result: object, source: str) -> TimeStep:
             listed and all(isinstance(a, str) and a and storable(a) == str.__str__(a) for a in actions),
             "a list of non-empty strings of valid Unicode",
         ),
+        **{name: (_is_flag(getattr(result, name)), "True or False") for name in _FLAGS},
         "reward": (_is_finite(result.reward), "a finite number"),
         "score": (result.score is None or _is_finite(result.score), "a finite number or None"),
     }
@@ -75,7 +76,7 @@ def checked(result: object, source: str) -> TimeStep:
     # A set's order differs from process to process, and a repeat would count twice in "choose".
     ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
     fields: dict[str, Any] = {name: storable(text) for name, text in texts.items() if text is not None}
-    fields |= {name: bool(getattr(result, name)) for name in _FLAGS}
+    fields |= {name: bool(getattr(result, name)) for name in _FLAGS} | {"state_key": fields.get("state_key") or None}
     if result.tools:
         try:
             fields["tools"] = tuple(map(schema_of, result.tools))
@@ -101,6 +102,16 @@ def _check_sizes(texts: Mapping[str, object], actions: Sequence[object], source:
                 f"{source} returned {size:,} characters as `{name}`, and the limit is {MOST_CHARACTERS:,}. Cut it "
                 "down to what the agent needs."
             )
+
+
+def _is_flag(value: Any) -> bool:
+    """Python would take "False", a partial score, -1 and NaN for true."""
+    if isinstance(value, str | bytes):
+        return not value
+    try:
+        return not hasattr(value, "__float__") or bool(value == 0 or value >= 1)
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _is_finite(value: Any) -> bool:

@@ -71,6 +71,9 @@ class EnvironmentRunner:
             # It may be in any state now, so the next episode gets a new one.
             self.close()
             return fault
+        if isinstance(request, Reset) and (self._now.terminated or self._now.truncated):
+            # A generated task can happen to start at its goal.
+            return Fault("returned from `reset` an episode that is already over")
         return self._now
 
     def close(self) -> None:
@@ -95,10 +98,7 @@ class EnvironmentRunner:
         made, self._environment = self._environments[id(factory)]
         self._where = type(made).__name__, task_id
         # The episodes of a group share a row, so an environment that edits its task must get a copy.
-        first = self._checked(self._environment.reset(**copy.deepcopy(dict(task))), "reset")
-        if first.terminated or first.truncated:
-            raise ContractError(f"`reset` returned an episode that is already over, on task {task_id!r}.")
-        return first
+        return self._checked(self._environment.reset(**copy.deepcopy(dict(task))), "reset")
 
     def _act(self, request: Act) -> TimeStep:
         environment = self._environment

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from scipy.special import bdtr
 
+from trl_agents._utils.texts import printable
 from trl_agents.evaluation.intervals import Estimate, difference_interval, mean_interval
 from trl_agents.evaluation.results import Evaluation, by_task
 
@@ -49,7 +50,7 @@ class Comparison:
         ]
         if self.score:
             lines.append(f"B - A in score, as the environment gives it: {self.score:+.3f}")
-        return "\n".join([*lines, *(f"Note: {caveat}" for caveat in self.caveats)])
+        return printable("\n".join([*lines, *(f"Note: {caveat}" for caveat in self.caveats)]))
 
 
 def compare(first: Evaluation | str | Path, second: Evaluation | str | Path) -> Comparison:

@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any, Self
 
 from trl_agents._utils.checks import check_version
-from trl_agents._utils.files import write_json, write_text
+from trl_agents._utils.files import local_path, write_json, write_text
+from trl_agents._utils.texts import printable
 from trl_agents.evaluation.intervals import Estimate, mean_interval, rate_interval
 from trl_agents.storage.format import EPISODE_FOLDER
 from trl_agents.storage.sources import read_parquet
@@ -59,7 +60,7 @@ class Evaluation:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """The saved episodes are the record. All else is worked out from them."""
-        folder = Path(folder).expanduser()
+        folder = local_path(folder)
         setup = read_setup(folder)
         names = ["group", "episode", "task_id", "task_type", "seed", "attempt", "success", "score", "reward"]
         by_episode = defaultdict(list)
@@ -120,7 +121,7 @@ class Evaluation:
             lines += ["", *self._table(), "", *self._remarks()]
         if self.missing:
             lines.append(f"INCOMPLETE: {self.missing} episodes are missing. Run the evaluation again to play them.")
-        return "\n".join(lines).rstrip()
+        return printable("\n".join(lines).rstrip())
 
     def _table(self) -> list[str]:
         parts = {_ALFWORLD_LABELS.get(kind, kind): results for kind, results in self._by_type().items()}

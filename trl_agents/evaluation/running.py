@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from tqdm.auto import tqdm
 
+from trl_agents._utils.bars import bar
 from trl_agents._utils.checks import check_count
+from trl_agents._utils.files import local_path
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.ranks import (
     join_launched_ranks,
@@ -89,7 +90,7 @@ def evaluate(
     Returns:
         The evaluation, with each task's result and the intervals.
     """
-    source, rows, folder = as_source(environment_factory), list(tasks), Path(output_dir).expanduser()
+    source, rows, folder = as_source(environment_factory), list(tasks), local_path(output_dir)
     names = name_tasks(rows)
     check_count("batch_size", batch_size)
     if attempts is not None and prompting != "reflexion":
@@ -126,11 +127,14 @@ def _play_what_is_missing(
     limits: dict[str, Any] = {"at_once": batch_size, "max_dropped_rate": 1.0, "out_of": total}
 
     def play_part(assignments: Sequence[Assignment]) -> Played:
-        return play(evaluated.acting(), pool, assignments, evaluated.settings, **limits)
+        return play(evaluated.acting(), pool, assignments, evaluated.settings, **limits, tick=tick)
+
+    def tick(share: float) -> None:
+        progress.update(share / attempts)
 
     if done and rank == 0:
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
-    with tqdm(total=total, initial=len(done), unit="episode", disable=bool(rank) or None) as bar:
+    with bar("evaluation", total, "episodes", initial=len(done)) as progress:
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
             played, lost = _play_attempts(part, evaluated, play_part, attempts)
@@ -140,7 +144,7 @@ def _play_what_is_missing(
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
             dropped += lost
             check_drops(dropped, total, MAX_DROPPED_RATE)
-            bar.update(len(part))
+            progress.n = len(done) + start + len(part)
 
 
 def _play_attempts(

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from trl_agents._utils.checks import check_count
 from trl_agents._utils.hashing import row_checksum
+from trl_agents._utils.texts import task_name
 
 Tasks = Sequence[Mapping[str, Any]]
 Rows = TypeVar("Rows")
@@ -38,7 +39,7 @@ def check_rows(tasks: Tasks) -> None:
 def name_tasks(tasks: Tasks) -> list[str]:
     """A task without a `task_id` is named after its content, so that two evaluations pair only equal ones."""
     check_rows(tasks)
-    names = [row_checksum(task) if task.get("task_id") is None else str(task["task_id"]) for task in tasks]
+    names = [row_checksum(task) if task.get("task_id") is None else task_name(task["task_id"]) for task in tasks]
     ((name, count),) = Counter(names).most_common(1)
     if count > 1:
         task = tasks[names.index(name)]

@@ -25,8 +25,9 @@ def naming_wrong_options(options: Mapping[str, Any]) -> Iterator[None]:
     """`from_pretrained` hands on what it does not know, so that a misspelling fails far from its cause."""
     try:
         yield
-    except (TypeError, AttributeError) as error:
-        wrong = [name for name, value in options.items() if f"'{name}'" in str(error) or f"'{value}'" in str(error)]
+    except (TypeError, AttributeError, ValueError) as error:
+        marks = ("`{0}` provided",) if isinstance(error, ValueError) else ("'{0}'", "'{1}'")
+        wrong = [name for name, value in options.items() if any(m.format(name, value) in str(error) for m in marks)]
         if not wrong:
             raise
         raise ValueError(f"`model_init_kwargs` has {wrong[0]}={options[wrong[0]]!r}, which fails: {error}") from error

@@ -84,8 +84,9 @@ class ModelRunner:
         if cache and self._can_refill is None:
             self._can_refill = can_refill(model)
         if not (cache and self._can_refill):
-            how = {name: value for name, value in vars(limits).items() if not name.startswith("stop_")}
-            return BatchSampler(partial(sample_replies, model, **how), batch_size, partial(self._kind, limits))
+            return BatchSampler(
+                partial(sample_replies, model, **limits.keywords), batch_size, partial(self._kind, limits)
+            )
         capture = CUDAGraphs() if next(model.parameters()).is_cuda else None
         return ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)
 

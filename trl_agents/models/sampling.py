@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,11 @@ class ReplyLimits:
     stop_texts: Sequence[str] = ()
     top_p: float = 1.0
     top_k: int = 0
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For `sample_replies`."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("stop_")}
 
 
 class Sampler(Protocol):

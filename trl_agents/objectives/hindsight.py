@@ -36,11 +36,18 @@ class Hindsight(Objective):
     def __init__(self, args: Any, critic: Critic, alone: bool = True) -> None:
         self.args, self.critic, self._alone = args, critic, alone
         self.uses_expert = bool(getattr(critic, "uses_expert", False))
-        self.needs_rewards, self.needs_reference = not self.uses_expert, args.teacher == "start"
+        self.needs_rewards = not self.uses_expert
+
+    @property
+    def needs_reference(self) -> bool:  # type: ignore[override]
+        return self.args.teacher == "start"
 
     @property
     def weight(self) -> float:  # type: ignore[override]
         return 1.0 if self._alone else self.args.weight_of_hindsight
+
+    def try_critic(self) -> None:
+        on_every_rank(getattr(self.critic, "try_out", bool))
 
     def prepare(self, rollout: Rollout) -> RolloutData:
         args, requests = self.args, requests_for(rollout.episodes, self.args.seed)

@@ -83,9 +83,11 @@ class ChatFormat:
         for start, end in pairwise([*replies, len(chat)]):
             reply, after = chat[start], chat[start + 1 : end]
             ids = tuple(messages[start][TOKENS] or self.encode_message(reply, tools))
-            ids = ids[: -len(self.ending)] if ids[-len(self.ending) :] == self.ending else ids
-            ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
             calls = reply.get("tool_calls", [])
+            # What comes between two replies begins with the template's own end of the first.
+            if ids[-len(self.ending) :] == self.ending and not (calls and self.tools.stop):
+                ids = ids[: -len(self.ending)]
+            ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
             parts += [(self._tokenizer.decode(ids), ids), self._cached_part(self._between, json.dumps([calls, after]))]
         return "".join(text for text, _ in parts), tuple(token for _, ids in parts for token in ids)
 

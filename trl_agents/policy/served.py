@@ -13,6 +13,12 @@ from trl_agents.policy.parsing import ActionParser, read_reply, split_thoughts
 from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text
 from trl_agents.policy.settings import ActingSettings
 
+_DECLINED = "The model refused to answer, which counts as a step without an action."
+_CUT_OFF = (
+    "A reply was cut off before its action, which counts as a step without one. Raise `max_completion_length`: a "
+    "reasoning model can spend all of it on hidden thoughts."
+)
+
 
 def decide_by_endpoint(
     endpoint: Endpoint,
@@ -40,6 +46,8 @@ def decide_by_endpoint(
                 raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
             else:
                 decision = _read(_up_to_a_stop(reply, settings.stop_strings or ()), asked, parser)
+                if not decision.action and (reply.declined or reply.cut_off):
+                    endpoint.warn_once(_DECLINED if reply.declined else _CUT_OFF)
                 decisions[i] = replace(decision, prompt=as_text(chats[i]), prompt_shortened=asked is not situations[i])
     return [decisions[i] for i in range(len(situations))]
 

@@ -1,5 +1,6 @@
 """The experiment that the demo and the recipes run: measure, train, measure again, and save."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,15 +11,25 @@ from typing import Any
 
 from datasets import Dataset
 
+from trl_agents._utils.bars import duration
 from trl_agents._utils.files import write_json
 from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.ranks import on_first_rank
+from trl_agents._utils.texts import printable
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.loop import assign_tasks
 from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer
-from trl_agents.trainers.trl_seam import surviving_upload_errors
+from trl_agents.trainers.tasks import tasks_checksum
+from trl_agents.trainers.trl_seam import changed, surviving_upload_errors
 
 _RANDOM_EPISODES_PER_TASK = 8
+_BEFORE = "before_training.json"
+_TRIAL_TASKS, _TRIAL_STEPS = 2, 2
+# Playing a step, and its forward and backward passes in the update.
+_PASSES_FOR_A_STEP = 3
+_LONG_RUN_SECONDS = 3600
 
 
 def train_and_report(
@@ -43,14 +54,22 @@ def train_and_report(
     """
     started = time.perf_counter() if started is None else started
     args = trainer.args
-    say = print if trainer.is_world_process_zero() else lambda *_, **__: None
-    trainer.check_start()
 
-    say(f"Playing {len(test_tasks)} held-out tasks before training.", flush=True)
-    stages = {
-        "random": _random_baseline(trainer, test_tasks),
-        "before": _measure(trainer, test_tasks, "test_before")[0],
-    }
+    def say(text: str) -> None:
+        if trainer.is_world_process_zero():
+            print(printable(text), flush=True)
+
+    # A trainer that has been trained goes on, and has nothing to check against its own folder.
+    is_resumed = bool(trainer.state.global_step or trainer.check_start()[0])
+    record, which = Path(args.output_dir, _BEFORE), tasks_checksum(test_tasks)
+    stages = on_first_rank(lambda: json.loads(record.read_bytes()) if is_resumed and record.exists() else {})
+    if stages.pop("tasks", None) != which:
+        if not is_resumed and (warning := _too_long(trainer, len(test_tasks))):
+            say(warning)
+        say(f"Playing {len(test_tasks)} held-out tasks before training.")
+        stages = {"random": _random_baseline(trainer, test_tasks)}
+        stages["before"] = _measure(trainer, test_tasks, "test_before")[0]
+        trainer.on_saving_ranks(write_json, record, stages | {"tasks": which})
     trainer.train()
     # Saved first, so that nothing that goes wrong later can cost the model.
     trainer.save_locally()
@@ -101,6 +120,27 @@ def train_and_report(
     return results
 
 
+def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
+    """On a CPU, time a few steps. It takes a group to cost no more than one episode, so the run is seldom shorter."""
+    args, tasks, stopwatch = trainer.args, trainer.train_dataset, Stopwatch()
+    if not args.use_cpu or args.use_vllm or trainer.supervised:
+        return None
+    assignments = assign_tasks(tasks, range(min(len(tasks), _TRIAL_TASKS)), 1, derive_seed(args.seed, "pace"))
+    short = {"max_episode_steps": min(args.max_episode_steps, _TRIAL_STEPS), "max_dropped_rate": 1.0}
+    with closing(trainer.pool), changed(args, **short), trainer.model_backend() as backend:
+        episodes = trainer.play(trainer.mode.policy(backend, args.temperature), assignments, stopwatch, judged=False)
+    pace = stopwatch.metrics().get("time/acting", 0.0) / sum(len(episode.steps) for episode in episodes)
+    rollouts = trainer.progress.plan.rollouts or args.max_steps / (args.updates_per_rollout or 4)
+    seconds = pace * args.max_episode_steps * (_PASSES_FOR_A_STEP * rollouts * args.tasks_per_rollout + 2 * test_count)
+    if seconds < _LONG_RUN_SECONDS:
+        return None
+    return (
+        f"A step takes {pace:.1f} s on this CPU, so the run would take about {duration(seconds)} if episodes reach "
+        "their step limit. A GPU, `--preset pocket` where the recipe has it, or a lower `--max_rollouts` and "
+        "`--eval_tasks` make it shorter."
+    )
+
+
 def _measure(trainer: AgentTrainer, tasks: Dataset, prefix: str) -> tuple[dict[str, float], dict[str, float]]:
     """Return the metrics without their prefix, and the success of each `task_type`."""
     episodes, metrics = trainer.evaluate_episodes(tasks, prefix)
@@ -115,4 +155,4 @@ def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
     seed = derive_seed(trainer.args.seed, "random policy")
     assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
     with closing(trainer.pool):
-        return episode_metrics(trainer.play(nullcontext(random_policy), assignments))
+        return episode_metrics(trainer.play(nullcontext(random_policy), assignments, label="random policy"))

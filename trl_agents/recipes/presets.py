@@ -115,7 +115,9 @@ def parse_recipe(
         if applies:
             preset |= changes
     # PEFT's own choice is two layers of attention, and it has none for newer models.
-    preset = ({} if "lora_target_parameters" in given else {"lora_target_modules": "all-linear"}) | preset | saved
+    if variants["with_peft"] and "lora_target_parameters" not in given:
+        preset.setdefault("lora_target_modules", "all-linear")
+    preset |= saved
     if "eval_strategy" in given:
         preset.pop("eval_steps", None)
     for names in _ALTERNATIVES:
@@ -211,5 +213,14 @@ def _read_config(path: Path, parser: _Parser) -> dict[str, Any]:
 def _use_all_cores() -> None:
     """`accelerate launch` gives a process one thread unless it is told otherwise, even if it is the only process."""
     launched_alone = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("WORLD_SIZE", "1") == "1"
-    if launched_alone and os.environ.get("OMP_NUM_THREADS") == "1":
+    if launched_alone and os.environ.get("OMP_NUM_THREADS") == "1" and not _asked_for_threads():
         torch.set_num_threads(min(usable_cores(), psutil.cpu_count(logical=False) or 1))
+
+
+def _asked_for_threads() -> bool:
+    """Only the launcher's own process shows whether that 1 is the user's."""
+    try:
+        launcher = psutil.Process(os.getppid())
+        return "OMP_NUM_THREADS" in launcher.environ() or any("--num_cpu_threads" in f for f in launcher.cmdline())
+    except psutil.Error:
+        return False

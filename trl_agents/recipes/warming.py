@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import PrinterCallback
 
+from trl_agents._utils.files import local_path
 from trl_agents._utils.ranks import on_first_rank, rank_and_count
 from trl_agents.policy.settings import AGENT_FILE, CONFIG_NAMES, INCOMPLETE, ActingSettings
 from trl_agents.trainers.agent_config import AgentConfig
@@ -38,6 +38,7 @@ def warm_start(
     Returns:
         What to pass as the next trainer's `model`.
     """
+    config.output_dir = str(local_path(config.output_dir))
     folder = Path(config.output_dir, _FOLDER)
     if checkpoint := starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint):
         # The checkpoint has the weights. This is only the reference, if there is one.
@@ -48,7 +49,6 @@ def warm_start(
     shared = {name: getattr(config, name) for name in _SHARED}
     args = ImitationConfig(str(folder), save_strategy="no", logging_strategy="no", **shared | settings)
     trainer = ImitationTrainer(model, args, demonstrations=demonstrate(), peft_config=peft_config)
-    trainer.remove_callback(PrinterCallback)
     if rank_and_count()[0] == 0:
         print(f"A warm start comes first: {trainer.warm_start}.", flush=True)
     trainer.train()

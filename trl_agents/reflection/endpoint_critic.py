@@ -31,6 +31,7 @@ class EndpointCritic(ModelCritic):
         request_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(style, max_new_tokens, lookahead)
+        self.model, self._has_answered = model, False
         self.endpoint = Endpoint(
             model,
             base_url,
@@ -40,6 +41,12 @@ class EndpointCritic(ModelCritic):
             max_retries=max_retries,
             request_options=request_options,
         )
+
+    def try_out(self) -> None:
+        """Make one request, and raise if it fails. The trainer does so before a rollout has been paid for."""
+        if not self._has_answered and self.replies([[{"role": "user", "content": "Say OK."}]]) == [None]:
+            raise ValueError(f"The critic {self.model} did not answer a trial request: {self.last_problem}.")
+        self._has_answered = True
 
     def replies(self, chats: Sequence[Messages]) -> list[str | None]:
         requests = [{"messages": chat, "temperature": 0, "max_tokens": self.max_new_tokens} for chat in chats]

@@ -10,6 +10,7 @@ from typing import Any
 
 _OF_EPISODES = {"success": "Training success", "score": "Score", "reward": "Reward", "steps": "Steps in an episode"}
 _OF_UPDATES = {"loss": "Loss", "entropy": "Entropy", "kl": "KL", "malformed_rate": "Malformed replies"}
+_STAGES = {"random": "at random", "before": "before training", "after": "after"}
 _MOST_POINTS = 600
 
 Curve = dict[str, Any]
@@ -33,21 +34,44 @@ def episode_curves(episodes: Iterable[Mapping[str, Any]]) -> list[Curve]:
 
 
 def logged_curves(run: Path) -> list[Curve]:
-    """Held-out success and the parts of the loss, from the longest log in a run's folder."""
-    logs = map(_read_log, [run / "trainer_state.json", *run.glob("checkpoint-*/trainer_state.json")])
-    log = max(logs, key=len)
-    held_out = dict.fromkeys(name for line in log for name in line if name.endswith("_success_rate"))
+    """Held-out success and score, and the parts of the loss, from the longest log in a run's folder."""
+    paths = [run / "metrics.jsonl", run / "trainer_state.json", *run.glob("checkpoint-*/trainer_state.json")]
+    log = max(map(_read_log, paths), key=len)
+    held_out = dict.fromkeys(name for line in log for name in line if name.endswith(("_success_rate", "_score")))
     curves = []
     for name, title in ({name: name for name in held_out} | _OF_UPDATES).items():
-        points = [(line["step"], line[name]) for line in log if math.isfinite(line.get(name, math.nan))]
+        points = [(line["step"], line[name]) for line in log if _is_number(line.get(name))]
         if len(points) > 1 and (name in held_out or any(value for _, value in points)):
             curves.append(_curve(title, "update", points))
     return curves
 
 
+def headline_results(run: Path, episodes: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[Any]]]:
+    """A recipe's held-out figures, each with its stages. Without several rollouts, the means of all episodes."""
+    try:
+        results = dict(json.loads((run / "results.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        results = {}
+    found = []
+    for name in ("success", "score"):
+        stages = [(label, results.get(f"{name}_{stage}")) for stage, label in _STAGES.items()]
+        if measured := [(label, value) for label, value in stages if _is_number(value)]:
+            found.append((f"Held-out {name}", measured))
+        elif len({one.get("rollout") for one in episodes}) == 1 and any(one.get(name) is not None for one in episodes):
+            found.append((name.capitalize(), [("on average", fmean(one.get(name) or 0 for one in episodes))]))
+    return found
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
 def _read_log(path: Path) -> list[dict[str, Any]]:
     try:
-        return json.loads(path.read_bytes())["log_history"]
+        content = path.read_bytes()
+        if path.suffix == ".jsonl":
+            return list(map(json.loads, content.rpartition(b"\n")[0].splitlines()))
+        return json.loads(content)["log_history"]
     except (OSError, ValueError, KeyError):
         # A run that is still going may be writing it, or have just deleted its checkpoint.
         return []

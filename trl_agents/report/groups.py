@@ -10,8 +10,9 @@ import numpy as np
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.histories import build_trie, states_of
 from trl_agents.credit.lookup import METHODS, label_of, settings_over
-from trl_agents.credit.methods import discounted_returns
+from trl_agents.credit.methods import compared_states, discounted_returns
 from trl_agents.credit.protocol import CreditSettings
+from trl_agents.credit.shadow import times_m
 from trl_agents.episodes import Episode
 from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
@@ -79,11 +80,12 @@ def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method) -> 
     stored = {name: np.array([_number(row.get(name)) for row in rows]) for name in CREDIT_COLUMNS}
     credit = [credit_episodes(episodes, one.settings).columns if one.settings else stored for one in methods]
     figures = np.array([[columns[name] for name in CREDIT_COLUMNS] for columns in credit]).transpose(2, 0, 1)
+    # With these sums over the states that a step is averaged with, the script gets SHADOW's credit for any K.
+    returns, compared = discounted_returns(episodes, shadow.gamma), compared_states(episodes, shadow)
+    pools = np.stack([times_m(*compared, 0, returns), times_m(*compared, 0, np.ones_like(returns))], axis=1)
     steps = [
-        place | _step_texts(row, texts) | {"ret": _rounded(discounted), "credit": _rounded(figure)}
-        for row, place, discounted, figure in zip(
-            rows, _places(episodes), discounted_returns(episodes, shadow.gamma), figures, strict=True
-        )
+        place | _step_texts(row, texts) | {"ret": _rounded(ret), "pool": _rounded(pool), "credit": _rounded(figure)}
+        for row, place, ret, pool, figure in zip(rows, _places(episodes), returns, pools, figures, strict=True)
     ]
     described, start = [], 0
     for episode in episodes:
@@ -127,6 +129,7 @@ def _step_texts(row: Row, texts: _Texts) -> dict[str, Any]:
         "actions": texts.listed(row["actions"] or ()),
         "action": texts(row["action"] or ""),
         "reward": row["reward"],
+        "ownReward": row.get("environment_reward"),
         "malformed": row.get("well_formed") is False or None,
         "prompt": texts.lines(row.get("prompt")),
         **{name: texts(row.get(name) or None) for name in ("completion", "feedback", "expert_action", "reflection")},

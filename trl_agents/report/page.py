@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from trl_agents._utils.checks import check_range
 from trl_agents._utils.files import write_text
 from trl_agents.credit.lookup import METHODS, settings_over
-from trl_agents.report.curves import episode_curves, logged_curves
+from trl_agents.report.curves import episode_curves, headline_results, logged_curves
 from trl_agents.report.groups import PROBABILITIES, group_data, methods_to_show
 from trl_agents.report.selection import GroupSummary, by_priority, summarise_episodes, summarise_groups, wanted
 from trl_agents.storage.sources import own_files, stored_credit_settings
@@ -27,7 +27,7 @@ _MOST_GROUPS = 400
 _MOST_MISFITS = 8
 # For the script, the style, the curves and the notes, and for each group's entry in the list.
 _FRAME_BYTES, _ENTRY_BYTES = 200_000, 400
-_SCRIPTS = ("dom.js", "weights.js", "curves.js", "paths.js", "details.js", "main.js")
+_SCRIPTS = ("dom.js", "weights.js", "curves.js", "paths.js", "details.js", "finding.js", "main.js")
 
 
 @dataclass(frozen=True)
@@ -100,15 +100,17 @@ def view(
             "them. `--rollouts` and `--groups` pick others."
         )
     place = Path(path).expanduser().absolute()
+    folder = place.parent if place.name == "rollouts" else place
     shown_first = {"shadow", "gigpo", "grpo", main.name, stored.get("method")}
     run = {
         "title": place.name,
         "totals": {"groups": len(summaries), "episodes": len(episodes), "steps": sum(e["steps"] for e in episodes)},
         "notes": notes,
-        "curves": episode_curves(episodes) + logged_curves(place.parent if place.name == "rollouts" else place),
+        "curves": episode_curves(episodes) + logged_curves(folder),
+        "results": headline_results(folder, episodes),
         "methods": [
-            (vars(one.settings) if one.settings else {})
-            | {"method": one.name, "label": one.label, "shown": one.name in shown_first}
+            (vars(one.settings) if one.settings else stored)
+            | {"method": one.name, "label": one.label, "shown": one.name in shown_first, "options": None}
             for one in methods
         ],
         "storedMethod": stored.get("method") if not is_computed or settings.to_dict() == stored else None,

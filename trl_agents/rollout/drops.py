@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trl_agents._utils.errors import EnvironmentFailure
+from trl_agents._utils.texts import printable
 from trl_agents.envs.runner import Fault
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Dropped:
 def log_drop(drop: Dropped, earlier: Sequence[Dropped]) -> None:
     """A traceback that has just been shown is not repeated."""
     known = any(other.fault.details == drop.fault.details for other in earlier)
-    logger.warning(f"An episode is dropped: {drop}\n{'' if known else drop.fault.details}".rstrip())
+    logger.warning(printable(f"An episode is dropped: {drop}\n{'' if known else drop.fault.details}".rstrip()))
 
 
 def check_drops(dropped: Sequence[Dropped], episodes: int, max_rate: float) -> None:

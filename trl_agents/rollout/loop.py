@@ -4,12 +4,13 @@ import logging
 import math
 import random
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
 from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.texts import task_name
 from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.runner import Act, Fault, Outcome, Reset
 from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
@@ -52,7 +53,7 @@ def assign_tasks(
     assignments = []
     for group, row in enumerate(rows, first_group):
         task = tasks[row]
-        task_id = str(task.get("task_id", row))
+        task_id = task_name(row if task.get("task_id") is None else task["task_id"])
         assignments += [
             Assignment(task, task_id, group, index, derive_seed(seed, group, index))
             for index in range(episodes_per_task)
@@ -82,6 +83,7 @@ class EpisodeLoop:
     Attributes:
         overlap: False moves all episodes in lock step. With True, a policy that takes batches never waits for a slow
             environment. If unset, it waits for half as long as its last call took.
+        tick: Is told of each step, as the share of an episode that it stands for. The last has all that is left.
     """
 
     pool: Pool
@@ -92,6 +94,7 @@ class EpisodeLoop:
     action_mode: str = "generate"
     overlap: bool | None = None
     history: str = "window"
+    tick: Callable[[float], object] = bool
 
     def play(
         self,
@@ -246,6 +249,9 @@ class _Running:
             self.ending = "success" if after.success else "failure"
         elif after.truncated or at_limit:
             self.ending = "step_limit" if at_limit else "truncated"
+        limit = self._loop.max_episode_steps
+        # Rounded down, since a bar must not pass its end.
+        self._loop.tick(0.999999 * (limit - self.length + 1 if self.ending else 1) / limit)
 
     def episode(self) -> Episode:
         assignment, last = self.assignment, self._now

@@ -28,6 +28,7 @@ def play(
     out_of: int | None = None,
     stopwatch: Stopwatch | None = None,
     interruptible: Callable[[], AbstractContextManager] = nullcontext,
+    tick: Callable[[float], object] = bool,
 ) -> Played:
     """Play the assignments. Each rank takes a share, and all ranks get all the episodes.
 
@@ -39,16 +40,16 @@ def play(
         judges: They add to the rewards of the finished episodes. Each rank has them judge a share of the groups.
         out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
         interruptible: Gives the context in which a signal may break play off.
+        tick: As in `EpisodeLoop`. A rank's own share stands for all the assignments.
     """
     limits = settings.max_episode_steps, settings.history_length, at_once, max_dropped_rate
-    loop, total = (
-        EpisodeLoop(pool, *limits, settings.action_mode, overlap, settings.history),
-        out_of or len(assignments),
-    )
+    share, total = assignments if alone else own_share(assignments), out_of or len(assignments)
+    scale = len(assignments) / max(len(share), 1)
+    loop = EpisodeLoop(pool, *limits, settings.action_mode, overlap, settings.history, lambda part: tick(part * scale))
 
     def play_share() -> Played:
         with policy as acting, interruptible():
-            return loop.play(assignments if alone else own_share(assignments), acting, stopwatch, total)
+            return loop.play(share, acting, stopwatch, total)
 
     def judge_share() -> Played:
         assert judges is not None

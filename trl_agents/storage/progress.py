@@ -41,6 +41,9 @@ class ProgressLog:
     def save(self, folder: Path) -> None:
         write_text(folder / PROGRESS_FILE, "".join(map(_as_line, self._lines)))
 
+    def remove(self, folder: Path) -> None:
+        (folder / PROGRESS_FILE).unlink(missing_ok=True)
+
     def append_last(self, folder: Path) -> None:
         """Bring a file up to date that lacks only the newest line."""
         if not (path := folder / PROGRESS_FILE).exists():

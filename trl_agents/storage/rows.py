@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, get_args
 
 from trl_agents._utils.checks import check_version
+from trl_agents._utils.texts import task_name
 from trl_agents.episodes import Decision, Ending, Episode, Step
 from trl_agents.storage.format import FORMAT_VERSION
 
@@ -142,8 +143,8 @@ def _step(rows: Rows, number: int) -> Step:
     row = rows.rows[number]
     if "observation" in row and is_absent(row["observation"]):
         raise ValueError(f"{rows.place(number)}: `observation` is null, but must be text.")
-    actions, key = rows.read(number, "actions"), rows.read(number, "state_key", default=None)
-    next_key = rows.read(number, "next_state_key", default=None)
+    actions, key = rows.read(number, "actions"), rows.read(number, "state_key", default=None) or None
+    next_key = rows.read(number, "next_state_key", default=None) or None
     seen_next = next_key is not None if key is not None else not is_absent(row.get("next_observation"))
     return Step(
         observation=rows.read(number, "observation"),
@@ -169,6 +170,10 @@ def _text(value: Any) -> str:
     if isinstance(value, Mapping | list):
         return json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
     return "" if is_absent(value) else str(value)
+
+
+def _name(value: Any) -> str:
+    return task_name(value) if isinstance(value, float) and not is_absent(value) else _text(value)
 
 
 def _texts(value: Any) -> tuple[str, ...]:
@@ -200,6 +205,7 @@ def _numbers(value: Any) -> tuple[float, ...]:
 _EXPECTED: dict[Callable[[Any], Any], str] = {
     _label: "text or a whole number",
     _text: "text",
+    _name: "text",
     _texts: "a list of strings",
     _finite: "a finite number",
     _numbers: "a list of numbers",
@@ -208,8 +214,9 @@ _EXPECTED: dict[Callable[[Any], Any], str] = {
 }
 _COLUMNS: dict[Callable[[Any], Any], str] = {
     _label: "group episode",
+    _name: "task_id",
     _whole: "step rollout format_version",
-    _text: "observation action next_observation state_key next_state_key task_id goal prompt completion feedback "
+    _text: "observation action next_observation state_key next_state_key goal prompt completion feedback "
     "ending expert_action reflection rules privileged task_row",
     _texts: "actions next_actions",
     _finite: "reward score environment_reward",
@@ -218,4 +225,4 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
 }
 # The columns that credit or the viewer reads.
 COLUMN_TYPES = {name: convert for convert, names in _COLUMNS.items() for name in names.split()}
-TEXT_COLUMNS = _COLUMNS[_text].split()
+TEXT_COLUMNS = [*_COLUMNS[_text].split(), "task_id"]

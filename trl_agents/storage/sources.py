@@ -1,9 +1,10 @@
-"""Rows from wherever they were logged: Parquet, JSON Lines, JSON, or a Dataset that is saved or on the Hub."""
+"""Rows from wherever they were logged: Parquet, JSON Lines, JSON, CSV, or a Dataset that is saved or on the Hub."""
 
 import json
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from datasets import Dataset, load_dataset, load_from_disk
 from trl_agents._utils.checks import check_version
 from trl_agents.storage.format import EPISODE_FOLDER, FORMAT_VERSION, METADATA_KEY, ROLLOUT_FOLDER
 from trl_agents.storage.rows import Rows
-from trl_agents.storage.transcripts import chat_in
+from trl_agents.storage.text_files import CSV_SUFFIXES, LINE_SUFFIXES, text_rows
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
+_SUFFIXES = (".parquet", *LINE_SUFFIXES, ".json", *CSV_SUFFIXES)
+_OF_OUR_FOLDERS = ("agent_config.json", "evaluation.json", "progress.jsonl")
+_INDEX = "__index_level_"
 
 
 def data_files(path: Path) -> list[Path]:
@@ -28,7 +31,7 @@ def data_files(path: Path) -> list[Path]:
     for folder in (path / ROLLOUT_FOLDER, path / EPISODE_FOLDER, path):
         for suffix in _SUFFIXES:
             # A run's own JSON files hold no episodes.
-            if suffix == ".json" and any((path / name).exists() for name in ("agent_config.json", "evaluation.json")):
+            if suffix != ".parquet" and folder == path and any((path / name).exists() for name in _OF_OUR_FOLDERS):
                 continue
             if files := sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith(".")):
                 return files
@@ -42,7 +45,7 @@ def own_files(source: str | Path) -> list[Path]:
     path = Path(source).expanduser()
     if not path.exists() or _is_saved_dataset(path):
         return []
-    files = data_files(path)
+    files = data_files(path.absolute())
     ours = all(_is_parquet(file) and METADATA_KEY in _metadata(file) for file in files)
     return files if ours else []
 
@@ -58,23 +61,33 @@ def _metadata(path: Path) -> dict[bytes, bytes]:
 
 
 def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with _opened(path) as file:
+        return file.read(columns).replace_schema_metadata(file.schema_arrow.metadata)
+
+
+def parquet_batches(path: Path, rows: int) -> Iterator[pa.RecordBatch]:
+    with _opened(path) as file:
+        yield from file.iter_batches(rows)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path.absolute()) as file:
             versions = file.read(["format_version"]).to_pydict().get("format_version", [])
-            table = file.read(columns).replace_schema_metadata(file.schema_arrow.metadata)
+            check_version(path, max((v for v in set(versions) if isinstance(v, int)), default=0), FORMAT_VERSION)
+            yield file
     except (pa.ArrowInvalid, OSError) as error:
         raise ValueError(
             f"{path} is not a whole Parquet file ({error}). If it was cut short, copy it again."
         ) from None
-    check_version(path, max((v for v in set(versions) if isinstance(v, int)), default=0), FORMAT_VERSION)
-    return table
 
 
-def read_source(source: str | Path, split: str | None = None) -> Rows:
-    """The rows as they were logged."""
+def read_source(source: str | Path, split: str | None = None, are_tasks: bool = False) -> Rows:
+    """The rows as they were logged, without the index that pandas may have saved with them."""
     path = Path(source).expanduser()
     if _is_saved_dataset(path):
-        found = _dataset_rows(load_from_disk(str(path)), str(source), split)
+        found = _dataset_rows(load_from_disk(str(path.absolute())), str(source), split)
     elif _is_hub_name(str(source)):
         found = _dataset_rows(_from_hub(str(source)), str(source), split)
     elif split:
@@ -85,14 +98,15 @@ def read_source(source: str | Path, split: str | None = None) -> Rows:
             others := [f for f in path.glob("[!.]*") if f.suffix in _SUFFIXES and f not in files]
         ):
             logger.warning(f"Only the {files[0].suffix} files of {path} are read, and not {min(others).name}.")
-        found = (pair for file in files for pair in _file_rows(file))
+        found = (pair for file in files for pair in _file_rows(file, are_tasks))
     pairs = list(found)
     if not pairs:
         raise ValueError(f"{source} has no rows.")
     for place, row in pairs:
         if not isinstance(row, dict):
             raise ValueError(f"{place} is {row!r:.60}, but must be an object with a value for each column.")
-    return Rows([row for _, row in pairs], [place for place, _ in pairs])
+    rows = [{name: value for name, value in row.items() if not name.startswith(_INDEX)} for _, row in pairs]
+    return Rows(rows, [place for place, _ in pairs])
 
 
 def _is_saved_dataset(path: Path) -> bool:
@@ -124,48 +138,7 @@ def _dataset_rows(loaded: Any, name: str, split: str | None) -> Iterator[tuple[s
         yield f"{name}, row {number}", row
 
 
-def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    if _is_parquet(path):
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist()))
-        return
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is neither Parquet nor JSON in UTF-8 ({error}).") from None
-    # Either name is used for either form. `Dataset.to_json` writes lines, for one.
-    documents = list(_json_documents(text, path))
-    if len(documents) == 1 and (rows := _listed_rows(documents[0][1])) is not None:
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows))
-    else:
-        yield from ((f"{path}, line {line}", row) for line, row in documents)
-
-
-def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """The JSON values that follow each other in a text, each with the line on which it starts."""
-    decoder, something, line, start, end = json.JSONDecoder(), re.compile(r"[^\s\ufeff]"), 1, 0, 0
-    while found := something.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {error.lineno}, is not valid JSON ({error.msg}, column {error.colno}). The formats are "
-                "Parquet, JSON Lines and JSON. If the file was cut short, copy it again."
-            ) from None
-        yield line, value
-
-
-def _has_a_chat(document: dict[str, Any]) -> bool:
-    return any(chat_in(value) for value in document.values() if isinstance(value, list))
-
-
-def _listed_rows(document: Any) -> list[Any] | None:
-    """The rows of a list, of an object that wraps one list of rows, or of an object of columns."""
-    if not isinstance(document, dict) or "steps" in document or _has_a_chat(document):
-        return document if isinstance(document, list) else None
-    lists = [value for value in document.values() if isinstance(value, list)]
-    if len(lists) == len(document) > 1 and len(set(map(len, lists))) == 1:
-        return [dict(zip(document, values, strict=True)) for values in zip(*lists, strict=True)]
-    wrapped = [value for value in lists if value and isinstance(value[0], dict)]
-    return wrapped[0] if len(wrapped) == 1 else None
+def _file_rows(path: Path, are_tasks: bool) -> Iterator[tuple[str, Any]]:
+    if not _is_parquet(path):
+        return text_rows(path, are_tasks)
+    return ((f"{path}, row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist()))

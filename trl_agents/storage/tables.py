@@ -1,30 +1,35 @@
 """Logged episodes as a Dataset, and a Dataset as a file."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import mmap
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset
+from datasets import Dataset, Features
+from datasets.fingerprint import generate_random_fingerprint
 
 from trl_agents._utils.files import replacing
 from trl_agents.episodes import Episode
 from trl_agents.storage.foreign import standardise
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
-from trl_agents.storage.sources import data_files, own_files, read_parquet, read_source
+from trl_agents.storage.sources import data_files, own_files, parquet_batches, read_source
 from trl_agents.storage.transcripts import CHAT_COLUMNS
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl", ".json")
+_ROWS_AT_ONCE = 1024
 
 
 def load_rollouts(path: str | Path, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
-    """Read logged episodes into memory, in the rollout format.
+    """Open logged episodes in the rollout format. Our own are memory-mapped from a temporary file.
 
     Args:
         path: The folder of a run or an evaluation. Or another framework's log: a file or a folder of Parquet, JSON
-            Lines or JSON, a Dataset from `save_to_disk`, or the name of one on the Hub.
+            Lines, JSON or CSV, a Dataset from `save_to_disk`, or the name of one on the Hub.
         columns: The log's names for our columns, such as `{"observation": "obs", "success": "info.won"}`.
         split: Which one, if a Dataset has several.
 
@@ -32,7 +37,8 @@ def load_rollouts(path: str | Path, *, columns: Mapping[str, str] | None = None,
         A Dataset with one row for each step.
     """
     if not (columns or split) and (files := own_files(path)):
-        return Dataset(pa.concat_tables(map(read_parquet, files), promote_options="permissive"))
+        # Without a fingerprint, `datasets` would make one from a copy of all the data.
+        return Dataset(_mapped(files), fingerprint=generate_random_fingerprint())
     return Dataset(table_of(standardise(read_source(path, split), columns or {})))
 
 
@@ -66,6 +72,20 @@ def listed_rows(rollouts: Dataset | Iterable[Row]) -> list[Row]:
     return rows
 
 
+def rows_by_group(rollouts: Dataset | Sequence[Row]) -> Iterator[tuple[list[int], Rows]]:
+    """Each group's row numbers and rows. Of a Dataset, only one group at a time is in memory."""
+    if not (isinstance(rollouts, Dataset) and "group" in rollouts.column_names and len(rollouts)):
+        yield list(range(len(rows := listed_rows(rollouts)))), Rows(rows)
+        return
+    rollouts, groups = rollouts.with_format("arrow"), defaultdict(list)
+    for number, group in enumerate(rollouts.select_columns("group")[:]["group"].to_pylist()):
+        groups[str(group)].append(number)
+    for numbers in groups.values():
+        is_a_run = numbers[-1] - numbers[0] < len(numbers)
+        table = rollouts[numbers[0] : numbers[-1] + 1] if is_a_run else rollouts[numbers]
+        yield numbers, Rows(table.to_pylist(), [f"Row {number}" for number in numbers])
+
+
 def table_of(rows: Sequence[Row]) -> pa.Table:
     """With every column that any row has. One whose values have no common type holds them as JSON."""
     names = dict.fromkeys(name for row in rows for name in row)
@@ -83,17 +103,38 @@ def check_output(path: Path, source: str | Path) -> None:
 def save_table(table: pa.Table, path: Path, metadata: Mapping[bytes, bytes]) -> None:
     """In the format that the name ends with. Only Parquet has room for the metadata."""
     if path.suffix.lower() != ".parquet":
-        return save_as_json(table.to_pylist(), path)
+        return save_as_json((row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist()), path)
     with replacing(path) as partial:
-        pq.write_table(table.replace_schema_metadata(metadata), partial, compression="zstd")
+        pq.write_table(table.replace_schema_metadata(metadata), partial, 8 * _ROWS_AT_ONCE, compression="zstd")
 
 
-def save_as_json(rows: Sequence[Row], path: Path) -> None:
+def save_as_json(rows: Iterable[Row], path: Path) -> None:
     """`Dataset.to_json` would round numbers to ten digits."""
-    lines = [json.dumps(row, ensure_ascii=False, default=str) for row in rows]
-    with replacing(path) as partial:
-        text = "\n".join(lines) if path.suffix.lower() == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
-        partial.write_text(text + "\n", encoding="utf-8")
+    opening, between, closing = ("", "\n", "\n") if path.suffix.lower() == ".jsonl" else ("[\n", ",\n", "\n]\n")
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.write(opening)
+        for number, row in enumerate(rows):
+            file.write(between * bool(number) + json.dumps(row, ensure_ascii=False, default=str))
+        file.write(closing)
+
+
+def _mapped(files: Sequence[Path]) -> pa.Table:
+    """The file has no name, so its room is freed with the table, however the process ends."""
+    schema = pa.unify_schemas(list(map(pq.read_schema, files)), promote_options="permissive")
+    schema = Features.from_arrow_schema(schema).arrow_schema
+    with tempfile.TemporaryFile() as scratch:
+        try:
+            with pa.ipc.new_stream(scratch, schema) as writer:
+                for batch in (batch for path in files for batch in parquet_batches(path, _ROWS_AT_ONCE)):
+                    columns = (batch[n] if n in batch.schema.names else pa.nulls(len(batch)) for n in schema.names)
+                    writer.write(pa.record_batch(list(columns), schema.names).cast(schema))
+            scratch.flush()
+        except OSError as error:
+            place = tempfile.gettempdir()
+            raise OSError(
+                f"The rollouts could not be unpacked in {place} ({error}). Set TMPDIR to a larger disk."
+            ) from None
+        return pa.ipc.open_stream(pa.py_buffer(mmap.mmap(scratch.fileno(), 0, access=mmap.ACCESS_READ))).read_all()
 
 
 def _column(values: list[Any]) -> pa.Array:

@@ -29,9 +29,11 @@ class _Message(NamedTuple):
 
 
 def chat_in(value: Any) -> list[Any] | None:
-    """A list of messages, which may have been saved as JSON text."""
+    """A list of messages. It, or each of them, may have been saved as JSON text."""
     with suppress(ValueError):
         value = json.loads(value) if isinstance(value, str) else value
+        if isinstance(value, list):
+            value = [json.loads(message) if isinstance(message, str) else message for message in value]
     is_chat = isinstance(value, list) and value and all(isinstance(message, Mapping) for message in value)
     return value if is_chat and value[0].keys() & {"role", "from"} else None
 

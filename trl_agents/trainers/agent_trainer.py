@@ -1,6 +1,7 @@
 """What the agent trainers share: play a rollout, turn it into samples, and update on them."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -13,15 +14,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from trl_agents._utils.bars import bar
 from trl_agents._utils.errors import Interrupted
 from trl_agents._utils.exits import advise_on_memory
-from trl_agents._utils.files import write_text
+from trl_agents._utils.files import local_path, write_text
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import on_first_rank, rank_and_count, sole_writer
 from trl_agents._utils.references import name_of
 from trl_agents._utils.unset import make_plain
-from trl_agents.envs.mix import Factories, Functions
+from trl_agents.envs.mix import Factories, Functions, Mix, suite_code
 from trl_agents.envs.suite import with_expert
 from trl_agents.episodes import Episode
 from trl_agents.models.adapters import copy_named_adapter
@@ -55,17 +57,18 @@ from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import rollout_path, write_episodes
 from trl_agents.storage.hub import push_rollouts
-from trl_agents.storage.progress import PROGRESS_FILE, ProgressLog
+from trl_agents.storage.progress import ProgressLog
 from trl_agents.trainers import calibration, preflight, vllm_correction
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
 from trl_agents.trainers.run import files as run_files
-from trl_agents.trainers.run import warning_signs
+from trl_agents.trainers.run import restarts, warning_signs
 from trl_agents.trainers.run.finiteness import check_deepspeed_step, check_gradients, check_loss
 from trl_agents.trainers.run.origin import origin_of, remember_origin
 from trl_agents.trainers.run.plan import RunPlan
 from trl_agents.trainers.run.progress import RolloutProgress, resize_progress_bars
 from trl_agents.trainers.run.record import History, RunRecord
+from trl_agents.trainers.run.screen import episode_samples
 from trl_agents.trainers.run.stopping import StopSignals, pass_on
 from trl_agents.trainers.task_sampling import TaskPicker, TaskSampler
 from trl_agents.trainers.tasks import HeldOutCheck, check_tasks
@@ -108,6 +111,8 @@ class AgentTrainer(GRPOSeam):
     supervised = False
     # Episodes that are learnt from in the place of played ones, one for each row of `train_dataset`.
     _demonstrations: Sequence[Episode] = ()
+    # Whether the last `train` came to an orderly end, and the rollouts and steps that the first was to have.
+    _has_ended, _first_length = False, tuple[int | None, int]((None, -1))
 
     def __init__(
         self,
@@ -132,7 +137,7 @@ class AgentTrainer(GRPOSeam):
         args = self.config_class(f"outputs/{self.method_name.lower()}") if args is None else args
         if not isinstance(args, self.config_class):
             raise TypeError(f"`args` is a {type(args).__name__}. Pass a {self.config_class.__name__}.")
-        model = str(model) if isinstance(model, Path) else model
+        model, args.output_dir = str(model) if isinstance(model, Path) else model, str(local_path(args.output_dir))
         source = preflight.checked_source(environment_factory, tools, bool(reward_funcs) or self.supervised)
         self.judges = Judges.of(reward_funcs, args.reward_weights, args.success_reward)
         preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset, task_sampler)
@@ -156,7 +161,8 @@ class AgentTrainer(GRPOSeam):
         self.uses_expert = any(getattr(objective, "uses_expert", False) for objective in self.objectives)
         source = with_expert(source) if any(objective.wants_expert for objective in self.objectives) else source
         model = preflight.checked_model(model, origin, processing_class, args)
-        self.pool = make_pool(source, args.environment_workers, args.environment_timeout, args.overlap_environments)
+        self._pool_settings = args.environment_workers, args.environment_timeout, args.overlap_environments
+        self.pool, self._has_reference = make_pool(source, *self._pool_settings), self._needs_reference()
         if isinstance(model, nn.Module):
             if isinstance(model, PeftModel) and origin.get("warm_start") and peft_config:
                 # The warm start's adapter is trained further.
@@ -168,7 +174,7 @@ class AgentTrainer(GRPOSeam):
             args,
             train_dataset,
             progress=RolloutProgress(self._plan(args, train_dataset)),
-            reference=any(objective.needs_kl or objective.needs_reference for objective in self.objectives),
+            reference=self._has_reference,
             eval_dataset=eval_dataset,
             processing_class=processing_class or preflight.processor_stand_in(model, args),
             callbacks=callbacks,
@@ -182,8 +188,14 @@ class AgentTrainer(GRPOSeam):
             self.method_name, self.paper, args, source, self.model, train_dataset, names, custom_parts, *earlier
         )
         self._run.describe_parts(self.objectives, task_sampler, self.judges)
+        factories = list(source.factories.values()) if isinstance(source, Mix) else tools or source
+        self._run.note_code(environment_factory=None if suite_code(source) else factories, critic=self.critic)
+        self._run.note_code(prompt_builder=prompt_builder, action_parser=action_parser, task_sampler=task_sampler)
+        self._run.note_code(reward_funcs=reward_funcs, objectives=given)
+        self._run.note_code(credit_method=getattr(getattr(args, "credit_method", None), "function", None))
         self._progress_log = ProgressLog({})
-        self.runner = ModelRunner(args.max_packed_tokens, args.share_prefixes)
+        self._runner_settings = args.max_packed_tokens, args.share_prefixes
+        self.runner, self._set_once = ModelRunner(*self._runner_settings), restarts.set_once(args)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._make_mode = partial(
             make_mode, tokenizer, self.eos_token_ids, prompt_builder=prompt_builder, action_parser=action_parser
@@ -215,17 +227,26 @@ class AgentTrainer(GRPOSeam):
         if self.critic is None:
             raise AttributeError("This trainer was made without a `critic`, so there is none to replace.")
         next(one for one in self.objectives if isinstance(one, Hindsight)).critic = critic
+        self._run.note_code(critic=critic)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train, and return `Trainer`'s output. Ctrl-C and SIGTERM bring a checkpoint before their usual effect.
 
+        A second call goes on from where the first stopped. If the run was over, it becomes as much longer again.
+
         Args:
             resume_from_checkpoint: A checkpoint's folder, or True for the newest in the output folder.
         """
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        self._follow_settings()
         with sole_writer(Path(self.args.output_dir)), self.signals.listening():
-            start = self.check_start(resume_from_checkpoint)
+            resume, scratch = self._going_on(resume)
+            start = self.check_start(resume)
             try:
-                return self._train_from(*start, **kwargs)
+                output = self._train_from(*start, is_newest=str(resume).lower() == "true", **kwargs)
+                if scratch and str(scratch) != self.state.best_model_checkpoint:
+                    self.on_saving_ranks(partial(shutil.rmtree, ignore_errors=True), scratch)
+                return output
             except Interrupted as stop:
                 (number,) = stop.args
             except RuntimeError as error:
@@ -236,13 +257,18 @@ class AgentTrainer(GRPOSeam):
     def check_start(self, resume: str | Path | bool | None = None) -> tuple[Path | None, run_files.Position]:
         """Raise what `train` would raise on starting. Return the checkpoint to `resume`, and how far it had come."""
         args, self._run.tasks = self.args, self.train_dataset
-        args.check()
-        for name, value in vars(self.mode.settings).items():
-            if getattr(args, name := CONFIG_NAMES.get(name, name)) != value:
-                raise ValueError(f"`{name}` was {value!r} when the trainer was made. Make a new one to change it.")
+        self._follow_settings()
+        made, now = self.mode.settings, args.acting_settings()
+        restarts.refuse_changes(
+            *({CONFIG_NAMES.get(k, k): repr(v) for k, v in vars(one).items()} for one in (made, now))
+        )
         wanted = args.resume_from_checkpoint if resume is None else resume
         checkpoint = on_first_rank(lambda: run_files.starting_checkpoint(Path(args.output_dir), wanted))
+        for objective in (one for one in self.objectives if isinstance(one, Hindsight)):
+            objective.try_critic()
         if checkpoint is None:
+            if run_files.wants_to_resume(wanted):
+                self.notices.give(f"{args.output_dir} has no checkpoint, so the run starts from the beginning.")
             return None, run_files.Position()
         saved = read_agent_file(checkpoint / AGENT_FILE)
         self._run.take_up(saved)
@@ -306,16 +332,21 @@ class AgentTrainer(GRPOSeam):
         """`evaluate` on one set of `tasks`. Return the episodes, and the metrics, whose names begin with `prefix`."""
         self._check_held_out(tasks)
         args, stopwatch = self.args, Stopwatch()
+        if not self.is_in_train:
+            self._follow_settings()
+        mode = self.mode if args.acting_settings() == self.mode.settings else self._make_mode(args.acting_settings())
         assignments = evaluation_assignments(tasks, args.num_generations_eval or 1, args.seed)
         with (
             stopwatch("evaluation"),
             nullcontext() if self.is_in_train else closing(self.pool),
             self.vllm.loaded() if self.vllm else self.model_backend() as backend,
         ):
-            episodes = self.play(self.mode.evaluation_policy(backend), assignments)
+            episodes = self.play(mode.evaluation_policy(backend), assignments, label=prefix)
         figures = {**episode_metrics(episodes, len(assignments)), "runtime": stopwatch.metrics()["time/evaluation"]}
         metrics = {f"{prefix}_{name}": value for name, value in figures.items()}
         self.log_evaluation(metrics)
+        if self.is_shown:
+            self.screen.show_evaluation(prefix, figures)
         if self.is_in_train:
             self._note_progress(self.progress.rollouts, figures, prefix)
         self.control = self.callback_handler.on_evaluate(args, self.state, self.control, metrics)
@@ -331,23 +362,26 @@ class AgentTrainer(GRPOSeam):
         stopwatch: Stopwatch | None = None,
         out_of: int | None = None,
         judged: bool = True,
+        label: str = "playing",
     ) -> list[Episode]:
         """Play on the trainer's environments, under its settings, and return the episodes that were not dropped."""
         args = self.args
-        return play(
-            policy,
-            self.pool,
-            assignments,
-            args.acting_settings(),
-            at_once=args.episodes_at_once,
-            max_dropped_rate=args.max_dropped_rate,
-            overlap=args.overlap_environments,
-            judges=self.judges if judged else None,
-            out_of=out_of,
-            stopwatch=stopwatch,
-            # vLLM's back end looks for a signal between its calls.
-            interruptible=nullcontext if args.use_vllm else self.signals.breakable,
-        ).episodes
+        with bar(label, len(assignments), "episodes", self.is_shown and not args.disable_tqdm) as progress:
+            return play(
+                policy,
+                self.pool,
+                assignments,
+                args.acting_settings(),
+                at_once=args.episodes_at_once,
+                max_dropped_rate=args.max_dropped_rate,
+                overlap=args.overlap_environments,
+                judges=self.judges if judged else None,
+                out_of=out_of,
+                stopwatch=stopwatch,
+                # vLLM's back end looks for a signal between its calls.
+                interruptible=nullcontext if args.use_vllm else self.signals.breakable,
+                tick=progress.update,
+            ).episodes
 
     @contextmanager
     def model_backend(self) -> Iterator[TransformersBackend]:
@@ -359,7 +393,7 @@ class AgentTrainer(GRPOSeam):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model or adapter, its tokenizer, its card and its acting settings, in `output_dir` or the run's."""
-        args, folder = self.args, Path(output_dir or self.args.output_dir)
+        args, folder = self.args, local_path(output_dir or self.args.output_dir)
         if self.is_deepspeed_enabled and self.model_wrapped is self.model:
             raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
         # A checkpoint has more to come, and sees to its own mark.
@@ -408,44 +442,91 @@ class AgentTrainer(GRPOSeam):
         args = self.args
         return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
 
-    def _train_from(self, checkpoint: Path | None, position: run_files.Position, **kwargs: Any) -> TrainOutput:
-        args, folder = self.args, Path(self.args.output_dir)
+    def _going_on(self, resume: str | Path | bool | None) -> tuple[str | Path | bool | None, Path | None]:
+        """Return what to resume, which for a trained trainer is its own run, and any checkpoint made just for that."""
+        args, steps, asked = self.args, self.state.global_step, run_files.wants_to_resume(resume)
+        if not steps or (asked and str(resume).lower() != "true"):
+            return resume, None
+        position, scratch = self.progress.position(steps), None
+        if self._has_ended and self.best_loaded_at is None:
+            checkpoint, is_new = self.ensure_checkpoint(save_total_limit=None, push_to_hub=False)
+            scratch = checkpoint if is_new and args.save_strategy == "no" else None
+        elif on_first_rank(
+            lambda: not any(map(run_files.is_whole, run_files.checkpoints(Path(args.output_dir)).values()))
+        ):
+            raise ValueError(
+                f"This trainer has had {steps} updates, and left no checkpoint to go on from. Make a new one."
+            )
+        if not asked and restarts.is_over(plan := self._plan(args, self.train_dataset), position):
+            self.notices.give(restarts.lengthen(args, self._first_length, position, plan.rollouts))
+        return True, scratch
+
+    def _train_from(
+        self, checkpoint: Path | None, position: run_files.Position, is_newest: bool, **kwargs: Any
+    ) -> TrainOutput:
+        args, folder, self._has_ended = self.args, Path(self.args.output_dir), False
+        self.progress.plan = plan = self._plan(args, self.train_dataset)
+        self._first_length = self._first_length if self.state.global_step else (plan.rollouts, args.max_steps)
+        end = (is_newest and on_first_rank(lambda: restarts.finished_at(folder))) or position
+        only_loads = checkpoint is not None and (restarts.is_over(plan, end) or restarts.is_over(plan, position))
         for objective in self.objectives:
             objective.start(self.model, checkpoint)
-        self.on_saving_ranks(run_files.rewind, folder, position)
         self.progress.restart(position)
-        self.progress.plan = plan = self._plan(args, self.train_dataset)
         self._picker = TaskPicker(args, self.train_dataset, plan, self._task_sampler)
         self._progress_log = on_first_rank(lambda: ProgressLog(self._run.description(), checkpoint))
         if checkpoint:
             self._picker.load(checkpoint)
-            self.on_saving_ranks(self._progress_log.save, folder)
-        else:
-            (folder / PROGRESS_FILE).unlink(missing_ok=True)
-        self.best_loaded_at = None
+        if not only_loads or end.steps <= position.steps:
+            self.on_saving_ranks(restarts.unmark_finished, folder)
+            self.on_saving_ranks(run_files.rewind, folder, position)
+            self.on_saving_ranks(self._progress_log.save if checkpoint else self._progress_log.remove, folder)
         warning_signs.look_at_set_up(self.notices, self.model, args, self.is_deepspeed_enabled, plan.most_steps)
-        end = plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1)
-        if checkpoint and end <= position.steps:
+        if only_loads:
             logger.warning(
-                f"{checkpoint} has had {position.rollouts} rollouts and {position.steps} steps, which is the whole "
-                "run, so it is only loaded. Raise `max_rollouts` or `max_steps` to train on."
+                f"The run has had {end.rollouts} rollouts and {end.steps} steps, which is the whole run, so "
+                f"{checkpoint} is only loaded. Raise `max_rollouts` or `max_steps` to train on."
             )
             plan.most_steps = position.steps
         try:
-            with changed(args, eval_on_start=args.eval_on_start or self.progress.owes_evaluation):
-                output = super().train(checkpoint and str(checkpoint), **kwargs)
+            output = self.train_from(checkpoint, **kwargs)
             with self.checkpoint_on_a_stop():
                 self.signals.check_all_ranks()
+            if self.state.best_model_checkpoint and not only_loads:
+                self.on_saving_ranks(restarts.mark_finished, folder, self.progress.position(self.state.global_step))
             self.notices.conclude(self.progress.rollouts)
             remember_origin(self.model, self._agent_file())
+            self._has_ended = True
             return output
         finally:
             self.is_in_train = False
+            self.screen.close()
             self.pool.close()
+
+    def _follow_settings(self) -> None:
+        """Settings can be changed on `args` between calls. Each then takes effect, or is refused."""
+        args = self.args
+        args.check()
+        args.output_dir = str(local_path(args.output_dir))
+        restarts.refuse_changes(self._set_once, restarts.set_once(args))
+        if self._needs_reference() and not self._has_reference:
+            name = "beta" if args.beta else "teacher"
+            raise ValueError(f"`{name}` needs a copy of the starting model, which this trainer lacks. Make a new one.")
+        if self._runner_settings != (wanted := (args.max_packed_tokens, args.share_prefixes)):
+            self.runner, self._runner_settings = ModelRunner(*wanted), wanted
+        if self._pool_settings != (
+            workers := (args.environment_workers, args.environment_timeout, args.overlap_environments)
+        ):
+            self.pool.close()
+            self.pool, self._pool_settings = make_pool(self._run.source, *workers), workers
+
+    def _needs_reference(self) -> bool:
+        return any(objective.needs_kl or objective.needs_reference for objective in self.objectives)
 
     def _roll_out(self) -> None:
         args, plan, number, stopwatch = self.args, self.progress.plan, self.progress.rollouts, Stopwatch()
         with self._next_episodes(number, stopwatch) as (episodes, metrics, backend):
+            if self.is_shown and not (number or self._demonstrations):
+                self.screen.show_first_step(episodes[0])
             if not self.supervised:
                 needs_rewards = any(one.needs_rewards for one in self.objectives) and not self.uses_expert
                 warning_signs.look_at_rollout(self.notices, episodes, metrics, args, self.model, needs_rewards)
@@ -468,6 +549,9 @@ class AgentTrainer(GRPOSeam):
         self.progress.begin_rollout(updates, args, self.state)
         resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
         self.record({**metrics, **data.metrics, **stopwatch.metrics()})
+        self.screen.begin_updates(len(updates), self.is_shown and not args.disable_tqdm)
+        if args.log_completions:
+            self.record_episodes(episode_samples(episodes, data.columns.get("advantage")))
 
     @contextmanager
     def _next_episodes(
@@ -478,8 +562,11 @@ class AgentTrainer(GRPOSeam):
         def roll_out(backend: object) -> tuple[list[Episode], dict[str, float]]:
             def play_all(assignments: Sequence[Assignment]) -> list[Episode]:
                 args = self.args
-                policy = self.mode.policy(backend, args.temperature)
-                return self.play(policy, assignments, stopwatch, args.tasks_per_rollout * args.num_generations)
+                policy, total = (
+                    self.mode.policy(backend, args.temperature),
+                    args.tasks_per_rollout * args.num_generations,
+                )
+                return self.play(policy, assignments, stopwatch, total, label=f"rollout {number + 1}")
 
             return self._picker.roll_out(number, play_all)
 

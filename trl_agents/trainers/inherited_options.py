@@ -1,5 +1,6 @@
 """Which options of `GRPOConfig` the agent trainers honour. The others are refused by name, never ignored."""
 
+import re
 from collections.abc import Collection
 from dataclasses import MISSING, Field, fields
 from typing import Any
@@ -20,8 +21,11 @@ _HONOURED = {
     *POLICY_GRADIENT_OPTIONS,
     "chat_template_kwargs",
     "disable_dropout",
+    "log_completions",
+    "log_unique_prompts",
     "max_completion_length",
     "model_init_kwargs",
+    "num_completions_to_print",
     "num_generations",
     "num_generations_eval",
     "num_iterations",
@@ -65,7 +69,7 @@ _REFUSED = {
     ),
     "Replies are sampled from the distribution that is trained, shaped by `temperature` alone. Evaluation has "
     "`eval_top_p` and `eval_top_k`.": ("top_p top_k min_p repetition_penalty generation_kwargs"),
-    "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions log_completions_hub_repo",
+    "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions_hub_repo",
     "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
     "SIGTERM and Ctrl-C always bring a checkpoint.": "enable_jit_checkpoint",
     "It has no tested path here.": "fsdp fsdp_config parallelism_config use_liger_kernel liger_kernel_config",
@@ -103,6 +107,28 @@ def refuse_unused_options(config: GRPOConfig, names: Collection[str], reason: st
                 f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "
                 f"{reason}"
             )
+
+
+def idle_options(config: Any) -> list[str]:
+    """Warnings of options that are set, and have no effect beside the others. Release 792a64c took these."""
+    chooses = config.action_mode == "choose"
+    reasons = {
+        "max_completion_length": chooses and '`action_mode="choose"` writes no text',
+        "use_bias_correction_kl": (
+            'the KL term is exact in "choose"' if chooses else not config.beta and "`beta` is 0"
+        ),
+        "history_length": config.history == "transcript" and "a transcript has all steps",
+        "optim_target_modules": not re.search("galore|apollo", config.optim) and "only GaLore and APOLLO read it",
+        "num_completions_to_print": not config.log_completions and "`log_completions` is off",
+        "log_unique_prompts": not config.log_completions and "`log_completions` is off",
+    }
+    return [
+        f"`{field.name}` is set, but has no effect: {reasons[field.name]}."
+        for field in fields(config)
+        if reasons.get(field.name)
+        and not config.left_unset(field.name)
+        and getattr(config, field.name) != field.default
+    ]
 
 
 def _is_default(field: Field, value: Any) -> bool:

@@ -1,5 +1,7 @@
 """Checks of the Datasets of tasks that a trainer is given."""
 
+import json
+
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
@@ -55,6 +57,12 @@ def count_shared(train: Dataset, held_out: Dataset) -> int:
 
 
 def describe_tasks(tasks: Dataset) -> str:
-    """Enough to tell one run's tasks from another's, without reading them all."""
+    """Their number, and a checksum of a few."""
     rows = sorted({place * (len(tasks) - 1) // 7 for place in range(8)})
     return f"{len(tasks)} tasks ({checksum(map(row_checksum, tasks.with_format('arrow')[rows].to_pylist()))})"
+
+
+def tasks_checksum(tasks: Dataset) -> str:
+    """Of every value, in order."""
+    batches = tasks.with_format("arrow", sorted(tasks.column_names)).iter(100_000)
+    return checksum(json.dumps(column.to_pylist(), default=str) for batch in batches for column in batch.columns)

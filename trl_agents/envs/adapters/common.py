@@ -27,5 +27,5 @@ def success_fields(reported: Mapping[str, Any], ended: bool, reward: float, leas
     if least is not None:
         return {"success": ended and reward >= least}
     if (said := first_of(reported, SUCCESS_KEYS)) is not None:
-        return {"success": bool(said)}
+        return {"success": said}
     return dict.fromkeys(("success", "success_guessed"), ended and reward > 0)

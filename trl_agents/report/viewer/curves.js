@@ -4,7 +4,7 @@ function drawCurve({ title, unit, points }) {
   const [width, height, left, top, bottom] = [260, 110, 44, 8, 20];
   const [xs, ys] = [0, 1].map((axis) => points.map((point) => point[axis]));
   const [first, last] = [xs[0], xs.at(-1)];
-  const isRate = /success|Score|Malformed/.test(title) && Math.min(...ys) >= 0 && Math.max(...ys) <= 1;
+  const isRate = /success|score|Malformed/i.test(title) && Math.min(...ys) >= 0 && Math.max(...ys) <= 1;
   const [low, high] = isRate ? [0, 1] : [Math.min(0, ...ys), Math.max(0, ...ys)];
   const x = (value) => left + ((value - first) / (last - first || 1)) * (width - left - 4);
   const y = (value) => height - bottom - ((value - low) / (high - low || 1)) * (height - top - bottom);

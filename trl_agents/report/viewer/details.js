@@ -16,6 +16,22 @@ function textsOf(step) {
   );
 }
 
+function termsOf(step, { label, place, step_advantage_weight: weight = 1 }) {
+  const [value, stepTerm, episodeTerm, advantage] = step.credit[place];
+  const penalty = episodeTerm + weight * stepTerm - advantage;
+  return [label, fixed(value), signed(episodeTerm), `${brief(weight)} × ${signed(stepTerm)}`, fixed(penalty), signed(advantage)];
+}
+
+function explainStepTerm(step, { gamma, gae_lambda }) {
+  const [[value, term], next] = [step.credit[0], step.following?.credit[0]];
+  const later = next ? ` + ${gamma} × the next value ${fixed(next[0])}` : "";
+  const carried = next ? ` + ${brief(gamma * gae_lambda)} (γλ) × the next step term ${signed(next[1])}` : ", as no step follows";
+  return (
+    "The episode term compares the episode's return with the group's. The step term says how much better the step " +
+    `turned out than its state promised. SHADOW's, ${signed(term)}, is the reward ${brief(step.reward)}${later} − this value ${fixed(value)}${carried}.`
+  );
+}
+
 function creditOf(step, methods, alikes, goTo) {
   const link = (steps) => {
     const names = steps.map(({ episode }) => episode.name);
@@ -30,11 +46,8 @@ function creditOf(step, methods, alikes, goTo) {
     "div",
     {},
     element("h3", {}, "Credit"),
-    table(
-      "credit",
-      ["", "value", "step term", "episode term", "advantage"],
-      methods.map(({ label, place }) => [label, fixed(step.credit[place][0]), ...step.credit[place].slice(1).map(signed)]),
-    ),
+    table("credit", ["", "value", "episode term", "+ weight × step term", "− penalty", "= advantage"], methods.map((one) => termsOf(step, one))),
+    element("p", { id: "step-term" }, explainStepTerm(step, run.methods[0])),
     element("h3", {}, `SHADOW's value, ${fixed(step.credit[0][0])}, is the weighted mean of these`),
     table(
       "averaged",
@@ -57,7 +70,10 @@ function feedbackOf(step) {
     value === undefined
       ? ""
       : element("span", { class: "bar", style: `background: linear-gradient(to right, var(--up) ${100 * value}%, var(--panel) 0)` }, fixed(value));
-  const rows = step.actions.map((action, place) => [
+  const ranking = step.target ?? step.action_probs ?? [];
+  const places = [...step.actions.keys()].sort((a, b) => (ranking[b] ?? 0) - (ranking[a] ?? 0));
+  const scale = (title) => [title, element("span", { class: "scale" }, ["0", "0.5", "1"].map((mark) => element("span", {}, mark)))];
+  const rows = places.map((place) => [step.actions[place], place]).map(([action, place]) => [
     [action, action === step.action && element("b", {}, " (taken)"), action === step.expert_action && " (the expert's)"],
     ...["action_probs", "feedback_probs", "target"].map((name) => bar(step[name]?.[place])),
   ]);
@@ -65,7 +81,7 @@ function feedbackOf(step) {
     "div",
     {},
     block("feedback", "The critic's feedback", step.feedback ?? "None that could be used, so the step was left out of the loss."),
-    element("h3", {}, "Action probabilities"),
-    table("probabilities", ["action", "before", "with the feedback", "target"], rows),
+    element("h3", {}, `Action probabilities, the likeliest ${step.target ? "in the target " : ""}first`),
+    table("probabilities", ["action", ...["before", "with the feedback", "target"].map(scale)], rows),
   );
 }

@@ -3,10 +3,10 @@
 const stateName = (seen) => (seen >= 26 ? stateName(Math.floor(seen / 26) - 1) : "") + String.fromCharCode(65 + (seen % 26));
 
 // Episodes that differ in nothing that is drawn share a lane. Lanes are sorted so that shared histories are neighbours.
-function lanesOf(group) {
+function lanesOf(group, isWanted) {
   const lanes = new Map();
-  for (const episode of group.episodes) {
-    const key = JSON.stringify([episode.success, episode.steps.map((s) => [s.node, s.action, s.reward, s.next, s.malformed, s.target])]);
+  for (const episode of group.episodes.filter(isWanted)) {
+    const key = JSON.stringify([episode.success, episode.score, episode.steps.map((s) => [s.node, s.action, s.reward, s.next, s.malformed, s.target])]);
     lanes.set(key, [...(lanes.get(key) ?? []), episode]);
   }
   return [...lanes.values()].sort(([a], [b]) => {
@@ -45,8 +45,9 @@ function endingOf(episode) {
 
 function drawPaths(lanes, strips, select) {
   const cells = [];
-  const at = (row, column, span = 1) => `grid-area: ${row + 1} / ${column + 1} / span ${span}`;
+  const at = (row, column, span = 1) => `grid-area: ${row + 2} / ${column + 1} / span ${span}`;
   const longest = lanes.reduce((most, [episode]) => Math.max(most, episode.steps.length), 0);
+  for (let t = 0; t < longest; t += 1) cells.push(element("div", { class: "number", style: at(-1, 2 * t + 2) }, `step ${t}`));
   lanes.forEach((lane, row) => {
     const [episode] = lane;
     const names = lane.map(({ name }) => name).join(", ");
@@ -55,6 +56,7 @@ function drawPaths(lanes, strips, select) {
       { title: `Episodes: ${names}` },
       element("b", {}, lane.length > 1 ? `${lane.length} episodes` : `episode ${names}`),
       [endingOf(episode), `reward ${brief(episode.reward)}`].map((line) => element("div", {}, line)),
+      episode.score !== null && element("div", {}, `score ${brief(episode.score)}`),
     );
     const labels = element("div", { class: "quiet" }, strips.map(({ label }) => element("div", {}, label)));
     cells.push(element("div", { class: "lane", style: at(row, 0) }, about, labels));
@@ -66,8 +68,8 @@ function drawPaths(lanes, strips, select) {
         cells.push(element("div", { ...attributes, title: clipped(step.observation, 400) }, stateName(step.seen)));
       }
       const lines = strips.map(({ of }) => of(step)).map(([text, share]) => element("span", { style: tint(share) }, text));
-      const attributes = { class: "step", type: "button", title: step.label, "data-at": `${row}:${t}`, onclick: () => select(row, t) };
-      const button = element("button", attributes, element("span", {}, step.malformed ? "⚠ " : "", step.label), lines);
+      const attributes = { class: "step", type: "button", tabindex: -1, title: step.label, "data-at": `${row}:${t}`, onclick: () => select(row, t) };
+      const button = element("button", attributes, element("span", {}, step.malformed ? "⚠ " : "", clipped(step.label, 90)), lines);
       cells.push(element("div", { class: "edge", style: at(row, 2 * t + 2) }, button));
     });
     const end = { class: `end${episode.steps.length === longest ? " last" : ""}`, style: at(row, 2 * episode.steps.length + 1) };

@@ -19,6 +19,19 @@ function readGroup(data) {
   return { ...data, goal: text(data.goal), nodes };
 }
 
+// Eq. 3 and Eq. 4 again, for the λ and K that the reader has set.
+function recompute(group, { gamma, gae_lambda, dca_weight, step_advantage_weight, format_penalty }) {
+  for (const steps of group.nodes.values()) {
+    const [own, [sum, count]] = [steps.reduce((total, { ret }) => total + ret, 0), steps[0].pool];
+    for (const step of steps) step.credit[0][0] = (sum + dca_weight * own) / (count + dca_weight * steps.length);
+  }
+  for (const step of group.episodes.flatMap(({ steps }) => steps.toReversed())) {
+    const [[value, , episodeTerm], [nextValue, nextTerm]] = [step.credit[0], step.following?.credit[0] ?? [0, 0]];
+    const term = step.reward + gamma * nextValue - value + gamma * gae_lambda * nextTerm;
+    step.credit[0] = [value, term, episodeTerm, episodeTerm + step_advantage_weight * term - (step.malformed ? format_penalty : 0)];
+  }
+}
+
 // Pages often share their opening, so each is quoted from a little before the place where it parts from the other.
 function outcomeOf(step, other) {
   if (step.next === "end") return "ended the episode";
@@ -38,7 +51,8 @@ function contradiction(group, here, there) {
     for (const a of group.nodes.get(u)) {
       for (const b of group.nodes.get(v)) {
         if (a.action !== b.action) continue;
-        if (a.reward !== b.reward) return `${after}${a.label} paid ${b.reward} there and ${a.reward} here`;
+        const [paidHere, paidThere] = [a, b].map((step) => step.ownReward ?? step.reward);
+        if (paidHere !== paidThere) return `${after}${a.label} paid ${paidThere} there and ${paidHere} here`;
         if (a.next !== b.next && a.next !== null && b.next !== null) {
           const [mine, theirs] = [outcomeOf(a, b), outcomeOf(b, a)];
           const sameText = a.following && b.following && a.following.seen === b.following.seen;

@@ -14,7 +14,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from trl_agents._utils.files import check_whole
+from trl_agents._utils.files import check_whole, write_json
 from trl_agents.episodes import Query, Response
 from trl_agents.objectives.batching import Sample
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
@@ -26,6 +26,8 @@ _TRAINER_STATE = "trainer_state.json"
 _PENDING = "pending_updates.json.gz"
 # Any of these would be overwritten.
 _SAVED_MODEL = (AGENT_FILE, "config.json", "adapter_config.json")
+# A resumed run does not read these, or has its own word for their loss.
+_DISPENSABLE = ("README", "optimizer", "scheduler", "rng_state", "training_args", "tokenizer", "chat_template", ".")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,9 @@ def finish_checkpoint(folder: Path, position: Position) -> None:
         updates = [[_stored(sample) for sample in update] for update in position.pending]
         content = json.dumps({"update_count": position.update_count, "updates": updates, "due": position.due})
         (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
+    # So that a copy that has lost one of them is noticed.
+    names = sorted(path.name for path in folder.glob("*.*") if not path.name.startswith(_DISPENSABLE))
+    write_json(folder / AGENT_FILE, read_agent_file(folder / AGENT_FILE) | {"files": names})
     (folder / INCOMPLETE).unlink()
 
 

@@ -63,9 +63,10 @@ class ModelCard:
         warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
         if self.method == "Imitation":
             method, warm = f"by {plain(self.warm_start)}", ""
-        elif self.paper:
-            several = f", {method}" if len(self.objectives) > 1 else ""
-            method = f'with {self.method}, the method of "{self.paper["title"]}"{several}'
+        elif self.method != "Agent":
+            source = f', the method of "{self.paper["title"]}"' if self.paper else ""
+            method = f"with {plain(self.method)}{source}" + f", {method}" * (len(self.objectives) > 1)
+        if self.paper:
             citation = f"\n## Citation\n\n```bibtex\n{self.paper['citation']}\n```\n"
         return f"""---
 {header.to_yaml()}

@@ -1,5 +1,6 @@
 """What is recorded of a run: with its weights, in its progress file, and on its model card."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 from peft import PeftModel
 
+from trl_agents._utils.fingerprints import fingerprint
 from trl_agents._utils.references import name_of
+from trl_agents.credit.lookup import label_of
 from trl_agents.envs.mix import Source
 from trl_agents.models.head import transformers_model
 from trl_agents.policy.modes.base import Mode
@@ -18,6 +21,7 @@ from trl_agents.trainers.run.files import has_optimizer_state
 from trl_agents.trainers.run.identity import Identity
 from trl_agents.trainers.run.model_card import ModelCard
 from trl_agents.trainers.task_sampling import HalfSolvedSampler
+from trl_agents.trainers.tasks import tasks_checksum
 
 # Inherited settings that change what is learnt, beside those in a run's identity.
 _ALSO_COMPARED = (
@@ -25,6 +29,8 @@ _ALSO_COMPARED = (
     *("entropy_coef_delta", "entropy_coef_min", "entropy_coef_max", "max_steps", "num_train_epochs"),
     *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "chat_template_kwargs", "use_vllm", "bf16", "fp16"),
 )
+# Of those, these follow the length of a run, its hardware or its rewards.
+_ROUTINE = ("max_steps", "num_train_epochs", "use_vllm", "bf16", "fp16", "entropy_coef_delta", "entropy_coef_max")
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class RunRecord:
     base_model: str | None
     keeps_plain_defaults: bool = False
     parts: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    _checksum: tuple[Any, str] = (None, "")
 
     def describe_parts(self, objectives: Sequence[Any], task_sampler: object, judges: Judges | None) -> None:
         """Note what else of the trainer's arguments tells this run from another."""
@@ -81,6 +89,12 @@ class RunRecord:
         if judges:
             self.parts["reward_funcs"] = dict(zip(judges.names, judges.weights, strict=True))
 
+    def note_code(self, **parts: object) -> None:
+        """Note the trainer's arguments that are functions or objects, so that other ones show on resuming."""
+        for name, part in parts.items():
+            listed = part if isinstance(part, list | tuple) else [part] * (part is not None)
+            self.fingerprints[name] = ", ".join(map(fingerprint, listed))
+
     def take_up(self, saved: Mapping[str, Any]) -> None:
         """Take over a checkpoint's origin, and what was chosen for the settings that are unset."""
         self.keeps_plain_defaults = "chosen" not in saved
@@ -92,6 +106,20 @@ class RunRecord:
     def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
         """Return what will differ from the checkpoint's run, in words. Raise if it is another run's."""
         changes = self._identity().changes_since(checkpoint, saved)
+        if saved.get("tasks", self._tasks_checksum()) != self._tasks_checksum():
+            raise ValueError(
+                f"`train_dataset` has other tasks, or another order, than {checkpoint} was trained with, so that is "
+                "another run's. Keep them, or start a new run with the checkpoint as its `model`."
+            )
+        told = " ".join(changes)
+        for name, now in self._details().items():
+            if (old := saved.get("details", {}).get(name, now)) != now and f"`{name}`" not in told:
+                is_edited = name in self.fingerprints and old.partition(" ")[0] == now.partition(" ")[0]
+                how = "has other code or options" if is_edited else f"was {old or None} and is now {now or None}"
+                changes.append(f"`{name}` {how}")
+        changes += [
+            f"its file {name} is missing" for name in saved.get("files", ()) if not (checkpoint / name).exists()
+        ]
         afresh = "the optimizer starts afresh, since its state was not saved"
         return changes if has_optimizer_state(checkpoint) else [*changes, afresh]
 
@@ -113,6 +141,8 @@ class RunRecord:
             "base_model": self._base_model(),
             **({} if self.keeps_plain_defaults else {"chosen": self._chosen()}),
             **vars(self._identity()),
+            "tasks": self._tasks_checksum(),
+            "details": self._details(),
         }
 
     def description(self) -> dict[str, Any]:
@@ -130,11 +160,15 @@ class RunRecord:
         self, history: History, repository: str, name: str | None, dataset: str | None, tags: Iterable[str]
     ) -> ModelCard:
         base = self.model.config.name_or_path
+        method, paper = self.method, self.paper
+        if (credit := getattr(self.args, "credit_method", "shadow")) != "shadow":
+            method, paper = label_of(credit), {}
+            tags = [method.lower() if tag == self.method.lower() else tag for tag in tags]
         return ModelCard(
             name=name or repository.rpartition("/")[2],
             repository=repository,
-            method=self.method,
-            paper=self.paper,
+            method=method,
+            paper=paper,
             base_model=base if base and not Path(base).exists() else None,
             dataset=dataset,
             is_adapter=isinstance(self.model, PeftModel),
@@ -152,6 +186,16 @@ class RunRecord:
     def _identity(self) -> Identity:
         identity = Identity.of(self.method, self.model, self.args, self.source, self.tasks, self.objectives)
         return replace(identity, settings={**identity.settings, **self.parts})
+
+    def _details(self) -> dict[str, Any]:
+        """What else changes what is learnt, as it reads after a trip through JSON."""
+        inherited = {name: getattr(self.args, name) for name in _ALSO_COMPARED if name not in _ROUTINE}
+        return json.loads(json.dumps(inherited, default=str)) | self.fingerprints
+
+    def _tasks_checksum(self) -> str:
+        if self._checksum[0] is not self.tasks:
+            self._checksum = self.tasks, tasks_checksum(self.tasks)
+        return self._checksum[1]
 
     def _base_model(self) -> str:
         return self.base_model or Path(self.model.config.name_or_path).name

@@ -13,6 +13,7 @@ from trl_agents._utils.notices import Notices, quoted
 from trl_agents.episodes import Episode, Step, is_rewarded
 from trl_agents.policy.settings import CUSTOM_PARTS
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.inherited_options import idle_options
 from trl_agents.trainers.run.files import free_gigabytes
 
 _NEARLY_ALL = 0.9
@@ -27,6 +28,8 @@ def look_at_origin(notices: Notices, origin: Mapping[str, Any], custom_parts: Ma
 def look_at_set_up(
     notices: Notices, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int
 ) -> None:
+    for warning in idle_options(args):
+        notices.give(warning)
     if args.warmup_steps >= max(most_steps, 2):
         notices.give("warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps.")
     sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]

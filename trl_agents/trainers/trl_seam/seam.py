@@ -13,7 +13,8 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerControl
-from transformers.trainer_utils import rotate_checkpoints
+from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
+from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 from trl import GRPOTrainer
 from trl.models import prepare_deepspeed
 
@@ -28,9 +29,12 @@ from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run import files as run_files
 from trl_agents.trainers.run.finiteness import check_weights
 from trl_agents.trainers.run.progress import RolloutProgress
+from trl_agents.trainers.run.screen import MetricsFile, Screen
 from trl_agents.trainers.trl_seam import uploads, weights
 
 logger = logging.getLogger(__name__)
+
+_PRINTED_EPISODES = 2
 
 
 class GRPOSeam(GRPOTrainer):
@@ -44,6 +48,7 @@ class GRPOSeam(GRPOTrainer):
     control: TrainerControl
     best_loaded_at: int | None = None
     _is_set_up = False
+    _resumed_from: str | None = None
 
     def __init__(
         self, model: Any, args: AgentConfig, *others: Any, progress: RolloutProgress, reference: bool, **kwargs: Any
@@ -106,8 +111,20 @@ class GRPOSeam(GRPOTrainer):
         self.progress, self._is_set_up = progress, True
         # Second, to see the default flow's decisions and to be seen by all the others.
         self.callback_handler.callbacks.insert(1, progress)
+        # `Trainer`'s own printer comes after the user's callbacks.
+        self.screen, self.log_completions = Screen(progress), False
+        self.callback_handler.callbacks[-1:] = [MetricsFile(), self.screen]
+        for callback in self.callback_handler.callbacks:
+            # An evaluation before training would make it write to the working directory.
+            if isinstance(callback, TensorBoardCallback) and not getattr(callback, "logging_dir", True):
+                callback.logging_dir = str(Path(args.output_dir, default_logdir()))
 
     # The loop
+
+    def train_from(self, checkpoint: Path | None, **kwargs: Any) -> TrainOutput:
+        self._resumed_from, self.best_loaded_at = checkpoint and str(checkpoint), None
+        with changed(self.args, eval_on_start=self.args.eval_on_start or self.progress.owes_evaluation):
+            return super().train(self._resumed_from, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         """One empty batch for each step. The data comes from rollouts."""
@@ -157,6 +174,24 @@ class GRPOSeam(GRPOTrainer):
         """Add to the metrics that the next log line averages."""
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
+        self.screen.note(metrics)
+
+    def record_episodes(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Have TRL print these with the next log line, and add them to the trackers' tables."""
+        columns = {name: [one[name] for one in samples] for name in samples[0]}
+        self._logs |= {"rewards": {"return": columns.pop("return")}, "advantages": columns.pop("advantage"), **columns}
+        self.log_completions, wanted = True, self.args.num_completions_to_print
+        self.num_completions_to_print = _PRINTED_EPISODES if wanted is None else wanted
+        Path(self.args.output_dir, "completions").mkdir(exist_ok=True)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs, start_time)
+        self.log_completions = False
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether this process prints its progress."""
+        return self.screen in self.callback_handler.callbacks and self.is_world_process_zero()
 
     def log_evaluation(self, metrics: Mapping[str, float]) -> None:
         # TRL goes by the model's mode to decide whether the training metrics belong in this line.
@@ -225,15 +260,19 @@ class GRPOSeam(GRPOTrainer):
                     self._checkpoint_now()
             raise
 
-    def _checkpoint_now(self) -> None:
-        step, output_dir = self.state.global_step, self.args.output_dir
-        # Once the best model has been loaded, the run is over, and these are not the weights of this step.
-        if not step or self.best_loaded_at is not None:
-            return
-        folder = Path(output_dir, f"checkpoint-{step}")
-        if not on_first_rank(lambda: run_files.is_whole(folder)):
-            with changed(self.args, save_only_model=False):
+    def ensure_checkpoint(self, **settings: Any) -> tuple[Path, bool]:
+        """Return the checkpoint of the present step, and whether it had to be written, under these `settings`."""
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        if is_new := not on_first_rank(lambda: run_files.is_whole(folder)):
+            with changed(self.args, save_only_model=False, **settings):
                 self._save_checkpoint(self.model_wrapped, None)
+        return folder, is_new
+
+    def _checkpoint_now(self) -> None:
+        # Once the best model has been loaded, the run is over, and these are not the weights of this step.
+        if not self.state.global_step or self.best_loaded_at is not None:
+            return
+        folder, output_dir = self.ensure_checkpoint()[0], self.args.output_dir
         if self.is_world_process_zero():
             logger.warning(
                 f"The run stops at {folder}. To go on, set `resume_from_checkpoint` to True and `output_dir` to "
@@ -259,6 +298,22 @@ class GRPOSeam(GRPOTrainer):
         if args.should_save:
             rotate_checkpoints(run_dir, args.save_total_limit, self.state.best_model_checkpoint)
 
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint names its best model by a path, which is another run's, or gone, once the folder is copied."""
+        noisy = logging.getLogger(Trainer.__module__)
+        noisy.addFilter(quiet := lambda record: "recorded in the resumed state" not in record.getMessage())
+        try:
+            result = super()._init_training_state(*args, **kwargs)
+        finally:
+            noisy.removeFilter(quiet)
+        if (state := self.state).best_global_step and self._resumed_from:
+            best = Path(self._resumed_from).with_name(f"checkpoint-{state.best_global_step}")
+            state.best_model_checkpoint = str(best) if run_files.is_whole(best) else None
+            if not state.best_model_checkpoint:
+                logger.warning(f"The best model so far, {best}, is gone. The best of those to come takes its place.")
+                state.best_metric = state.best_global_step = None
+        return result
+
     def _load_best_model(self) -> None:
         super()._load_best_model()
         self.best_loaded_at = len(self.state.log_history)
@@ -266,7 +321,6 @@ class GRPOSeam(GRPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Their states hold the old learning rate, which would silently win over a new one."""
         super()._load_optimizer_and_scheduler(checkpoint)
-        self._resumed_from = checkpoint
         if checkpoint and run_files.has_optimizer_state(Path(checkpoint)):
             old = read_agent_file(Path(checkpoint, AGENT_FILE))["settings"]["learning_rate"]
             if old and old != self.args.learning_rate:

@@ -1,0 +1,50 @@
+"""Telling one of a user's functions, classes or objects from another, without storing what it holds."""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from trl_agents._utils.hashing import checksum
+from trl_agents._utils.references import name_of, unwrapped
+
+_SCALARS = (str, int, float, type(None))
+
+
+def fingerprint(part: object) -> str:
+    """Return its name, and a checksum of its own source and of the options that it was made with."""
+    return f"{name_of(unwrapped(part))} ({checksum([json.dumps(_traits(part))])[:8]})"
+
+
+def functions_of(part: Any) -> Iterator[Any]:
+    """The function itself, or the public methods of a class or of an object's class."""
+    part = getattr(part, "func", getattr(part, "__func__", part))
+    if inspect.isfunction(part):
+        yield part
+    else:
+        members = inspect.getmembers_static(part if isinstance(part, type) else type(part), inspect.isfunction)
+        yield from (function for name, function in members if name in ("__init__", "__call__") or "__" not in name)
+
+
+def _traits(part: Any) -> list[Any]:
+    traits = [_plain(getattr(part, name, None)) for name in ("args", "keywords") if hasattr(part, "func")]
+    for function in functions_of(part):
+        with suppress(OSError, ValueError):
+            # Ours change from release to release, and mean the same.
+            traits += [] if (function.__module__ or "").startswith("trl_agents.") else [inspect.getsource(function)]
+            # A list or an object that a function closes over is usually its state, and no option.
+            cells = (cell.cell_contents for cell in function.__closure__ or ())
+            traits += [value for value in cells if isinstance(value, _SCALARS)]
+    if inspect.isfunction(made_by := type(part).__init__) and not isinstance(part, type):
+        names = list(inspect.signature(made_by).parameters)[1:]
+        traits += [_plain(getattr(part, name, getattr(part, f"_{name}", None))) for name in names]
+    return traits
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return sorted([str(name), _plain(inner)] for name, inner in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, _SCALARS) else str(getattr(value, "name_or_path", None) or name_of(value))

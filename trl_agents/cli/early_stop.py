@@ -1,0 +1,18 @@
+"""The demo's stopping rule."""
+
+from statistics import fmean
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+
+class StopAtSuccess(TrainerCallback):
+    """Stops once the last few rollouts solved enough of their tasks. It reads the logs, so needs `logging_steps=1`."""
+
+    def __init__(self, target: float, over_rollouts: int) -> None:
+        self._target, self._window = target, over_rollouts
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        recent = [line["success_rate"] for line in state.log_history if "success_rate" in line][-self._window :]
+        if len(recent) == self._window and fmean(recent) >= self._target:
+            control.should_training_stop = True

@@ -1,0 +1,145 @@
+"""What a run shows while it works, and its file of all metrics."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
+
+from trl_agents._utils.bars import bar, duration
+from trl_agents._utils.files import write_text
+from trl_agents._utils.texts import printable, without_middle
+from trl_agents.episodes import Episode
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.progress import RolloutProgress
+
+METRICS_FILE = "metrics.jsonl"
+_FIGURES = {"success": "success_rate", "score": "score", "return": "reward", "length": "episode_length"}
+_LONGEST_PROMPT, _LONGEST_REPLY = 1600, 600
+# A batch of demonstrations takes only a moment.
+_SECONDS_BETWEEN_LOSSES = 15
+
+
+class Screen(PrinterCallback):
+    """Bars, and one line for each rollout and evaluation. It takes the place of `Trainer`'s printing callback, so
+    `remove_callback(PrinterCallback)` silences it."""
+
+    def __init__(self, progress: RolloutProgress) -> None:
+        self._progress, self._figures = progress, defaultdict[str, list[float]](list)
+        self._updates: tqdm | None = None
+
+    def note(self, metrics: Mapping[str, float]) -> None:
+        """Take in some of the current rollout's figures."""
+        for name, value in metrics.items():
+            self._figures[name].append(value)
+
+    def begin_updates(self, count: int, with_bar: bool) -> None:
+        self._updates = bar(f"rollout {self._progress.rollouts}, learning", count, "updates", with_bar)
+
+    def show_first_step(self, episode: Episode) -> None:
+        decision = episode.steps[0].decision
+        prompt, reply = (
+            without_middle(decision.prompt, _LONGEST_PROMPT),
+            without_middle(decision.completion, _LONGEST_REPLY),
+        )
+        _say(f"--- The first prompt ---\n{prompt.rstrip()}\n--- and its reply ---\n{reply}\n---")
+
+    def show_evaluation(self, name: str, metrics: Mapping[str, float]) -> None:
+        _say(
+            "  ".join(
+                [name, *_outcomes(metrics), f"({metrics['episodes']:g} episodes, {duration(metrics['runtime'])})"]
+            )
+        )
+
+    def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._began = self._rollout_began = self._shown = time.perf_counter()
+        self._first_step = state.global_step
+        self._figures.clear()
+
+    def on_step_end(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._updates is not None:
+            self._updates.update()
+        if self._progress.at_boundary or control.should_training_stop:
+            self.close()
+            if state.is_world_process_zero:
+                self._show_rollout(state)
+            self._figures.clear()
+            self._rollout_began = time.perf_counter()
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._rollout_began = time.perf_counter()
+
+    def on_log(self, *_: Any, **__: Any) -> None:
+        """All metrics go to `report_to` and to the file."""
+
+    def close(self) -> None:
+        if self._updates is not None:
+            self._updates.close()
+        self._updates = None
+
+    def _show_rollout(self, state: TrainerState) -> None:
+        now, means = time.perf_counter(), {name: fmean(values) for name, values in self._figures.items()}
+        steps_left, played = state.max_steps - state.global_step, "success_rate" in means
+        if not played and steps_left > 0 and now - self._shown < _SECONDS_BETWEEN_LOSSES:
+            return
+        planned, self._shown = self._progress.plan.rollouts, now
+        parts = [f"{'rollout' if played else 'batch'} {self._progress.rollouts}{f'/{planned}' if planned else ''}"]
+        parts += _outcomes(means)
+        wanted = "entropy" if played else "loss"
+        parts += [f"{wanted} {value:.2f}" for name, value in means.items() if name.rpartition("/")[2] == wanted][:1]
+        if played:
+            parts.append(f"{means['environment_steps'] / (now - self._rollout_began):.1f} steps/s")
+        if steps_left > 0:
+            parts.append(f"{duration((now - self._began) * steps_left / (state.global_step - self._first_step))} left")
+        _say("  ".join(parts))
+
+
+class MetricsFile(TrainerCallback):
+    """`log_history` as JSON Lines, kept up to date from the start of training on."""
+
+    _is_ours = False
+
+    def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._is_ours = args.should_save
+        if self._is_ours:
+            write_text(Path(args.output_dir, METRICS_FILE), _as_lines(state.log_history))
+
+    def on_log(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._is_ours and Path(args.output_dir).is_dir():
+            with Path(args.output_dir, METRICS_FILE).open("a", encoding="utf-8") as file:
+                file.write(_as_lines(state.log_history[-1:]))
+
+
+def episode_samples(episodes: Sequence[Episode], advantages: Sequence[float] | None) -> list[dict[str, Any]]:
+    """For `log_completions`: each episode's start, its course, its return and its steps' mean advantage."""
+    samples, start = [], 0
+    for episode in episodes:
+        steps, end = episode.steps, start + len(episode.steps)
+        turns = (f"> {step.decision.completion or step.action}\n{step.next_observation}" for step in steps)
+        samples.append(
+            {
+                "prompt": printable(f"{episode.goal}\n{steps[0].observation}".strip()),
+                "completion": printable("\n".join(without_middle(turn, _LONGEST_REPLY) for turn in turns)),
+                "return": episode.total_reward,
+                "advantage": float("nan") if advantages is None else fmean(advantages[start:end]),
+            }
+        )
+        start = end
+    return samples
+
+
+def _outcomes(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{label} {metrics[name]:.2f}" for label, name in _FIGURES.items() if name in metrics]
+
+
+def _as_lines(lines: Sequence[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(line, default=str) + "\n" for line in lines)
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
