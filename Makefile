@@ -10,7 +10,7 @@ GPU_VENV ?= .venv-gpu
 JOBS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: install install-all demo test test-slow test-oldest test-vllm test-gpu gpu-check lint format
+.PHONY: install install-all demo test test-slow test-oldest test-vllm test-gpu gpu-check docs lint format
 
 install: $(INSTALLED)
 
@@ -71,6 +71,9 @@ $(GPU_VENV)/.installed: setup.cfg
 # It installs and downloads nothing, so it runs on a node without a network. Without a GPU it is a rehearsal.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+docs: install
+	$(BIN)/mkdocs build
 
 lint: install
 	$(BIN)/ruff check .

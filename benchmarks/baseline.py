@@ -15,7 +15,7 @@ from trl.trainer.utils import add_fused_lm_head
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.inputs import left_padded
 from trl_agents.models.runner import ModelRunner
-from trl_agents.models.sampling import BatchSampler, draw_tokens
+from trl_agents.models.sampling import BatchSampler, ReplyLimits, draw_tokens
 from trl_agents.models.scoring import by_query
 
 

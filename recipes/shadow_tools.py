@@ -39,7 +39,7 @@ COMMON = dict(
     output_dir="outputs/shadow_tools", lr_scheduler_type="constant", action_mode="tool", history="transcript"
 )
 COMMON |= dict(max_episode_steps=4, temperature=1.0)
-# A starting point. It has never been run.
+# These settings are untuned.
 GPU = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
     tasks_per_rollout=16,

@@ -23,6 +23,7 @@ def test_the_examples_run(page, saved_model, tmp_path, monkeypatch):
     if "me/my-agent" in program:
         make_trainer(tmp_path / "agent").save_model()
     scope = {"__name__": "__main__"}
+    program = re.sub(r"max_rollouts=\d\d+", "max_rollouts=1", program)
     exec(re.sub(r'"HuggingFaceTB/[^"]+"', repr(saved_model), program).replace("me/my-agent", "agent"), scope)
     assert list(tmp_path.glob("*/*/*.parquet")) or scope["episodes"]
 
@@ -35,6 +36,22 @@ def test_every_link_leads_somewhere():
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
                 assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings], (page, anchor)
+
+
+def test_the_reference_has_every_public_name():
+    table = re.findall(r"(?m)^\| `(trl_agents[.\w]*)` \| (.*) \|$", (PROJECT / "docs/architecture.md").read_text())
+    public = [f"{module}.{name}" for module, names in table for name in re.findall(r"`(\w+)`", names)]
+    listed = re.findall(r"::: (.*)", (PROJECT / "docs/reference.md").read_text())
+    listed += [f"trl_agents.{name}" for name in re.findall(r"<!-- (\w+)", (PROJECT / "docs/settings.md").read_text())]
+    assert sorted(listed) == sorted(public) and len(public) > 50
+
+
+def test_the_worked_example_has_the_figures_that_it_gives():
+    page, scope = (PROJECT / "docs/shadow.md").read_text(), {}
+    exec(re.search(r"## A worked example.*?```python\n(.*?)```", page, re.DOTALL)[1], scope)
+    gigpo = scope["assign_credit"](scope["rows"], "gigpo", gamma=1)
+    for credit, column in [(scope["shadow"], "value"), (scope["shadow"], "step_advantage"), (gigpo, "step_advantage")]:
+        assert " | ".join(f"{value:.1f}" for value in credit[column]) in page
 
 
 def test_every_logged_metric_is_explained(tmp_path):

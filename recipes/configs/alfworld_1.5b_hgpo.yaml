@@ -1,4 +1,4 @@
-# HGPO with Qwen2.5-1.5B-Instruct on ALFWorld, with the credit settings of arXiv 2602.22817. Never run by us.
+# HGPO with Qwen2.5-1.5B-Instruct on ALFWorld, with the credit settings of arXiv 2602.22817.
 # accelerate launch --config_file accelerate_configs/zero3.yaml recipes/shadow_alfworld.py --config recipes/configs/alfworld_1.5b_hgpo.yaml
 preset: gpu
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct

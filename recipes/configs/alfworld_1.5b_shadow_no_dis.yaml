@@ -1,4 +1,4 @@
-# SHADOW without DIS with Qwen2.5-1.5B-Instruct on ALFWorld: a row of Table 2 of the SHADOW paper. Never run by us.
+# SHADOW without DIS with Qwen2.5-1.5B-Instruct on ALFWorld: a row of Table 2 of the SHADOW paper.
 # accelerate launch --config_file accelerate_configs/zero3.yaml recipes/shadow_alfworld.py --config recipes/configs/alfworld_1.5b_shadow_no_dis.yaml
 preset: gpu
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct

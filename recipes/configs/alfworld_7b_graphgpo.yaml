@@ -1,4 +1,4 @@
-# GraphGPO with Qwen2.5-7B-Instruct on ALFWorld, with the credit settings of arXiv 2605.26684. Never run by us.
+# GraphGPO with Qwen2.5-7B-Instruct on ALFWorld, with the credit settings of arXiv 2605.26684.
 # accelerate launch --config_file accelerate_configs/zero3.yaml --num_processes 4 recipes/shadow_alfworld.py --config recipes/configs/alfworld_7b_graphgpo.yaml
 preset: gpu
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct

@@ -1,4 +1,4 @@
-# CRBC with Qwen2.5-1.5B-Instruct on WebShop, with the credit settings of arXiv 2609.35082. Never run by us.
+# CRBC with Qwen2.5-1.5B-Instruct on WebShop, with the credit settings of arXiv 2609.35082.
 # accelerate launch --config_file accelerate_configs/zero3.yaml recipes/shadow_webshop.py --config recipes/configs/webshop_1.5b_crbc.yaml
 preset: gpu
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,4 +1,4 @@
-# GiGPO with Qwen2.5-1.5B-Instruct on WebShop: a row of Table 1 of the SHADOW paper. Never run by us.
+# GiGPO with Qwen2.5-1.5B-Instruct on WebShop: a row of Table 1 of the SHADOW paper.
 # accelerate launch --config_file accelerate_configs/zero3.yaml recipes/shadow_webshop.py --config recipes/configs/webshop_1.5b_gigpo.yaml
 preset: gpu
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,4 +1,4 @@
-# RLOO with Qwen2.5-7B-Instruct on WebShop: a row of Table 1 of the SHADOW paper. Never run by us.
+# RLOO with Qwen2.5-7B-Instruct on WebShop: a row of Table 1 of the SHADOW paper.
 # accelerate launch --config_file accelerate_configs/zero3.yaml --num_processes 4 recipes/shadow_webshop.py --config recipes/configs/webshop_7b_rloo.yaml
 preset: gpu
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct

@@ -218,7 +218,10 @@ def test_an_old_result_is_not_passed_off_as_that_of_new_code_or_options(tmp_path
     flags = ["eval", "own.py:Suite", "--policy", "random", "--output_dir", "out"]
     for _ in range(2):
         main(flags)
-    assert "1 of 1 episodes are in out already" in caplog.text and "Suite, split test:" in capsys.readouterr().out
+    assert (
+        f"1 of 1 episodes are in {tmp_path}/out already" in caplog.text
+        and "Suite, split test:" in capsys.readouterr().out
+    )
     for more in (["--option", "n=1"], ["--split", "train"]):
         with pytest.raises(SystemExit, match="its `labels` is"):
             main(flags + more)

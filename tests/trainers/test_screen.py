@@ -74,7 +74,7 @@ def test_tensorboard_writes_under_the_output_folder(tmp_path):
     assert callback._SummaryWriter.call_args.kwargs["log_dir"].startswith(str(tmp_path))
 
 
-@pytest.mark.parametrize(("seconds", "warned"), [(0.01, False), (600.0, True)])
+@pytest.mark.parametrize(("seconds", "warned"), [(0.01, False), (6000.0, True)])
 def test_a_recipe_that_would_take_hours_says_so_first(tmp_path, capsys, monkeypatch, seconds, warned):
     class Fixed(experiment.Stopwatch):
         def metrics(self):
