@@ -24,7 +24,8 @@ def test_a_request_carries_the_model_the_key_and_the_options(stub):
     assert critic(requests(1)) == [f"You sent Bearer [key].\n{naming('go')}"]
     ((authorization, body, _),) = stub.seen
     assert authorization == f"Bearer {KEY}" and "room 0" in body.pop("messages")[1]["content"]
-    assert body == {"model": "judge", "max_tokens": 9, "seed": 3}
+    neutral = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+    assert body == {"model": "judge", "max_tokens": 9, "seed": 3} | neutral
 
 
 def test_a_placeholder_key_is_not_cut_out_of_words(stub, monkeypatch):
@@ -73,12 +74,12 @@ def test_an_unreachable_endpoint_stops_training_with_the_cause(tmp_path):
     with socket.socket() as bound_but_not_listening:
         bound_but_not_listening.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{bound_but_not_listening.getsockname()[1]}/v1"
-        with pytest.raises(ValueError, match=r"no usable feedback.*Connection error"):
+        with pytest.raises(ValueError, match=r"did not answer a trial request.*Connection error"):
             make_ricol_trainer(tmp_path, EndpointCritic("judge", url, max_retries=0)).train()
 
 
 def test_the_key_reaches_no_file_and_no_log(stub, tmp_path, caplog, capsys):
-    stub.script = [400]
+    stub.script = [200, 400]
     critic = EndpointCritic("judge", stub.url)
     with caplog.at_level(logging.INFO):
         make_ricol_trainer(tmp_path, critic, save_strategy="steps").train()
