@@ -73,6 +73,17 @@ def test_every_config_fits_cards_of_80_gb_as_its_header_launches_it(dry_run, has
         assert "use_peft" not in output and ("use_vllm=True" in output) == has_vllm, output
 
 
+def test_the_cards_that_the_manual_lists_fit(dry_run):
+    rows = re.findall(r"(?m)^\| (Qwen\S+) \| (.*) \| (.*) \|$", (PROJECT / "docs/gpus.md").read_text())
+    assert len(rows) == 3
+    for model, *cells in rows:
+        for lora, cell in enumerate(cells):
+            for gpus, gigabytes in re.findall(r"(\d+) \S (\d+)", cell):
+                flags = f"--preset gpu --model_name_or_path Qwen/{model} --use_peft {lora} --gpu_memory {gigabytes}"
+                flags += f" --gpus {gpus} --zero_stage 3" * (gpus != "1")
+                assert dry_run("recipes/shadow_alfworld.py", *flags.split())[0] == 0, flags
+
+
 def test_a_7b_model_does_not_fit_two_cards_and_a_named_preset_is_not_turned_into_lora(dry_run):
     flags = shlex.split("--config recipes/configs/alfworld_7b_shadow.yaml --gpu_memory 80 --gpus 2 --zero_stage 3")
     code, output = dry_run("recipes/shadow_alfworld.py", *flags)
