@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import http.server
 import importlib.util
 import os
@@ -30,6 +31,13 @@ def own_caches(tmp_path_factory):
         patch.setenv("ALFWORLD_DATA", str(tmp_path_factory.mktemp("alfworld")))
         patch.setenv("TRL_AGENTS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Each `train` collects garbage, and would spend half a second on the libraries' own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
