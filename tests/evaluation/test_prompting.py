@@ -71,7 +71,16 @@ def test_a_lost_request_stops_the_evaluation_and_costs_no_task(stub, tmp_path, m
     assert (Evaluation.load(folder).success.value, len(stub.seen)) == (1, 4)
     lost, again = (body for _, body, _ in stub.seen[1:3])
     assert lost == again and again["top_p"] == 0.5
-    assert again.keys() == {"model", "messages", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
+    assert again.keys() == {
+        "model",
+        "messages",
+        "seed",
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "repetition_penalty",
+    }
     assert not any(KEY.encode() in path.read_bytes() for path in folder.rglob("*.*"))
 
 
