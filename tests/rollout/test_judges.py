@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -53,6 +54,20 @@ def test_a_judge_that_fails_costs_its_episodes(tmp_path, caplog, failure):
 
     logged, episodes = judged(tmp_path, fussy)
     assert logged["dropped_rate"] == 0.25 and len(episodes) == 6 and "reward function fussy" in caplog.text
+
+
+def test_a_judge_that_is_down_for_a_while_is_waited_for(tmp_path, monkeypatch):
+    pauses, answered = [], []
+    monkeypatch.setattr("trl_agents.rollout.judges.time", Mock(sleep=pauses.append))
+
+    def judge(episodes):
+        if answered and len(pauses) < 2:
+            raise ConnectionError
+        answered.append(len(episodes))
+        return [0.5] * len(episodes)
+
+    _, episodes = judged(tmp_path, judge, max_rollouts=2)
+    assert pauses == [2, 10] and len(episodes) == sum(answered) == 16
 
 
 def test_a_judge_that_always_fails_stops_the_run(tmp_path):

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from unittest.mock import Mock
 
+import pyarrow.parquet as pq
 import pytest
 import trl
 from transformers import PrinterCallback
@@ -65,6 +66,12 @@ def test_log_completions_shows_episodes_once_a_rollout(tmp_path, capsys, monkeyp
     assert len(tables) == 2 == capsys.readouterr().out.count("Completion") and len(tables[0]) == 8
     assert tables[0]["return"].mean() == trainer.state.log_history[0]["reward"]
     assert tables[0]["prompt"][0].endswith("rooms\nroom 0") and tables[0]["completion"][0].startswith("> go")
+
+
+def test_log_completions_keeps_the_rollouts_between_log_lines(tmp_path):
+    make_trainer(tmp_path, log_completions=True, max_rollouts=2, logging_steps=100).train()
+    (path,) = (tmp_path / "completions").iterdir()
+    assert pq.read_table(path).num_rows == 16
 
 
 def test_tensorboard_writes_under_the_output_folder(tmp_path):

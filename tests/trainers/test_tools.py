@@ -8,7 +8,7 @@ import torch
 from tests.chats import dictating, shipped_tokenizer
 from tests.tiny import make_trainer, tiny_model, tiny_tokenizer, weight_change
 from tests.worlds import Abacus, abacus_tasks
-from trl_agents import Agent, episodes_from_rollouts, load_rollouts
+from trl_agents import Agent, ImitationConfig, ImitationTrainer, episodes_from_rollouts, load_rollouts
 from trl_agents.evaluation import Endpoint, evaluate
 from trl_agents.models.sampling import draw_tokens
 
@@ -137,3 +137,21 @@ def test_top_k_holds_in_evaluation_and_not_in_training(tmp_path):
         )
 
     assert replies("top", eval_top_k=1, eval_temperature=5.0) == replies("greedy", eval_temperature=0)
+
+
+def test_the_best_model_is_not_picked_by_a_success_that_nothing_reports(tmp_path):
+    options = {"environment_factory": None, "tools": [abs], "reward_funcs": len, "eval_dataset": abacus_tasks([7])}
+    with pytest.raises(ValueError, match="Set `success_reward`"):
+        tool_trainer(tmp_path, options, eval_strategy="steps", save_strategy="best")
+
+
+@pytest.mark.parametrize("reply, mode", [(tagged(SIX), "tool"), ("Action: add 6", "generate")])
+def test_logged_chats_are_imitated_as_chats(tmp_path, reply, mode):
+    chat = [{"role": "user", "content": "Reach 6."}, {"role": "assistant", "content": reply}]
+    trainer = ImitationTrainer(
+        tiny_model(vocab_size=len(QWEN)),
+        ImitationConfig(str(tmp_path), use_cpu=True),
+        demonstrations=[{"messages": chat, "reward": 1.0}],
+        processing_class=QWEN,
+    )
+    assert (trainer.args.action_mode, trainer.args.history) == (mode, "transcript")

@@ -8,8 +8,6 @@ from typing import Any
 
 from trl_agents._utils.references import name_of, unwrapped
 
-_PLAIN_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
-
 
 def schema_of(tool: Any) -> dict[str, Any]:
     """Of a function, or of a schema with or without its `{"type": "function"}` around it."""
@@ -24,17 +22,21 @@ def schema_of(tool: Any) -> dict[str, Any]:
 
 @lru_cache(256)
 def _described(function: Callable, is_method: bool) -> str:
+    tool = function.__get__(object()) if is_method else function
+    return json.dumps(_by_transformers(tool) or {"type": "function", "function": _from_signature(tool)})
+
+
+def _by_transformers(tool: Callable) -> dict[str, Any] | None:
     from transformers.utils.chat_template_utils import (
         DocstringParsingException,
         TypeHintParsingException,
         get_json_schema,
     )
 
-    tool = function.__get__(object()) if is_method else function
     try:
-        return json.dumps(get_json_schema(tool))
+        return get_json_schema(tool)
     except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError, TypeError):
-        return json.dumps({"type": "function", "function": _from_signature(tool)})
+        return None
 
 
 def _from_signature(tool: Callable) -> dict[str, Any]:
@@ -45,13 +47,22 @@ def _from_signature(tool: Callable) -> dict[str, Any]:
         for name, one in inspect.signature(tool).parameters.items()
         if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD) and name not in fixed
     }
-    kinds = {name: getattr(one.annotation, "__name__", str(one.annotation)) for name, one in named.items()}
     parameters = {
         "type": "object",
-        "properties": {
-            name: {"type": _PLAIN_TYPES.get(kind, "string"), "description": ""} for name, kind in kinds.items()
-        },
+        "properties": {name: _type_of(one) | {"description": ""} for name, one in named.items()},
         "required": [name for name, one in named.items() if one.default is one.empty],
     }
     own = unwrapped(tool)
     return {"name": name_of(own), "description": inspect.getdoc(own) or "", "parameters": parameters}
+
+
+def _type_of(parameter: inspect.Parameter) -> dict[str, Any]:
+    """By its annotation, or else by its default. Some parsers convert a call's arguments to these types."""
+
+    def tool(value: Any) -> None: ...
+
+    by_default = type(parameter.default) if isinstance(parameter.default, int | float | list | dict) else str
+    tool.__annotations__ = {"value": by_default if parameter.annotation is parameter.empty else parameter.annotation}
+    tool.__doc__ = "A tool.\n\nArgs:\n    value: A value."
+    schema = _by_transformers(tool)
+    return schema["function"]["parameters"]["properties"]["value"] if schema else {"type": "string"}

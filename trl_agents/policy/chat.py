@@ -115,7 +115,7 @@ class ChatFormat:
         if not isinstance(self.tools, OwnTools):
             return self.encode_message(self.tools.for_template([message], ())[0][0])
         ends = [{"role": "tool", "name": "", "tool_call_id": message["tool_calls"][0].get("id"), "content": ""}]
-        frame, texts = self.template.frame(*self.tools.for_template([ASKED, message, *ends], tools))
+        frame, texts = self._frame_of_calls(message, ends, tools)
         return self.template.fill(self.tools.split(frame)[0] + self.tools.stop, texts)[1]
 
     def decode_reply(self, ids: Sequence[int], with_ending: bool = False) -> str:
@@ -141,17 +141,20 @@ class ChatFormat:
     def _between(self, calls: Sequence[Any], after: Messages) -> Encoded:
         """From the end of a reply with these calls, over the messages `after` it, to the start of the next reply."""
         if calls and isinstance(self.tools, OwnTools):
-            chat = [ASKED, {"role": "assistant", "content": "", "tool_calls": calls}, *after]
-            if len(calls) > 1 and not self.template.attempt(self.tools.for_template(chat, ())[0]):
-                # Llama's template refuses several calls, which its model may write all the same.
-                chat[1] = {**chat[1], "tool_calls": calls[:1]}
-            frame, texts = self.template.frame(*self.tools.for_template(chat, ()))
+            frame, texts = self._frame_of_calls({"role": "assistant", "content": "", "tool_calls": calls}, after, ())
             return self.template.fill(self.tools.split(frame)[1], texts)
         after = self.tools.for_template(after, ())[0] if calls else after
         frame, texts = self.template.frame([ASKED, {"role": "assistant", "content": ANSWER}, *after])
         if ANSWER not in frame:
             raise ValueError('The chat template leaves out the model\'s earlier turns. Use `history="window"`.')
         return self.template.fill(frame.partition(ANSWER)[2] + self._prompt_end, texts)
+
+    def _frame_of_calls(self, message: Mapping[str, Any], after: Messages, tools: Tools) -> tuple[str, list[str]]:
+        chat, calls = [ASKED, message, *after], message["tool_calls"]
+        if len(calls) > 1 and not self.template.attempt(*self.tools.for_template(chat, tools)):
+            # Llama's template refuses several calls, which its model may write all the same.
+            chat[1] = {**message, "tool_calls": calls[:1]}
+        return self.template.frame(*self.tools.for_template(chat, tools))
 
     def _stops(self) -> set[str]:
         return {self._tokenizer.decode([token]) for token in self.stop_ids if token < len(self._tokenizer)}

@@ -1,5 +1,6 @@
 """An episode so far as the turns of a chat: for transcripts, for tool calls, and for export."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,8 @@ Message = dict[str, Any]
 # An assistant's message that has this key is put into the prompt as those very tokens, or, if it holds None, as the
 # tokens that the model would have written for it.
 TOKENS = "tokens"
+# An answer may well be JSON with a "name".
+_JSON_CALL = re.compile(r'[{\[].*"(arguments|parameters|args|input)"\s*:', re.DOTALL)
 _NO_ACTION = "Your reply had no action that could be read."
 
 
@@ -41,7 +44,7 @@ def calls_in(action: str, tools: Tools) -> list[ToolCall]:
     known = {(function := tool.get("function", tool))["name"]: function.get("parameters") or {} for tool in tools}
     with suppress(ValueError):
         calls = read_calls(action)
-        if action.startswith(("{", '[{"')) or all(call.name in known for call in calls):
+        if _JSON_CALL.match(action) or all(call.name in known for call in calls):
             names = [known.get(call.name, {}).get("properties", ()) for call in calls]
             return [
                 ToolCall(call.name, {**dict(zip(own, call.positional, strict=False)), **call.arguments})

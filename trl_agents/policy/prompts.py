@@ -132,27 +132,23 @@ class Prompter:
 
     def __call__(self, situation: Situation) -> Prompt:
         """If the prompt is too long, drop the oldest history first, then the middle of the observation."""
-        for dropped in range(len(situation.history) + 1):
-            if prompt := self._fit(situation.without_oldest(dropped), shortened=dropped > 0):
+        if prompt := self._fit(situation, shortened=False):
+            return prompt
+        # A result means nothing without its call, and a chat without a goal has its task in its first message.
+        if situation.turns and (situation.action_mode == "tool" or not situation.goal):
+            ways = [_with_opening(situation, dropped) for dropped in range(len(situation.turns))]
+            if prompt := self._first_that_fits(ways):
                 return prompt
-
-        best = self._fit(_keeping(situation, 0), shortened=True)
-        if best is None:
-            _, ids = self.chat.encode_prompt(as_messages(self.builder(_keeping(situation, 0))), situation.tools)
+        ways = [situation.without_oldest(dropped) for dropped in range(len(situation.history) + 1)]
+        if (prompt := self._first_that_fits(ways)) is None:
+            _, ids = self.chat.encode_prompt(as_messages(self.builder(_keeping(ways[-1], 0))), situation.tools)
             offered = f"{len(situation.tools)} tools" if situation.tools else f"{len(situation.actions)} actions"
             raise ValueError(
                 f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {offered} alone take "
                 f"{len(ids)} tokens. Raise it, with room for an observation of "
                 f"{len(situation.observation):,} characters."
             )
-        fits, too_long = 0, len(situation.observation)
-        while too_long - fits > 1:
-            middle = (fits + too_long) // 2
-            if prompt := self._fit(_keeping(situation, middle), shortened=True):
-                fits, best = middle, prompt
-            else:
-                too_long = middle
-        return best
+        return prompt
 
     def labels(self, situation: Situation) -> Sequence[str]:
         """The reply that stands for each action in "choose": the action itself, unless the builder has labels."""
@@ -174,6 +170,20 @@ class Prompter:
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
         return Prompt(*self.chat.encode_prompt(messages, situation.tools), messages, prompt.shortened)
 
+    def _first_that_fits(self, ways: Sequence[Situation]) -> Prompt | None:
+        """If none does, the last one with as much of its observation as there is room for."""
+        for dropped, situation in enumerate(ways):
+            if prompt := self._fit(situation, shortened=dropped > 0):
+                return prompt
+        best, fits, too_long = self._fit(_keeping(ways[-1], 0), shortened=True), 0, len(ways[-1].observation)
+        while best and too_long - fits > 1:
+            middle = (fits + too_long) // 2
+            if prompt := self._fit(_keeping(ways[-1], middle), shortened=True):
+                fits, best = middle, prompt
+            else:
+                too_long = middle
+        return best
+
     def _fit(self, situation: Situation, shortened: bool) -> Prompt | None:
         messages = as_messages(self.builder(situation))
         if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
@@ -185,4 +195,13 @@ class Prompter:
 def _keeping(situation: Situation, characters: int) -> Situation:
     text, tail = situation.observation, characters // 2
     observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
-    return replace(situation, history=(), replies=(), turns=(), observation=observation)
+    return replace(situation, observation=observation)
+
+
+def _with_opening(situation: Situation, dropped: int) -> Situation:
+    """Without its oldest turns, but with the observation that it began with."""
+    if not dropped:
+        return situation
+    opening, (first, *later) = situation.turns[0].observation, situation.turns[dropped:]
+    seen = opening if situation.action_mode == "tool" else opening + _CUT_MARK + first.observation
+    return replace(situation.without_oldest(dropped), turns=(first._replace(observation=seen), *later))

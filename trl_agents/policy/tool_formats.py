@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -25,6 +26,8 @@ _HOW_TO_CALL = (
     'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. '
     "A reply without a call is your final answer."
 )
+# gpt-oss writes a call's recipient after the channel, where its template, and so the parser, has it before.
+_RECIPIENT_LAST = re.compile(r"<\|channel\|>commentary (to=functions\.[^\s<]+)\s*(?:<\|constrain\|>)?(?:json)?(?=<)")
 
 
 class PlainTools:
@@ -86,6 +89,7 @@ class OwnTools(PlainTools):
         if "Peer." not in whole or not self.stop:
             raise ValueError("The template does not write the tools, or the end of a call.")
         reply = self.split(whole)[0] + self.stop
+        self._tags = set(re.findall(r"</(\w+)>", reply.rpartition(reasoning.markers[1])[2]))
         if self.read(reply, reasoning.opening, _TRIAL_TOOLS)[0] != [_TRIAL_CALL]:
             raise ValueError("The parser does not read the template's own call.")
 
@@ -107,12 +111,18 @@ class OwnTools(PlainTools):
         return reply.removeprefix(reasoning.opening), stop + rest
 
     def read(self, reply: str, opening: str, tools: Tools) -> tuple[list[ToolCall], str, str]:
+        reply = _RECIPIENT_LAST.sub(r" \1<|channel|>commentary json", reply)
         try:
             message = self._parser.parse_response(reply, prefix=self._reasoning.header + opening, tools=list(tools))
         except (TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(str(error)) from error
         thought = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), "")
-        text = self._template.controls.sub("", message.get("content") or "").strip()
+        said, acted = message.get("content") or "", reply.replace(thought.strip(), "", 1)
+        # The parser passes over what it cannot read, which would make a call without its arguments, or an answer.
+        for tag in self._tags:
+            if f"</{tag}>" in said or len(re.findall(f"<{tag}[=> ]", acted)) != acted.count(f"</{tag}>"):
+                raise ValueError(f"<{tag}> is not closed, not opened, or has no call in it.")
+        text = self._template.controls.sub("", said).strip()
         return list(map(call_from_json, message.get("tool_calls") or ())), text, thought
 
 

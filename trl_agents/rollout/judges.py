@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import logging
 import math
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,8 +18,12 @@ from trl_agents.episodes import Episode
 from trl_agents.rollout.drops import Dropped, log_drop
 from trl_agents.rollout.loop import Played
 
+logger = logging.getLogger(__name__)
+
 RewardFunc = Callable[..., Any]
 Verdict = float | Fault | None
+# Seconds to wait before each further call of a function that has worked before, and now fails on every episode.
+_PAUSES = (2, 10, 30, 60)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Judges:
     success_reward: float | None
     # One loop for the whole run, since an asynchronous client is bound to the first that uses it.
     wait_for: Awaiter = field(default_factory=Awaiter)
+    _have_worked: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, reward_funcs: Any, weights: Sequence[float] | None, success_reward: float | None) -> Self | None:
@@ -57,13 +64,8 @@ class Judges:
         played = Played([], [])
         if not episodes:
             return played
-        first, columns = _answers([(function, episodes) for function in self.functions], self.wait_for), []
-        for function, called, answer in zip(self.functions, self.names, first, strict=True):
-            if isinstance(answer, Fault) and len(episodes) > 1:
-                alone = _answers([(function, [episode]) for episode in episodes], self.wait_for)
-                columns.append([verdict for one in alone for verdict in _verdicts(called, one, 1)])
-            else:
-                columns.append(_verdicts(called, answer, len(episodes)))
+        first = _answers([(function, episodes) for function in self.functions], self.wait_for)
+        columns = [self._column(episodes, *own) for own in zip(self.functions, self.names, first, strict=True)]
         for episode, *verdicts in zip(episodes, *columns, strict=True):
             given: dict[str, Any] = dict(zip(self.names, verdicts, strict=True))
             if name := next((name for name, verdict in given.items() if isinstance(verdict, Fault)), None):
@@ -73,6 +75,23 @@ class Judges:
             else:
                 played.episodes.append(self._rewarded(episode, given))
         return played
+
+    def _column(self, episodes: Sequence[Episode], function: RewardFunc, name: str, answer: Any) -> list[Verdict]:
+        def failed() -> bool:
+            return all(isinstance(verdict, Fault) for verdict in verdicts)
+
+        verdicts = _verdicts(name, answer, len(episodes))
+        if isinstance(answer, Fault) and len(episodes) > 1:
+            alone = _answers([(function, [episode]) for episode in episodes], self.wait_for)
+            verdicts = [verdict for one in alone for verdict in _verdicts(name, one, 1)]
+        for pause in _PAUSES if isinstance(answer, Fault) and name in self._have_worked else ():
+            if failed():
+                logger.warning(f"The reward function {name} failed on every episode. It is tried again in {pause} s.")
+                time.sleep(pause)
+                verdicts = _verdicts(name, _answers([(function, episodes)], self.wait_for)[0], len(episodes))
+        if not failed():
+            self._have_worked.add(name)
+        return verdicts
 
     def _rewarded(self, episode: Episode, given: Mapping[str, float | None]) -> Episode:
         *earlier, last = episode.steps

@@ -111,6 +111,8 @@ class AgentTrainer(GRPOSeam):
     supervised = False
     # Episodes that are learnt from in the place of played ones, one for each row of `train_dataset`.
     _demonstrations: Sequence[Episode] = ()
+    # What those show of settings that were left unset.
+    _suggested: Mapping[str, Any] = {}
     # Whether the last `train` came to an orderly end, and the rollouts and steps that the first was to have.
     _has_ended, _first_length = False, tuple[int | None, int]((None, -1))
 
@@ -141,6 +143,7 @@ class AgentTrainer(GRPOSeam):
         source = preflight.checked_source(environment_factory, tools, bool(reward_funcs) or self.supervised)
         self.judges = Judges.of(reward_funcs, args.reward_weights, args.success_reward)
         preflight.check_arguments(model, args, peft_config, prompt_builder, action_parser, eval_dataset, task_sampler)
+        preflight.check_success_is_known(source, args)
         check_tasks("train_dataset", train_dataset, source)
         self.signals, self.notices, self._task_sampler = StopSignals(), Notices(), task_sampler
         self._check_held_out = HeldOutCheck(train_dataset, source, self.notices)
@@ -152,7 +155,7 @@ class AgentTrainer(GRPOSeam):
         custom_parts = {name: name_of(part) for name, part in zip(CUSTOM_PARTS, parts, strict=True) if part}
         warning_signs.look_at_origin(self.notices, origin, custom_parts)
         to_try = calibration.choose_before_loading(
-            args, origin, *parts, len(train_dataset or ()), isinstance(source, Functions)
+            args, origin, *parts, len(train_dataset or ()), isinstance(source, Functions), self._suggested
         )
         args.check()
         given = objectives if isinstance(objectives, Sequence) else [objectives]

@@ -40,14 +40,18 @@ def choose_before_loading(
     action_parser: object,
     task_count: int,
     has_functions: bool = False,
+    suggested: Mapping[str, Any] | None = None,
 ) -> set[str]:
     """Choose the unset settings that need no model, and return the names of those that need a trial.
 
     Args:
         origin: What an earlier trainer recorded of the model.
         has_functions: The environment is a list of functions.
+        suggested: Settings that the demonstrations call for.
     """
     inherited = {name: origin[name] for name in _INHERITED if name in origin}
+    if suggested and not (prompt_builder or action_parser) and args.left_unset("history_length"):
+        inherited |= suggested
     # Each of these is a sign that replies are meant to be written.
     writes = action_parser or args.use_vllm or args.stop_strings or has_functions
     writes = writes or args.max_completion_length != ActingSettings.max_completion_length

@@ -8,12 +8,14 @@ from datasets import Dataset
 from trl_agents._utils.hashing import checksum
 from trl_agents.envs.mix import Factories
 from trl_agents.envs.protocol import ContractError
-from trl_agents.episodes import Episode
+from trl_agents.episodes import Episode, Step
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.imitation import Imitation
+from trl_agents.policy.conversation import calls_in
 from trl_agents.policy.parsing import match_action
 from trl_agents.storage.rows import Row
-from trl_agents.storage.tables import episodes_from_rollouts
+from trl_agents.storage.tables import episodes_from_rollouts, listed_rows
+from trl_agents.storage.transcripts import CHAT_COLUMNS, chat_in
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.imitation_config import ImitationConfig
 
@@ -57,7 +59,11 @@ class ImitationTrainer(AgentTrainer):
         if demonstrations is not None:
             if kwargs.get("task_sampler"):
                 raise ValueError("`task_sampler` picks tasks to play, but with `demonstrations` none are played.")
-            self._demonstrations = episodes_from_rollouts(demonstrations)
+            self._demonstrations = episodes_from_rollouts(rows := listed_rows(demonstrations))
+            if any(_has_tool_call(step) for episode in self._demonstrations for step in episode.steps):
+                self._suggested = {"action_mode": "tool", "history": "transcript"}
+            elif "action" not in rows[0] and any(chat_in(rows[0].get(name)) for name in CHAT_COLUMNS):
+                self._suggested = {"history": "transcript"}
             # Rollouts are planned, and a resumed run is recognised, by these rows.
             train_dataset = Dataset.from_dict({"demonstration": list(map(_fingerprint, self._demonstrations))})
         source = _NoEnvironment() if environment_factory is None else environment_factory
@@ -98,6 +104,12 @@ class ImitationTrainer(AgentTrainer):
 class _NoEnvironment:
     def __call__(self) -> None:
         raise ContractError("This trainer has only demonstrations. To evaluate, give it an `environment_factory`.")
+
+
+def _has_tool_call(step: Step) -> bool:
+    """In the other modes, a call is one of a list, or stands inside the reply's tags."""
+    reply = step.decision.completion.lower()
+    return bool(reply and calls_in(step.action, ())) and not step.actions and "<action>" not in reply
 
 
 def _fingerprint(episode: Episode) -> str:

@@ -62,6 +62,15 @@ def checked_source(environment_factory: Factories | None, tools: Any, has_reward
     return source
 
 
+def check_success_is_known(source: Source, args: AgentConfig) -> None:
+    by_success = (args.metric_for_best_model or "").removeprefix("eval_") == "success_rate"
+    if by_success and isinstance(source, Functions) and args.success_reward is None:
+        raise ValueError(
+            "The best model is picked by success, which plain functions never report. Set `success_reward`, or "
+            '`metric_for_best_model="reward"`.'
+        )
+
+
 def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, args: AgentConfig) -> Any:
     """Its small files show a tokenizer that cannot write a chat. The adapter of a warm start is loaded."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)

@@ -37,9 +37,10 @@ class ToolMode(GenerateMode):
         return Decision(answer_action(text), remark=remark) if text else nothing
 
     def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
-        turn, calls = (
-            Turn("", (), False, shown.action, shown.completion, shown.remark),
-            calls_in(shown.action, situation.tools),
-        )
+        """None for several calls at once, if the template writes only one."""
+        turn = Turn("", (), False, shown.action, shown.completion, shown.remark)
+        calls, prompt = calls_in(shown.action, situation.tools), self.prompter(situation)
         reply = self.chat.encode_message(reply_message(turn, calls, len(situation.turns), True), situation.tools)
-        return Response(Query(self.prompter(situation).ids, (reply,)), 0, ())
+        if len(calls) > 1 and len(calls_in(self.read(situation, prompt, reply, False).action, ())) < len(calls):
+            return None
+        return Response(Query(prompt.ids, (reply,)), 0, ())

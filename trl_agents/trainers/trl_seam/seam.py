@@ -113,6 +113,7 @@ class GRPOSeam(GRPOTrainer):
         self.callback_handler.callbacks.insert(1, progress)
         # `Trainer`'s own printer comes after the user's callbacks.
         self.screen, self.log_completions = Screen(progress), False
+        self._unlogged: Sequence[Mapping[str, Any]] = ()
         self.callback_handler.callbacks[-1:] = [MetricsFile(), self.screen]
         for callback in self.callback_handler.callbacks:
             # An evaluation before training would make it write to the working directory.
@@ -178,7 +179,8 @@ class GRPOSeam(GRPOTrainer):
 
     def record_episodes(self, samples: Sequence[Mapping[str, Any]]) -> None:
         """Have TRL print these with the next log line, and add them to the trackers' tables."""
-        columns = {name: [one[name] for one in samples] for name in samples[0]}
+        self._unlogged = [*(self._unlogged if self.log_completions else ()), *samples]
+        columns = {name: [one[name] for one in self._unlogged] for name in samples[0]}
         self._logs |= {"rewards": {"return": columns.pop("return")}, "advantages": columns.pop("advantage"), **columns}
         self.log_completions, wanted = True, self.args.num_completions_to_print
         self.num_completions_to_print = _PRINTED_EPISODES if wanted is None else wanted
