@@ -31,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         choice = {"message": message, "finish_reason": message.pop("finish_reason", "stop")}
         content = {"choices": [choice]} if outcome in (200, "drip") else {"error": {"message": quoted}}
         if unknown := body.keys() & stub.unknown:
-            outcome, content = 400, {"error": {"message": f"Unsupported parameter: '{min(unknown)}'."}}
+            outcome, content = stub.refusal(f"Unsupported parameter: '{min(unknown)}'.")
         self.send_response(200 if isinstance(outcome, str) else outcome)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 def stand_in_endpoint():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(script=[], otherwise=200, seen=[], barrier=None, in_flight=0, peak=0, reply=None)
-        server.unknown = set()
+        server.unknown, server.refusal = set(), lambda reason: (400, {"error": {"message": reason}})
         server.lock, server.closing = threading.Lock(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -35,7 +35,10 @@ def test_a_servers_own_sampling_defaults_are_turned_off(stub, tmp_path):
     assert [stub.seen[0][1][name] for name in ("top_p", "top_k", "min_p", "repetition_penalty")] == [1, -1, 0, 1]
 
 
-def test_fields_that_a_hosted_model_refuses_are_left_out_from_then_on(stub, tmp_path, caplog):
+@pytest.mark.parametrize("as_fastapi", [False, True])
+def test_fields_that_a_hosted_model_refuses_are_left_out_from_then_on(stub, tmp_path, caplog, as_fastapi):
+    if as_fastapi:
+        stub.refusal = lambda reason: (422, {"detail": reason})
     stub.unknown = {"max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
     assert served(stub, tmp_path).success.value == 1
     assert [set(body) for _, body, _ in stub.seen[-2:]] == [{"model", "messages", "seed", "max_completion_tokens"}] * 2

@@ -209,6 +209,8 @@ def test_part_of_a_split_is_its_start_unless_it_has_types():
     assert list(take_tasks(TASKS, 3)["task_id"]) == ["task-0", "task-1", "task-2"]
     typed = [{"task_type": kind} for kind in "aabbcc"]
     assert take_tasks(typed, 3) == typed[::2] and take_tasks(typed, 99) == typed
+    in_turn = [{"task_type": kind} for kind in "abcd" * 4]
+    assert sorted(task["task_type"] for task in take_tasks(in_turn, 8)) == list("aabbccdd")
 
 
 def test_an_old_result_is_not_passed_off_as_that_of_new_code_or_options(tmp_path, caplog, capsys):

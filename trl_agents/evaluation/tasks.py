@@ -1,6 +1,6 @@
 """The tasks of an evaluation: which of a split's, and what they are called."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,16 +15,21 @@ Rows = TypeVar("Rows")
 def take_tasks(tasks: Rows, eval_tasks: int | None) -> Rows:
     """Return the first `eval_tasks` of `tasks`, a Dataset or a list, or all of them for None.
 
-    Tasks with a `task_type` are taken from all over.
+    Tasks with a `task_type` are taken from all over, and from each type by its share.
     """
     if eval_tasks is None:
         return tasks
     check_count("eval_tasks", eval_tasks)
     rows: Any = tasks
     count = min(eval_tasks, len(rows))
-    # Such a split may be sorted by type.
-    span = len(rows) if count and "task_type" in rows[0] else count
-    places = [place * span // count for place in range(count)]
+    places = list(range(count))
+    # Such a split may be sorted by type, or go through the types in turn.
+    if count and "task_type" in rows[0]:
+        by_type = defaultdict(list)
+        for place, row in enumerate(rows):
+            by_type[str(row.get("task_type"))].append(place)
+        order = [place for some in by_type.values() for place in some]
+        places = sorted(order[place * len(order) // count] for place in places)
     taken: Any = rows.select(places) if hasattr(rows, "select") else [rows[place] for place in places]
     return taken
 

@@ -128,8 +128,11 @@ class _Client:
             self._failures_in_a_row = 0
             return reply
         except openai.APIError as error:
-            status, cause = getattr(error, "status_code", None), f"{type(error).__name__}: {error}"
-            if status in (400, 422) and self._learn_from(str(error), fields, request):
+            # The client's own message has a server's reason only if that is in OpenAI's form.
+            status, said = getattr(error, "status_code", None), f"{error}"
+            said += f" - {error.body}" if error.body and " - " not in said else ""
+            cause = f"{type(error).__name__}: {said}"
+            if status in (400, 422) and self._learn_from(said, fields, request):
                 return self.reply_to(request)
         except ConnectionError as error:
             cause = str(error)
