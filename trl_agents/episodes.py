@@ -66,7 +66,7 @@ class Turn(NamedTuple):
 
     @classmethod
     def of(cls, state: "TimeStep | Step", decision: "Decision") -> "Turn":
-        tokens = (response := decision.response) and response.query.replies[response.chosen]
+        tokens = response.query.replies[response.chosen] if (response := decision.response) else None
         reply = decision.action, decision.completion, decision.remark
         return cls(state.observation, tuple(state.actions), state.free_form, *reply, tokens)
 

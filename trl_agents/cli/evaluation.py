@@ -15,7 +15,7 @@ from trl_agents.envs.suite import suite_attribute
 from trl_agents.policy.settings import ACTION_MODES, CUSTOM_PARTS, HISTORIES
 
 _LIMITS = ("max_episode_steps", "history_length", "max_prompt_length", "max_completion_length")
-_SETTINGS = (*_LIMITS, "eval_temperature", "action_mode", "chat_template_kwargs", "model_init_kwargs")
+_SETTINGS: tuple[str, ...] = (*_LIMITS, "eval_temperature", "action_mode", "chat_template_kwargs", "model_init_kwargs")
 _SETTINGS += ("history", "top_p", "top_k", "stop_strings", "reasoning_markers")
 _SETTINGS += ("answer_prefix", "end_of_turn", "template_date")
 _HOW_IT_RUNS = ("batch_size", "environment_workers", "environment_timeout")

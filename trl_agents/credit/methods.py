@@ -87,7 +87,7 @@ def _pair_counts(trie: HistoryTrie, separated: Separated) -> dict[str, int]:
     alike = np.bincount(trie.buckets[trie.step_nodes])
     return {
         "lookalike_pairs": int((alike * (alike - 1) // 2).sum()),
-        "separated_pairs": round(visits @ kept_apart(separated, visits) / 2),
+        "separated_pairs": round(float(visits @ kept_apart(separated, visits)) / 2),
         "stochastic_transitions": trie.stochastic_transitions(),
     }
 

@@ -59,7 +59,7 @@ def kept_apart(separated: Separated, of_nodes: NDArray) -> Floats:
     if isinstance(separated, SeparatedRows):
         return separated.sums(of_nodes)
     (u, v), size = separated.T, len(of_nodes)
-    return np.bincount(u, of_nodes[v], size) + np.bincount(v, of_nodes[u], size)
+    return np.add(np.bincount(u, of_nodes[v], size), np.bincount(v, of_nodes[u], size), dtype=float)
 
 
 def step_advantages(rewards: Floats, values: Floats, gamma: float, gae_lambda: float) -> Floats:

@@ -22,7 +22,8 @@ def as_turns(situation: Situation, system: str, describe: Callable[[Situation | 
     states: list[Situation | Turn] = [*situation.turns, situation]
     uses_tools, goal = situation.action_mode == "tool", situation.goal
     first = "\n".join(filter(None, [goal if uses_tools else goal and f"Goal: {goal}", describe(states[0])]))
-    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": first}]
+    messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": first})
     for number, (turn, after) in enumerate(zip(situation.turns, states[1:], strict=True)):
         calls = calls_in(turn.action, situation.tools) if uses_tools else []
         messages.append({**reply_message(turn, calls, number, uses_tools), TOKENS: turn.tokens})

@@ -62,7 +62,9 @@ def train_and_report(
     # A trainer that has been trained goes on, and has nothing to check against its own folder.
     is_resumed = bool(trainer.state.global_step or trainer.check_start()[0])
     record, which = Path(args.output_dir, _BEFORE), tasks_checksum(test_tasks)
-    stages = on_first_rank(lambda: json.loads(record.read_bytes()) if is_resumed and record.exists() else {})
+    stages: dict[str, Any] = on_first_rank(
+        lambda: json.loads(record.read_bytes()) if is_resumed and record.exists() else {}
+    )
     if stages.pop("tasks", None) != which:
         if not is_resumed and (warning := _too_long(trainer, len(test_tasks))):
             say(warning)

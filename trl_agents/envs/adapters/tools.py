@@ -62,6 +62,7 @@ class ToolAdapter:
             lines.append(f"{_FINISH}(): End the episode.")
         self._rules = "\n".join([TOOLS_IN_WORDS, *lines])
         self._wait_for = Awaiter()
+        self._answer: str | None = None
 
     def reset(self, **task: Any) -> TimeStep:
         first, self._answer = self._wait_for(self.tools.reset(**task)), None
@@ -134,7 +135,7 @@ class _Stateless:
 
     reward = 0.0
 
-    def reset(self, **task: Any) -> None:
+    def reset(self, **task: Any) -> Any:
         self.task = task
 
 

@@ -123,7 +123,7 @@ class GRPOSeam(GRPOTrainer):
     # The loop
 
     def train_from(self, checkpoint: Path | None, **kwargs: Any) -> TrainOutput:
-        self._resumed_from, self.best_loaded_at = checkpoint and str(checkpoint), None
+        self._resumed_from, self.best_loaded_at = str(checkpoint) if checkpoint else None, None
         with changed(self.args, eval_on_start=self.args.eval_on_start or self.progress.owes_evaluation):
             return super().train(self._resumed_from, **kwargs)
 
