@@ -51,6 +51,14 @@ def test_runs_are_named_by_what_sets_them_apart_and_a_warm_start_is_said(tmp_pat
     assert "$a|b_{$ (warm start)" in (tmp_path / "curves.svg").read_text()
 
 
+def test_a_run_from_before_a_setting_existed_is_a_seed_like_the_others(tmp_path):
+    write_run(tmp_path / "old", 0, [0.1])
+    write_run(tmp_path / "new", 1, [0.1], eval_top_k=0, stop_strings=None)
+    write_run(tmp_path / "other", 1, [0.1], eval_top_k=5)
+    seeds = {name: row[0] for name, row in rows_of(report(tmp_path)).items()}
+    assert seeds == {"SHADOW, eval_top_k=0": "2", "SHADOW, eval_top_k=5": "1"}
+
+
 def test_a_run_counts_once_and_a_copy_is_no_second_seed(tmp_path):
     write_run(tmp_path / "a", 0, [0.1])
     assert rows_of(report([tmp_path, tmp_path / "a"]))["SHADOW"][0] == "1"

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from trl_agents.credit.lookup import label_of
-from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents.policy.settings import AGENT_FILE, ActingSettings, read_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 from trl_agents.storage.sources import data_files, read_parquet
@@ -22,6 +22,12 @@ logger = logging.getLogger(__name__)
 _INCIDENTAL = {
     *("seed", "data_seed", "max_packed_tokens", "share_prefixes", "save_rollouts"),
     *("environment_workers", "environment_timeout", "overlap_environments"),
+}
+_ADDED_SETTINGS = {
+    "history": "auto",
+    "template_date": ActingSettings.template_date,
+    "eval_top_p": 1.0,
+    "eval_top_k": 0,
 }
 
 
@@ -106,7 +112,9 @@ def _name(members: Sequence[Run]) -> str:
 
 
 def _compared(run: Run) -> dict[str, Any]:
-    return {name: value for name, value in run.settings.items() if name not in _INCIDENTAL}
+    """A run from before a setting existed is like one that leaves it alone."""
+    own = {name: value for name, value in run.settings.items() if name not in _INCIDENTAL and value is not None}
+    return _ADDED_SETTINGS | own
 
 
 def _runs_below(folder: Path) -> list[Path]:
