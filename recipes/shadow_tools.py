@@ -58,8 +58,8 @@ CPU = COMMON | dict(
     warm_start_episodes=320,
     tasks_per_rollout=16,
     num_generations=4,
-    updates_per_rollout=2,
-    max_rollouts=20,
+    updates_per_rollout=4,
+    max_rollouts=24,
     max_completion_length=48,
     per_device_train_batch_size=64,
     per_device_eval_batch_size=64,
@@ -67,8 +67,8 @@ CPU = COMMON | dict(
     entropy_coef=0.0,
     learning_rate=1.5e-5,
     lr_scheduler_type="linear",
-    trainable_layers=8,
-    logging_steps=2,
+    trainable_layers=24,
+    logging_steps=4,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
 )
 
