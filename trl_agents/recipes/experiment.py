@@ -26,9 +26,9 @@ from trl_agents.trainers.trl_seam import changed, surviving_upload_errors
 
 _RANDOM_EPISODES_PER_TASK = 8
 _BEFORE = "before_training.json"
-_TRIAL_TASKS, _TRIAL_STEPS = 2, 2
-# Playing a step, and its forward and backward passes in the update.
-_PASSES_FOR_A_STEP = 3
+# The tasks and steps to time, and what a step costs with its update, as a multiple of playing it. Decoding costs far
+# more than the update, and far less in a batch than alone.
+_TRIAL_OF_CHOOSING, _TRIAL_OF_WRITING = (2, 2, 3), (8, 1, 1)
 _LONG_RUN_SECONDS = 3600
 
 
@@ -127,13 +127,14 @@ def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
     args, tasks, stopwatch = trainer.args, trainer.train_dataset, Stopwatch()
     if not args.use_cpu or args.use_vllm or trainer.supervised:
         return None
-    assignments = assign_tasks(tasks, range(min(len(tasks), _TRIAL_TASKS)), 1, derive_seed(args.seed, "pace"))
-    short = {"max_episode_steps": min(args.max_episode_steps, _TRIAL_STEPS), "max_dropped_rate": 1.0}
+    count, steps, passes = _TRIAL_OF_CHOOSING if args.action_mode == "choose" else _TRIAL_OF_WRITING
+    assignments = assign_tasks(tasks, range(min(len(tasks), count)), 1, derive_seed(args.seed, "pace"))
+    short = {"max_episode_steps": min(args.max_episode_steps, steps), "max_dropped_rate": 1.0}
     with closing(trainer.pool), changed(args, **short), trainer.model_backend() as backend:
         episodes = trainer.play(trainer.mode.policy(backend, args.temperature), assignments, stopwatch, judged=False)
     pace = stopwatch.metrics().get("time/acting", 0.0) / sum(len(episode.steps) for episode in episodes)
     rollouts = trainer.progress.plan.rollouts or args.max_steps / (args.updates_per_rollout or 4)
-    seconds = pace * args.max_episode_steps * (_PASSES_FOR_A_STEP * rollouts * args.tasks_per_rollout + 2 * test_count)
+    seconds = pace * args.max_episode_steps * (passes * rollouts * args.tasks_per_rollout + 2 * test_count)
     if seconds < _LONG_RUN_SECONDS:
         return None
     return (
