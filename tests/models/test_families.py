@@ -114,6 +114,6 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, saved_model, fault):
 
 def test_mistral_commons_tokenizer_is_refused_by_name(tmp_path):
     tokenizer = tiny_tokenizer()
-    tokenizer.__class__ = type("MistralCommonBackend", (type(tokenizer),), {})
+    tokenizer.__class__ = type("MistralCommonBackend", (type(tokenizer),), {"tokenizer": object()})
     with pytest.raises(ValueError, match="mistral-common"):
         make_trainer(tmp_path, {"processing_class": tokenizer})

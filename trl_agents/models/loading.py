@@ -20,6 +20,12 @@ def load_tokenizer(model: str | Path, model_init_kwargs: Mapping[str, Any] | Non
         raise ValueError(f"No tokenizer could be loaded from {model}. {error}") from error
 
 
+def tokenizer_in(processing_class: Any) -> Any:
+    """A processor holds one. Some tokenizers have an attribute of that name too, which is their back end."""
+    is_tokenizer = isinstance(processing_class, PreTrainedTokenizerBase)
+    return processing_class if is_tokenizer else getattr(processing_class, "tokenizer", processing_class)
+
+
 @contextmanager
 def naming_wrong_options(options: Mapping[str, Any]) -> Iterator[None]:
     """`from_pretrained` hands on what it does not know, so that a misspelling fails far from its cause."""

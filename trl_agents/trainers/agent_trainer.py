@@ -28,6 +28,7 @@ from trl_agents.envs.suite import with_expert
 from trl_agents.episodes import Episode
 from trl_agents.models.adapters import copy_named_adapter
 from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_other_senses, thaw
+from trl_agents.models.loading import tokenizer_in
 from trl_agents.models.reference import ReferenceModel
 from trl_agents.models.runner import ModelRunner
 from trl_agents.objectives.base import Objective, Rollout
@@ -199,7 +200,7 @@ class AgentTrainer(GRPOSeam):
         self._progress_log = ProgressLog({})
         self._runner_settings = args.max_packed_tokens, args.share_prefixes
         self.runner, self._set_once = ModelRunner(*self._runner_settings), restarts.set_once(args)
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        tokenizer = tokenizer_in(self.processing_class)
         self._make_mode = partial(
             make_mode, tokenizer, self.eos_token_ids, prompt_builder=prompt_builder, action_parser=action_parser
         )

@@ -14,7 +14,7 @@ from trl_agents._utils.extras import require
 from trl_agents._utils.files import hub_options
 from trl_agents.envs.mix import Factories, Functions, Source, as_source
 from trl_agents.models.adapters import load_adapter
-from trl_agents.models.loading import load_tokenizer
+from trl_agents.models.loading import load_tokenizer, tokenizer_in
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.files import nearest_existing
@@ -73,7 +73,7 @@ def check_success_is_known(source: Source, args: AgentConfig) -> None:
 
 def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, args: AgentConfig) -> Any:
     """Its small files show a tokenizer that cannot write a chat. The adapter of a warm start is loaded."""
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    tokenizer = tokenizer_in(processing_class)
     options = args.loading_options
     is_adapter = isinstance(model, str) and find_adapter_config_file(model, **hub_options(options))
     if is_adapter and not origin.get("warm_start"):
