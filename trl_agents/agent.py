@@ -122,7 +122,8 @@ class Agent:
         if not saved and "action_mode" not in settings:
             logger.warning(
                 f'{path} has no {AGENT_FILE}, so it acts under the default settings, with `action_mode="generate"`. '
-                "If it is a trained agent that was merged or converted, copy that file from its run."
+                'A small model needs "choose". If it is a trained agent that was merged or converted, copy that file '
+                "from its run."
             )
         if settings.get("use_vllm"):
             require("`use_vllm`", "vllm", "vllm")

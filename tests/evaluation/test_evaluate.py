@@ -1,9 +1,10 @@
 import json
 from collections import Counter
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
+from datasets import Dataset
 from peft import LoraConfig
 from scipy import stats
 
@@ -57,6 +58,20 @@ def test_a_checkpoint_gets_the_figures_that_its_trainer_measured(tmp_path, saved
     )
     assert sum(one.steps for one in result.results) == metrics["eval_environment_steps"]
     assert "NOT HELD OUT: the model was trained on 2 of these tasks" in str(result)
+
+
+def test_a_leak_shows_in_tasks_without_ids(tmp_path):
+    trainer = make_trainer(tmp_path / "run", {"train_dataset": Dataset.from_dict({"length": [1, 2]})})
+    trainer.train()
+    trainer.save_model()
+    assert "trained on 1 of these" in str(evaluate(tmp_path / "run", Corridor, [{"length": 2}, {"length": 3}], "out"))
+
+
+def test_an_action_mode_that_is_given_is_not_called_the_default(saved_model, caplog):
+    result = evaluate(saved_model, Corridor, TASKS, "out", action_mode="choose", max_episode_steps=1)
+    assert "default settings" not in caplog.text
+    with pytest.raises(ValueError, match="out has no finished episode"):
+        compare(result, replace(result, results=[]))
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(saved_model):

@@ -66,6 +66,8 @@ def compare(first: Evaluation | str | Path, second: Evaluation | str | Path) -> 
     rates = by_task(a.results, "success"), by_task(b.results, "success")
     tasks = {task: (rate, rates[1][task]) for task, rate in rates[0].items() if task in rates[1]}
     if not tasks:
+        if empty := [one.folder for one in (a, b) if not one.results]:
+            raise ValueError(f"{empty[0]} has no finished episode. Run its evaluation again, and it goes on.")
         raise ValueError(f"{a.folder} and {b.folder} have no task in common.")
     scores = by_task(a.results, "score"), by_task(b.results, "score")
     score = mean_interval([scores[1][task] - scores[0][task] for task in tasks]) if a.score and b.score else None

@@ -125,6 +125,8 @@ def _local(
         own = [given.get(part) for part in CUSTOM_PARTS] if prompting == "default" else parts_of(prompting)
         saved = find_agent_file(model, options)
         unsaved: Mapping[str, Any] = {} if saved else limits
+        if not saved and given.get("action_mode"):
+            unsaved = {**unsaved, "action_mode": given["action_mode"]}
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, own, strict=True))
         vllm = {option: given[option] for option in _OF_VLLM if option in given}
         if not given.get("use_vllm"):

@@ -90,8 +90,18 @@ def _trained_on(model: Path, tasks: Tasks) -> int | None:
     """How many of the tasks are in the rollouts that lie with the model. None if that cannot be told."""
     run = model.parent if model.name.startswith("checkpoint-") else model
     files = sorted((run / ROLLOUT_FOLDER).glob("rollout-*.parquet"))
-    if not files or not all("task_id" in task for task in tasks):
+    if not files:
         return None
     files = files[: find_agent_file(model).get("rollouts")]
+    if not all("task_id" in task for task in tasks):
+        return _count_by_content(files, tasks)
     seen = {task_id for file in files for task_id in read_parquet(file, ["task_id"])["task_id"].unique().to_pylist()}
     return sum(str(task["task_id"]) in seen for task in tasks)
+
+
+def _count_by_content(files: Sequence[Path], tasks: Tasks) -> int | None:
+    """The first release did not store a task's row."""
+    tables = [read_parquet(file, ["task_row"]) for file in files]
+    rows = {row for table in tables for column in table.columns for row in column.drop_null().to_pylist()}
+    seen = {row_checksum(json.loads(row)) for row in rows}
+    return sum(row_checksum(task) in seen for task in tasks) if seen else None

@@ -49,6 +49,11 @@ class Report:
             "Means over the seeds, with 95% intervals (Student's t) where the seeds differ. Training success is "
             f"averaged over the first {budget:,.0f} environment steps, which all runs have."
         ]
+        if any(None in run.held_out for runs in self.groups.values() for run in runs):
+            notes.append(
+                "Held-out success is a recipe's, or is measured within `train`: pass an `eval_dataset`, with "
+                '`eval_on_start=True` and `eval_strategy="epoch"`.'
+            )
         for label, runs in self.groups.items():
             if warm := runs[0].warm_start:
                 notes.append(f'{plain(label)}: "before" follows a warm start ({plain(warm)}), which is not counted.')

@@ -107,7 +107,7 @@ Trained with trl_agents {__version__}, {versions}.
                 tasks = (
                     f"{prefix[:-1]} (temperature {self.settings['eval_temperature']:g})"
                     if prefix
-                    else "training tasks"
+                    else "training tasks (mean of the last logged rollouts)"
                 )
                 score = line.get(f"{prefix}score")
                 rows[prefix] = (
