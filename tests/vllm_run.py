@@ -71,7 +71,8 @@ def evaluate_saved_agent(folder, kind):
     Path(folder, "tasks.jsonl").write_text('{"length": 1}')
     flags = f"eval tests.worlds:Corridor --tasks {folder}/tasks.jsonl --eval_temperature 0 --max_episode_steps 1"
     flags += " --max_completion_length 12 --max_prompt_length 256 --model_name_or_path"
-    vllm = "--use_vllm --vllm_gpu_memory_utilization 0.1"
+    # On a CPU the share must cover all that this process holds, which includes the trainer.
+    vllm = "--use_vllm --vllm_gpu_memory_utilization 0.3"
     for name, who in {"base": MODEL, "own": config.output_dir, "vllm": f"{config.output_dir} {vllm}"}.items():
         command(f"{flags} {who} --output_dir {folder}/{name}".split())
 

@@ -36,8 +36,11 @@ def credit(options):
 
     rng, actions = random.Random(0), tuple("abcd")
 
-    def step(last):
-        return Step("o", actions, Decision(rng.choice(actions)), rng.random() * last, last, False, "o", actions)
+    def step(last, rewarded):
+        reward = rng.random() * (last or rewarded)
+        return Step("o", actions, Decision(rng.choice(actions)), reward, last, False, "o", actions)
 
-    seconds, peak = timed([Episode(0, i, tuple(step(t == 199) for t in range(200))) for i in range(16)])
-    print(f"  16 x 200 steps with one observation: {seconds:.3f} s, peak +{peak:.0f} MB")
+    for size, dense in ((16, False), (8, True), (64, True)):
+        seconds, peak = timed([Episode(0, i, tuple(step(t == 199, dense) for t in range(200))) for i in range(size)])
+        rewards = "at every step" if dense else "at the end"
+        print(f"  {size} x 200 steps, one observation, random rewards {rewards}: {seconds:.3f} s, peak +{peak:.0f} MB")
