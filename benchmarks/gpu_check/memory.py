@@ -29,7 +29,7 @@ def configs() -> dict:
 
 def run(config, lora: bool) -> tuple[float, float | None]:
     """Return the estimate, and the peak of two rollouts, of which the second has the optimizer's state."""
-    cards, (prompt, reply, episodes) = Cards.find(None, None, None), (2048, 128, 32) if ON_GPU else (496, 16, 2)
+    cards, (prompt, reply, episodes) = Cards.find(None, None, None), (2048, 128, 32) if ON_GPU else (480, 32, 2)
     dtype = ("bfloat16" if cards.bf16 else "float16") if lora and ON_GPU else "float32"
     settings = dict(max_prompt_length=prompt, max_completion_length=reply, max_packed_tokens=8192 if ON_GPU else 512)
     settings |= dict(tasks_per_rollout=episodes // 2, num_generations=2, max_episode_steps=1, max_rollouts=2)

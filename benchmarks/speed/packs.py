@@ -131,7 +131,7 @@ def sharing_never_loses(options):
     runners[0].examine(model)
     for label, queries in WORKLOADS.items():
         ratios = {
-            work.__name__: np.divide(*best_times([partial(work, runner, queries) for runner in runners], 3))
+            work.__name__: np.divide(*best_times([partial(work, runner, queries) for runner in runners], 15))
             for work in (update, scoring, sampling)
         }
         print(f"  {label}: {', '.join(f'{name} {ratio:.2f}' for name, ratio in ratios.items())}", flush=True)

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -16,6 +17,7 @@ from transformers import DynamicCache, DynamicLayer
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.head import transformers_model
 from trl_agents.models.inputs import cache_keyword, forward
+from trl_agents.models.packed_weights import PackedWeights
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing, PrefixTree
 from trl_agents.models.reach import Window, masks_for
@@ -29,6 +31,8 @@ Step = Callable[[], Tensor]
 _JOINING_SHARE = 1 / 8
 # A captured step has a number of rows that is a power of 2, and a length that is a multiple of this.
 _LENGTH_STEP = 256
+# Packing the weights takes as long as it saves in about this many steps, so a short job does without.
+_STEPS_BEFORE_PACKING = 16
 
 
 @dataclass
@@ -74,6 +78,8 @@ class ContinuousSampler:
         # Each row's token, position, seed and count of drawn tokens.
         self._inputs = torch.zeros(batch_size, 4, dtype=torch.long, device=self._device)
         self._replays: dict[tuple[int, int], Step] = {}
+        self._steps = 0
+        self._packed: PackedWeights | None = None
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
         self._waiting.append(_Reply(key, prompt, seed))
@@ -88,8 +94,14 @@ class ContinuousSampler:
         step, rows = self._step_for(len(replies), max(one.position for one in replies) + 1)
         self._inputs[:rows] = torch.tensor(inputs + [[0] * 4] * (rows - len(inputs)))
 
+        self._steps += 1
+        if self._steps > _STEPS_BEFORE_PACKING and not self._packed:
+            self._packed = PackedWeights(self._model)
+        with self._packed.in_use() if self._packed else nullcontext():
+            drawn = step().tolist()
+
         ended: dict[Hashable, Response] = {}
-        for row, (reply, (token, logp)) in enumerate(zip(replies, step().tolist(), strict=False)):
+        for row, (reply, (token, logp)) in enumerate(zip(replies, drawn, strict=False)):
             reply.logps.append(check_logp(logp))
             reply.tokens.append(int(token))
             if len(reply.tokens) == self._limits.max_tokens or self._limits.is_complete(reply.tokens):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from trl_agents.models.head import MAX_LOGITS, MAX_LOGITS_ON_A_GPU
 from trl_agents.models.loading import unsharded
+from trl_agents.models.packed_weights import MOST_BYTES
 
 GB = 1e9
 _CACHED_PACKS = 16
@@ -147,8 +148,9 @@ def estimate(shape: Shape, work: Workload) -> Estimate:
         "prefix cache": prefixes * token_bytes,
         "activations": tokens * (token_bytes + 3 * (width + inner) * size) + 2 * logits,
     }
+    packed = min(4 * total, MOST_BYTES) * bool(work.replies and size == 4 and not work.card)
     phases = {
-        "playing": scoring | {"reply cache": work.replies * work.longest * token_bytes},
+        "playing": scoring | {"reply cache": work.replies * work.longest * token_bytes, "packed weights": packed},
         "updating": {
             "gradients": trained * (4 / shards * kept if zero else own) + total * 6 * work.value_model,
             "gathered layers": min(total, _LIVE_WEIGHTS) * weight * (zero == 3),

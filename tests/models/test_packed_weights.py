@@ -1,0 +1,52 @@
+"""Decoding with a copy of the weights in oneDNN's layout."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+from tests.models.test_decoding import LIMITS, PROMPTS, assert_plain, drain
+from tests.tiny import tiny_model
+from trl_agents.models import packed_weights
+from trl_agents.models.decoding import ContinuousSampler
+from trl_agents.models.packed_weights import PackedWeights
+from trl_agents.models.prefix_cache import PrefixCache
+
+pytestmark = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_replies_are_the_plain_ones_and_follow_the_weights(monkeypatch, lora):
+    products, product = [], packed_weights._product
+    monkeypatch.setattr(packed_weights, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(packed_weights, "_product", lambda *factors: products.append(1) or product(*factors))
+    model = tiny_model("qwen2")
+    if lora:
+        model = get_peft_model(model, LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM")).eval()
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(2):
+        for weight in model.parameters():
+            weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
+        products.clear()
+        assert_plain(model, drain(ContinuousSampler(model, LIMITS, 3, PrefixCache(1000), 1000), PROMPTS))
+        assert products
+        assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_only_large_bare_layers_in_fp32_are_copied_and_only_so_many(monkeypatch):
+    small, half, hooked, *large = nn.Linear(8, 8), *(nn.Linear(400, 400) for _ in range(5))
+    hooked.forward = hooked.forward
+    model = nn.Sequential(small, half.bfloat16(), hooked, *large)
+    assert list(PackedWeights(model).copies) == large
+    with torch.autocast("cpu"):
+        assert not PackedWeights(model).copies
+    monkeypatch.setattr(packed_weights, "MOST_BYTES", 2.5 * 4 * 400 * 400)
+    assert list(PackedWeights(model).copies) == large[:2]
+
+
+def test_a_step_that_fails_leaves_the_model_as_it_was():
+    layer = nn.Linear(400, 400)
+    with pytest.raises(RuntimeError), PackedWeights(layer).in_use():
+        layer(torch.zeros(2, 3))
+    layer(torch.ones(400)).sum().backward()
+    assert layer.weight.grad.eq(1).all()

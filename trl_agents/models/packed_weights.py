@@ -1,0 +1,53 @@
+"""A copy of a model's linear layers in oneDNN's layout, for decoding on a CPU.
+
+PyTorch's own product lays the weights out anew at each call, which costs as much as multiplying them by a few rows.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+MOST_BYTES = 2e9
+# For a smaller layer, calling oneDNN costs more than it saves.
+_FEWEST_WEIGHTS = 100_000
+_TYPICAL_ROWS = 16
+
+
+class PackedWeights:
+    """Valid for as long as the weights stand still. It takes bare layers in fp32, up to `MOST_BYTES` of them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        on_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        layers = list(filter(_gains, model.modules())) if on_x86 and not torch.is_autocast_enabled("cpu") else []
+        self.copies: dict[nn.Module, Tensor] = {
+            layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+            for layer, so_far in zip(layers, accumulate(layer.weight.nbytes for layer in layers), strict=True)
+            if so_far <= MOST_BYTES
+        }
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For passes without gradients."""
+        for layer, weight in self.copies.items():
+            vars(layer)["forward"] = partial(_product, weight, layer.bias)
+        try:
+            yield
+        finally:
+            for layer in self.copies:
+                del vars(layer)["forward"]
+
+
+def _gains(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Linear or "forward" in vars(layer):
+        return False
+    weight = layer.weight
+    is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    return is_plain and weight.numel() >= _FEWEST_WEIGHTS
+
+
+def _product(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
