@@ -40,7 +40,7 @@ test-slow: install
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c 'import transformers; print("transformers", transformers.__version__)'
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m 'not (slow or vllm or gpu)' \
-		$(addprefix --ignore tests/,credit envs report storage) $(ARGS)
+		$(addprefix --ignore tests/,credit envs report rollout storage) $(ARGS)
 
 $(OLDEST): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ transformers==5.19.0

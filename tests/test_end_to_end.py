@@ -85,7 +85,7 @@ def test_the_alfworld_recipes_train_on_the_real_games(tmp_path, reference_data, 
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
+def test_the_installed_package_runs_outside_the_checkout(tmp_path, saved_model, source):
     copy = tmp_path / "source"
     shutil.copytree(PROJECT / "trl_agents", copy / "trl_agents", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
@@ -108,7 +108,8 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
 
     where = run(tmp_path / "env/bin/python", "-c", "import trl_agents; print(trl_agents.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(packages)
-    output = run(tmp_path / "env/bin/trl-agents", "demo", "--max_rollouts", 1, "--eval_tasks", 2, cwd=tmp_path)
+    flags = "--max_rollouts", 1, "--eval_tasks", 2, "--model_name_or_path", MODEL if source == "wheel" else saved_model
+    output = run(tmp_path / "env/bin/trl-agents", "demo", *flags, cwd=tmp_path)
     assert "after training" in output and (tmp_path / "outputs/demo/model.safetensors").is_file()
     assert "drawPaths" in (tmp_path / "outputs/demo/view.html").read_text()
 

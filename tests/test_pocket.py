@@ -83,6 +83,7 @@ def test_the_houses_prompts_do_not_change_with_what_lies_where_the_agent_has_not
     assert (ours[5][1]["go to fridge 1"], theirs[5][1]["go to fridge 1"]) == ("go_fridge_seen", "go_wanted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["webshop", "alfworld"])
 def test_on_the_real_benchmarks_every_word_is_known_and_wins_end_on_the_right_label(reference_data, name):
     if name == "alfworld":

@@ -13,7 +13,7 @@ from tests.tiny import make_trainer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, episodes_from_rollouts, load_rollouts
 from trl_agents.credit import assign_credit
-from trl_agents.evaluation import Evaluation
+from trl_agents.evaluation import Evaluation, evaluate
 from trl_agents.report import view
 
 STORED = Path(__file__).parent / "stored"
@@ -84,3 +84,11 @@ def test_a_checkpoint_of_format_1_acts_and_is_resumed_in_the_middle_of_its_rollo
     old = load_rollouts(STORED / "1/run")
     assert both.select_columns(old.column_names)[:22] == old[:] and set(both["rollout"]) == {0, 1}
     assert "walk" in view(run).html and len(episodes_from_rollouts(both)) == 16
+
+
+def test_a_run_of_format_1_does_not_claim_to_know_tasks_without_ids(tmp_path):
+    def trained_on(folder, tasks):
+        return evaluate(STORED / "1/run/checkpoint-2", Corridor, tasks, tmp_path / folder).setup["tasks_trained_on"]
+
+    assert trained_on("with ids", corridor_tasks()) == len(set(load_rollouts(STORED / "1/run")["task_id"]))
+    assert trained_on("without", [{"length": 1}]) is None

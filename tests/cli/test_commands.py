@@ -47,6 +47,7 @@ def test_the_demo_reports_and_saves(tmp_path, saved_model, capsys):
 def test_recipes_train_in_both_modes(tmp_path, saved_model, monkeypatch, capsys, recipe, mode):
     flags = f"--max_steps 2 --eval_tasks 2 --num_generations 2 --max_episode_steps 3 --action_mode {mode}"
     flags += " --max_completion_length 4" + " --use_peft" * (mode == "generate")
+    flags += " --warm_start_tasks 4" * (recipe == "shadow_webshop")
     monkeypatch.setattr(sys, "argv", [recipe, "--model_name_or_path", saved_model, *flags.split()])
     runpy.run_path(str(RECIPES / f"{recipe}.py"), run_name="__main__")
     folder = tmp_path / "outputs" / recipe

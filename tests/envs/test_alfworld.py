@@ -67,6 +67,7 @@ def follow_expert(environment, state):
     return commands
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task_id", ONE_OF_EACH_TYPE)
 def test_the_expert_wins_after_random_play_and_the_stock_engine_agrees(task_id):
     environment, rng, commands = ALFWorld.demo().with_expert()(), random.Random(0), []
@@ -100,6 +101,7 @@ def test_a_command_whose_text_depends_on_the_state_is_not_remembered():
     assert "check nothing" not in assert_engines_agree(game, solution[: taking + 1]).commands
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "row"), [("alfworld", 0), ("alfworld", 16), ("alfworld", 29), ("alfworld_2021", 11)]
 )

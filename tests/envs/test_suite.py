@@ -52,11 +52,14 @@ def test_a_slow_suite_gets_workers():
         def reset(self, **_):
             return TimeStep(str(os.getpid()))
 
-    class Slow(Corridors):
+    class Slow(Suite):
         slow = True
 
         def __call__(self):
             return Where()
+
+        def tasks(self, split):
+            return corridor_tasks()
 
     assert collect_episodes("random", Slow(), [{}])[0]["observation"] != str(os.getpid())
 

@@ -65,6 +65,7 @@ def test_commands_to_the_interpreter_are_refused(suite, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_ricol_trains_on_a_folder_of_games_in_workers(own_games, tmp_path):
     suite = TextWorld(own_games)
     assert suite.tasks("test")["task_id"] == ["test/deep/second"]

@@ -66,6 +66,7 @@ def test_a_changed_source_or_a_damaged_cache_is_built_again(tmp_path):
         assert open_full(tmp_path)._shop.index.search("renamed")[0].title == "Renamed"
 
 
+@pytest.mark.slow
 def test_of_several_processes_that_start_at_once_one_builds(tmp_path):
     program = """
 import sys, time

@@ -120,7 +120,9 @@ def assert_weights_give_the_values(tab):
     return reasons
 
 
-@pytest.mark.parametrize("form", ["whole", "ends not logged", "no DIS"])
+@pytest.mark.parametrize(
+    "form", ["whole", *(pytest.param(form, marks=pytest.mark.slow) for form in ("ends not logged", "no DIS"))]
+)
 def test_the_weights_that_are_shown_give_the_value_that_was_computed(show, tmp_path, form):
     rows = [row for seed in range(24) for row in random_group(seed, stochastic=seed % 3 == 0, group=seed)]
     if form == "ends not logged":
@@ -336,7 +338,7 @@ def test_the_terms_add_up_and_follow_lambda_and_k(show, tmp_path):
         tab.fill("#dca_weight", str(dca_weight))
         credit = assign_credit(rows, gae_lambda=gae_lambda, dca_weight=dca_weight, **fixed)
         for step in tab.locator(".step").all():
-            step.click()
+            step.dispatch_event("click")
             episode, t = (tab.inner_text(f"#details {one}").split() for one in ("option", "h2"))
             row = next(r for r in credit if (str(r["episode"]), f"{r['step']}:") == (episode[1], t[1]))
             cells = " ".join(tab.locator("#credit tr").nth(1).locator("td").all_text_contents()[1:]).split()

@@ -66,6 +66,7 @@ def test_a_log_that_pandas_saved_gets_the_same_credit(tmp_path, name):
     assert assign_credit(load_rollouts(tmp_path / name))["advantage"][:] == assign_credit(rows)["advantage"][:]
 
 
+@pytest.mark.slow
 def test_a_run_is_mapped_and_gets_its_credit_group_by_group(tmp_path):
     write_long_run(tmp_path, 2)
     before, rows = pa.total_allocated_bytes(), load_rollouts(tmp_path)

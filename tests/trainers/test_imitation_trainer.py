@@ -64,7 +64,7 @@ def test_an_update_equals_that_of_plain_cross_entropy(tmp_path, demonstrations, 
 
 
 @pytest.mark.parametrize("logged", [True, False], ids=["demonstrations", "expert's labels"])
-@pytest.mark.parametrize(("mode", "rollouts"), [("choose", 4), ("generate", 40)])
+@pytest.mark.parametrize(("mode", "rollouts"), [("choose", 4), pytest.param("generate", 40, marks=pytest.mark.slow)])
 def test_it_learns_to_walk_the_corridor(tmp_path, mode, rollouts, logged):
     shown = collect_episodes("expert", GuidedCorridor, corridor_tasks()) if logged else None
     writing = dict(max_completion_length=50, reply_template="<think></think><action>{action}</action>")

@@ -49,6 +49,7 @@ def test_updates_do_not_depend_on_micro_batches_or_packing(tmp_path, mode, kind)
             "value_model": tiny_model() if kind == "separate" else None,
         }
         settings = PLAIN_SGD | variant | dict(action_mode=mode, max_rollouts=2, value_learning_rate=1e-3, beta=0.1)
+        settings |= dict(tasks_per_rollout=4, updates_per_rollout=2)
         changes.append(weight_change(make_ppo_trainer(tmp_path / str(i), options, **settings)))
         values.append(saved_rows(tmp_path / str(i))["value"])
     assert_same_change(*changes)
