@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class PackedWeights:
     def __init__(self, model: nn.Module) -> None:
         on_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         layers = list(filter(_gains, model.modules())) if on_x86 and not torch.is_autocast_enabled("cpu") else []
-        self.copies: dict[nn.Module, Tensor] = {
+        self.copies: dict[nn.Linear, Tensor] = {
             layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
             for layer, so_far in zip(layers, accumulate(layer.weight.nbytes for layer in layers), strict=True)
             if so_far <= MOST_BYTES
@@ -41,7 +42,7 @@ class PackedWeights:
                 del vars(layer)["forward"]
 
 
-def _gains(layer: nn.Module) -> bool:
+def _gains(layer: nn.Module) -> TypeGuard[nn.Linear]:
     if type(layer) is not nn.Linear or "forward" in vars(layer):
         return False
     weight = layer.weight
