@@ -113,10 +113,13 @@ class _Layout:
         for part, (_, seen, mask) in zip(
             query.split([size for size, *_ in self._blocks], 2), self._blocks, strict=True
         ):
-            keys, values = key.index_select(2, seen), value.index_select(2, seen)
+            keys, values = (
+                one[:, :, seen] if isinstance(seen, slice) else one.index_select(2, seen) for one in (key, value)
+            )
             if mask is None:
                 # The causal kernel counts from the first key, so the chain's ancestors get empty queries.
-                padded = pad(part, (0, 0, before := len(seen) - part.shape[2], 0))
+                before = keys.shape[2] - part.shape[2]
+                padded = pad(part, (0, 0, before, 0)) if before else part
                 output = scaled_dot_product_attention(padded, keys, values, is_causal=True, **options)[:, :, before:]
             else:
                 output = scaled_dot_product_attention(part, keys, values, mask, **options)
@@ -156,7 +159,7 @@ class _Layout:
         )
 
     @cached_property
-    def _blocks(self) -> list[tuple[int, Tensor, Tensor | None]]:
+    def _blocks(self) -> list[tuple[int, Tensor | slice, Tensor | None]]:
         """For each run of queries: its size, the keys that it sees, and its mask, which a long chain does without."""
         blocks = []
         for start, end, is_chain in self._runs():
@@ -165,7 +168,10 @@ class _Layout:
             if self._window:
                 seen = seen[self._window[0][seen] >= self._window[1][start:end].min()]
             mask = None if is_chain else self._additive(slice(start, end), seen)
-            blocks.append((end - start, torch.from_numpy(seen).to(self._device), mask))
+            # Keys that lie side by side need no copy.
+            stretch = slice(int(seen[0]), int(seen[-1]) + 1)
+            is_unbroken = stretch.stop - stretch.start == len(seen)
+            blocks.append((end - start, stretch if is_unbroken else torch.from_numpy(seen).to(self._device), mask))
         return blocks
 
     def _runs(self) -> Iterator[tuple[int, int, bool]]:
