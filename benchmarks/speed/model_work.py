@@ -159,8 +159,8 @@ def generate_rollout(options):
     """playing the first steps of 2 groups of 8 ALFWorld episodes, with replies of 10 to 200 tokens"""
     suite, replies = alfworld(options), []
 
-    def run(steps, **settings):
-        settings |= dict(max_episode_steps=steps, max_completion_length=200, beta=0.0)
+    def run(**settings):
+        settings |= dict(max_episode_steps=options.episode_steps, max_completion_length=200, beta=0.0)
         trainer = build(
             options, "shadow_alfworld", "PAPER", suite, any_action, **{"max_packed_tokens": 2048} | settings
         )
@@ -173,10 +173,11 @@ def generate_rollout(options):
             replies.append([step.decision.response.query.replies[0] for episode in episodes for step in episode.steps])
         return cost
 
-    ours = run(options.episode_steps)
-    seconds = {size: run(1, per_device_eval_batch_size=size, **STOCK).seconds for size in (8, 16)}
-    print("  baseline: seconds for one step by batch size:", {size: round(s, 1) for size, s in seconds.items()})
-    stock = run(options.episode_steps, per_device_eval_batch_size=min(seconds, key=seconds.get), **STOCK)
+    ours = run()
+    # A trial of one step is too short to tell which size is the faster.
+    costs = {size: run(per_device_eval_batch_size=size, **STOCK) for size in (8, 16)}
+    print("  baseline: seconds by batch size:", {size: round(cost.seconds, 1) for size, cost in costs.items()})
+    stock = min(costs.values(), key=lambda cost: cost.seconds)
     same = sum(a == b for a, b in zip(replies[0], replies[-1], strict=False))
     print(
         f"  {len(replies[0])} replies of {sum(map(len, replies[0])) / len(replies[0]):.0f} tokens on average; {same} "
