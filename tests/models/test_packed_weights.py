@@ -33,6 +33,29 @@ def test_replies_are_the_plain_ones_and_follow_the_weights(monkeypatch, lora):
         assert not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.parametrize(("length", "is_packed"), [(60, False), (300, True)])
+def test_a_long_prompt_is_computed_with_the_copy(monkeypatch, length, is_packed):
+    rows, product = set(), packed_weights._product
+    monkeypatch.setattr(packed_weights, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(packed_weights, "_product", lambda *args: rows.add(args[-1].shape[1]) or product(*args))
+    model, prompts = tiny_model("qwen2"), [tuple(3 + i % 40 for i in range(length)), *PROMPTS]
+    assert_plain(model, drain(ContinuousSampler(model, LIMITS, 1, PrefixCache(1000), 1000), prompts), prompts)
+    assert (length - 1 in rows) == is_packed
+
+
+def test_prompts_of_any_length_make_few_shapes(monkeypatch):
+    layer, shapes, product = nn.Linear(400, 400), set(), torch.ops.mkldnn._linear_pointwise.default
+    monkeypatch.setattr(
+        torch.ops.mkldnn._linear_pointwise, "default", lambda *args: shapes.add(args[0].shape) or product(*args)
+    )
+    inputs = [torch.randn(1, length, 400) for length in range(200, 300)]
+    with torch.no_grad():
+        expected = list(map(layer, inputs))
+        with PackedWeights(layer).in_use():
+            torch.testing.assert_close(list(map(layer, inputs)), expected)
+    assert len(shapes) == 4
+
+
 def test_only_large_bare_layers_in_fp32_are_copied_and_only_so_many(monkeypatch):
     small, half, hooked, *large = nn.Linear(8, 8), *(nn.Linear(400, 400) for _ in range(5))
     hooked.forward = hooked.forward

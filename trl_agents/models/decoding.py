@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -31,8 +31,10 @@ Step = Callable[[], Tensor]
 _JOINING_SHARE = 1 / 8
 # A captured step has a number of rows that is a power of 2, and a length that is a multiple of this.
 _LENGTH_STEP = 256
-# Packing the weights takes as long as it saves in about this many steps, so a short job does without.
-_STEPS_BEFORE_PACKING = 16
+# Packing the weights takes about as long as it saves on this many tokens, so a short job does without.
+_TOKENS_BEFORE_PACKING = 256
+# A step reads all the weights, so it gains as much as this many tokens of a prompt.
+_TOKENS_OF_A_STEP = 16
 
 
 @dataclass
@@ -78,7 +80,7 @@ class ContinuousSampler:
         # Each row's token, position, seed and count of drawn tokens.
         self._inputs = torch.zeros(batch_size, 4, dtype=torch.long, device=self._device)
         self._replays: dict[tuple[int, int], Step] = {}
-        self._steps = 0
+        self._tokens = 0
         self._packed: PackedWeights | None = None
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
@@ -94,10 +96,7 @@ class ContinuousSampler:
         step, rows = self._step_for(len(replies), max(one.position for one in replies) + 1)
         self._inputs[:rows] = torch.tensor(inputs + [[0] * 4] * (rows - len(inputs)))
 
-        self._steps += 1
-        if self._steps > _STEPS_BEFORE_PACKING and not self._packed:
-            self._packed = PackedWeights(self._model)
-        with self._packed.in_use() if self._packed else nullcontext():
+        with self._weights_for(_TOKENS_OF_A_STEP):
             drawn = step().tolist()
 
         ended: dict[Hashable, Response] = {}
@@ -125,7 +124,8 @@ class ContinuousSampler:
         for pack in self._packing.cut(Query(prefix, ()) for prefix in rows_of):
             tree = PrefixTree.of(query.prompt for query in pack)
             self._prefixes.make_room(len(tree))
-            run_tree(self._model, tree, (), self._prefixes)
+            with self._weights_for(len(tree)):
+                run_tree(self._model, tree, (), self._prefixes)
             self._grow(len(self._rows), length)
             places = [(row, self._prefixes.slots(query.prompt)) for query in pack for row in rows_of[query.prompt]]
             width = max(len(slots) for _, slots in places)
@@ -135,6 +135,12 @@ class ContinuousSampler:
                 for buffer, states in zip(buffers, stored, strict=True):
                     taken = states[0].index_select(1, index).unflatten(1, (len(places), width))
                     buffer[:, :, :width].index_copy_(0, rows, taken.transpose(0, 1))
+
+    def _weights_for(self, tokens: int) -> AbstractContextManager:
+        self._tokens += tokens
+        if self._tokens > _TOKENS_BEFORE_PACKING and not self._packed:
+            self._packed = PackedWeights(self._model)
+        return self._packed.in_use() if self._packed else nullcontext()
 
     def _grow(self, rows: int, length: int) -> None:
         """The buffers change their place only here, which makes the captured steps useless."""

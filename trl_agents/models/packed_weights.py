@@ -1,6 +1,7 @@
-"""A copy of a model's linear layers in oneDNN's layout, for decoding on a CPU.
+"""A copy of a model's linear layers in oneDNN's layout, for sampling on a CPU.
 
 PyTorch's own product lays the weights out anew at each call, which costs as much as multiplying them by a few rows.
+On AMD's processors with AVX-512 it also runs at half of oneDNN's speed for many rows.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ MOST_BYTES = 2e9
 # For a smaller layer, calling oneDNN costs more than it saves.
 _FEWEST_WEIGHTS = 100_000
 _TYPICAL_ROWS = 16
+# oneDNN keeps half a megabyte for each shape that it meets, so many rows are rounded up to a multiple of this.
+_ROW_STEP = 32
 
 
 class PackedWeights:
@@ -51,4 +54,8 @@ def _gains(layer: nn.Module) -> TypeGuard[nn.Linear]:
 
 
 def _product(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    shape = states.shape[:-1]
+    if (rows := shape.numel()) > 4 * _ROW_STEP and rows % _ROW_STEP:
+        padded = nn.functional.pad(states.flatten(0, -2), (0, 0, 0, -rows % _ROW_STEP))
+        return _product(weight, bias, padded)[:rows].unflatten(0, shape)
     return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
