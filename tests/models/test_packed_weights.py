@@ -46,14 +46,14 @@ def test_a_long_prompt_is_computed_with_the_copy(monkeypatch, length, is_packed)
 def test_prompts_of_any_length_make_few_shapes(monkeypatch):
     layer, shapes, product = nn.Linear(400, 400), set(), torch.ops.mkldnn._linear_pointwise.default
     monkeypatch.setattr(
-        torch.ops.mkldnn._linear_pointwise, "default", lambda *args: shapes.add(args[0].shape) or product(*args)
+        torch.ops.mkldnn._linear_pointwise, "default", lambda *args: shapes.add(args[0].shape[-2]) or product(*args)
     )
     inputs = [torch.randn(1, length, 400) for length in range(200, 300)]
     with torch.no_grad():
         expected = list(map(layer, inputs))
         with PackedWeights(layer).in_use():
             torch.testing.assert_close(list(map(layer, inputs)), expected)
-    assert len(shapes) == 4
+    assert shapes == {224, 256, 288, 320}
 
 
 def test_only_large_bare_layers_in_fp32_are_copied_and_only_so_many(monkeypatch):
