@@ -4,6 +4,7 @@ import gc
 import http.server
 import importlib.util
 import os
+import ssl
 import threading
 from pathlib import Path
 
@@ -16,6 +17,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+# At the default of 700 objects, importing the libraries sets off thousands of collections.
+gc.set_threshold(100_000)
 
 
 def needs(module):
@@ -38,6 +41,17 @@ def quick_garbage_collection():
     """Each `train` collects garbage, and would spend half a second on the libraries' own objects."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_lookups():
+    """accelerate parses a package's metadata whenever it asks for one, and each HTTP client all the certificates."""
+    import accelerate.utils.imports
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in [(accelerate.utils.imports, "_is_package_available"), (ssl, "create_default_context")]:
+            patch.setattr(owner, name, functools.cache(getattr(owner, name)))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +81,7 @@ def file_server():
         def serve(folder):
             handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
             server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
-            threading.Thread(target=server.serve_forever, daemon=True).start()
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
             stack.callback(server.shutdown)
             return f"http://127.0.0.1:{server.server_port}"
 
@@ -82,7 +96,7 @@ def hub(monkeypatch, tmp_path):
     from transformers.utils.hub import hf_api
 
     with StandInHub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         for client in (huggingface_hub.hf_api.api, hf_api()):
             monkeypatch.setattr(client, "endpoint", server.url)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)

@@ -31,7 +31,7 @@ def tiny_tokenizer(template=CHAT_TEMPLATE):
 def tiny_model(kind="llama", attention="sdpa", **overrides):
     sizes = dict(vocab_size=258, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
     settings = dict(num_key_value_heads=2, initializer_range=0.1, bos_token_id=256, eos_token_id=257)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     config = AutoConfig.for_model(kind, **sizes | settings | overrides)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 

@@ -5,6 +5,7 @@ import re
 import resource
 import sys
 from contextlib import closing
+from functools import cache
 
 from trl_agents import TimeStep
 from trl_agents.episodes import Decision
@@ -74,6 +75,11 @@ def abacus_tasks(targets=(6, 4)):
 
 
 def corridor_tasks(lengths=(1, 2, 3)):
+    return _corridor_tasks(*lengths)
+
+
+@cache
+def _corridor_tasks(*lengths):
     return _dataset([{"task_id": f"task-{i}", "length": length} for i, length in enumerate(lengths)])
 
 

@@ -15,7 +15,7 @@ COLUMNS = ["value", "step_advantage", "episode_advantage", "advantage"]
 
 
 def credit(rows, column="advantage", **settings):
-    return np.array(assign_credit(rows, **settings).to_dict()[column])
+    return np.array(assign_credit(rows, **settings)[column][:])
 
 
 def counts(rows):
@@ -29,38 +29,40 @@ def one_step(episode, reward, **changes):
 
 
 @pytest.mark.parametrize(
-    ("expected", "column", "settings"),
+    ("settings", "references"),
     [
-        ("value", "value", {}),
-        ("step_advantage", "step_advantage", {}),
-        ("episode_advantage", "episode_advantage", {}),
-        ("episode_advantage", "advantage", {"method": "grpo"}),
-        ("episode_advantage_scaled", "episode_advantage", {"scale_rewards": "group"}),
-        ("step_advantage", "step_advantage", {"scale_rewards": "group"}),
-        ("rloo_advantage", "advantage", {"method": "rloo"}),
-        ("step_advantage_without_dis", "step_advantage", {"separate_states": False}),
-        ("gigpo_step_advantage", "step_advantage", {"method": "gigpo"}),
-        ("gigpo_step_advantage_scaled", "step_advantage", {"method": "gigpo", "scale_rewards": "group"}),
+        ({}, dict(value="value", step_advantage="step_advantage", episode_advantage="episode_advantage")),
+        ({"method": "grpo"}, dict(advantage="episode_advantage")),
+        (
+            {"scale_rewards": "group"},
+            dict(episode_advantage="episode_advantage_scaled", step_advantage="step_advantage"),
+        ),
+        ({"method": "rloo"}, dict(advantage="rloo_advantage")),
+        ({"separate_states": False}, dict(step_advantage="step_advantage_without_dis")),
+        ({"method": "gigpo"}, dict(step_advantage="gigpo_step_advantage")),
+        ({"method": "gigpo", "scale_rewards": "group"}, dict(step_advantage="gigpo_step_advantage_scaled")),
     ],
 )
-def test_every_reference_vector_matches(reference_data, expected, column, settings):
+def test_every_reference_vector_matches(reference_data, settings, references):
     lines = [json.loads(line) for line in (reference_data / "credit/vectors.jsonl").read_text().splitlines()]
     assert len(lines) == 27
     for line in lines:
         own = {name: line[name] for name in ("gamma", "gae_lambda", "dca_weight")}
-        result = credit(line["rows"], column, **own, **settings)
-        np.testing.assert_allclose(result, line[expected], rtol=0, atol=1e-6, err_msg=line["name"])
+        result = assign_credit(line["rows"], **own, **settings)
+        for column, reference in references.items():
+            np.testing.assert_allclose(result[column][:], line[reference], rtol=0, atol=1e-6, err_msg=line["name"])
 
 
 @pytest.mark.parametrize("stochastic", [False, True])
 def test_the_trie_gives_what_the_papers_matrix_gives(stochastic):
     separated = 0
-    for seed in range(60):
-        rows, k = random_group(seed, stochastic), [0, 6, 30][seed % 3]
-        values, apart = literal_values(rows, 0.9, k)
-        np.testing.assert_allclose(credit(rows, "value", gamma=0.9, dca_weight=k), values, atol=1e-9)
-        assert counts(rows)["separated_pairs"] == apart
-        separated += apart
+    for first, k in enumerate([0, 6, 30]):
+        groups = [random_group(seed, stochastic, group=seed) for seed in range(first, 60, 3)]
+        values, apart = zip(*(literal_values(rows, 0.9, k) for rows in groups), strict=True)
+        result = credit([row for rows in groups for row in rows], "value", gamma=0.9, dca_weight=k)
+        np.testing.assert_allclose(result, np.concatenate(values), atol=1e-9)
+        assert tuple(counts(rows)["separated_pairs"] for rows in groups) == apart
+        separated += sum(apart)
     assert separated > 100
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import importlib
 import socket
 import threading
 import time
@@ -12,40 +13,20 @@ from trl_agents.envs import OpenEnvAdapter
 
 needs("openenv")
 
-import uvicorn  # noqa: E402
-from openenv.core import GenericEnvClient  # noqa: E402
-from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app  # noqa: E402
 
-
-class Climb(Action):
-    rungs: int
-
-
-class Ladder(Observation):
-    height: int
-    legal_actions: list[int]
-
-
-class LadderEnvironment(Environment[Climb, Ladder, State]):
-    SUPPORTS_CONCURRENT_SESSIONS = True
-
-    def reset(self, seed=None, length=1):
-        self.height, self.length = 0, length
-        return Ladder(height=0, legal_actions=[1, 2])
-
-    def step(self, action, timeout_s=None):
-        self.height += action.rungs
-        outcome = dict(done=self.height >= self.length, reward=float(self.height == self.length))
-        return Ladder(height=self.height, legal_actions=[1, 2], **outcome)
-
-    @property
-    def state(self):
-        return State()
+@pytest.fixture(scope="module")
+def ladder():
+    """Importing OpenEnv takes seconds, which every test process would spend while collecting."""
+    return importlib.import_module("tests.envs.ladder")
 
 
 @pytest.fixture(scope="module")
-def client():
-    app = create_fastapi_app(LadderEnvironment, Climb, Ladder, max_concurrent_envs=16)
+def client(ladder):
+    import uvicorn
+    from openenv.core import GenericEnvClient
+    from openenv.core.env_server import create_fastapi_app
+
+    app = create_fastapi_app(ladder.LadderEnvironment, ladder.Climb, ladder.Ladder, max_concurrent_envs=16)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server, url = (
             uvicorn.Server(uvicorn.Config(app, log_level="error")),
@@ -60,18 +41,18 @@ def client():
         thread.join()
 
 
-def test_an_environment_is_recognised_and_its_action_class_is_found():
-    episode = play_script(LadderEnvironment, ["1", "many", "2"], length=3, goal="Climb.")
+def test_an_environment_is_recognised_and_its_action_class_is_found(ladder):
+    episode = play_script(ladder.LadderEnvironment, ["1", "many", "2"], length=3, goal="Climb.")
     assert [step.next_observation for step in episode.steps] == ["1", "1", "3"]
     assert (episode.goal, episode.steps[0].actions, episode.ending) == ("Climb.", ("1", "2"), "success")
-    assert play_script(LadderEnvironment, ["2"], length=1).ending == "failure"
+    assert play_script(ladder.LadderEnvironment, ["2"], length=1).ending == "failure"
 
 
-def test_a_server_gives_the_same_episode_even_where_a_loop_is_running(client):
+def test_a_server_gives_the_same_episode_even_where_a_loop_is_running(client, ladder):
     async def as_in_a_notebook():
         return play_script(client, ["1", "many", "2"], length=3)
 
-    assert asyncio.run(as_in_a_notebook()) == play_script(LadderEnvironment, ["1", "many", "2"], length=3)
+    assert asyncio.run(as_in_a_notebook()) == play_script(ladder.LadderEnvironment, ["1", "many", "2"], length=3)
 
 
 def test_a_trainer_plays_its_episodes_as_sessions_of_one_server(client, tmp_path):
@@ -80,23 +61,11 @@ def test_a_trainer_plays_its_episodes_as_sessions_of_one_server(client, tmp_path
 
 
 def test_a_client_without_an_action_class_says_what_to_pass():
+    from openenv.core import GenericEnvClient
+
     with pytest.raises(ValueError, match="to_action="):
         OpenEnvAdapter(GenericEnvClient("http://127.0.0.1:9"))
 
 
-class Say(Action):
-    words: str = ""
-
-
-class Parrot(Environment):
-    state = reset = step = None
-
-    async def reset_async(self, **_):
-        return Ladder(height=0, legal_actions=[])
-
-    async def step_async(self, action: "Say"):
-        return Ladder(height=len(action.words), legal_actions=[], done=True)
-
-
-def test_asynchronous_methods_and_postponed_annotations_are_understood():
-    assert play_script(Parrot, ["four"]).steps[0].next_observation == "4"
+def test_asynchronous_methods_and_postponed_annotations_are_understood(ladder):
+    assert play_script(ladder.Parrot, ["four"]).steps[0].next_observation == "4"

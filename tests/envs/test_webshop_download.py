@@ -42,7 +42,7 @@ def hub(tmp_path, monkeypatch):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         client = partial(hf_hub_download, endpoint=endpoint, cache_dir=tmp_path / "cache", token=False)
         monkeypatch.setattr(files, "hf_hub_download", client)

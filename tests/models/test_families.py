@@ -53,8 +53,9 @@ def test_the_table_of_families(family, tmp_path):
     shares = sharing(trainer.model)
 
     lora = {"peft_config": LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")}
-    tools = {"environment_factory": Abacus, "train_dataset": abacus_tasks(), "eval_dataset": None}
+    tools = {"environment_factory": Abacus, "train_dataset": abacus_tasks([6]), "eval_dataset": None}
     settings = SMALL | dict(action_mode="tool", max_completion_length=3, num_generations=2, entropy_coef=1.0)
+    settings |= dict(tasks_per_rollout=1)
     assert_reloads(tmp_path / "lora", trainer := make_trainer(tmp_path / "lora", base | lora | tools, **settings))
     calls = "its own" if trainer.mode.chat.tools.stop else "tags"
 

@@ -43,6 +43,7 @@ def browser():
         (pytest.fail if os.environ.get("TRL_AGENTS_TEST_EXTRAS") else pytest.skip)("Chromium is not on PATH")
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        flags += ["--disable-gpu"]
         yield playwright.chromium.launch(executable_path=program, args=flags)
 
 

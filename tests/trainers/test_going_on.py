@@ -52,15 +52,20 @@ def saying(text):
     return lambda requests: [text] * len(requests)
 
 
+@pytest.fixture(scope="module")
+def two_rollouts(tmp_path_factory):
+    (trainer := make_trainer(folder := tmp_path_factory.mktemp("whole"), max_rollouts=2, **PLAIN)).train()
+    return weights(trainer.model), saved_rows(folder).to_dict()
+
+
 @pytest.mark.parametrize("saving", [{"save_strategy": "no"}, SAVING], ids=["no checkpoints", "checkpoints"])
 @pytest.mark.parametrize("how", ["again", "raised", "resumed"])
-def test_a_second_train_goes_on(tmp_path, caplog, saving, how):
-    (whole := make_trainer(tmp_path / "whole", max_rollouts=2, **PLAIN)).train()
+def test_a_second_train_goes_on(tmp_path, caplog, two_rollouts, saving, how):
+    whole, rows = two_rollouts
     (trainer := make_trainer(tmp_path / "run", **PLAIN | saving)).train()
     trainer.args.max_rollouts = 1 if how == "again" else 2
     assert trainer.train(how == "resumed" or None).global_step == 4
-    assert torch.equal(weights(trainer.model), weights(whole.model))
-    assert saved_rows(tmp_path / "run").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+    assert torch.equal(weights(trainer.model), whole) and saved_rows(tmp_path / "run").to_dict() == rows
     assert ("trains as long again" in caplog.text) == (how == "again")
     assert any(tmp_path.glob("run/checkpoint-*")) == (saving is SAVING)
 

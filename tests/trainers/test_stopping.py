@@ -5,6 +5,7 @@ import resource
 import signal
 import time
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from trl_agents.envs import BabyAI
 from trl_agents.recipes import short_errors
 
 SETTINGS = dict(learning_rate=1e-3, max_rollouts=3, entropy_coef=0.1)
+SAVING = SETTINGS | dict(save_strategy="steps", save_steps=4, save_total_limit=1, lr_scheduler_type="constant")
 ENDINGS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit}
 
 
@@ -33,9 +35,28 @@ def usual_handlers():
 def build(folder, kind):
     if kind == "ricol":
         return make_ricol_trainer(folder, patchy_critic, learning_rate=1e-3, max_rollouts=3)
+    if kind == "saving":
+        return make_trainer(folder, **SAVING)
     if kind == "vllm":
         return served_trainer(folder, max_rollouts=3, entropy_coef=0.1, updates_per_rollout=4)
     return make_trainer(folder, **SETTINGS, **(dict(eval_strategy="steps", eval_steps=5) if kind == "eval" else {}))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """What a run of each kind ends with when nothing stops it."""
+
+    @cache
+    def run(kind):
+        (trainer := build(folder := tmp_path_factory.mktemp(kind), kind)).train()
+        return weights(trainer.model), evaluations(trainer), saved_rows(folder).to_dict()
+
+    return run
+
+
+def assert_ends_like(trainer, folder, expected):
+    assert torch.equal(weights(trainer.model), expected[0])
+    assert (evaluations(trainer), saved_rows(folder).to_dict()) == expected[1:]
 
 
 def evaluations(trainer):
@@ -72,8 +93,9 @@ def signalled(trainer, place, step, *numbers):
         ("vllm", "step", 4, 4, signal.SIGINT),
     ],
 )
-def test_an_interrupted_run_is_resumed_and_ends_like_an_unbroken_one(tmp_path, kind, place, step, saved, number):
-    (whole := build(tmp_path / "whole", kind)).train()
+def test_an_interrupted_run_is_resumed_and_ends_like_an_unbroken_one(
+    tmp_path, unbroken, kind, place, step, saved, number
+):
     trainer = build(tmp_path / "broken", kind)
     with signalled(trainer, place, step, number), pytest.raises(ENDINGS[number]):
         trainer.train()
@@ -82,9 +104,7 @@ def test_an_interrupted_run_is_resumed_and_ends_like_an_unbroken_one(tmp_path, k
     # In a notebook, the same trainer goes on.
     resumed = trainer if number == signal.SIGINT else build(tmp_path / "broken", kind)
     resumed.train(resume_from_checkpoint=True)
-    assert torch.equal(weights(resumed.model), weights(whole.model))
-    assert evaluations(resumed) == evaluations(whole)
-    assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+    assert_ends_like(resumed, tmp_path / "broken", unbroken(kind))
 
 
 @pytest.mark.parametrize(("number", "code", "checkpoints"), [(signal.SIGINT, 130, 0), (signal.SIGTERM, 143, 1)])
@@ -107,21 +127,18 @@ def test_a_schedulers_own_handler_runs_once_the_checkpoint_is_there(tmp_path):
 @pytest.mark.parametrize(
     ("room", "unwritten"), [(3_000, "rollout-000001.parquet"), (50_000, "checkpoint-8"), (200_000, "checkpoint-8")]
 )
-def test_a_full_disk_is_named_and_the_run_is_resumed(tmp_path, room, unwritten):
+def test_a_full_disk_is_named_and_the_run_is_resumed(tmp_path, unbroken, room, unwritten):
     """A limit on the size of files fails the real writes of the rollout, the weights and the optimizer's state."""
-    settings = SETTINGS | dict(save_strategy="steps", save_steps=4, save_total_limit=1, lr_scheduler_type="constant")
-    (whole := make_trainer(tmp_path / "whole", **settings)).train()
-    make_trainer(tmp_path / "full", **settings | {"max_rollouts": 1}).train()
-    trainer, before = make_trainer(tmp_path / "full", **settings), resource.getrlimit(resource.RLIMIT_FSIZE)
+    make_trainer(tmp_path, **SAVING | {"max_rollouts": 1}).train()
+    trainer, before = build(tmp_path, "saving"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
     try:
         with pytest.raises(OSError, match=unwritten):
             trainer.train(resume_from_checkpoint=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    (resumed := make_trainer(tmp_path / "full", **settings)).train(resume_from_checkpoint=True)
-    assert torch.equal(weights(resumed.model), weights(whole.model))
-    assert saved_rows(tmp_path / "full").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+    (resumed := build(tmp_path, "saving")).train(resume_from_checkpoint=True)
+    assert_ends_like(resumed, tmp_path, unbroken("saving"))
 
 
 def test_a_final_save_that_fails_is_not_taken_for_a_model(tmp_path):

@@ -31,6 +31,17 @@ def test_weights_that_do_not_arrive_bring_a_warning(tmp_path, caplog, monkeypatc
     assert caplog.text.count("differ from the trainer's") == 1
 
 
+def penalised_trainer(folder, **settings):
+    """The stand-in gives a group equal replies, which leaves only the format penalty to learn from."""
+    sloppy = {"action_parser": lambda reply, actions: ParsedAction(actions[1], well_formed=False)}
+    return served_trainer(folder, sloppy, updates_per_rollout=1, format_penalty=5.0, tasks_per_rollout=3, **settings)
+
+
+@pytest.fixture(scope="module")
+def exact_change(tmp_path_factory):
+    return weight_change(penalised_trainer(tmp_path_factory.mktemp("exact")))
+
+
 @pytest.mark.parametrize(
     ("settings", "weight"),
     [
@@ -42,12 +53,8 @@ def test_weights_that_do_not_arrive_bring_a_warning(tmp_path, caplog, monkeypatc
         ({"vllm_importance_sampling_correction": False}, 1.0),
     ],
 )
-def test_the_policy_gradient_is_scaled_by_the_importance_weight(tmp_path, settings, weight):
-    # The stand-in gives a group equal replies, which leaves only the format penalty to learn from.
-    sloppy = {"action_parser": lambda reply, actions: ParsedAction(actions[1], well_formed=False)}
-    common = dict(updates_per_rollout=1, format_penalty=5.0, tasks_per_rollout=3)
-    expected = weight_change(served_trainer(tmp_path / "exact", sloppy, **common))
-    trainer = served_trainer(tmp_path / "drifting", sloppy, **common, **settings)
+def test_the_policy_gradient_is_scaled_by_the_importance_weight(tmp_path, exact_change, settings, weight):
+    expected, trainer = exact_change, penalised_trainer(tmp_path, **settings)
     trainer.vllm_generation.vllm_client.log_shift = 0.25
     change, logged = weight_change(trainer), trainer.state.log_history[0]
     assert expected.norm() > 1e-3 and (change - weight * expected).norm() < 1e-3 * expected.norm()
