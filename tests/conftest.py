@@ -54,6 +54,13 @@ def remembered_lookups():
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_wait_for_the_clock(request, monkeypatch):
+    """`check_environment` waits a second, to find the time of day in observations."""
+    if not request.node.get_closest_marker("real_clock"):
+        monkeypatch.setattr("trl_agents.envs.checkup._CLOCK_TICK", 0)
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     folder = os.environ.get("TRL_AGENTS_TEST_DATA")

@@ -1,12 +1,13 @@
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 
 @pytest.mark.slow
 def test_the_notebook_trains_twice_in_one_kernel_and_plots(tmp_path):
+    import nbclient
+    import nbformat
+
     notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/lora_babyai.ipynb", as_version=4)
     sizes, _, training, *_ = (cell for cell in notebook.cells if cell.cell_type == "code")
     sizes.source += "\nROLLOUTS, EVAL_TASKS = 1, 2"

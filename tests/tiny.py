@@ -1,6 +1,7 @@
 """A tiny random model, and a trainer around it, for tests that need no download."""
 
 import zlib
+from itertools import chain
 
 import torch
 from datasets import Dataset
@@ -40,6 +41,14 @@ def scrambling_parser(reply, actions):
     """A random model writes no tags. This makes an action of whatever it does write."""
     code = zlib.crc32(reply.encode())
     return ParsedAction(actions[code % len(actions)], well_formed=code % 5 > 0)
+
+
+def short_prompt(situation):
+    """As many distinct prompts as the default gives, in a third of the bytes."""
+    return " ".join([situation.goal, *chain(*situation.history), situation.observation])
+
+
+SHORT = {"prompt_builder": short_prompt}
 
 
 def patchy_critic(requests):

@@ -44,13 +44,14 @@ def literal_crbc(rows, gamma):
 
 
 def test_crbc_is_its_definition():
-    moved = 0
-    for seed in range(20):
-        rows = [row | {"success": (row["episode"] + seed) % 3 == 0} for row in random_group(seed, seed % 2)]
-        step_term = np.array(literal_crbc(rows, 0.98))
-        np.testing.assert_allclose(credit(rows, method="crbc"), 5 * step_term + credit(rows, method="grpo"), atol=1e-6)
-        moved += abs(step_term).max() > 0.5
-    assert moved > 10
+    groups = [
+        [row | {"success": (row["episode"] + seed) % 3 == 0} for row in random_group(seed, seed % 2, group=seed)]
+        for seed in range(20)
+    ]
+    step_terms, rows = [literal_crbc(group, 0.98) for group in groups], [row for group in groups for row in group]
+    expected = 5 * np.concatenate(step_terms) + credit(rows, method="grpo")
+    np.testing.assert_allclose(credit(rows, method="crbc"), expected, atol=1e-6)
+    assert sum(np.abs(term).max() > 0.5 for term in step_terms) > 10
 
 
 def test_crbc_goes_by_success_and_only_without_that_column_by_the_return():

@@ -8,12 +8,7 @@ import pytest
 
 from tests.worlds import Corridor, Lock, Treacherous, corridor_tasks, troubled_tasks
 from trl_agents import TimeStep
-from trl_agents.envs import BabyAI, WebShop, check_environment, checkup
-
-
-@pytest.fixture(autouse=True)
-def no_wait_for_the_clock(monkeypatch):
-    monkeypatch.setattr(checkup, "_CLOCK_TICK", 0)
+from trl_agents.envs import BabyAI, WebShop, check_environment
 
 
 def altered(change):
@@ -107,8 +102,8 @@ def test_a_clock_is_found_even_if_some_text_repeats():
     assert "follows the step" in check_environment(altered(change), corridor_tasks([50])).problems[0]
 
 
-def test_the_time_of_day_is_found(monkeypatch):
-    monkeypatch.undo()
+@pytest.mark.real_clock
+def test_the_time_of_day_is_found():
     factory = altered(lambda s, t, n: replace(s, observation=f"{s.observation} {time.strftime('%X')}"))
     assert not check_environment(factory, corridor_tasks([2])).ok
 

@@ -8,12 +8,10 @@ import subprocess
 import sys
 import time
 
-import nbformat
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import sync_playwright
 
 from tests.credit.random_groups import random_group, shirt_group, write_lines
@@ -27,12 +25,13 @@ from trl_agents.report import view
 from trl_agents.storage.format import metadata_of, rollout_path
 
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
-# Selects each step as a user would, and reads the two tables that explain its value.
+# Selects each step as a user would, and reads the tables that explain its credit.
 READ_ALL_STEPS = """() => [...document.querySelectorAll(".step")].map((button) => {
     button.click();
     const cells = (id) =>
         [...document.querySelectorAll(`#${id} tr`)].slice(1).map((row) => [...row.cells].map((c) => c.textContent));
-    return { value: cells("credit")[0][1], averaged: cells("averaged"), apart: cells("apart") };
+    const [episode, title] = ["option", "h2"].map((tag) => document.querySelector(`#details ${tag}`).textContent);
+    return { episode, title, terms: cells("credit")[0].slice(1), averaged: cells("averaged"), apart: cells("apart") };
 })"""
 
 
@@ -43,8 +42,7 @@ def browser():
         (pytest.fail if os.environ.get("TRL_AGENTS_TEST_EXTRAS") else pytest.skip)("Chromium is not on PATH")
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        flags += ["--disable-gpu"]
-        yield playwright.chromium.launch(executable_path=program, args=flags)
+        yield playwright.chromium.launch(executable_path=program, args=[*flags, "--disable-gpu"])
 
 
 @pytest.fixture
@@ -116,7 +114,7 @@ def assert_weights_give_the_values(tab):
         for step in tab.evaluate(READ_ALL_STEPS):
             weights = [float(row[2]) * (row[0].count(",") + 1) for row in step["averaged"]]
             mean = np.average([number(row[4]) for row in step["averaged"]], weights=weights)
-            assert number(step["value"]) == pytest.approx(mean, abs=0.011)
+            assert number(step["terms"][0]) == pytest.approx(mean, abs=0.011)
             reasons += [reason for _, reason in step["apart"]]
     return reasons
 
@@ -337,12 +335,13 @@ def test_the_terms_add_up_and_follow_lambda_and_k(show, tmp_path):
     for gae_lambda, dca_weight in [(0.9, 0), (0, 30), (0.5, 6)]:
         tab.fill("#gae_lambda", str(gae_lambda))
         tab.fill("#dca_weight", str(dca_weight))
-        credit = assign_credit(rows, gae_lambda=gae_lambda, dca_weight=dca_weight, **fixed)
-        for step in tab.locator(".step").all():
-            step.dispatch_event("click")
-            episode, t = (tab.inner_text(f"#details {one}").split() for one in ("option", "h2"))
+        credit = assign_credit(rows, gae_lambda=gae_lambda, dca_weight=dca_weight, **fixed).to_list()
+        steps = tab.evaluate(READ_ALL_STEPS)
+        assert len(steps) == tab.locator(".step").count() > 0
+        for step in steps:
+            episode, t = step["episode"].split(), step["title"].split()
             row = next(r for r in credit if (str(r["episode"]), f"{r['step']}:") == (episode[1], t[1]))
-            cells = " ".join(tab.locator("#credit tr").nth(1).locator("td").all_text_contents()[1:]).split()
+            cells = " ".join(step["terms"]).split()
             value, of_episode, weight, of_step, penalty, advantage = map(number, cells[:3] + cells[4:])
             assert (value, advantage) == pytest.approx((row["value"], row["advantage"]), abs=0.006)
             assert of_episode + weight * of_step - penalty == pytest.approx(advantage, abs=0.03)
@@ -370,6 +369,9 @@ def test_a_recipes_page_has_its_held_out_success_and_score(show, tmp_path):
 
 @pytest.mark.slow
 def test_the_page_works_in_jupyter(browser, tmp_path):
+    import nbformat
+    from nbformat.v4 import new_code_cell, new_notebook
+
     write_lines(tmp_path / "log.jsonl", shirt_group())
     cell = new_code_cell("from trl_agents.report import view\nview('log.jsonl')")
     nbformat.write(new_notebook(cells=[cell], metadata={"kernelspec": KERNEL}), tmp_path / "page.ipynb")

@@ -8,8 +8,6 @@ import time
 import uuid
 from contextlib import closing
 
-import nbclient
-import nbformat
 import psutil
 import pytest
 
@@ -216,6 +214,9 @@ def test_no_process_outlives_its_trainer(ending):
 
 
 def test_a_class_from_a_notebook_cell_runs_in_workers():
+    import nbclient
+    import nbformat
+
     cell = """
 from trl_agents import TimeStep
 from trl_agents.envs.runner import Reset

@@ -6,7 +6,16 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from tests.credit.random_groups import random_group
-from tests.tiny import PLAIN_SGD, assert_same_change, make_ppo_trainer, saved_rows, tiny_model, weight_change, weights
+from tests.tiny import (
+    PLAIN_SGD,
+    SHORT,
+    assert_same_change,
+    make_ppo_trainer,
+    saved_rows,
+    tiny_model,
+    weight_change,
+    weights,
+)
 from tests.worlds import Lock
 from trl_agents import episodes_from_rollouts
 from trl_agents.objectives.value import gae
@@ -44,7 +53,7 @@ def test_updates_do_not_depend_on_micro_batches_or_packing(tmp_path, mode, kind)
     variants = [dict(per_device_train_batch_size=1, share_prefixes=False), dict(gradient_checkpointing=True)]
     changes, values = [], []
     for i, variant in enumerate(variants):
-        options = {
+        options = SHORT | {
             "peft_config": LoraConfig(r=4, lora_alpha=32, task_type="CAUSAL_LM") if kind == "lora" else None,
             "value_model": tiny_model() if kind == "separate" else None,
         }
@@ -67,7 +76,7 @@ def test_a_larger_return_changes_the_unit_and_no_value(tmp_path):
 
 def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path, caplog):
     def change(name, **settings):
-        return weight_change(make_ppo_trainer(tmp_path / name, max_rollouts=2, **PLAIN_SGD | settings))
+        return weight_change(make_ppo_trainer(tmp_path / name, SHORT, max_rollouts=2, **PLAIN_SGD | settings))
 
     assert not change("warming", value_warmup_rollouts=2).any() and any(saved_rows(tmp_path / "warming")["value"])
     assert "the policy will not be trained" in caplog.text
@@ -78,7 +87,8 @@ def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path, 
 def test_a_run_resumes_exactly_and_its_policy_loads_alone(tmp_path, saved_model, separate):
     def train(name, resume=None, **settings):
         settings |= dict(max_rollouts=3, save_strategy="steps", lr_scheduler_type="constant")
-        trainer = make_ppo_trainer(tmp_path / name, {"model": saved_model}, separate_value_model=separate, **settings)
+        options = SHORT | {"model": saved_model}
+        trainer = make_ppo_trainer(tmp_path / name, options, separate_value_model=separate, **settings)
         trainer.train(resume)
         return weights(trainer.model)
 

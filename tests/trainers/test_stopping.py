@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
+from tests.tiny import SHORT, make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
 from tests.vllm_stand_in import served_trainer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent
@@ -39,7 +39,8 @@ def build(folder, kind):
         return make_trainer(folder, **SAVING)
     if kind == "vllm":
         return served_trainer(folder, max_rollouts=3, entropy_coef=0.1, updates_per_rollout=4)
-    return make_trainer(folder, **SETTINGS, **(dict(eval_strategy="steps", eval_steps=5) if kind == "eval" else {}))
+    evaluating = dict(eval_strategy="steps", eval_steps=5) if kind == "eval" else {}
+    return make_trainer(folder, SHORT, **SETTINGS, **evaluating)
 
 
 @pytest.fixture(scope="module")

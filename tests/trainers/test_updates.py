@@ -10,6 +10,7 @@ from trl import GRPOTrainer
 from benchmarks.baseline import use_baseline
 from tests.tiny import (
     PLAIN_SGD,
+    SHORT,
     assert_same_change,
     make_trainer,
     saved_rows,
@@ -49,7 +50,7 @@ def test_the_update_equals_one_worked_out_from_plain_forward_passes(tmp_path, mo
     episodes, prepare = [], PolicyGradient.prepare
     monkeypatch.setattr(PolicyGradient, "prepare", lambda self, r: episodes.extend(r.episodes) or prepare(self, r))
     settings = dict(updates_per_rollout=1, num_iterations=3, epsilon=0.01, epsilon_high=0.02, delta=1.03)
-    trainer = make_trainer(tmp_path, action_mode=mode, **ALL_TERMS | settings | {"learning_rate": 0.3})
+    trainer = make_trainer(tmp_path, SHORT, action_mode=mode, **ALL_TERMS | settings | {"learning_rate": 0.3})
     change = weight_change(trainer)
     assert any(line.get("clip_ratio/region_mean") for line in trainer.state.log_history)
 
