@@ -45,10 +45,15 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=[*flags, "--disable-gpu"])
 
 
+@pytest.fixture(scope="module")
+def context(browser):
+    return browser.new_context(offline=True)
+
+
 @pytest.fixture
-def show(browser, tmp_path):
+def show(context, tmp_path):
     """Opens HTML from a file, offline. No script may fail, and nothing else may be fetched."""
-    problems, context = [], browser.new_context(offline=True)
+    problems = []
 
     def open_page(html, scheme="light"):
         path, tab = tmp_path / "page.html", context.new_page()
@@ -61,7 +66,8 @@ def show(browser, tmp_path):
         return tab
 
     yield open_page
-    context.close()
+    for tab in context.pages:
+        tab.close()
     assert not problems
 
 
