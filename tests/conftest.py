@@ -5,11 +5,11 @@ import http.server
 import importlib.util
 import os
 import ssl
-import threading
 from pathlib import Path
 
 import pytest
 
+from tests.serving import serve_in_a_thread
 from tests.stand_in_endpoint import KEY, stand_in_endpoint
 from tests.stand_in_hub import StandInHub
 
@@ -54,13 +54,6 @@ def remembered_lookups():
         yield
 
 
-@pytest.fixture(autouse=True)
-def no_wait_for_the_clock(request, monkeypatch):
-    """`check_environment` waits a second, to find the time of day in observations."""
-    if not request.node.get_closest_marker("real_clock"):
-        monkeypatch.setattr("trl_agents.envs.checkup._CLOCK_TICK", 0)
-
-
 @pytest.fixture(scope="session")
 def reference_data():
     folder = os.environ.get("TRL_AGENTS_TEST_DATA")
@@ -88,7 +81,7 @@ def file_server():
         def serve(folder):
             handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
             server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
-            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            serve_in_a_thread(server)
             stack.callback(server.shutdown)
             return f"http://127.0.0.1:{server.server_port}"
 
@@ -103,7 +96,7 @@ def hub(monkeypatch, tmp_path):
     from transformers.utils.hub import hf_api
 
     with StandInHub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        serve_in_a_thread(server)
         for client in (huggingface_hub.hf_api.api, hf_api()):
             monkeypatch.setattr(client, "endpoint", server.url)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)

@@ -6,6 +6,8 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.serving import serve_in_a_thread
+
 KEY = "sk-test-0123456789"
 
 
@@ -52,7 +54,7 @@ def stand_in_endpoint():
         server.unknown, server.refusal = set(), lambda reason: (400, {"error": {"message": reason}})
         server.lock, server.closing = threading.Lock(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        serve_in_a_thread(server)
         yield server
         server.closing.set()
         server.shutdown()

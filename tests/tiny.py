@@ -44,7 +44,7 @@ def scrambling_parser(reply, actions):
 
 
 def short_prompt(situation):
-    """As many distinct prompts as the default gives, in a third of the bytes."""
+    """The goal, the history and the observation, without the words around them."""
     return " ".join([situation.goal, *chain(*situation.history), situation.observation])
 
 

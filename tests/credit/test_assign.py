@@ -1,6 +1,5 @@
 import json
 import random
-from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -47,15 +46,11 @@ def one_step(episode, reward, **changes):
 def test_every_reference_vector_matches(reference_data, settings, references):
     lines = [json.loads(line) for line in (reference_data / "credit/vectors.jsonl").read_text().splitlines()]
     assert len(lines) == 27
-    own = itemgetter("gamma", "gae_lambda", "dca_weight")
-    for gamma, gae_lambda, dca_weight in sorted(set(map(own, lines))):
-        alike = [line for line in lines if own(line) == (gamma, gae_lambda, dca_weight)]
-        rows = [row | {"group": line["name"]} for line in alike for row in line["rows"]]
-        result = assign_credit(rows, gamma=gamma, gae_lambda=gae_lambda, dca_weight=dca_weight, **settings)
-        names = ", ".join(line["name"] for line in alike)
+    for line in lines:
+        own = {name: line[name] for name in ("gamma", "gae_lambda", "dca_weight")}
+        result = assign_credit(line["rows"], **own, **settings)
         for column, reference in references.items():
-            expected = [value for line in alike for value in line[reference]]
-            np.testing.assert_allclose(result[column][:], expected, rtol=0, atol=1e-6, err_msg=names)
+            np.testing.assert_allclose(result[column][:], line[reference], rtol=0, atol=1e-6, err_msg=line["name"])
 
 
 @pytest.mark.parametrize("stochastic", [False, True])

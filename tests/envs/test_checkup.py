@@ -11,6 +11,13 @@ from trl_agents import TimeStep
 from trl_agents.envs import BabyAI, WebShop, check_environment
 
 
+@pytest.fixture(autouse=True)
+def no_wait_for_the_clock(request, monkeypatch):
+    """`check_environment` waits a second to find the time of day, which these made-up worlds do not show."""
+    if not request.node.get_closest_marker("real_clock"):
+        monkeypatch.setattr("trl_agents.envs.checkup._CLOCK_TICK", 0)
+
+
 def altered(change):
     """A corridor whose time steps pass through `change(time_step, steps so far, calls so far on any instance)`."""
     calls = itertools.count()
@@ -27,6 +34,7 @@ def altered(change):
     return Altered
 
 
+@pytest.mark.real_clock
 @pytest.mark.parametrize("suite", [BabyAI("GoToObj"), WebShop.demo()], ids=["babyai", "webshop"])
 def test_the_suites_have_no_problems(suite):
     report = check_environment(suite, suite.tasks("train"))

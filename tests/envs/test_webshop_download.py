@@ -1,7 +1,6 @@
 """Downloads, through the real Hub client, from a stand-in on loopback."""
 
 import hashlib
-import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,6 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.envs.test_webshop import write_shop
+from tests.serving import serve_in_a_thread
 from trl_agents.cli import main
 from trl_agents.envs import WebShop
 from trl_agents.envs.webshop import files
@@ -42,7 +42,7 @@ def hub(tmp_path, monkeypatch):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        serve_in_a_thread(server)
         endpoint = f"http://127.0.0.1:{server.server_port}"
         client = partial(hf_hub_download, endpoint=endpoint, cache_dir=tmp_path / "cache", token=False)
         monkeypatch.setattr(files, "hf_hub_download", client)
