@@ -8,9 +8,10 @@ VLLM_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
 # Test processes. Small models gain more from a second process than from a second thread.
 JOBS ?= 2
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
-# glibc would give each tensor's memory back to the system, and fault it in again for the next.
-KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=536870912
+# glibc would give each tensor's memory back to the system, and fault it in again for the next, a small page at a time.
+KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=536870912 MALLOC_TOP_PAD_=67108864 \
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1
+PYTEST := $(KEEP_MEMORY) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
 .PHONY: install install-all demo test test-slow test-oldest test-vllm test-gpu gpu-check docs lint format
 
@@ -33,7 +34,7 @@ demo: install
 	$(BIN)/trl-agents demo $(ARGS)
 
 test: install
-	$(KEEP_MEMORY) $(PYTEST) -m 'not (slow or vllm or gpu)' $(ARGS)
+	$(PYTEST) -m 'not (slow or vllm or gpu)' $(ARGS)
 
 test-slow: install
 	$(PYTEST) -m slow $(ARGS)
@@ -41,7 +42,7 @@ test-slow: install
 # The fast tests that are about models, on the oldest transformers that setup.cfg allows.
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c 'import transformers; print("transformers", transformers.__version__)'
-	PYTHONPATH=$(abspath $(OLDEST)) $(KEEP_MEMORY) $(PYTEST) -m 'not (slow or vllm or gpu)' \
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m 'not (slow or vllm or gpu)' \
 		$(addprefix --ignore tests/,credit envs report rollout storage) $(ARGS)
 
 $(OLDEST): $(INSTALLED)
