@@ -17,8 +17,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-# At the default of 700 objects, importing the libraries sets off thousands of collections.
-gc.set_threshold(100_000)
 
 
 def needs(module):

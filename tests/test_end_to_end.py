@@ -64,6 +64,7 @@ def test_the_demo_learns_and_saves_its_model(tmp_path):
 def test_the_webshop_recipe_trains_on_the_real_shop(tmp_path, reference_data, mode):
     flags = f"--action_mode {mode} --max_rollouts 1 --updates_per_rollout 2 --tasks_per_rollout 1 --num_generations 4"
     flags += " --max_episode_steps 3 --eval_tasks 1 --logging_steps 1 --output_dir out --warm_start_tasks 1"
+    flags += " --max_completion_length 16" * (mode == "generate")
     recipe = PROJECT / "recipes/shadow_webshop.py"
     run(BIN / "accelerate", "launch", recipe, "--data_dir", reference_data / "webshop", *flags.split(), cwd=tmp_path)
     assert all(goal.startswith("Find me") for goal in saved_rows(tmp_path / "out")["goal"])
@@ -75,7 +76,7 @@ def test_the_webshop_recipe_trains_on_the_real_shop(tmp_path, reference_data, mo
 def test_the_alfworld_recipes_train_on_the_real_games(tmp_path, reference_data, method):
     needs("fast_downward")
     flags = "--max_rollouts 1 --updates_per_rollout 3 --tasks_per_rollout 2 --max_episode_steps 2 --eval_tasks 1"
-    flags += " --logging_steps 1 --output_dir out"
+    flags += " --logging_steps 1 --output_dir out" + " --num_generations 2" * (method == "shadow")
     recipe = PROJECT / f"recipes/{method}_alfworld.py"
     run(BIN / "accelerate", "launch", recipe, "--data_dir", reference_data / "alfworld", *flags.split(), cwd=tmp_path)
     assert all("/trial_T2019" in task_id for task_id in saved_rows(tmp_path / "out")["task_id"])

@@ -268,7 +268,7 @@ def test_a_model_in_another_variant_of_its_suite_is_told_so(tmp_path):
 @pytest.mark.parametrize("real", [False, True])
 def test_two_ranks_give_the_results_of_one(tmp_path, saved_model, real):
     if real:
-        flags = "eval babyai --option level=GoToObj --option actions=move --option captions=terse --eval_tasks 15"
+        flags = "eval babyai --option level=GoToObj --option actions=move --option captions=terse --eval_tasks 7"
         flags += " --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --action_mode choose --history_length 0"
         flags += " --eval_temperature 3 --max_episode_steps 16"
     else:

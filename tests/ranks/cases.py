@@ -1,5 +1,6 @@
 """Short runs, made once in one process and once on each kind of several."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -106,6 +107,7 @@ def count_gatherings(folder, model):
 
 if __name__ == "__main__":
     kind, folder, model, *cases = sys.argv[1:]
+    gc.freeze()
     for case in cases:
         trainer, change, metrics = run_case(Path(folder), case, model)
         check_engine(trainer, kind)

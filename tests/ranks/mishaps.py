@@ -1,4 +1,4 @@
-"""Runs that something befalls: `python -m tests.ranks.mishaps MISHAP FOLDER MODEL CASE`."""
+"""Runs that something befalls: `python -m tests.ranks.mishaps MODEL CASE MISHAP FOLDER [MISHAP FOLDER]`."""
 
 import os
 import signal
@@ -72,5 +72,7 @@ def main(mishap, folder, model, case):
 
 
 if __name__ == "__main__":
+    model, case, *runs = sys.argv[1:]
     with short_errors():
-        main(*sys.argv[1:])
+        for mishap, folder in zip(runs[::2], runs[1::2], strict=True):
+            main(mishap, folder, model, case)

@@ -63,21 +63,20 @@ def compare_with_one_process(tmp_path, saved_model, alone, kind):
 def test_a_run_that_is_stopped_again_and_again_ends_like_an_unbroken_one(tmp_path, saved_model, config, ranks, case):
     """Each signal goes to the last rank alone."""
 
-    def run(mishap, folder):
-        arguments = "-m", "tests.ranks.mishaps", mishap, tmp_path / folder, saved_model, case
+    def run(mishap, first=()):
+        arguments = "-m", "tests.ranks.mishaps", saved_model, case, *first, mishap, tmp_path / "broken"
         return launch(config, *arguments, ranks=ranks, check=mishap == "none")[0]
 
     def checkpoints():
         return sorted(path.name for path in tmp_path.glob("broken/checkpoint-*"))
 
-    run("none", "whole")
-    assert run("killed-in-a-rollout", "broken") and checkpoints() == ["checkpoint-2"]
+    assert run("killed-in-a-rollout", first=("none", tmp_path / "whole")) and checkpoints() == ["checkpoint-2"]
     if case == "generate":
-        assert run("sigterm-in-an-update", "broken") and checkpoints() == ["checkpoint-5"]
-    assert run("killed-while-saving", "broken") and len(list(tmp_path.glob("broken/checkpoint-*/INCOMPLETE"))) == 1
+        assert run("sigterm-in-an-update") and checkpoints() == ["checkpoint-5"]
+    assert run("killed-while-saving") and len(list(tmp_path.glob("broken/checkpoint-*/INCOMPLETE"))) == 1
     if case == "generate":
-        assert run("sigterm-in-a-rollout", "broken") and checkpoints() == ["checkpoint-6"]
-    run("none", "broken")
+        assert run("sigterm-in-a-rollout") and checkpoints() == ["checkpoint-6"]
+    run("none")
     assert torch.equal(*(torch.load(tmp_path / folder / "weights.pt") for folder in ("whole", "broken")))
     assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
     assert len(list(tmp_path.glob("broken/checkpoint-*"))) == 1
@@ -106,7 +105,7 @@ def test_two_launchers_with_the_multi_node_config_make_one_run(tmp_path, saved_m
 
 
 def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):
-    code, output = launch("zero3", "-m", "tests.ranks.mishaps", "error", tmp_path, saved_model, "ricol", check=False)
+    code, output = launch("zero3", "-m", "tests.ranks.mishaps", saved_model, "ricol", "error", tmp_path, check=False)
     assert code and "Error: the second rank is unwell" in output
     assert "Error: Rank 1 failed with ValueError: the second rank is unwell" in output
     assert (tmp_path / "checkpoint-2/trainer_state.json").exists() and not list(tmp_path.glob("*/INCOMPLETE"))
@@ -114,7 +113,7 @@ def test_an_error_on_one_rank_ends_both_with_its_message(tmp_path, saved_model):
 
 @pytest.mark.parametrize(("config", "mishap"), [("zero2", "nan-gradient-bf16"), ("zero3", "nan-gradient")])
 def test_a_nan_gradient_on_one_rank_stops_both_before_it_is_saved(tmp_path, saved_model, config, mishap):
-    arguments = "-m", "tests.ranks.mishaps", mishap, tmp_path, saved_model, "choose"
+    arguments = "-m", "tests.ranks.mishaps", saved_model, "choose", mishap, tmp_path
     code, output = launch(config, *arguments, check=False)
     assert code and "not finite at step 4" in output, output[-3000:]
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
