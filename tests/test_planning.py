@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,6 +25,20 @@ from trl_agents.recipes import parse_recipe, planning, presets, short_errors
 
 PROJECT = Path(__file__).parents[1]
 CONFIGS = sorted(PROJECT.glob("recipes/configs/*.yaml"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_model_is_measured_once():
+    """Hundreds of plans are made for four models, and `Shape.of` builds all of a model's layers."""
+    measure, shapes = Shape.of, {}
+
+    def remembered(config, *options):
+        if (key := config.to_json_string(use_diff=False)) not in shapes:
+            shapes[key] = measure(config, *options)
+        return shapes[key]
+
+    with patch.object(Shape, "of", remembered):
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["own sampler", "vllm"])

@@ -56,7 +56,7 @@ def patchy_critic(requests):
     return [None if r.seed % 4 == 0 else f"HINT {len(r.steps)} {r.success}" for r in requests]
 
 
-def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, **settings):
+def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, *, layers=2, **settings):
     defaults = dict(
         action_mode="choose",
         tasks_per_rollout=2,
@@ -75,7 +75,7 @@ def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, 
         defaults["max_completion_length"] = 6
     config = trainer_class.config_class(str(output_dir), **defaults | settings)
     options = dict(
-        model=tiny_model(),
+        model=tiny_model(num_hidden_layers=layers),
         processing_class=tiny_tokenizer(),
         environment_factory=Corridor,
         train_dataset=corridor_tasks(),
@@ -83,6 +83,11 @@ def make_trainer(output_dir, trainer_options=None, trainer_class=ShadowTrainer, 
         action_parser=scrambling_parser if config.action_mode == "generate" else None,
     )
     return trainer_class(args=config, **options | (trainer_options or {}))
+
+
+def make_quick_trainer(output_dir, trainer_options=None, **settings):
+    """For tests of a run's course. With one layer, a wrong mask or position within a prompt might not show."""
+    return make_trainer(output_dir, SHORT | (trainer_options or {}), layers=1, **settings)
 
 
 def make_ricol_trainer(output_dir, critic, trainer_options=None, **settings):

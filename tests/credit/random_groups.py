@@ -103,6 +103,17 @@ def shirt_group():
     return rows
 
 
+def by_settings(cases):
+    """Joins the groups that have the same settings. A case is its settings, its rows and its expected columns."""
+    joined = {}
+    for settings, rows, expected in cases:
+        _, all_rows, columns = joined.setdefault((*settings.items(), *rows[0]), (settings, [], {}))
+        all_rows += rows
+        for name, column in expected.items():
+            columns.setdefault(name, []).extend(column)
+    return joined.values()
+
+
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

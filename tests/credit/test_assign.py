@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
-from tests.credit.random_groups import literal_values, random_group
+from tests.credit.random_groups import by_settings, literal_values, random_group
 from trl_agents.credit import CreditSettings, assign_credit
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.lookup import METHODS
@@ -46,11 +46,17 @@ def one_step(episode, reward, **changes):
 def test_every_reference_vector_matches(reference_data, settings, references):
     lines = [json.loads(line) for line in (reference_data / "credit/vectors.jsonl").read_text().splitlines()]
     assert len(lines) == 27
-    for line in lines:
-        own = {name: line[name] for name in ("gamma", "gae_lambda", "dca_weight")}
-        result = assign_credit(line["rows"], **own, **settings)
-        for column, reference in references.items():
-            np.testing.assert_allclose(result[column][:], line[reference], rtol=0, atol=1e-6, err_msg=line["name"])
+    for own, rows, expected in by_settings(
+        (
+            {name: line[name] for name in ("gamma", "gae_lambda", "dca_weight")},
+            line["rows"],
+            {column: line[reference] for column, reference in references.items()},
+        )
+        for line in lines
+    ):
+        result = assign_credit(rows, **own, **settings)
+        for column in references:
+            np.testing.assert_allclose(result[column][:], expected[column], rtol=0, atol=1e-6, err_msg=str(own))
 
 
 @pytest.mark.parametrize("stochastic", [False, True])

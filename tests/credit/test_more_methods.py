@@ -8,7 +8,7 @@ from statistics import fmean, pstdev
 import numpy as np
 import pytest
 
-from tests.credit.random_groups import random_group
+from tests.credit.random_groups import by_settings, random_group
 from tests.credit.test_assign import credit, one_step
 from trl_agents import ShadowConfig
 
@@ -18,9 +18,10 @@ def test_the_authors_outputs_are_matched(reference_data, method, column):
     lines = [json.loads(line) for line in (reference_data / "credit/more_vectors.jsonl").read_text().splitlines()]
     cases = [(line, case) for line in lines for case in line["expected"] if case["method"] == method]
     assert len(lines) == 25 <= len(cases)
-    for line, case in cases:
-        result = credit(line["rows"], column, method=method, **case["settings"])
-        np.testing.assert_allclose(result, case[column], rtol=0, atol=1e-6, err_msg=line["name"])
+    joined = by_settings((case["settings"], line["rows"], {column: case[column]}) for line, case in cases)
+    for settings, rows, expected in joined:
+        result = credit(rows, column, method=method, **settings)
+        np.testing.assert_allclose(result, expected[column], rtol=0, atol=1e-6, err_msg=str(settings))
 
 
 def literal_crbc(rows, gamma):

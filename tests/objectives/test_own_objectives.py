@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, weight_change, weights
+from tests.tiny import PLAIN_SGD, SHORT, assert_same_change, make_trainer, saved_rows, weight_change, weights
 from tests.worlds import corridor_tasks
 from trl_agents import AgentTrainer
 from trl_agents.objectives import Objective, RolloutData
@@ -30,10 +30,10 @@ def alone(folder, objective, options=None, **settings):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_update_is_the_weighted_sum_of_each_objectives_own_mean(tmp_path, mode):
     settings = ONE_UPDATE | dict(action_mode=mode)
-    own = weight_change(alone(tmp_path / "own", FirstSteps(), **settings))
-    shadow = weight_change(make_trainer(tmp_path / "shadow", **settings))
+    own = weight_change(alone(tmp_path / "own", FirstSteps(), SHORT, **settings))
+    shadow = weight_change(make_trainer(tmp_path / "shadow", SHORT, **settings))
     for size in (1, 64):
-        options = {"objectives": [FirstSteps(weight=0.25)]}
+        options = SHORT | {"objectives": [FirstSteps(weight=0.25)]}
         both = make_trainer(tmp_path / str(size), options, per_device_train_batch_size=size, **settings)
         assert_same_change(weight_change(both), shadow + 0.25 * own)
         logged = both.state.log_history[0]

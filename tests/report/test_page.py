@@ -46,28 +46,34 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def context(browser):
-    return browser.new_context(offline=True)
+def shared_tab(browser):
+    """Each new tab would start a process."""
+    return browser.new_page(offline=True)
 
 
 @pytest.fixture
-def show(context, tmp_path):
+def show(shared_tab, tmp_path):
     """Opens HTML from a file, offline. No script may fail, and nothing else may be fetched."""
-    problems = []
+    tab, problems, addresses = shared_tab, [], []
+    listeners = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda message: message.type == "error" and problems.append(message.text),
+        "request": lambda request: request.url not in addresses and problems.append(request.url),
+    }
 
-    def open_page(html, scheme="light"):
-        path, tab = tmp_path / "page.html", context.new_page()
-        path.write_text(html, encoding="utf-8")
-        tab.on("pageerror", problems.append)
-        tab.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        tab.on("request", lambda request: request.url != path.as_uri() and problems.append(request.url))
+    def open_page(html, scheme="light", size=(1280, 720)):
+        (path := tmp_path / f"page-{len(addresses)}.html").write_text(html, encoding="utf-8")
+        addresses.append(path.as_uri())
         tab.emulate_media(color_scheme=scheme)
+        tab.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
         tab.goto(path.as_uri())
         return tab
 
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    for tab in context.pages:
-        tab.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert not problems
 
 
@@ -325,8 +331,7 @@ def test_a_clicked_steps_credit_is_on_the_screen_and_labels_are_whole(show, tmp_
         for n in range(3)
         for row in random_group(n, group=n)
     ]
-    tab = show(page_of(rows, tmp_path).html)
-    tab.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+    tab = show(page_of(rows, tmp_path).html, size=size)
     tab.locator(".step").last.click()
     box, label = tab.locator("#credit").bounding_box(), tab.locator(".step span").first
     assert box["y"] >= 0 and box["y"] + box["height"] <= size[1] and tab.inner_text(".number") == "step 0"

@@ -7,11 +7,12 @@ import threading
 import time
 import uuid
 from contextlib import closing
+from functools import cache
 
 import psutil
 import pytest
 
-from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, saved_rows, weight_change
+from tests.tiny import PLAIN_SGD, assert_same_change, make_quick_trainer, saved_rows, weight_change
 from tests.worlds import Corridor, Treacherous, corridor_tasks, troubled_tasks
 from trl_agents import TimeStep
 from trl_agents._utils.errors import EnvironmentFailure
@@ -150,7 +151,7 @@ def test_dropped_episodes_are_counted_and_never_trained_on(tmp_path):
     def train(name, troubles, **settings):
         options = dict(environment_factory=Treacherous, train_dataset=troubled_tasks(*troubles))
         settings |= dict(tasks_per_rollout=len(troubles), shuffle_dataset=False, max_episode_steps=6, **PLAIN_SGD)
-        trainer = make_trainer(tmp_path / name, options, entropy_coef=0.1, **settings)
+        trainer = make_quick_trainer(tmp_path / name, options, entropy_coef=0.1, **settings)
         return trainer, weight_change(trainer)
 
     trainer, change = train("troubled", [None, None, None, "die"], environment_workers=2)
@@ -274,9 +275,15 @@ def test_a_slow_environment_holds_up_only_itself(tmp_path, policy):
     assert not played.dropped and [len(episode.steps) for episode in played.episodes] == [4, 4]
 
 
+@cache
+def played_in_step(trouble, workers):
+    return play(Treacherous, troubled_tasks(None, trouble, None, None), workers, repeats=2, overlap=False).episodes
+
+
 @pytest.mark.parametrize(("workers", "overlap"), [(0, None), (2, None), (2, True), (2, False)])
 def test_episodes_are_the_same_at_any_pace(workers, overlap):
-    tasks, policy = troubled_tasks(None, "die" if workers else "raise", None, None), Countdown()
+    trouble, policy = "die" if workers else "raise", Countdown()
+    tasks = troubled_tasks(None, trouble, None, None)
     played = play(Treacherous, tasks, workers, repeats=2, policy=policy, overlap=overlap)
-    assert played.episodes == play(Treacherous, tasks, min(workers, 1), repeats=2, overlap=False).episodes
+    assert played.episodes == played_in_step(trouble, min(workers, 1))
     assert len(played.episodes) == 6 and policy.most_at_once > 1

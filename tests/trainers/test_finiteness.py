@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.tiny import make_trainer, weights
+from tests.tiny import SHORT, make_quick_trainer, weights
 from tests.worlds import Corridor
 from trl_agents import Agent
 
@@ -42,17 +42,17 @@ def spoil(trainer, source, value):
     ],
 )
 def test_the_run_stops_with_the_source_and_can_be_resumed(tmp_path, monkeypatch, source, message, value):
-    trainer = make_trainer(tmp_path, entropy_coef=0.1, save_total_limit=1, **SETTINGS)
+    trainer = make_quick_trainer(tmp_path, entropy_coef=0.1, save_total_limit=1, **SETTINGS)
     with monkeypatch.context() as patch, pytest.raises((ValueError, FloatingPointError), match=message):
         patch.setattr(Corridor, *spoil(trainer, source, value))
         trainer.train()
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
-    assert torch.isfinite(weights(Agent.from_pretrained(tmp_path / "checkpoint-1").model)).all()
-    assert make_trainer(tmp_path, **SETTINGS).train(resume_from_checkpoint=True).global_step == 3
+    assert torch.isfinite(weights(Agent.from_pretrained(tmp_path / "checkpoint-1", **SHORT).model)).all()
+    assert make_quick_trainer(tmp_path, **SETTINGS).train(resume_from_checkpoint=True).global_step == 3
 
 
 def test_a_gradient_whose_norm_would_overflow_is_not_clipped_to_nothing(tmp_path, monkeypatch):
     step = Corridor.step
     monkeypatch.setattr(Corridor, "step", lambda *args: replace(seen := step(*args), reward=seen.reward * 1e25))
     with pytest.raises(FloatingPointError, match="or its norm is not"):
-        make_trainer(tmp_path).train()
+        make_quick_trainer(tmp_path).train()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from tests.tiny import make_ricol_trainer, make_trainer, saved_rows, weights
+from tests.tiny import make_quick_trainer, make_ricol_trainer, make_trainer, saved_rows, weights
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, load_rollouts
 from trl_agents.evaluation import evaluate
@@ -54,7 +54,7 @@ def saying(text):
 
 @pytest.fixture(scope="module")
 def two_rollouts(tmp_path_factory):
-    (trainer := make_trainer(folder := tmp_path_factory.mktemp("whole"), max_rollouts=2, **PLAIN)).train()
+    (trainer := make_quick_trainer(folder := tmp_path_factory.mktemp("whole"), max_rollouts=2, **PLAIN)).train()
     return weights(trainer.model), saved_rows(folder).to_dict()
 
 
@@ -62,7 +62,7 @@ def two_rollouts(tmp_path_factory):
 @pytest.mark.parametrize("how", ["again", "raised", "resumed"])
 def test_a_second_train_goes_on(tmp_path, caplog, two_rollouts, saving, how):
     whole, rows = two_rollouts
-    (trainer := make_trainer(tmp_path / "run", **PLAIN | saving)).train()
+    (trainer := make_quick_trainer(tmp_path / "run", **PLAIN | saving)).train()
     trainer.args.max_rollouts = 1 if how == "again" else 2
     assert trainer.train(how == "resumed" or None).global_step == 4
     assert torch.equal(weights(trainer.model), whole) and saved_rows(tmp_path / "run").to_dict() == rows
@@ -75,7 +75,7 @@ def test_a_trainer_that_failed_without_a_checkpoint_does_not_start_over(tmp_path
         def on_step_end(self, *_, **__):
             raise KeyError
 
-    trainer = make_trainer(tmp_path, {"callbacks": [Failing()]}, save_rollouts=False)
+    trainer = make_quick_trainer(tmp_path, {"callbacks": [Failing()]}, save_rollouts=False)
     with pytest.raises(KeyError):
         trainer.train()
     with pytest.raises(ValueError, match="has had 1 updates, and left no checkpoint"):
@@ -84,27 +84,27 @@ def test_a_trainer_that_failed_without_a_checkpoint_does_not_start_over(tmp_path
 
 @pytest.mark.parametrize("settings", [BEST | dict(save_total_limit=1), EVALUATING | dict(save_strategy="best")])
 def test_a_finished_run_that_kept_only_its_best_is_not_trained_again(tmp_path, caplog, settings):
-    make_trainer(tmp_path, UNSOLVED, **settings).train(resume_from_checkpoint=True)
+    make_quick_trainer(tmp_path, UNSOLVED, **settings).train(resume_from_checkpoint=True)
     assert "has no checkpoint, so the run starts from the beginning" in caplog.text
-    again = make_trainer(tmp_path, UNSOLVED | {"environment_factory": recording(played := [])}, **settings)
+    again = make_quick_trainer(tmp_path, UNSOLVED | {"environment_factory": recording(played := [])}, **settings)
     again.train(resume_from_checkpoint=True)
     assert not played and set(load_rollouts(tmp_path)["rollout"]) == {0, 1, 2}
-    assert make_trainer(tmp_path, UNSOLVED, **settings | {"max_rollouts": 4}).train(True).global_step == 8
+    assert make_quick_trainer(tmp_path, UNSOLVED, **settings | {"max_rollouts": 4}).train(True).global_step == 8
 
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
 def test_a_run_in_another_place_has_its_own_best_model(tmp_path, carry):
-    (first := make_trainer(tmp_path / "old", UNSOLVED, **BEST)).train()
+    (first := make_quick_trainer(tmp_path / "old", UNSOLVED, **BEST)).train()
     carry(tmp_path / "old", tmp_path / "new")
-    (again := make_trainer(tmp_path / "new", UNSOLVED, **BEST)).train(resume_from_checkpoint=True)
+    (again := make_quick_trainer(tmp_path / "new", UNSOLVED, **BEST)).train(resume_from_checkpoint=True)
     assert again.state.best_model_checkpoint == str(tmp_path / "new/checkpoint-2")
     assert torch.equal(weights(again.model), weights(first.model))
 
 
 def test_one_other_task_makes_another_run(tmp_path):
-    make_trainer(tmp_path, {"train_dataset": corridor_tasks([1] * 40)}, **SAVING).train()
+    make_quick_trainer(tmp_path, {"train_dataset": corridor_tasks([1] * 40)}, **SAVING).train()
     with pytest.raises(ValueError, match="`train_dataset` has other tasks"):
-        make_trainer(tmp_path, {"train_dataset": corridor_tasks([1, 2] + [1] * 38)}, **SAVING).train(True)
+        make_quick_trainer(tmp_path, {"train_dataset": corridor_tasks([1, 2] + [1] * 38)}, **SAVING).train(True)
 
 
 @pytest.mark.parametrize(
@@ -120,20 +120,20 @@ def test_one_other_task_makes_another_run(tmp_path):
 def test_another_part_is_named_on_resuming(tmp_path, caplog, name, before, after):
     for rollouts, part in enumerate([before, before, after], 1):
         assert "The run goes on" not in caplog.text
-        make_trainer(tmp_path, {name: part}, max_rollouts=rollouts, **SAVING).train(resume_from_checkpoint=True)
+        make_quick_trainer(tmp_path, {name: part}, max_rollouts=rollouts, **SAVING).train(resume_from_checkpoint=True)
     assert f"but `{name}` " in caplog.text
 
 
 def test_other_inherited_settings_and_lost_files_are_named_on_resuming(tmp_path, caplog):
-    make_trainer(tmp_path, max_rollouts=2, max_steps=1, **SAVING).train()
+    make_quick_trainer(tmp_path, max_rollouts=2, max_steps=1, **SAVING).train()
     (tmp_path / "checkpoint-1/pending_updates.json.gz").unlink()
-    make_trainer(tmp_path, max_rollouts=2, epsilon=0.5, **SAVING).train(resume_from_checkpoint=True)
+    make_quick_trainer(tmp_path, max_rollouts=2, epsilon=0.5, **SAVING).train(resume_from_checkpoint=True)
     assert "`epsilon` was 0.2 and is now 0.5; its file pending_updates.json.gz is missing" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "value"), [("beta", 0.1), ("teacher", "start"), ("disable_dropout", False)])
 def test_a_setting_that_cannot_change_any_more_is_refused(tmp_path, name, value):
-    trainer = make_ricol_trainer(tmp_path, saying("Go.")) if name == "teacher" else make_trainer(tmp_path)
+    trainer = make_ricol_trainer(tmp_path, saying("Go.")) if name == "teacher" else make_quick_trainer(tmp_path)
     setattr(trainer.args, name, value)
     for call in (trainer.train, trainer.evaluate):
         with pytest.raises(ValueError, match=f"`{name}`.*Make a new one"):
@@ -153,16 +153,16 @@ def test_other_settings_take_effect_when_they_are_changed(tmp_path):
     [("use_bias_correction_kl", False), ("max_completion_length", 9), ("optim_target_modules", ["q"])],
 )
 def test_an_option_without_an_effect_is_named(tmp_path, caplog, name, value):
-    make_trainer(tmp_path, **{name: value}).train()
+    make_quick_trainer(tmp_path, **{name: value}).train()
     assert f"`{name}` is set, but has no effect" in caplog.text
 
 
 def test_a_resumed_recipe_keeps_its_figures_from_before_training(tmp_path):
     parts, tests = {"environment_factory": recording(played := [])}, corridor_tasks([9])
-    first = train_and_report(make_trainer(tmp_path, parts, **SAVING), tests)
+    first = train_and_report(make_quick_trainer(tmp_path, parts, **SAVING), tests)
     played.clear()
     again = train_and_report(
-        make_trainer(tmp_path, parts, max_rollouts=2, resume_from_checkpoint=True, **SAVING), tests
+        make_quick_trainer(tmp_path, parts, max_rollouts=2, resume_from_checkpoint=True, **SAVING), tests
     )
     assert played.count(9) == 1 and again["score_random"] == first["score_random"]
 
@@ -175,14 +175,14 @@ def test_a_run_and_an_evaluation_stay_in_their_folders(tmp_path, monkeypatch):
 
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path)
-    (trainer := make_trainer("lr:3e-5", {"environment_factory": Wandering})).train()
+    (trainer := make_quick_trainer("lr:3e-5", {"environment_factory": Wandering})).train()
     trainer.save_model()
     os.chdir(tmp_path)
     evaluate("random", Wandering, corridor_tasks(), "seed:1")
     os.chdir(tmp_path)
     assert not os.listdir("elsewhere") and len(load_rollouts("lr:3e-5")) and len(load_rollouts("seed:1"))
     with pytest.raises(ValueError, match="is an address"):
-        make_trainer("s3://bucket/run")
+        make_quick_trainer("s3://bucket/run")
 
 
 def test_a_model_without_its_settings_says_so(saved_model, caplog):
@@ -191,6 +191,6 @@ def test_a_model_without_its_settings_says_so(saved_model, caplog):
 
 
 def test_a_baselines_card_names_the_baseline(tmp_path):
-    make_trainer(tmp_path, credit_method="grpo").save_model()
+    make_quick_trainer(tmp_path, credit_method="grpo").save_model()
     card = (tmp_path / "README.md").read_text()
     assert "with GRPO," in card and "SHADOW" not in card and "\n- grpo\n" in card

@@ -58,7 +58,7 @@ def test_updates_do_not_depend_on_micro_batches_or_packing(tmp_path, mode, kind)
             "value_model": tiny_model() if kind == "separate" else None,
         }
         settings = PLAIN_SGD | variant | dict(action_mode=mode, max_rollouts=2, value_learning_rate=1e-3, beta=0.1)
-        settings |= dict(tasks_per_rollout=4, updates_per_rollout=2)
+        settings |= dict(tasks_per_rollout=3, max_episode_steps=3, updates_per_rollout=2)
         changes.append(weight_change(make_ppo_trainer(tmp_path / str(i), options, **settings)))
         values.append(saved_rows(tmp_path / str(i))["value"])
     assert_same_change(*changes)
@@ -76,7 +76,9 @@ def test_a_larger_return_changes_the_unit_and_no_value(tmp_path):
 
 def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path, caplog):
     def change(name, **settings):
-        return weight_change(make_ppo_trainer(tmp_path / name, SHORT, max_rollouts=2, **PLAIN_SGD | settings))
+        return weight_change(
+            make_ppo_trainer(tmp_path / name, SHORT, layers=1, max_rollouts=2, **PLAIN_SGD | settings)
+        )
 
     assert not change("warming", value_warmup_rollouts=2).any() and any(saved_rows(tmp_path / "warming")["value"])
     assert "the policy will not be trained" in caplog.text
@@ -86,7 +88,7 @@ def test_the_value_loss_reaches_a_shared_model_but_not_in_the_warm_up(tmp_path, 
 @pytest.mark.parametrize("separate", [False, True])
 def test_a_run_resumes_exactly_and_its_policy_loads_alone(tmp_path, saved_model, separate):
     def train(name, resume=None, **settings):
-        settings |= dict(max_rollouts=3, save_strategy="steps", lr_scheduler_type="constant")
+        settings |= dict(max_rollouts=3, tasks_per_rollout=4, save_strategy="steps", lr_scheduler_type="constant")
         options = SHORT | {"model": saved_model}
         trainer = make_ppo_trainer(tmp_path / name, options, separate_value_model=separate, **settings)
         trainer.train(resume)
@@ -105,7 +107,7 @@ def test_it_learns_a_lock_and_the_values_follow(tmp_path, separate):
     options = dict(environment_factory=Lock, train_dataset=tasks, eval_dataset=tasks)
     options |= dict(prompt_builder=lambda seen: seen.observation)
     settings = dict(tasks_per_rollout=32, max_rollouts=20, temperature=1.0, learning_rate=1e-3, logging_steps=4)
-    settings |= dict(separate_value_model=separate)
+    settings |= dict(separate_value_model=separate, layers=1)
     trainer = make_ppo_trainer(tmp_path, options, value_learning_rate=1e-3 if separate else None, **settings)
     trainer.train()
     lines = trainer.state.log_history

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
+from tests.tiny import SHORT, make_quick_trainer, make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
 from trl_agents import Agent
 
 SETTINGS = dict(learning_rate=1e-3, lr_scheduler_type="constant", save_strategy="steps", save_steps=4)
@@ -15,7 +15,7 @@ def build(folder, kind="choose", **settings):
     if kind == "ricol":
         return make_ricol_trainer(folder, patchy_critic, **SETTINGS | settings)
     mode = "generate" if kind == "generate" else "choose"
-    return make_trainer(folder, options, action_mode=mode, beta=0.1, entropy_coef=0.1, **SETTINGS | settings)
+    return make_quick_trainer(folder, options, action_mode=mode, beta=0.1, entropy_coef=0.1, **SETTINGS | settings)
 
 
 @pytest.mark.parametrize("kind", ["choose", "generate", "lora", "ricol"])
@@ -47,7 +47,7 @@ def test_a_save_that_fails_leaves_the_last_checkpoint_and_marks_its_own(tmp_path
     with pytest.raises(ValueError, match="not written to its end"):
         build(tmp_path, max_rollouts=3).train(resume_from_checkpoint=tmp_path / "checkpoint-8")
     with pytest.raises(ValueError, match="not written to its end"):
-        Agent.from_pretrained(tmp_path / "checkpoint-8")
+        Agent.from_pretrained(tmp_path / "checkpoint-8", **SHORT)
 
 
 def test_a_checkpoint_is_not_resumed_into_another_runs_folder(tmp_path):
@@ -71,7 +71,7 @@ def test_a_new_learning_rate_takes_effect_and_changes_are_told(tmp_path, caplog)
     trainer.train(resume_from_checkpoint=True)
     rates = [line["learning_rate"] for line in trainer.state.log_history if "learning_rate" in line]
     assert rates == pytest.approx([1e-3] * 4 + [1e-6] * 4)
-    moved = weights(trainer.model) - weights(Agent.from_pretrained(tmp_path / "checkpoint-4").model)
+    moved = weights(trainer.model) - weights(Agent.from_pretrained(tmp_path / "checkpoint-4", **SHORT).model)
     assert 0 < moved.abs().max() < 1e-5
     assert "`learning_rate` was 0.001 and is now 1e-06" in caplog.text and "`gamma` was 0.95" in caplog.text
 

@@ -10,6 +10,7 @@ from trl import GRPOTrainer
 
 from tests.tiny import (
     PLAIN_SGD,
+    SHORT,
     assert_same_change,
     make_ricol_trainer,
     patchy_critic,
@@ -25,12 +26,13 @@ from trl_agents.envs import BabyAI, WebShop
 from trl_agents.reflection import LocalCritic, ScriptedCritic
 from trl_agents.reflection.verdicts import naming
 
+TOKENIZER = tiny_tokenizer()
+
 
 def action_logps(model, prompt, actions, temperature):
-    tokenizer, sums = tiny_tokenizer(), []
-    start = len(tokenizer.encode(prompt))
+    start, sums = len(TOKENIZER.encode(prompt)), []
     for action in actions:
-        ids = torch.tensor(tokenizer.encode(f"{prompt}{action}<|end|>"))
+        ids = torch.tensor(TOKENIZER.encode(f"{prompt}{action}<|end|>"))
         logps = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         sums.append(logps[start - 1 :].sum())
     return (torch.stack(sums) / temperature).log_softmax(0)
@@ -96,7 +98,7 @@ def test_no_trained_prompt_holds_feedback_or_hidden_state(tmp_path):
 def test_the_update_does_not_depend_on_micro_batches_or_packing(tmp_path, lora):
     changes = []
     for size, share in [(1, False), (3, True), (64, True)]:
-        options = {"peft_config": LoraConfig(r=4, lora_alpha=32, task_type="CAUSAL_LM") if lora else None}
+        options = SHORT | {"peft_config": LoraConfig(r=4, lora_alpha=32, task_type="CAUSAL_LM") if lora else None}
         settings = PLAIN_SGD | dict(per_device_train_batch_size=size, share_prefixes=share, learning_rate=1.0)
         changes.append(weight_change(make_ricol_trainer(tmp_path / str(size), patchy_critic, options, **settings)))
     for change in changes[1:]:
@@ -202,7 +204,7 @@ def test_a_setting_that_cannot_work_is_refused_by_name(tmp_path, setting):
 @pytest.mark.parametrize("target", ["product", "ratio"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_starting_model_reads_the_feedback_however_far_the_policy_has_moved(tmp_path, lora, target):
-    options = {"peft_config": LoraConfig(task_type="CAUSAL_LM", lora_alpha=64)} if lora else {}
+    options = SHORT | {"peft_config": LoraConfig(task_type="CAUSAL_LM", lora_alpha=64) if lora else None}
     settings = dict(teacher="start", target=target, alpha=2.0, max_rollouts=2, learning_rate=0.02)
     make_ricol_trainer(tmp_path, lambda requests: ["HINT"] * len(requests), options, **settings).train()
     start, ending = tiny_model(), "<|end|>\n<|start|>assistant\n"

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from transformers import ProgressCallback, TrainerCallback
 
-from tests.tiny import make_trainer, saved_rows
+from tests.tiny import make_quick_trainer, saved_rows
 from tests.worlds import corridor_tasks
 from trl_agents import ShadowConfig
 from trl_agents.trainers.run.plan import RunPlan
@@ -27,7 +27,7 @@ class Events(TrainerCallback):
 
 
 def train(folder, callbacks=None, **settings):
-    trainer = make_trainer(folder, {"callbacks": callbacks}, **settings)
+    trainer = make_quick_trainer(folder, {"callbacks": callbacks}, **settings)
     trainer.train()
     return trainer, list(Counter(saved_rows(folder)["rollout"]).values())
 

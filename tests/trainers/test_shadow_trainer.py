@@ -9,7 +9,16 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
-from tests.tiny import PLAIN_SGD, SHORT, assert_same_change, make_trainer, saved_rows, weight_change, weights
+from tests.tiny import (
+    PLAIN_SGD,
+    SHORT,
+    assert_same_change,
+    make_quick_trainer,
+    make_trainer,
+    saved_rows,
+    weight_change,
+    weights,
+)
 from tests.worlds import Corridor, Lock, corridor_tasks
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.credit import assign_credit
@@ -33,7 +42,8 @@ def test_it_is_a_grpo_trainer_that_learns(tmp_path):
 @pytest.mark.parametrize("method", METHODS)
 def test_saved_rollouts_open_as_a_dataset_and_reproduce_their_credit(tmp_path, method):
     settings = dict(gamma=0.8, gae_lambda=0.3, dca_weight=2, scale_rewards="group", format_penalty=0.5)
-    make_trainer(tmp_path, SHORT, action_mode="generate", credit_method=method, max_rollouts=2, **settings).train()
+    run = dict(action_mode="generate", credit_method=method, max_rollouts=2, updates_per_rollout=1)
+    make_trainer(tmp_path, SHORT, **run, **settings).train()
     rows = load_dataset("parquet", data_dir=str(tmp_path / "rollouts"), split="train", cache_dir=str(tmp_path / "c"))
     assert set(zip(rows["rollout"], rows["group"], strict=True)) == {(0, 0), (0, 1), (1, 2), (1, 3)}
     assert not all(rows["well_formed"]) and len(set(rows["advantage"])) > 3
@@ -56,7 +66,7 @@ def test_the_logs_describe_the_rollout(tmp_path):
 
 def test_the_seed_decides_the_run(tmp_path):
     for name, seed in {"a": 1, "b": 1, "c": 2}.items():
-        make_trainer(tmp_path / name, seed=seed).train()
+        make_quick_trainer(tmp_path / name, seed=seed).train()
     a, b, c = (saved_rows(tmp_path / name).to_list() for name in "abc")
     assert a == b != c
 
@@ -68,7 +78,7 @@ def test_a_stochastic_environment_is_warned_of_once(tmp_path, caplog):
         def step(self, action):
             return replace(super().step(action), reward=rng.random())
 
-    make_trainer(tmp_path, {"environment_factory": Slippery}, max_rollouts=3).train()
+    make_quick_trainer(tmp_path, {"environment_factory": Slippery}, max_rollouts=3).train()
     assert caplog.text.count("assumes a deterministic environment") == 1
 
 

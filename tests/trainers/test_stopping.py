@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from tests.tiny import SHORT, make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
+from tests.tiny import make_quick_trainer, make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
 from tests.vllm_stand_in import served_trainer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent
@@ -40,7 +40,7 @@ def build(folder, kind):
     if kind == "vllm":
         return served_trainer(folder, max_rollouts=3, entropy_coef=0.1, updates_per_rollout=4)
     evaluating = dict(eval_strategy="steps", eval_steps=5) if kind == "eval" else {}
-    return make_trainer(folder, SHORT, **SETTINGS, **evaluating)
+    return make_quick_trainer(folder, **SETTINGS, **evaluating)
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +160,7 @@ def test_a_final_save_that_fails_is_not_taken_for_a_model(tmp_path):
 def test_an_interrupted_evaluation_can_still_find_the_best_model(tmp_path):
     def best_is_last(folder):
         strategies = dict(eval_strategy="steps", save_strategy="steps", eval_steps=4, save_steps=4)
-        trainer = make_trainer(folder, load_best_model_at_end=True, **strategies, **SETTINGS)
+        trainer = make_quick_trainer(folder, load_best_model_at_end=True, **strategies, **SETTINGS)
         evaluate = trainer.evaluate
         trainer.evaluate = lambda **options: evaluate(**options) | {"eval_success_rate": trainer.state.global_step}
         return trainer
@@ -191,7 +191,7 @@ def test_an_error_between_updates_costs_no_training(tmp_path, cause):
 
 
 def test_a_forked_child_is_ended_by_sigterm_as_usual(tmp_path, capfd):
-    trainer, codes = make_trainer(tmp_path), []
+    trainer, codes = make_quick_trainer(tmp_path), []
     prepare = trainer.objectives[0].prepare
 
     def with_a_child(*args):
@@ -225,13 +225,13 @@ def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("name", "other"),
     [
-        ("seed", lambda folder: make_trainer(folder, seed=1)),
-        ("credit_method", lambda folder: make_trainer(folder, credit_method="grpo")),
-        ("action_mode", lambda folder: make_trainer(folder, action_mode="generate")),
-        ("train_dataset", lambda folder: make_trainer(folder, {"train_dataset": corridor_tasks([1, 2, 4])})),
-        ("weight_decay", lambda folder: make_trainer(folder, weight_decay=0.5)),
-        ("peft_config", lambda folder: make_trainer(folder, {"peft_config": LoraConfig()})),
-        ("environment", lambda folder: make_trainer(folder, {"environment_factory": BabyAI()})),
+        ("seed", lambda folder: make_quick_trainer(folder, seed=1)),
+        ("credit_method", lambda folder: make_quick_trainer(folder, credit_method="grpo")),
+        ("action_mode", lambda folder: make_quick_trainer(folder, action_mode="generate")),
+        ("train_dataset", lambda folder: make_quick_trainer(folder, {"train_dataset": corridor_tasks([1, 2, 4])})),
+        ("weight_decay", lambda folder: make_quick_trainer(folder, weight_decay=0.5)),
+        ("peft_config", lambda folder: make_quick_trainer(folder, {"peft_config": LoraConfig()})),
+        ("environment", lambda folder: make_quick_trainer(folder, {"environment_factory": BabyAI()})),
         ("method", lambda folder: make_ricol_trainer(folder, patchy_critic)),
     ],
 )

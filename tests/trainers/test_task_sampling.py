@@ -5,7 +5,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from tests.tiny import make_trainer, saved_rows, weights
+from tests.tiny import make_quick_trainer, saved_rows, weights
 from tests.worlds import Treacherous, corridor_tasks
 from trl_agents import HalfSolvedSampler, TaskResult
 
@@ -22,7 +22,7 @@ def returns_by_group(folder):
 
 def test_flat_groups_are_replaced_and_their_cost_is_logged(tmp_path):
     def train(name, **settings):
-        trainer = make_trainer(tmp_path / name, MIXED, tasks_per_rollout=4, num_generations=8, **settings)
+        trainer = make_quick_trainer(tmp_path / name, MIXED, tasks_per_rollout=4, num_generations=8, **settings)
         trainer.train()
         return trainer.state.log_history[0], returns_by_group(tmp_path / name)
 
@@ -36,7 +36,7 @@ def test_flat_groups_are_replaced_and_their_cost_is_logged(tmp_path):
 
 def test_at_the_cap_the_last_groups_are_kept(tmp_path):
     options = {"train_dataset": corridor_tasks([9])}
-    trainer = make_trainer(tmp_path, options, dynamic_sampling=True, max_sampling_rounds=3)
+    trainer = make_quick_trainer(tmp_path, options, dynamic_sampling=True, max_sampling_rounds=3)
     trainer.train()
     logged = trainer.state.log_history[0]
     assert (logged["dynamic_sampling/replaced_groups"], logged["dynamic_sampling/flat_rate"]) == (4, 1)
@@ -46,7 +46,7 @@ def test_a_replacement_that_fails_counts_against_the_whole_rollout(tmp_path):
     picks = iter([[0, 1], [2]])
     tasks = Dataset.from_dict({"length": [1, 9, 9], "trouble": [None, None, "reset"]})
     options = dict(environment_factory=Treacherous, train_dataset=tasks, task_sampler=lambda *_: next(picks))
-    make_trainer(tmp_path, options, num_generations=8, dynamic_sampling=True, max_sampling_rounds=2).train()
+    make_quick_trainer(tmp_path, options, num_generations=8, dynamic_sampling=True, max_sampling_rounds=2).train()
     assert set(saved_rows(tmp_path)["task_id"]) == {"0", "1"}
 
 
@@ -57,7 +57,7 @@ def test_a_sampler_gets_the_results_so_far_and_decides_the_tasks(tmp_path):
         seen.append(results)
         return [len(results) // count % len(tasks)] * count
 
-    make_trainer(tmp_path, {"task_sampler": in_turn}, max_rollouts=3).train()
+    make_quick_trainer(tmp_path, {"task_sampler": in_turn}, max_rollouts=3).train()
     rows = saved_rows(tmp_path)
     assert {(row["rollout"], row["task_id"]) for row in rows} == {(i, f"task-{i}") for i in range(3)}
     won = sum(row["success"] for row in rows if row["group"] == 1 and row["step"] == 0)
@@ -67,7 +67,7 @@ def test_a_sampler_gets_the_results_so_far_and_decides_the_tasks(tmp_path):
 def test_both_survive_a_resume(tmp_path):
     def train(name, resume=None, **settings):
         settings |= dict(max_rollouts=4, save_strategy="steps", lr_scheduler_type="constant", dynamic_sampling=True)
-        trainer = make_trainer(tmp_path / name, MIXED | {"task_sampler": HalfSolvedSampler()}, **settings)
+        trainer = make_quick_trainer(tmp_path / name, MIXED | {"task_sampler": HalfSolvedSampler()}, **settings)
         trainer.train(resume)
         return weights(trainer.model)
 
@@ -86,4 +86,4 @@ def test_tasks_that_are_solved_half_of_the_time_are_favoured():
 @pytest.mark.parametrize("rows", [[0], [0, 3], [0, 0.5], None])
 def test_wrong_rows_are_refused(tmp_path, rows):
     with pytest.raises(ValueError, match=r"`task_sampler` returned .*Return 2 row numbers from 0 to 2"):
-        make_trainer(tmp_path, {"task_sampler": lambda *_: rows}).train()
+        make_quick_trainer(tmp_path, {"task_sampler": lambda *_: rows}).train()

@@ -93,15 +93,15 @@ def test_the_loss_gets_the_sampled_ids_even_where_their_text_would_encode_differ
 
 def test_a_model_that_has_been_through_a_trainer_still_gets_a_frozen_reference(tmp_path):
     used = make_trainer(tmp_path / "first").model
-    expected = weight_change(make_trainer(tmp_path / "fresh", **ALL_TERMS))
-    second = make_trainer(tmp_path / "second", {"model": used}, **ALL_TERMS)
+    expected = weight_change(make_trainer(tmp_path / "fresh", SHORT, **ALL_TERMS))
+    second = make_trainer(tmp_path / "second", SHORT | {"model": used}, **ALL_TERMS)
     assert_same_change(weight_change(second), expected)
     assert second.state.log_history[1]["kl"] > 0
 
 
 def test_dropout_that_is_no_module_is_off_too(tmp_path):
-    expected = weight_change(make_trainer(tmp_path / "without", **ALL_TERMS))
-    trainer = make_trainer(tmp_path / "with", {"model": tiny_model(attention_dropout=0.5)}, **ALL_TERMS)
+    expected = weight_change(make_trainer(tmp_path / "without", SHORT, **ALL_TERMS))
+    trainer = make_trainer(tmp_path / "with", SHORT | {"model": tiny_model(attention_dropout=0.5)}, **ALL_TERMS)
     assert_same_change(weight_change(trainer), expected)
 
 
@@ -124,8 +124,8 @@ def test_samples_without_a_gradient_are_not_computed_and_change_nothing(tmp_path
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_benchmarks_baseline_is_trls_own_scoring_and_makes_the_same_update(tmp_path, mode):
-    trainer = use_baseline(make_trainer(tmp_path / "baseline", action_mode=mode, **ALL_TERMS))
-    expected = weight_change(make_trainer(tmp_path / "ours", action_mode=mode, **ALL_TERMS))
+    trainer = use_baseline(make_trainer(tmp_path / "baseline", SHORT, action_mode=mode, **ALL_TERMS))
+    expected = weight_change(make_trainer(tmp_path / "ours", SHORT, action_mode=mode, **ALL_TERMS))
     name = "_get_per_token_logps_and_entropies"
     with patch.object(GRPOTrainer, name, autospec=True, side_effect=getattr(GRPOTrainer, name)) as scoring:
         assert_same_change(weight_change(trainer), expected)
@@ -135,7 +135,7 @@ def test_the_benchmarks_baseline_is_trls_own_scoring_and_makes_the_same_update(t
 @pytest.mark.parametrize("mode", MODES)
 def test_a_recurrent_model_falls_back_with_a_notice_and_the_same_update(tmp_path, caplog, mode):
     def change(name, **settings):
-        options = {"model": tiny_model("lfm2", layer_types=["conv", "full_attention"])}
+        options = SHORT | {"model": tiny_model("lfm2", layer_types=["conv", "full_attention"])}
         return weight_change(make_trainer(tmp_path / name, options, action_mode=mode, **ALL_TERMS, **settings))
 
     assert_same_change(change("default"), change("stock", share_prefixes=False))

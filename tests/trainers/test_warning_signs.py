@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.tiny import make_ricol_trainer, make_trainer, saved_rows, tiny_model
+from tests.tiny import make_quick_trainer, make_ricol_trainer, make_trainer, saved_rows, tiny_model
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents.objectives.hindsight import Hindsight
 from trl_agents.trainers.run import warning_signs
@@ -45,7 +45,7 @@ def test_actions_that_are_never_admissible_are_shown(tmp_path, warnings):
     [(dict(max_rollouts=5), 24), (dict(num_generations=32), 64), (dict(max_rollouts=2), 16)],
 )
 def test_no_reward_is_warned_of_once_it_is_more_than_bad_luck(tmp_path, warnings, settings, episodes):
-    make_trainer(tmp_path, {"train_dataset": corridor_tasks([9])}, **settings).train()
+    make_quick_trainer(tmp_path, {"train_dataset": corridor_tasks([9])}, **settings).train()
     (text,) = warnings()
     assert text.startswith(f"In the last {episodes} episodes, none succeeded or had a positive reward")
     assert "`max_episode_steps` (4)" in text and "A sample reply: 'go" in text
@@ -53,13 +53,15 @@ def test_no_reward_is_warned_of_once_it_is_more_than_bad_luck(tmp_path, warnings
 
 def test_one_rollout_without_reward_is_bad_luck(tmp_path, warnings):
     settings = dict(tasks_per_rollout=1, num_generations=16, shuffle_dataset=False, max_rollouts=3)
-    make_trainer(tmp_path, {"train_dataset": corridor_tasks([9, 1, 9]), "eval_dataset": None}, **settings).train()
+    make_quick_trainer(
+        tmp_path, {"train_dataset": corridor_tasks([9, 1, 9]), "eval_dataset": None}, **settings
+    ).train()
     assert warnings() == []
 
 
 @pytest.mark.parametrize("method", ["shadow", "grpo"])
 def test_a_reward_that_tells_no_episodes_apart_is_warned_of(tmp_path, warnings, method):
-    make_trainer(tmp_path, paying(1.0), max_rollouts=3, credit_method=method).train()
+    make_quick_trainer(tmp_path, paying(1.0), max_rollouts=3, credit_method=method).train()
     (text,) = warnings()
     assert "every advantage from rewards was zero" in text and "raise `temperature`" in text
 
@@ -72,13 +74,13 @@ def test_feedback_that_moves_nothing_is_warned_of(tmp_path, warnings, monkeypatc
 
 
 def test_weights_that_would_round_their_updates_away_are_warned_of(tmp_path, warnings):
-    make_trainer(tmp_path, {"model": tiny_model().to(torch.bfloat16)}, learning_rate=1e-6).train()
+    make_quick_trainer(tmp_path, {"model": tiny_model().to(torch.bfloat16)}, learning_rate=1e-6).train()
     assert any("in bf16, which rounds most updates away" in text for text in warnings())
 
 
 def test_a_disk_that_cannot_hold_the_model_is_warned_of_at_the_start(tmp_path, warnings, monkeypatch):
     monkeypatch.setattr(warning_signs, "free_gigabytes", lambda _: 1e-5)
-    make_trainer(tmp_path).train()
+    make_quick_trainer(tmp_path).train()
     assert "Saving takes about" in warnings()[0]
 
 
@@ -91,7 +93,7 @@ def test_penalties_alone_are_no_reward_and_an_expert_needs_none(tmp_path, warnin
         tmp_path / "a", critic, paying(0.0) | {"train_dataset": corridor_tasks([9])}, max_rollouts=3
     ).train()
     assert not any("none succeeded" in text for text in warnings())
-    make_trainer(tmp_path / "b", paying(-0.01) | {"train_dataset": corridor_tasks([9])}, max_rollouts=3).train()
+    make_quick_trainer(tmp_path / "b", paying(-0.01) | {"train_dataset": corridor_tasks([9])}, max_rollouts=3).train()
     assert "none succeeded" in warnings()[-1]
 
 
