@@ -29,7 +29,7 @@ CONFIGS = sorted(PROJECT.glob("recipes/configs/*.yaml"))
 
 @pytest.fixture(scope="module", autouse=True)
 def each_model_is_measured_once():
-    """Hundreds of plans are made for four models, and `Shape.of` builds all of a model's layers."""
+    """Many plans are made for the same few models, and `Shape.of` builds all of a model's layers."""
     measure, shapes = Shape.of, {}
 
     def remembered(config, *options):

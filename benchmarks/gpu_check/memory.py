@@ -66,6 +66,8 @@ def run(config, lora: bool) -> tuple[float, float | None]:
 def main() -> None:
     # Or the C library would keep what is freed, and that would count as used.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "GLIBC_TUNABLES"):
+        os.environ.pop(name, None)
     lines, errors = ["| model | trained | estimate | measured | ratio |", "| --- | --- | --- | --- | --- |"], []
     for name, config in configs().items():
         for lora in (False,) if is_tiny() else (False, True):

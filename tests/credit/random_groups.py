@@ -114,6 +114,11 @@ def by_settings(cases):
     return joined.values()
 
 
+def groups_that_differ(rows, result, expected):
+    close = (abs(ours - theirs) <= 1e-6 for ours, theirs in zip(result, expected, strict=True))
+    return {row["group"] for row, same in zip(rows, close, strict=True) if not same}
+
+
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

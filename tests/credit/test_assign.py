@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
-from tests.credit.random_groups import by_settings, literal_values, random_group
+from tests.credit.random_groups import by_settings, groups_that_differ, literal_values, random_group
 from trl_agents.credit import CreditSettings, assign_credit
 from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.lookup import METHODS
@@ -56,7 +56,7 @@ def test_every_reference_vector_matches(reference_data, settings, references):
     ):
         result = assign_credit(rows, **own, **settings)
         for column in references:
-            np.testing.assert_allclose(result[column][:], expected[column], rtol=0, atol=1e-6, err_msg=str(own))
+            assert not groups_that_differ(rows, result[column][:], expected[column]), column
 
 
 @pytest.mark.parametrize("stochastic", [False, True])

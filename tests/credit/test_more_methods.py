@@ -8,7 +8,7 @@ from statistics import fmean, pstdev
 import numpy as np
 import pytest
 
-from tests.credit.random_groups import by_settings, random_group
+from tests.credit.random_groups import by_settings, groups_that_differ, random_group
 from tests.credit.test_assign import credit, one_step
 from trl_agents import ShadowConfig
 
@@ -21,7 +21,7 @@ def test_the_authors_outputs_are_matched(reference_data, method, column):
     joined = by_settings((case["settings"], line["rows"], {column: case[column]}) for line, case in cases)
     for settings, rows, expected in joined:
         result = credit(rows, column, method=method, **settings)
-        np.testing.assert_allclose(result, expected[column], rtol=0, atol=1e-6, err_msg=str(settings))
+        assert not groups_that_differ(rows, result, expected[column]), settings
 
 
 def literal_crbc(rows, gamma):

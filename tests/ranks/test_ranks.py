@@ -65,7 +65,9 @@ def test_a_run_that_is_stopped_again_and_again_ends_like_an_unbroken_one(tmp_pat
 
     def run(mishap, first=()):
         arguments = "-m", "tests.ranks.mishaps", saved_model, case, *first, mishap, tmp_path / "broken"
-        return launch(config, *arguments, ranks=ranks, check=mishap == "none")[0]
+        code, output = launch(config, *arguments, ranks=ranks, check=mishap == "none")
+        print(output[-6000:])
+        return code
 
     def checkpoints():
         return sorted(path.name for path in tmp_path.glob("broken/checkpoint-*"))

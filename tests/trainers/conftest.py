@@ -24,6 +24,9 @@ def remembering(check):
 
 @pytest.fixture(autouse=True)
 def each_model_is_probed_once(monkeypatch):
-    """Hundreds of runs here start from the very same model. One that differs at all, or that fails, is tried anew."""
+    """Hundreds of runs here start from the same model.
+
+    One with other weights, modules or config, or that fails, is tried anew. Hooks and patched methods are not noticed.
+    """
     for name in ("probe", "can_refill"):
         monkeypatch.setattr(runner, name, remembering(getattr(runner, name)))

@@ -225,13 +225,13 @@ def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("name", "other"),
     [
-        ("seed", lambda folder: make_quick_trainer(folder, seed=1)),
-        ("credit_method", lambda folder: make_quick_trainer(folder, credit_method="grpo")),
-        ("action_mode", lambda folder: make_quick_trainer(folder, action_mode="generate")),
-        ("train_dataset", lambda folder: make_quick_trainer(folder, {"train_dataset": corridor_tasks([1, 2, 4])})),
-        ("weight_decay", lambda folder: make_quick_trainer(folder, weight_decay=0.5)),
-        ("peft_config", lambda folder: make_quick_trainer(folder, {"peft_config": LoraConfig()})),
-        ("environment", lambda folder: make_quick_trainer(folder, {"environment_factory": BabyAI()})),
+        ("seed", lambda folder: make_trainer(folder, seed=1)),
+        ("credit_method", lambda folder: make_trainer(folder, credit_method="grpo")),
+        ("action_mode", lambda folder: make_trainer(folder, action_mode="generate")),
+        ("train_dataset", lambda folder: make_trainer(folder, {"train_dataset": corridor_tasks([1, 2, 4])})),
+        ("weight_decay", lambda folder: make_trainer(folder, weight_decay=0.5)),
+        ("peft_config", lambda folder: make_trainer(folder, {"peft_config": LoraConfig()})),
+        ("environment", lambda folder: make_trainer(folder, {"environment_factory": BabyAI()})),
         ("method", lambda folder: make_ricol_trainer(folder, patchy_critic)),
     ],
 )
