@@ -3,8 +3,18 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig
+from safetensors.torch import load_file, save_file
 
-from tests.tiny import SHORT, make_quick_trainer, make_ricol_trainer, make_trainer, patchy_critic, saved_rows, weights
+from tests.tiny import (
+    SHORT,
+    make_quick_trainer,
+    make_ricol_trainer,
+    make_trainer,
+    patchy_critic,
+    saved_rows,
+    tiny_model,
+    weights,
+)
 from trl_agents import Agent
 
 SETTINGS = dict(learning_rate=1e-3, lr_scheduler_type="constant", save_strategy="steps", save_steps=4)
@@ -27,6 +37,21 @@ def test_a_run_that_stopped_in_the_middle_of_a_rollout_makes_its_remaining_updat
         resumed.train(resume_from_checkpoint=True)
     assert resumed.state.global_step == 8 and torch.equal(weights(resumed.model), weights(whole.model))
     assert saved_rows(tmp_path / "broken").to_dict() == saved_rows(tmp_path / "whole").to_dict()
+
+
+@pytest.mark.parametrize("lost", [[], ["model.norm.weight"], ["model.embed_tokens.weight"]])
+def test_a_tied_weight_is_called_missing_only_if_it_is(tmp_path, monkeypatch, lost):
+    def tied(**settings):
+        model = tiny_model(num_hidden_layers=1, tie_word_embeddings=True)
+        return make_quick_trainer(tmp_path, {"model": model}, **SETTINGS | settings)
+
+    tied().train()
+    file = tmp_path / "checkpoint-4/model.safetensors"
+    save_file({name: weight.clone() for name, weight in load_file(file).items() if name not in lost}, file)
+    monkeypatch.setattr("transformers.trainer.logger.warning", (warnings := []).append)
+    tied(max_steps=5, max_rollouts=2).train(resume_from_checkpoint=True)
+    missing = lost + ["lm_head.weight"] * ("model.embed_tokens.weight" in lost)
+    assert [text.partition(": ")[2] for text in warnings if "missing keys" in text] == [f"{missing}."] * len(lost)
 
 
 def test_going_back_to_an_earlier_checkpoint_sets_the_rest_aside(tmp_path):

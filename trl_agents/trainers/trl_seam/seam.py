@@ -320,6 +320,13 @@ class GRPOSeam(GRPOTrainer):
         super()._load_best_model()
         self.best_loaded_at = len(self.state.log_history)
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A tied weight is saved under one of its names, and is not missing under the others."""
+        missing, named = load_result.missing_keys, dict(self.model.named_parameters(remove_duplicate=False))
+        loaded = {weight for name, weight in named.items() if name not in missing}
+        missing = [name for name in missing if named.get(name) not in loaded]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Their states hold the old learning rate, which would silently win over a new one."""
         super()._load_optimizer_and_scheduler(checkpoint)
