@@ -162,6 +162,7 @@ def test_a_run_shows_its_curves_its_prompts_and_the_credit_that_it_trained_on(sh
     assert tab.locator("figcaption span").first.text_content() == f"{last:.3g} at 2"
     group = int(tab.locator("#groups option:checked").text_content().split()[0])
     first = next(row for row in rows if row["group"] == group)
+    assert tab.locator("#groups option:checked").text_content().endswith(f" · task {first['task_id']}")
     assert (tab.text_content("#prompt"), tab.text_content("#reply")) == (first["prompt"], first["completion"])
     assert first["advantage"] and strips(tab, "0:0")[3] == pytest.approx(first["advantage"], abs=0.006)
     assert "The stored advantages are RLOO's" in tab.inner_text("#key") and not tab.locator(".note").count()

@@ -45,7 +45,7 @@ def test_bars_show_on_a_terminal_unless_the_printer_is_removed(tmp_path, capsys,
     trainer.train()
     trainer.evaluate()
     out, err = capsys.readouterr()
-    bars = [bool(re.search(bar, err)) for bar in ("rollout 1: .*8 episodes", "learning: .*4 updates", "eval: ")]
+    bars = [bool(re.search(bar, err)) for bar in ("rollout 1: .*of 8 episodes", "learning: .*of 4 updates", "eval: ")]
     assert [*bars, bool(out)] == [not silenced] * 4
 
 

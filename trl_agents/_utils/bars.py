@@ -21,7 +21,7 @@ def bar(label: str, total: float, unit: str, shown: bool = True, initial: float 
         disable=not shown or rank_and_count()[0] > 0,
         miniters=0,
         smoothing=0,
-        bar_format=f"{{l_bar}}{{bar}}| {total:g} {unit} [{{elapsed}}<{{remaining}}]",
+        bar_format=f"{{l_bar}}{{bar}}| of {total:g} {unit} [{{elapsed}}<{{remaining}}]",
         **{} if is_live else {"mininterval": _SECONDS_IN_A_LOG, "delay": _SECONDS_IN_A_LOG},
     )
 

@@ -99,7 +99,7 @@ function listGroups(preferred) {
 
 function describeGroup({ name, rollout, task, episodes, successes }) {
   const outcome = successes === null ? counted(episodes, "episode") : `${successes} of ${episodes} succeeded`;
-  return [name, rollout !== null && `rollout ${rollout}`, outcome, task].filter(Boolean).join(" · ");
+  return [name, rollout !== null && `rollout ${rollout}`, outcome, task && `task ${task}`].filter(Boolean).join(" · ");
 }
 
 function describeColours() {
