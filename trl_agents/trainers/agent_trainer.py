@@ -583,8 +583,8 @@ class AgentTrainer(GRPOSeam):
                 episodes, metrics = roll_out(self.vllm)
             with self.model_backend() as backend:
                 with stopwatch("rescoring"):
-                    episodes = vllm_correction.rescored(episodes, backend, self.args)
-                yield episodes, metrics | vllm_correction.drift_metrics(episodes, self.notices), backend
+                    episodes, drift = vllm_correction.correct_for_drift(episodes, backend, self.args, self.notices)
+                yield episodes, metrics | drift, backend
         else:
             with self.model_backend() as backend:
                 yield *roll_out(backend), backend

@@ -16,6 +16,14 @@ from trl_agents.trainers.agent_config import AgentConfig
 _DRIFT_LIMIT = 0.1
 
 
+def correct_for_drift(
+    episodes: Sequence[Episode], backend: TransformersBackend, args: AgentConfig, notices: Notices
+) -> tuple[list[Episode], dict[str, float]]:
+    """Return the episodes that vLLM played, ready to train on, and the metrics of the drift."""
+    corrected = rescored(episodes, backend, args)
+    return corrected, drift_metrics(corrected, notices)
+
+
 def rescored(episodes: Sequence[Episode], backend: TransformersBackend, args: AgentConfig) -> list[Episode]:
     """Return the episodes with the trainer's log-probabilities as the old ones, and each token's importance weight.
 

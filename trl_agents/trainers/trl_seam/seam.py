@@ -30,7 +30,7 @@ from trl_agents.trainers.run import files as run_files
 from trl_agents.trainers.run.finiteness import check_weights
 from trl_agents.trainers.run.progress import RolloutProgress
 from trl_agents.trainers.run.screen import MetricsFile, Screen
-from trl_agents.trainers.trl_seam import uploads, weights
+from trl_agents.trainers.trl_seam import sharding, uploads, weights
 
 logger = logging.getLogger(__name__)
 
@@ -96,13 +96,9 @@ class GRPOSeam(GRPOTrainer):
             raise ValueError("FSDP is not supported: ranks play episodes of uneven length. Use DeepSpeed ZeRO-3.")
         if args.gradient_accumulation_steps != 1:
             raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
-        if self.is_deepspeed_enabled and not args.optim.startswith("adamw"):
-            # With offload, accelerate would put DeepSpeed's Adam in the place of any optimizer, without a word.
-            self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("zero_force_ds_cpu_optimizer", False)
         if self.is_deepspeed_enabled:
-            # Its timer waits for the GPU at every forward pass, which slows sampling and cannot be in a CUDA graph.
-            timers = {"throughput": {"enabled": False}}
-            self.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("timers", timers)
+            deepspeed_config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            sharding.complete_deepspeed_config(deepspeed_config, self.model, args.optim)
         if args.disable_dropout:
             weights.disable_functional_dropout(self.model)
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
