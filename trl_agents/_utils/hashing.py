@@ -23,3 +23,20 @@ def checksum(parts: Iterable[str | bytes | memoryview]) -> str:
 
 def row_checksum(row: Mapping[str, Any]) -> str:
     return checksum([json.dumps(dict(row), sort_keys=True, default=str)])
+
+
+def task_key(row: Mapping[str, Any]) -> str:
+    """Identify a task by its content, whichever split lists it.
+
+    None values are left out, since a `Dataset` fills in None for the columns that only other rows have.
+    """
+    content = {name: value for name, value in row.items() if name != "split"}
+    return row_checksum(_without_none(content))
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _without_none(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list | tuple):
+        return [_without_none(inner) for inner in value]
+    return value
