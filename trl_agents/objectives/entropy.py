@@ -26,6 +26,11 @@ class EntropyController:
             return self._args.entropy_coef
         return self._coefficient if self._last_entropy <= self._args.entropy_target else 0.0
 
+    @property
+    def limit(self) -> float:
+        """The largest weight that the controller may reach."""
+        return self._args.entropy_coef_max
+
     def update(self, entropy: float) -> dict[str, float]:
         """Take in an update's entropy, and return the weight that the update had, to be logged."""
         args, used, self._last_entropy = self._args, self.weight, entropy
