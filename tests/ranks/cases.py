@@ -89,6 +89,13 @@ def check_engine(trainer, kind):
     assert engine.zero_optimization_stage() == (2 if kind == "zero2" else 3)
     assert kind == "zero2" or 2 * largest.ds_tensor.numel() == largest.ds_numel
     assert engine.zero_cpu_offload() == (kind == "zero3_offload")
+    if kind != "zero2":
+        from deepspeed.utils import get_z3_leaf_modules
+
+        for model in filter(None, [trainer.model, trainer.ref_model]):
+            layers = get_z3_leaf_modules(model)
+            assert [type(layer).__name__ for layer in layers] == ["LlamaDecoderLayer"] * 2
+            assert not any(part._forward_pre_hooks for layer in layers for part in layer.mlp.modules())
 
 
 def count_gatherings(folder, model):
@@ -100,6 +107,10 @@ def count_gatherings(folder, model):
     with patch.object(deepspeed.zero, "GatheredParameters", wraps=deepspeed.zero.GatheredParameters) as gathering:
         trainer.train()
     assert gathering.call_count == 2
+    coordinator = trainer.model_wrapped.optimizer.parameter_offload.get_param_coordinator()
+    with trainer.gathered_model():
+        pass
+    assert coordinator.is_complete_trace()
     # Made while ZeRO-3 is in force, and called by one rank alone.
     critic = LocalCritic(model, max_new_tokens=2)
     assert torch.distributed.get_rank() or critic.replies([[{"role": "user", "content": "Hello"}]])[0]

@@ -2,23 +2,43 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
-from trl.models import unwrap_model_for_generation
+from torch.utils.hooks import RemovableHandle
 
 
 @contextmanager
-def outside_zero3(engine: Any, accelerator: Any, checkpointing: Any) -> Iterator[None]:
-    """TRL gathers the weights and lifts DeepSpeed's hooks, but for one that makes ranks meet at a forward pass."""
-    hooks, key = engine.module._forward_pre_hooks, engine.optimizer.parameter_offload.fwd_pre_hook.id
-    with unwrap_model_for_generation(engine, accelerator, gradient_checkpointing_kwargs=checkpointing):
-        hook = hooks.pop(key)
-        try:
-            yield
-        finally:
-            hooks[key] = hook
+def outside_zero3(engine: Any, *_: Any) -> Iterator[None]:
+    """Gather the weights and silence DeepSpeed's hooks, so that each rank can make as many forward passes as it needs.
+
+    TRL's `unwrap_model_for_generation` registers new hooks afterwards, which discards DeepSpeed's trace of the
+    modules' order. It also leaves the hook that makes ranks wait for each other at a forward pass.
+    """
+    import deepspeed
+
+    offload = engine.optimizer.parameter_offload
+    handles = [offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks]
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())), ExitStack() as stack:
+        for parameter in engine.parameters():
+            # A weight that still counts as in use could not be sharded again.
+            parameter.ds_active_sub_modules.clear()
+        for handle in handles:
+            stack.enter_context(_silenced(handle))
+        yield
+
+
+@contextmanager
+def _silenced(handle: RemovableHandle) -> Iterator[None]:
+    """The hook keeps its place among the module's others."""
+    hooks: Any = handle.hooks_dict_ref()
+    hook = hooks[handle.id]
+    hooks[handle.id] = lambda *_: None
+    try:
+        yield
+    finally:
+        hooks[handle.id] = hook
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
