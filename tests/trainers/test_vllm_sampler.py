@@ -61,6 +61,35 @@ def test_the_policy_gradient_is_scaled_by_the_importance_weight(tmp_path, exact_
     assert logged["sampling/masked_rate"] == (weight == 0) and logged["clip_ratio/region_mean"] == 0
 
 
+@pytest.mark.parametrize(
+    ("shift", "settings", "weight", "rescored"),
+    [
+        (0.015, {}, math.exp(0.015), 0),
+        (0.05, {}, math.exp(0.05), 1),
+        (0.015, {"epsilon": 0.01}, math.exp(0.015), 1),
+        (0.015, {"vllm_importance_sampling_clip_max": 1.005}, 1.005, 1),
+        (0.015, {"vllm_importance_sampling_correction": False}, 1.0, 1),
+    ],
+)
+def test_rescoring_is_skipped_only_where_the_update_stays_the_same(
+    tmp_path, monkeypatch, exact_change, shift, settings, weight, rescored
+):
+    monkeypatch.setattr("trl_agents.trainers.vllm_correction._MEASURED_STEPS", 4)
+    trainer = penalised_trainer(tmp_path, **settings)
+    trainer.vllm_generation.vllm_client.log_shift = shift
+    assert (weight_change(trainer) - weight * exact_change).norm() < 1e-3 * exact_change.norm()
+    logged = trainer.state.log_history[0]
+    assert logged["sampling/rescored_rate"] == rescored
+    assert logged["sampling/logp_gap/mean"] == pytest.approx(shift, abs=1e-4)
+
+
+def test_a_step_without_vllms_log_probabilities_is_always_rescored(tmp_path, monkeypatch, exact_change):
+    monkeypatch.setattr("trl_agents.trainers.vllm_correction._MEASURED_STEPS", 4)
+    trainer = penalised_trainer(tmp_path)
+    trainer.vllm_generation.vllm_client.log_shift = math.nan
+    assert_same_change(weight_change(trainer), exact_change)
+
+
 def test_a_reply_is_cut_at_the_end_of_its_action(tmp_path, monkeypatch):
     ids = tiny_tokenizer().encode("<think></think><action>go</aCtion> and more")
 
