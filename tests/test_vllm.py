@@ -42,6 +42,13 @@ def test_an_update_reaches_the_colocated_sampler(tmp_path, kind, config, ranks):
     assert max(gaps) < 0.1 and not warned
 
 
+def test_small_updates_of_an_adapter_reach_the_sampler(tmp_path):
+    launch(ALONE, "-m", "tests.vllm_run", tmp_path, "lora-small", ranks=1, env=VARIABLES)
+    shares = json.loads((tmp_path / "shares.json").read_text())
+    print("shares of the adapter's change that arrive:", shares)
+    assert 0.95 < shares["ours"] < 1.05 and shares["nearest"] < 0.5
+
+
 @pytest.mark.parametrize("kind", ["full-unsynced", "lora-unsynced"])
 def test_the_same_update_shows_as_drift_if_it_is_not_sent(tmp_path, kind):
     (before, after), warned = run(tmp_path, kind)

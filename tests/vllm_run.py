@@ -1,4 +1,7 @@
-"""A run with the real vLLM that writes what it saw: `python -m tests.vllm_run FOLDER full|lora[-unsynced] [URL]`."""
+"""A run with the real vLLM that writes what it saw.
+
+python -m tests.vllm_run FOLDER full|lora[-unsynced|-evaluation|-small] [URL]
+"""
 
 import json
 import sys
@@ -8,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 
 from tests.ranks.launching import ON_GPU
 from tests.tiny import scrambling_parser
@@ -21,6 +25,58 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def keep_weights_as_they_are(layer, remove_weight):
     """vLLM's CPU back end repacks weights as it loads them, and could then take no new ones."""
     layer.cpu_linear = torch.nn.functional.linear
+
+
+def train_at_the_presets_rate(model):
+    """100 updates of Adam, on gradients that are mostly noise, as a policy gradient's are."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=3e-6, weight_decay=0.01)
+    torch.manual_seed(0)
+    signals = [torch.randn_like(parameter) for parameter in trained]
+    for _ in range(100):
+        for parameter, signal in zip(trained, signals, strict=True):
+            parameter.grad = signal + 5 * torch.randn_like(signal)
+        optimizer.step()
+
+
+@torch.no_grad()
+def adapter_changes(model):
+    """What LoRA adds to each weight, by the weight's name in the base model."""
+    layers = model.get_base_model().named_modules()
+    return {f"{name}.weight": one.get_delta_weight("default") for name, one in layers if isinstance(one, LoraLayer)}
+
+
+@torch.no_grad()
+def share_that_arrived(changes, before, after):
+    """The least-squares slope of the sampler's change on the wanted one, over all weights."""
+    wanted = torch.cat([change.flatten() for change in changes.values()]).double()
+    arrived = torch.cat([(after[name].float() - before[name].float()).flatten() for name in changes]).double()
+    return float(arrived @ wanted / (wanted @ wanted))
+
+
+def send_small_updates(folder, kind):
+    """Read the weights back from vLLM. It fuses most projections, so those are compared that it keeps apart."""
+    config = ShadowConfig(
+        folder,
+        use_vllm=True,
+        vllm_gpu_memory_utilization=0.1,
+        vllm_max_model_length=512,
+        max_prompt_length=256,
+        max_completion_length=8,
+        model_init_kwargs={"dtype": "bfloat16"},
+    )
+    lora = LoraConfig(r=64, lora_alpha=64, target_modules=["o_proj", "down_proj"], task_type="CAUSAL_LM")
+    trainer = ShadowTrainer(MODEL, config, corridor_tasks(), environment_factory=Corridor, peft_config=lora)
+    served = trainer.vllm_generation.llm.llm_engine.model_executor.driver_worker.model_runner.model
+    before = {name: weight.clone() for name, weight in served.named_parameters()}
+    train_at_the_presets_rate(trainer.model)
+    changes = adapter_changes(trainer.model)
+    nearest = {name: (before[name] + change).bfloat16() for name, change in changes.items()}
+    with trainer.vllm.loaded():
+        shares = {"ours": share_that_arrived(changes, before, dict(served.named_parameters()))}
+    shares["nearest"] = share_that_arrived(changes, before, nearest)
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "shares.json").write_text(json.dumps(shares))
 
 
 def main(folder, kind, server=None):
@@ -86,4 +142,5 @@ if __name__ == "__main__":
             generation = "trl.generation.vllm_generation"
             stack.enter_context(patch(f"{generation}.VLLMGeneration.sync_weights", lambda self: None))
             stack.enter_context(patch(f"{generation}.VLLMClient.init_communicator", lambda self, device: None))
-        (evaluate_saved_agent if "evaluation" in sys.argv[2] else main)(*sys.argv[1:])
+        runs = {"evaluation": evaluate_saved_agent, "small": send_small_updates}
+        runs.get(sys.argv[2].partition("-")[2], main)(*sys.argv[1:])

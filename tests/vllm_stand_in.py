@@ -7,13 +7,15 @@ from unittest.mock import Mock, patch
 
 import torch
 
-from tests.tiny import PLAIN_SGD, make_trainer, tiny_model
+from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer
+from tests.vllm_engine_stand_in import LLM
 from trl_agents._utils.hashing import derive_seed
 from trl_agents.models.sampling import sample_replies
 
 SETTINGS = PLAIN_SGD | dict(action_mode="generate", use_vllm=True, vllm_mode="server", updates_per_rollout=2)
 # Made before any config turns ZeRO-3 on, which would shard it.
 SERVED = tiny_model()
+TOKENIZER = tiny_tokenizer()
 
 
 class Client:
@@ -31,7 +33,11 @@ class Client:
 
     def get_server_info(self):
         return {
-            "model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False},
+            "model_config": {
+                "logprobs_mode": "processed_logprobs",
+                "return_sampling_mask": False,
+                "dtype": str(self.model.dtype),
+            },
             "cache_config": {"enable_prefix_caching": self.caching},
         }
 
@@ -42,7 +48,14 @@ class Client:
     def generate(self, prompts, n, temperature, max_tokens, generation_kwargs, **_):
         self.requests.append(dict(generation_kwargs, temperature=temperature, n=n))
         seeds = [derive_seed(*prompt) for prompt in prompts]
-        draws = sample_replies(self.model, list(map(tuple, prompts)), seeds, temperature, max_tokens, lambda _: False)
+
+        def stops(tokens):
+            text = TOKENIZER.decode(tokens)
+            return tokens[-1] in generation_kwargs["stop_token_ids"] or any(
+                s in text for s in generation_kwargs["stop"]
+            )
+
+        draws = sample_replies(self.model, list(map(tuple, prompts)), seeds, temperature, max_tokens, stops)
         return {
             "prompt_ids": prompts,
             "completion_ids": [list(draw.query.replies[0]) for draw in draws],
@@ -58,6 +71,19 @@ def served_trainer(folder, options=None, **settings):
         patch("trl_agents.trainers.preflight.require"),
     ):
         return make_trainer(folder, options, vllm_server_base_url="http://127.0.0.1:9", **SETTINGS | settings)
+
+
+def tiny_llm(dtype=torch.float32):
+    """A colocated engine on its own copy of the tiny model, with the draws of the trainer's own sampler."""
+    model = copy.deepcopy(SERVED).to(dtype)
+
+    def write(prompt, settings):
+        (draw,) = sample_replies(
+            model, [prompt], [settings.seed], settings.temperature, settings.max_tokens, lambda _: False
+        )
+        return draw.query.replies[0], draw.logps
+
+    return LLM(write, dict(model.named_parameters()), TOKENIZER, dtype)
 
 
 def uneven_run(folder, model):

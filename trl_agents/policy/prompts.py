@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
-from trl_agents.episodes import Messages, Situation, TokenIds, Turn
+from trl_agents.episodes import Messages, Situation, TokenIds, Tools, Turn
 from trl_agents.policy.conversation import as_turns, tool_prompt
 
 if TYPE_CHECKING:
@@ -131,9 +131,20 @@ class Prompter:
     max_length: int
 
     def __call__(self, situation: Situation) -> Prompt:
-        """If the prompt is too long, drop the oldest history first, then the middle of the observation."""
-        if prompt := self._fit(situation, shortened=False):
-            return prompt
+        return self._fit(situation, shortened=False) or self.shortened(situation)
+
+    def messages(self, situation: Situation) -> Messages:
+        return as_messages(self.builder(situation))
+
+    def encode(self, messages: Messages, tools: Tools, shortened: bool = False) -> Prompt | None:
+        """Apply the chat template and tokenize. Return None if the prompt is too long."""
+        if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
+            return None
+        text, ids = self.chat.encode_prompt(messages, tools)
+        return Prompt(text, ids, messages, shortened) if len(ids) <= self.max_length else None
+
+    def shortened(self, situation: Situation) -> Prompt:
+        """For a prompt that is too long: drop the oldest history first, then the middle of the observation."""
         # A result means nothing without its call, and a chat without a goal has its task in its first message.
         if situation.turns and (situation.action_mode == "tool" or not situation.goal):
             ways = [_with_opening(situation, dropped) for dropped in range(len(situation.turns))]
@@ -141,7 +152,7 @@ class Prompter:
                 return prompt
         ways = [situation.without_oldest(dropped) for dropped in range(len(situation.history) + 1)]
         if (prompt := self._first_that_fits(ways)) is None:
-            _, ids = self.chat.encode_prompt(as_messages(self.builder(_keeping(ways[-1], 0))), situation.tools)
+            _, ids = self.chat.encode_prompt(self.messages(_keeping(ways[-1], 0)), situation.tools)
             offered = f"{len(situation.tools)} tools" if situation.tools else f"{len(situation.actions)} actions"
             raise ValueError(
                 f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {offered} alone take "
@@ -185,11 +196,7 @@ class Prompter:
         return best
 
     def _fit(self, situation: Situation, shortened: bool) -> Prompt | None:
-        messages = as_messages(self.builder(situation))
-        if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
-            return None
-        text, ids = self.chat.encode_prompt(messages, situation.tools)
-        return Prompt(text, ids, messages, shortened) if len(ids) <= self.max_length else None
+        return self.encode(self.messages(situation), situation.tools, shortened)
 
 
 def _keeping(situation: Situation, characters: int) -> Situation:

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, Self
 
+import torch
+
 from trl_agents._utils.errors import BrokenMeeting, Interrupted
 from trl_agents._utils.hardware import has_accelerator
-from trl_agents._utils.ranks import gather
+from trl_agents._utils.ranks import gather, on_first_rank
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler
 from trl_agents.policy.settings import ActingSettings
 
 _REQUEST_NUMBERS = count()
+_MIXED_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class VLLMBackend:
@@ -22,23 +27,45 @@ class VLLMBackend:
     Args:
         generation: TRL's `VLLMGeneration`.
         check_stop: Called between steps, and raises to stop. vLLM must not be left in the middle of a call.
+        autocast: "bfloat16" or "float16" if the policy computes in mixed precision. By default, the accelerator's.
     """
 
-    def __init__(self, generation: Any, check_stop: Callable[[], None] = lambda: None) -> None:
-        self.generation, self._check_stop = generation, check_stop
-        # Then each call is a meeting of several ranks, whose episodes do not end at the same turn.
-        self._ranks_meet = generation.mode == "server" or generation.tensor_parallel_size > 1
+    def __init__(
+        self, generation: Any, check_stop: Callable[[], None] = lambda: None, autocast: str | None = None
+    ) -> None:
+        from trl_agents.policy.backends.vllm_weights import weights_for_vllm
+
+        self.generation = generation
+        self._check_stop = check_stop
+        # Generation is then collective, and the ranks' episodes do not end at the same turn.
+        self._is_collective = generation.mode == "server" or generation.tensor_parallel_size > 1
+        accelerator = generation.accelerator
+        if autocast is None and accelerator.native_amp:
+            autocast = _MIXED_PRECISIONS.get(accelerator.mixed_precision)
+        # What `sync_weights` sends. TRL's own leaves the rounding to the nearest, which loses small updates.
+        generation._iter_named_params = partial(
+            weights_for_vllm,
+            generation.model,
+            accelerator,
+            dtype=self._dtype(),
+            autocast=getattr(torch, autocast) if autocast else None,
+        )
 
     @classmethod
-    def start(cls, model: Any, tokenizer: Any, settings: ActingSettings, **options: Any) -> Self:
-        """Start vLLM in this process, on the files that `model` was loaded from. `options` go to `VLLMGeneration`."""
+    def start(
+        cls, model: Any, tokenizer: Any, settings: ActingSettings, autocast: str | None = None, **options: Any
+    ) -> Self:
+        """Start vLLM in this process, and give it the weights of `model`. `options` go to `VLLMGeneration`."""
         from accelerate import Accelerator
         from trl.generation.vllm_generation import VLLMGeneration
 
         length = settings.max_prompt_length + settings.max_completion_length
         length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", length))
         accelerator = Accelerator(cpu=not has_accelerator())
-        return cls(VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options))
+        generation = VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options)
+        backend = cls(generation, autocast=autocast)
+        generation.sync_weights()
+        return backend
 
     @contextmanager
     def loaded(self) -> Iterator[Self]:
@@ -58,20 +85,21 @@ class VLLMBackend:
 
     @contextmanager
     def sampler(self, limits: ReplyLimits) -> Iterator[Sampler]:
-        """Where ranks meet, one that has finished goes on turning up with no prompts while another has some."""
+        """If generation is collective, a rank that has finished sends empty batches until all have."""
         generation = self.generation
-        generation.temperature, generation.max_completion_length = limits.temperature, limits.max_tokens
         generation.generation_kwargs |= {
-            "stop": list(limits.stop_texts),
-            "include_stop_str_in_output": True,
             "stop_token_ids": sorted(limits.stop_ids),
             "top_p": limits.top_p,
             "top_k": limits.top_k,
         }
-        if not self._ranks_meet:
+        if not self._is_collective:
             with closing(_EngineSampler(generation, limits, self._check_stop)) as sampler:
                 yield sampler
             return
+
+        generation.temperature = limits.temperature
+        generation.max_completion_length = limits.max_tokens
+        generation.generation_kwargs |= {"stop": list(limits.stop_texts), "include_stop_str_in_output": True}
 
         def sample(prompts: Sequence[TokenIds], seeds: Sequence[int]) -> list[Response]:
             self._check_stop()
@@ -95,6 +123,15 @@ class VLLMBackend:
             return True
         return generation.vllm_client.get_server_info()["cache_config"]["enable_prefix_caching"]
 
+    def _dtype(self) -> torch.dtype:
+        """That of vLLM's weights. It serves a float32 model in half precision."""
+        generation = self.generation
+        if generation.mode == "colocate":
+            return generation.llm.llm_engine.vllm_config.model_config.dtype
+        config = on_first_rank(lambda: generation.vllm_client.get_server_info()["model_config"])
+        name = str(config.get("dtype", generation.model.dtype))
+        return getattr(torch, name.removeprefix("torch."))
+
     def _see_the_others_out(self, limits: ReplyLimits) -> None:
         while any(gather(False)):
             self._ask_together([], limits)
@@ -111,42 +148,77 @@ class VLLMBackend:
         ]
 
 
+@dataclass
+class _Request:
+    """`checked` counts the tokens of its reply that are known not to end it."""
+
+    key: Hashable
+    prompt: TokenIds
+    checked: int = 0
+
+
 class _EngineSampler:
-    """Requests join the running batch of this process's engine as they come, and leave it as they end."""
+    """Requests join the running batch of this process's engine as they come, and leave it as they end.
+
+    The end of an action is found here, from the token ids. With stop strings, vLLM would detokenize every token.
+    """
+
+    # `advance` spends much of its time waiting for the device, and another thread can use that time.
+    waits_for_device = True
 
     def __init__(self, generation: Any, limits: ReplyLimits, check_stop: Callable[[], None]) -> None:
-        self._engine, self._options = generation.llm.llm_engine, generation.generation_kwargs
-        self._limits, self._check_stop = limits, check_stop
-        self._running: dict[str, tuple[Hashable, TokenIds]] = {}
+        self._engine = generation.llm.llm_engine
+        self._options = generation.generation_kwargs
+        self._limits = limits
+        self._check_stop = check_stop
+        self._running: dict[str, _Request] = {}
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import SamplingParams
 
         settings = SamplingParams(
             temperature=self._limits.temperature,
             max_tokens=self._limits.max_tokens,
             logprobs=0,
             seed=seed,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            detokenize=False,
             **self._options,
         )
         name = f"agent-{next(_REQUEST_NUMBERS)}"
         self._engine.add_request(name, {"prompt_token_ids": list(prompt)}, settings)
-        self._running[name] = key, prompt
+        self._running[name] = _Request(key, prompt)
 
     def advance(self) -> dict[Hashable, Response]:
         self._check_stop()
-        ended = {}
-        for output in self._engine.step():
-            if output.finished and output.request_id in self._running:
-                (key, prompt), (reply,) = self._running.pop(output.request_id), output.outputs
-                logps = [top[token].logprob for token, top in zip(reply.token_ids, reply.logprobs, strict=True)]
-                ended[key] = _response(prompt, reply.token_ids, logps, self._limits)
+        ended: dict[Hashable, Response] = {}
+        unfinished = []
+        for output in self._engine.step() if self._running else ():
+            request = self._running[output.request_id]
+            reply = output.outputs[0]
+            end = self._find_end(request, reply.token_ids)
+            if end is None and not output.finished:
+                continue
+            tokens = tuple(reply.token_ids[:end])
+            logps = tuple(top[token].logprob for token, top in zip(tokens, reply.logprobs, strict=False))
+            ended[request.key] = Response(Query(request.prompt, (tokens,)), 0, logps)
+            del self._running[output.request_id]
+            if not output.finished:
+                unfinished.append(output.request_id)
+        if unfinished:
+            self._engine.abort_request(unfinished)
         return ended
 
     def close(self) -> None:
         if self._running:
             self._engine.abort_request(list(self._running))
+
+    def _find_end(self, request: _Request, tokens: Sequence[int]) -> int | None:
+        """Return the reply's length, if one of the tokens that are new completes it."""
+        while request.checked < len(tokens):
+            request.checked += 1
+            if self._limits.is_complete(tokens[: request.checked]):
+                return request.checked
+        return None
 
 
 def _response(prompt: TokenIds, reply: Sequence[int], logps: Sequence[float], limits: ReplyLimits) -> Response:

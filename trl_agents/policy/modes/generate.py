@@ -1,6 +1,7 @@
 """The "generate" mode: the model writes its reasoning and its action."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -34,7 +35,11 @@ class GenerateMode(Mode):
     ) -> Iterator[StreamingPolicy]:
         limits = replace(self.limits(temperature), top_p=top_p, top_k=top_k)
         with backend.sampler(limits) as sampler:
-            yield _WritingPolicy(self, sampler, limits)
+            if getattr(sampler, "waits_for_device", False):
+                with ThreadPoolExecutor(1, "prompts") as thread:
+                    yield _OverlappingPolicy(self, sampler, limits, thread)
+            else:
+                yield _WritingPolicy(self, sampler, limits)
 
     def limits(self, temperature: float) -> ReplyLimits:
         chat, has_acted, stops = self.chat, self.has_acted(), self.settings.stop_strings or ()
@@ -104,18 +109,58 @@ class GenerateMode(Mode):
 class _WritingPolicy(StreamingPolicy):
     def __init__(self, mode: GenerateMode, sampler: Sampler, limits: ReplyLimits) -> None:
         self._limits = limits
-        self._mode, self._sampler, self._prompter = mode, sampler, lru_cache(_REMEMBERED_PROMPTS)(mode.prompter)
+        self._mode = mode
+        self._sampler = sampler
+        self._prompter = lru_cache(_REMEMBERED_PROMPTS)(mode.prompter)
         self._asked: dict[Hashable, tuple[Situation, Prompt]] = {}
 
     def add(self, key: Hashable, situation: Situation, seed: int) -> None:
-        self._asked[key] = situation, (prompt := self._prompter(situation))
-        self._sampler.add(key, prompt.ids, seed)
+        self._ask(key, situation, self._prompter(situation), seed)
 
     def advance(self) -> dict[Any, Decision]:
-        return {key: self._decide(*self._asked.pop(key), one) for key, one in self._sampler.advance().items()}
+        return self._decisions(self._sampler.advance())
+
+    def _ask(self, key: Hashable, situation: Situation, prompt: Prompt, seed: int) -> None:
+        self._asked[key] = (situation, prompt)
+        self._sampler.add(key, prompt.ids, seed)
+
+    def _decisions(self, responses: Mapping[Hashable, Response]) -> dict[Any, Decision]:
+        decisions = {}
+        for key, response in responses.items():
+            situation, prompt = self._asked.pop(key)
+            decisions[key] = self._decide(situation, prompt, response)
+        return decisions
 
     def _decide(self, situation: Situation, prompt: Prompt, response: Response) -> Decision:
         (tokens,) = response.query.replies
         read = self._mode.read(situation, prompt, tokens, cut_off=not self._limits.is_complete(tokens))
         text = self._mode.chat.decode_reply(tokens)
         return replace(read, prompt=prompt.text, completion=text, prompt_shortened=prompt.shortened, response=response)
+
+
+class _OverlappingPolicy(_WritingPolicy):
+    """Another thread applies the chat template and tokenizes, during one step of the sampler.
+
+    A prompt always joins the next step, so batches do not depend on timing. The user's code stays in this thread.
+    """
+
+    def __init__(self, mode: GenerateMode, sampler: Sampler, limits: ReplyLimits, thread: Executor) -> None:
+        super().__init__(mode, sampler, limits)
+        self._thread = thread
+        self._waiting: list[tuple[Hashable, Situation, int]] = []
+
+    def add(self, key: Hashable, situation: Situation, seed: int) -> None:
+        self._waiting.append((key, situation, seed))
+
+    def advance(self) -> dict[Any, Decision]:
+        prompter = self._mode.prompter
+        chats = [prompter.messages(situation) for _, situation, _ in self._waiting]
+        tools = [situation.tools for _, situation, _ in self._waiting]
+        encoding = self._thread.map(prompter.encode, chats, tools)
+        responses = self._sampler.advance()
+        # The thread has to finish first, since shortening a prompt uses the tokenizer too.
+        prompts = list(encoding)
+        for (key, situation, seed), prompt in zip(self._waiting, prompts, strict=True):
+            self._ask(key, situation, prompt or prompter.shortened(situation), seed)
+        self._waiting.clear()
+        return self._decisions(responses)
