@@ -85,8 +85,7 @@ class Agent:
             require("`use_vllm`", "vllm", "vllm")
         self.use_vllm, self._vllm_share = use_vllm, vllm_gpu_memory_utilization
         self._vllm: VLLMBackend | None = None
-        # vLLM reads the files that the model is named after, which may hold other weights than these.
-        self._differs_from_files, self._trusts_code = True, False
+        self._trusts_code = False
         self._runner, self._autocast = ModelRunner(), autocast
         self._episodes = -1
         self.reset()
@@ -150,10 +149,7 @@ class Agent:
         agent = cls(
             model, tokenizer, **parts, **vars(ActingSettings().updated(saved).updated(settings)) | kept | settings
         )
-        agent._differs_from_files, agent._trusts_code = (
-            is_adapter or bool(where),
-            bool(options.get("trust_remote_code")),
-        )
+        agent._trusts_code = bool(options.get("trust_remote_code"))
         return agent
 
     def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
@@ -208,7 +204,5 @@ class Agent:
         if self._vllm is None:
             options = {"gpu_memory_utilization": self._vllm_share, "max_num_seqs": batch_size}
             options["trust_remote_code"] = self._trusts_code
-            self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.settings, **options)
-            if self._differs_from_files:
-                self._vllm.generation.sync_weights()
+            self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.settings, self._autocast, **options)
         return self._vllm

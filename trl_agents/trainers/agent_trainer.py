@@ -583,7 +583,9 @@ class AgentTrainer(GRPOSeam):
                 episodes, metrics = roll_out(self.vllm)
             with self.model_backend() as backend:
                 with stopwatch("rescoring"):
-                    episodes, drift = vllm_correction.correct_for_drift(episodes, backend, self.args, self.notices)
+                    episodes, drift = vllm_correction.correct_for_drift(
+                        episodes, backend, self.args, self.notices, exact=self.critic is not None
+                    )
                 yield episodes, metrics | drift, backend
         else:
             with self.model_backend() as backend:

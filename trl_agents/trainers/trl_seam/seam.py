@@ -98,7 +98,7 @@ class GRPOSeam(GRPOTrainer):
             raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
         if self.is_deepspeed_enabled:
             deepspeed_config = self.accelerator.state.deepspeed_plugin.deepspeed_config
-            sharding.complete_deepspeed_config(deepspeed_config, self.model, args.optim)
+            sharding.complete_deepspeed_config(deepspeed_config, self.model, args.optim, self.ref_model)
         if args.disable_dropout:
             weights.disable_functional_dropout(self.model)
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
@@ -162,8 +162,7 @@ class GRPOSeam(GRPOTrainer):
 
                 gathering = deepspeed.zero.GatheredParameters(list(self.model.parameters()))
         elif is_sharded(self.model):
-            checkpointing = self.args.gradient_checkpointing_kwargs
-            gathering = weights.outside_zero3(self.model_wrapped, self.accelerator, checkpointing)
+            gathering = weights.outside_zero3(self.model_wrapped)
         with gathering:
             yield self.model
 
