@@ -23,7 +23,7 @@ class Password(gymnasium.Env):
         return f"say {self.word}", {"admissible_commands": [self.word, "no"], "goal": "Repeat it."}
 
     def step(self, action):
-        return f"say {self.word}", float(action == self.word), action == self.word, False, {}
+        return f"say {self.word}", float(action == self.word), action == self.word, False, {"won": action == self.word}
 
 
 def test_a_gymnasium_text_environment_is_recognised_inside_its_wrappers():
@@ -48,7 +48,7 @@ def test_a_task_without_a_seed_always_starts_alike_and_unlike_other_tasks():
 def test_discrete_actions_get_names_and_the_text_comes_from_rendering():
     def factory():
         lake = gymnasium.make("FrozenLake-v1", desc=["SF", "HG"], is_slippery=False, render_mode="ansi")
-        return GymnasiumAdapter(lake, actions=["left", "down", "right", "up"], goal="Reach G.")
+        return GymnasiumAdapter(lake, actions=["left", "down", "right", "up"], goal="Reach G.", success_reward=1)
 
     won = play_script(factory, ["jump", "right", "down"])
     assert (
@@ -121,12 +121,12 @@ def test_tool_results_and_errors_are_observations_and_the_reward_comes_last():
     episode = play_script(Counter, [*calls, "nudge('up')", "finish"], **COUNT_TO_3)
     seen = [step.next_observation for step in episode.steps]
     assert [text[:12] for text in seen] == ["1", "Error: only ", "Error: write", "Error: there", "2", "3", "Finished."]
-    assert [step.reward for step in episode.steps] == [0] * 6 + [1] and episode.ending == "success"
+    assert [step.reward for step in episode.steps] == [0] * 6 + [1] and episode.steps[-1].terminated
 
 
 @pytest.mark.parametrize("calls", [["add(2)", "add(1)"], ["add(3)", ""], ["add(3)", "finish()"]])
 def test_a_tool_episode_at_the_step_limit_is_paid_once(calls):
-    episode = play_script(Counter, calls, limit=2, **COUNT_TO_3)
+    episode = play_script(lambda: ToolAdapter(Counter(), success_reward=1), calls, limit=2, **COUNT_TO_3)
     assert (episode.total_reward, episode.success) == (1, True)
 
 

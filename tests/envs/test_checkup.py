@@ -142,3 +142,17 @@ def test_an_error_in_close_costs_nothing(caplog):
             raise OSError("still in use")
 
     assert check_environment(Clingy, corridor_tasks()).ok and "still in use" in caplog.text
+
+
+def stock(item: str) -> int:
+    return 40
+
+
+TOOLS = [stock]
+
+
+@pytest.mark.parametrize("factory", [TOOLS, lambda: [stock], lambda: TOOLS, {"shop": TOOLS}, {"shop": lambda: TOOLS}])
+def test_plain_functions_pass_in_every_form(factory):
+    report = check_environment(factory, [{"prompt": "Count the nails.", "environment": "shop"}])
+    assert report.ok, report
+    assert report.episodes == 8

@@ -6,10 +6,9 @@ import gymnasium
 import pytest
 
 from tests.conftest import needs
-from tests.worlds import Abacus, abacus_tasks
+from tests.worlds import Abacus
 from trl_agents.envs import GymnasiumAdapter, ToolAdapter, check_environment
 from trl_agents.envs.adapters import adapt
-from trl_agents.evaluation import evaluate
 
 
 def test_states_that_differ_only_in_colour_read_differently():
@@ -48,12 +47,24 @@ def test_close_frees_a_tool_class_unless_it_is_a_tool(is_a_tool):
     assert sandbox.freed != is_a_tool
 
 
-@pytest.mark.parametrize("least", [None, 1.0])
-def test_a_guess_at_success_is_announced(tmp_path, caplog, least):
-    result = evaluate(
-        "random", lambda: ToolAdapter(Abacus(), reward=lambda _: 0.1, success_reward=least), abacus_tasks(), tmp_path
-    )
-    assert (result.success.value, caplog.text.count("success_reward")) == ((0, 0) if least else (1, 1))
+@pytest.mark.parametrize(("least", "success"), [(None, None), (1.0, True), (1.1, False)])
+def test_success_is_never_guessed_from_a_reward_and_does_not_turn_on_rounding(least, success):
+    adapter = ToolAdapter(Abacus(), reward=lambda _: 0.7 + 0.2 + 0.1, success_reward=least)
+    assert adapter.reset(target=1).success is (None if least is None else False)
+    assert adapter.step("finish()").success is success
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_seed_names_one_question_of_reasoning_gym_however_many_resets_came_before(wrapped):
+    needs("gem")
+    import gem
+    from gem.wrappers.observation_wrapper import ObservationWrapper
+
+    env = gem.make("rg:basic_arithmetic", size=5)
+    adapter = adapt(ObservationWrapper(env, include_chat_template=False) if wrapped else env)
+    rounds = [tuple(adapter.reset(seed=seed).goal for seed in range(4)) for _ in range(4)]
+    assert len(set(rounds)) == 1
+    assert len(set(rounds[0])) > 1
 
 
 def test_gems_games_show_their_board_and_take_boxed_actions():

@@ -8,7 +8,7 @@ from tests.worlds import Corridor, corridor_tasks
 from trl_agents import TimeStep
 from trl_agents._utils.texts import printable
 from trl_agents.envs import check_environment
-from trl_agents.envs.adapters.common import success_fields
+from trl_agents.envs.adapters.common import success_of
 from trl_agents.envs.protocol import checked
 
 
@@ -26,7 +26,7 @@ def test_other_flags_are_taken(value, flag):
 
 def test_an_adapter_passes_a_doubtful_success_on():
     with pytest.raises(ValueError, match="success 'False'"):
-        checked(TimeStep("", **success_fields({"won": "False"}, True, 0.0, None)), "It")
+        checked(TimeStep("", success=success_of({"won": "False"}, True, 0.0, None)), "It")
 
 
 def test_an_empty_state_key_is_none():

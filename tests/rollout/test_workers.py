@@ -95,7 +95,7 @@ def test_a_worker_that_is_killed_between_steps_costs_nothing():
         if len(turns) == 2:
             (worker,) = [child for child in children() - before if "python" in child.name()]
             worker.kill()
-            while worker.status() != psutil.STATUS_ZOMBIE:
+            while worker.status() != psutil.STATUS_ZOMBIE or worker.num_threads() > 1:
                 time.sleep(0.01)
         return random_policy(situations, seeds)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_agents._utils.files import replacing
+from trl_agents.envs.error_texts import without_credentials
 
 
 def add_command(commands: Any) -> None:
@@ -40,7 +41,7 @@ def _alfworld(folder: Path | None, only_check: bool, source: str | None) -> None
     root = games.root_of(top)
     found = {split: len(list(root.glob(f"{split}/*/*/{games.GAME_FILE}"))) for split in download.OFFICIAL_COUNTS}
     if not only_check and (source or any(found[split] < count for split, count in download.OFFICIAL_COUNTS.items())):
-        print(f"Fetching {source or download.URL}", flush=True)
+        print(without_credentials(f"Fetching {source or download.URL}"), flush=True)
         print(f"{download.fetch_games(root, source or download.URL)} new games.")
 
     files = games.GameFolder(folder)

@@ -48,10 +48,11 @@ def load_tasks(factory: Any, options: argparse.Namespace) -> Sequence[Any]:
 
 def load_factory(options: argparse.Namespace) -> Any:
     keywords = {} if options.data_dir is None else {"data_dir": options.data_dir}
-    for option in options.option:
+    for number, option in enumerate(options.option, 1):
         name, equals, value = option.partition("=")
         if not equals:
-            raise ValueError(f"`--option` is {option!r}. Write it as NAME=VALUE.")
+            # Not quoted, since it may be a key.
+            raise ValueError(f"`--option` number {number} has no `=`. Write it as NAME=VALUE.")
         keywords[name] = _typed(value)
 
     if options.environment in _NAMES:

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from trl_agents._utils.checks import check_count
-from trl_agents._utils.texts import printable
+from trl_agents._utils.texts import printable, task_name
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.protocol import OUTCOME_FIELDS, same_state, state_of
 from trl_agents.envs.runner import Act, EnvironmentRunner, Fault, Request, Reset
@@ -99,7 +99,8 @@ def check_environment(
     with closing(EnvironmentRunner(source, in_use)) as runner, closing(EnvironmentRunner(source, in_use)) as other:
         try:
             for number, row in enumerate(rows):
-                reset, group = Reset(row, str(row.get("task_id", number))), list[_Trace]()
+                reset = Reset(row, task_name(number if row.get("task_id") is None else row["task_id"]))
+                group: list[_Trace] = []
                 groups.append(group)
                 for _ in range(episodes_per_task):
                     group.append(_play(runner, reset, rng, max_episode_steps, actions))
@@ -244,6 +245,8 @@ def _notes(traces: Sequence[_Trace], tried_others: bool) -> list[str]:
         notes.append("`reset` sets no `goal`. A task that is only in the first observation soon leaves the prompt.")
     if not any(step.reward for trace in traces for step in trace.seen[1:]):
         notes.append("Random play was never rewarded. SHADOW learns only once some episodes do better than others.")
+    elif all(step.success is None for step in seen):
+        notes.append("Nothing sets `success`, so the success rate is unknown unless `success_reward` is set.")
     elif any(step.terminated and step.reward > 0 for step in seen) and not any(step.success for step in seen):
         notes.append("Episodes ended with a reward but without `success`, so the success rate may stay at 0.")
     return notes

@@ -2,14 +2,16 @@
 
 import copy
 import logging
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trl_agents.envs.adapters import ToolAdapter, adapt
+from trl_agents.envs.adapters.calls import Caller, Work, call_method, finish
+from trl_agents.envs.error_texts import traceback_text, without_credentials
 from trl_agents.envs.mix import Mix, Source
 from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked
+from trl_agents.envs.verdicts import reports_success
 from trl_agents.episodes import TimeStep
 
 logger = logging.getLogger(__name__)
@@ -48,68 +50,97 @@ class EnvironmentRunner:
 
     Args:
         in_use: The objects that factories have returned to any of a pool's runners, by their id.
+        patience: As in `WatchedCall`.
     """
 
-    def __init__(self, source: Source, in_use: dict[int, object] | None = None) -> None:
+    def __init__(
+        self, source: Source, in_use: dict[int, object] | None = None, patience: dict[str, float] | None = None
+    ) -> None:
         self._source = source
         self._in_use = {} if in_use is None else in_use
+        self._call = Caller(patience={} if patience is None else patience)
         self._environments: dict[int, tuple[Any, Environment]] = {}
+        self._is_making = False
 
     def __call__(self, request: Request) -> Outcome:
+        return finish(self.answer(request))
+
+    def close(self) -> None:
+        finish(self.close_work())
+
+    def answer(self, request: Request) -> Work[Outcome]:
         if isinstance(request, Reset):
             source = self._source
             factory, task = source.route(request.task) if isinstance(source, Mix) else (source, request.task)
+            self._call = replace(self._call, task_id=request.task_id)
         try:
             if isinstance(request, Reset):
-                self._now = self._reset(factory, task, request.task_id)
+                self._now = yield from self._reset(factory, task)
             else:
-                self._now = self._act(request)
+                self._now = yield from self._act(request)
         except ContractError:
             raise
         except (Exception, SystemExit) as error:
-            fault = Fault(f"raised {type(error).__name__}: {error}", traceback.format_exc())
-            # It may be in any state now, so the next episode gets a new one.
-            self.close()
-            return fault
-        if isinstance(request, Reset) and (self._now.terminated or self._now.truncated):
-            # A generated task can happen to start at its goal.
-            return Fault("returned from `reset` an episode that is already over")
-        return self._now
+            summary = without_credentials(f"raised {type(error).__name__}: {error}")
+            # The source line of a factory shows its arguments, which may include a key.
+            fault = Fault(summary, traceback_text(error, with_source=not self._is_making))
+        else:
+            if isinstance(request, Reset) and (self._now.terminated or self._now.truncated):
+                # A generated task can happen to start at its goal.
+                return Fault("returned from `reset` an episode that is already over")
+            return self._now
+        # It may be in any state now, so the next episode gets a new one.
+        yield from self.close_work()
+        return fault
 
-    def close(self) -> None:
+    def close_work(self) -> Work[None]:
         while self._environments:
             _, (made, environment) = self._environments.popitem()
             del self._in_use[id(made)]
             try:
-                if close := getattr(environment, "close", None):
-                    close()
-            except Exception:
-                logger.warning(f"{type(made).__name__}.close raised, which is ignored.", exc_info=True)
+                if getattr(environment, "close", None):
+                    yield from call_method(self._call, environment, "close")
+            except Exception as error:
+                logger.warning(f"{type(made).__name__}.close raised, which is ignored.\n{traceback_text(error)}")
 
-    def _reset(self, factory: EnvironmentFactory, task: Mapping[str, Any], task_id: str) -> TimeStep:
+    def _reset(self, factory: EnvironmentFactory, task: Mapping[str, Any]) -> Work[TimeStep]:
         if id(factory) not in self._environments:
-            made = factory()
-            if id(made) in self._in_use:
-                raise ContractError(
-                    "`environment_factory` returned the same object twice. Each call must make a new one."
-                )
-            self._environments[id(factory)] = made, adapt(made)
-            self._in_use[id(made)] = made
+            self._is_making = True
+            yield from self._make(factory)
+        self._is_making = False
         made, self._environment = self._environments[id(factory)]
-        self._where = type(made).__name__, task_id
+        self._name = type(made).__name__
         # The episodes of a group share a row, so an environment that edits its task must get a copy.
-        return self._checked(self._environment.reset(**copy.deepcopy(dict(task))), "reset")
+        result = yield from call_method(self._call, self._environment, "reset", **copy.deepcopy(dict(task)))
+        first = self._checked(result, "reset")
+        if first.success is None and reports_success(self._environment):
+            return replace(first, success=False)
+        return first
 
-    def _act(self, request: Act) -> TimeStep:
+    def _make(self, factory: EnvironmentFactory) -> Work[None]:
+        made = yield from self._call("`environment_factory`", factory)
+        if isinstance(made, list | tuple):
+            # A list of functions has no state of its own, so a factory may return the same one each time.
+            made = adapt(made)
+        if id(made) in self._in_use:
+            raise ContractError("`environment_factory` returned the same object twice. Each call must make a new one.")
+        self._environments[id(factory)] = (made, adapt(made))
+        self._in_use[id(made)] = made
+
+    def _act(self, request: Act) -> Work[TimeStep]:
         environment = self._environment
-        after = self._checked(environment.step(request.action), "step") if request.action else self._idle()
+        if request.action:
+            result = yield from call_method(self._call, environment, "step", request.action)
+            after = self._checked(result, "step")
+        else:
+            after = self._idle()
         if request.last and not after.terminated and isinstance(environment, ToolAdapter):
-            return self._checked(environment.settle(after), "get_reward")
+            settled = yield from environment.settle(self._call, after)
+            return self._checked(settled, "get_reward")
         return after
 
     def _idle(self) -> TimeStep:
         return replace(self._now, reward=0.0)
 
     def _checked(self, result: object, method: str) -> TimeStep:
-        name, task_id = self._where
-        return checked(result, f"{name}.{method}, on task {task_id!r},")
+        return checked(result, f"{self._name}.{method}, on task {self._call.task_id!r},")

@@ -16,7 +16,7 @@ def schema_of(tool: Any) -> dict[str, Any]:
         return json.loads(_described(getattr(tool, "__func__", tool), inspect.ismethod(tool)))
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise ValueError(f'{tool!r:.80} is neither a function nor a JSON schema with a "name".')
+        raise ValueError(f'a {type(tool).__name__} among them is neither a function nor a JSON schema with a "name".')
     return {"type": "function", "function": json.loads(json.dumps(function))}
 
 

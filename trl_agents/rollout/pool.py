@@ -1,10 +1,17 @@
 """Environments side by side, in this process."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
+from trl_agents.envs.adapters.awaiting import WAKE_SECONDS
+from trl_agents.envs.adapters.calls import Scheduler, Waiting
 from trl_agents.envs.mix import Source
 from trl_agents.envs.runner import EnvironmentRunner, Outcome, Request, Reset
+
+# A cancelled call may still block the event loop or hold a lock, so an async `close` gets only this long after one.
+_CLOSING_SECONDS = 3.0
 
 
 class Pool(Protocol):
@@ -21,28 +28,71 @@ class Pool(Protocol):
 
 
 class LocalPool:
-    """Calls its environments one after another. It cannot outlive one that hangs or ends the process."""
+    """Makes plain calls one after another on the calling thread, and lets async calls overlap.
+
+    It cannot outlive an environment that hangs or ends the process.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._runners: dict[int, EnvironmentRunner] = {}
         self._in_use: dict[int, object] = {}
+        self._patience: dict[str, float] = {}
         self._requests: dict[int, Request] = {}
+        self._scheduler = Scheduler[Outcome]()
+        self._has_cancelled = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._scheduler)
 
     def send(self, requests: Mapping[int, Request]) -> None:
-        begins = any(isinstance(request, Reset) for request in requests.values())
-        self._requests = {**({} if begins else self._requests), **requests}
+        if any(isinstance(request, Reset) for request in requests.values()):
+            self._cancel()
+        self._requests |= requests
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
-        requests, self._requests = self._requests, {}
-        return self.run(requests)
+        """Async calls are answered all together, and only to a caller that is willing to wait.
 
-    def run(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome]]:
+        So they run while the model is still writing for other seats, and their speed never changes its batches.
+        """
+        requests = self._requests
+        self._requests = {}
+        try:
+            events = dict(self.start(requests))
+            while seconds > 0 and self.is_waiting:
+                events.update(self.resume(WAKE_SECONDS))
+        except BaseException:
+            self._cancel()
+            raise
+        return ((seat, event) for seat, event in events.items() if not isinstance(event, Waiting))
+
+    def start(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome | Waiting]]:
+        """Take each request as far as it goes without waiting."""
         for seat, request in requests.items():
             if seat not in self._runners:
-                self._runners[seat] = EnvironmentRunner(self._source, self._in_use)
-            yield seat, self._runners[seat](request)
+                self._runners[seat] = EnvironmentRunner(self._source, self._in_use, self._patience)
+            yield seat, self._scheduler.advance(seat, self._runners[seat].answer(request))
+
+    def resume(self, seconds: float) -> Iterator[tuple[int, Outcome | Waiting]]:
+        """Go on with the requests whose async call returns within so long."""
+        return self._scheduler.resume(seconds)
 
     def close(self) -> None:
+        self._cancel()
+        closing = Scheduler[None]()
         while self._runners:
-            self._runners.popitem()[1].close()
+            seat, runner = self._runners.popitem()
+            closing.advance(seat, runner.close_work())
+        deadline = time.monotonic() + (_CLOSING_SECONDS if self._has_cancelled else math.inf)
+        self._has_cancelled = False
+        try:
+            while closing and time.monotonic() < deadline:
+                list(closing.resume())
+        finally:
+            closing.cancel()
+
+    def _cancel(self) -> None:
+        self._has_cancelled |= self.is_waiting
+        self._scheduler.cancel()
+        self._requests = {}

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -12,6 +11,8 @@ from multiprocessing.connection import wait
 import cloudpickle
 
 from trl_agents._utils.ranks import usable_cores
+from trl_agents.envs import slow_calls
+from trl_agents.envs.adapters.calls import Waiting
 from trl_agents.envs.mix import Source
 from trl_agents.envs.protocol import ContractError, same_state
 from trl_agents.envs.runner import Fault, Outcome, Request, Reset
@@ -19,10 +20,11 @@ from trl_agents.envs.suite import suite_attribute
 from trl_agents.episodes import TimeStep
 from trl_agents.rollout.pool import LocalPool, Pool
 from trl_agents.rollout.worker import Worker
+from trl_agents.rollout.worker_main import ImportBegan, ImportEnded, SlowCall
 
 DEFAULT_TIMEOUT = 300.0
 _MOST_WORKERS = 8
-# Starting a worker imports the environment's libraries, which a tight limit on steps should not count against it.
+# For a worker's start and for each import, which a tight limit on calls should not count.
 _STARTING_SECONDS = 300.0
 # How often a worker that has sent nothing is checked for its death and its time limit.
 _LOOK_SECONDS = 0.1
@@ -48,19 +50,39 @@ class _Seat:
     history: list[tuple[Request, TimeStep]] = field(default_factory=list)
     # How much of the history the lane's present worker has been through.
     played: int = 0
+    # Its call was one of several in progress when the worker failed, and is repeated alone to find the culprit.
+    is_suspect: bool = False
 
 
 @dataclass
 class _Lane:
-    """A worker, or room for one, and the seats that await its answer, in order. None stands for its start-up."""
+    """A worker, or room for one.
+
+    Attributes:
+        awaited: The seats that await the worker's answer, in order. None stands for its start-up.
+        waiting: For those of them that have begun an async call, its name.
+        imports: How many imports the worker has in progress.
+    """
 
     worker: Worker | None = None
-    awaited: deque[int | None] = field(default_factory=deque)
+    awaited: list[int | None] = field(default_factory=list)
+    waiting: dict[int, str] = field(default_factory=dict)
+    imports: int = 0
     deadline: float = math.inf
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self.deadline + (_STARTING_SECONDS if self.imports else 0)
+
+    @property
+    def in_progress(self) -> list[int | None]:
+        """A worker begins its requests in order, and goes on to the next when one is answered or has to wait."""
+        others = [number for number in self.awaited if number not in self.waiting]
+        return [*self.waiting, *others[:1]]
 
 
 class WorkerPool:
-    """A call that takes over `timeout` seconds, or ends its worker, is answered with a `Fault`.
+    """A call that holds up its worker for `timeout` seconds, or ends it, is answered with a `Fault`.
 
     The worker's other episodes are replayed on a new one, and go on if they arrive in the same state.
     """
@@ -132,9 +154,8 @@ class WorkerPool:
             self._seats |= {number: _Seat(lane, place) for place, number in enumerate(share)}
 
     def _send(self, pending: Mapping[int, Request]) -> None:
-        """Give each idle lane the next request of each of its seats: one to replay, or else the new one."""
-        idle = [lane for lane in self._lanes if not lane.awaited]
-        shares = [(lane, [number for number in pending if self._seats[number].lane is lane]) for lane in idle]
+        """Give each lane the next request of each seat that it can take: one to replay, or else the new one."""
+        shares = [(lane, self._share(lane, pending)) for lane in self._lanes]
         starting = [lane for lane, numbers in shares if numbers and lane.worker is None]
         for lane in starting:
             lane.worker = Worker()
@@ -142,16 +163,27 @@ class WorkerPool:
             if not numbers or lane.worker is None:
                 continue
             if any(lane is other for other in starting):
-                message, seconds = self._source, max(self._timeout, _STARTING_SECONDS)
+                message = self._source
                 lane.awaited.append(None)
             else:
                 batch = {self._seats[number].place: self._next_request(number, pending) for number in numbers}
-                message, seconds = cloudpickle.dumps(batch), self._timeout
+                message = cloudpickle.dumps(batch)
                 lane.awaited.extend(numbers)
             # If the worker has died, that shows when its answer is awaited.
             with contextlib.suppress(OSError):
                 lane.worker.connection.send_bytes(message)
-            lane.deadline = time.monotonic() + seconds
+            lane.deadline = time.monotonic() + self._limit(lane)
+
+    def _limit(self, lane: _Lane) -> float:
+        return max(self._timeout, _STARTING_SECONDS) if None in lane.awaited else self._timeout
+
+    def _share(self, lane: _Lane, pending: Mapping[int, Request]) -> list[int]:
+        """A worker takes new requests while it is idle, or only waits for async calls."""
+        if len(lane.awaited) > len(lane.waiting):
+            return []
+        own = [number for number in pending if self._seats[number].lane is lane]
+        suspects = [number for number in own if self._seats[number].is_suspect]
+        return [number for number in suspects[:1] or own if number not in lane.awaited]
 
     def _next_request(self, number: int, pending: Mapping[int, Request]) -> Request:
         seat = self._seats[number]
@@ -164,30 +196,60 @@ class WorkerPool:
         alive = worker.alive
         while lane.awaited and worker.connection.poll():
             try:
-                answer = worker.connection.recv()
+                message = worker.connection.recv()
             except (EOFError, OSError):
                 alive = False
                 break
-            if isinstance(answer, ContractError):
-                raise answer
-            lane.deadline = time.monotonic() + self._timeout
-            number = lane.awaited.popleft()
-            if number is not None and (outcome := self._record(number, answer[1], pending[number])):
-                del pending[number]
-                yield number, outcome
-        if not lane.awaited or (alive and time.monotonic() < lane.deadline):
+            yield from self._take(lane, message, pending)
+        if not lane.awaited or (alive and not lane.is_overdue):
             return
 
         if alive:
-            summary = f"did not answer within {self._timeout:g} s (`environment_timeout`)"
+            summary = f"did not answer within {self._limit(lane):g} s (`environment_timeout`)"
         else:
             summary = f"ended its worker process ({worker.cause_of_death()})"
-        fault, culprit = Fault(summary, worker.stack()), lane.awaited[0]
+        details = worker.stack()
+        if None in lane.awaited:
+            self._discard(lane)
+            raise ContractError(f"While `environment_factory` was being loaded, it {summary}.\n{details}")
+        suspects = [number for number in lane.in_progress if number is not None]
+        if suspects[0] in lane.waiting:
+            details = f"Its last async call was to {lane.waiting[suspects[0]]}.\n{details}"
         self._discard(lane)
-        if culprit is None:
-            raise ContractError(f"While `environment_factory` was being loaded, it {summary}.\n{fault.details}")
-        del pending[culprit]
-        yield culprit, fault
+        if len(suspects) == 1:
+            del pending[suspects[0]]
+            yield suspects[0], Fault(summary, details)
+        else:
+            for number in suspects:
+                self._seats[number].is_suspect = True
+
+    def _take(self, lane: _Lane, message: object, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
+        """Act on one message of a worker, and yield the answer if it is one."""
+        match message:
+            case ContractError():
+                raise message
+            case SlowCall(text):
+                slow_calls.logger.warning(text)
+            case ImportBegan():
+                lane.imports += 1
+            case ImportEnded(seconds):
+                lane.imports -= 1
+                lane.deadline += seconds
+            case None:
+                lane.awaited.remove(None)
+            case (place, event):
+                lane.deadline = time.monotonic() + self._timeout
+                number = next(one for one in lane.awaited if one is not None and self._seats[one].place == place)
+                if isinstance(event, Waiting):
+                    lane.waiting[number] = event.name
+                    return
+                lane.awaited.remove(number)
+                lane.waiting.pop(number, None)
+                outcome = self._record(number, event, pending[number])
+                if outcome is not None:
+                    self._seats[number].is_suspect = False
+                    del pending[number]
+                    yield number, outcome
 
     def _record(self, number: int, outcome: Outcome, request: Request) -> Outcome | None:
         """Note an answer, and return it unless it is just one more step of a replay."""
@@ -207,6 +269,8 @@ class WorkerPool:
             lane.worker.kill()
         lane.worker = None
         lane.awaited.clear()
+        lane.waiting.clear()
+        lane.imports = 0
         for seat in self._seats.values():
             if seat.lane is lane:
                 seat.played = 0

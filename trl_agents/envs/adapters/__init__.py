@@ -19,12 +19,19 @@ _OPENENV_CLASSES = (
 
 def adapt(made: Any) -> Environment:
     """Wrap what a factory returned in the adapter that it needs, if any, with that adapter's defaults."""
+    if isinstance(made, list | tuple):
+        try:
+            return ToolAdapter(made)
+        except (TypeError, ValueError) as error:
+            raise ContractError(f"`environment_factory` returned a list that cannot be used. {error}") from None
     if _is_instance(made, "gymnasium", "Env") or _is_instance(made, "gem.core", "Env"):
         return GymnasiumAdapter(made)
     if any(_is_instance(made, *name) for name in _OPENENV_CLASSES):
         return OpenEnvAdapter(made)
     if not callable(getattr(made, "reset", None)):
-        raise ContractError(f"`environment_factory` returned {made!r:.80}, which lacks `reset`.")
+        # Its repr could show the factory's arguments.
+        kind = "None" if made is None else f"a {type(made).__name__}"
+        raise ContractError(f"`environment_factory` returned {kind}, which lacks `reset`.")
     return made if callable(getattr(made, "step", None)) else ToolAdapter(made)
 
 

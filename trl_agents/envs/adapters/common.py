@@ -1,6 +1,7 @@
 """What the adapters agree on."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from trl_agents._utils.hashing import derive_seed
 # The names under which environments commonly list their actions and report a win.
 ACTION_KEYS = ("admissible_commands", "admissible_actions", "legal_actions", "valid_actions", "actions")
 SUCCESS_KEYS = ("success", "is_success", "won")
+# Rewards may have been added up, or have passed through float32.
+_ROUNDING = 2.5e-7
 
 
 def task_seed(task: Mapping[str, Any]) -> int:
@@ -22,10 +25,13 @@ def first_of(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def success_fields(reported: Mapping[str, Any], ended: bool, reward: float, least: float | None) -> dict[str, Any]:
-    """Go by the `least` reward if it is set, then by the environment's own word, then by a positive last reward."""
-    if least is not None:
-        return {"success": ended and reward >= least}
-    if (said := first_of(reported, SUCCESS_KEYS)) is not None:
-        return {"success": said}
-    return dict.fromkeys(("success", "success_guessed"), ended and reward > 0)
+def success_of(reported: Mapping[str, Any], ended: bool, reward: float, least: float | None) -> Any:
+    """Go by the `least` reward if it is set, or else by the environment's own word. None means unknown."""
+    if least is None:
+        return first_of(reported, SUCCESS_KEYS)
+    return ended and (reward >= least or math.isclose(reward, least, rel_tol=_ROUNDING))
+
+
+def success_at_reset(least: float | None) -> Any:
+    """With a `least` reward, success is measured even if no episode ends."""
+    return None if least is None else False

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from trl_agents.envs.adapters.colours import without_colours
-from trl_agents.envs.adapters.common import ACTION_KEYS, first_of, success_fields, task_seed
+from trl_agents.envs.adapters.common import ACTION_KEYS, first_of, success_at_reset, success_of, task_seed
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
@@ -37,7 +38,8 @@ class GymnasiumAdapter:
         describe: From an observation to text. Not needed for a string, a dict with "text", or `render_mode="ansi"`.
         goal: For tasks that have none in a `goal` column, in `info` or in the observation.
         rules: Standing instructions for every prompt.
-        success_reward: The least last reward that counts as a success. For GEM's own environments, 1.
+        success_reward: The least last reward that counts as a success. For GEM's own environments, 1. Without it
+            or a `success`, `is_success` or `won` in `info`, success is unknown.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class GymnasiumAdapter:
 
     def reset(self, **task: Any) -> TimeStep:
         options = {name: value for name, value in task.items() if name not in ("seed", "task_id")}
+        _forget_earlier_resets(self.env)
         with self._own_generators():
             observation, info = self.env.reset(
                 seed=task_seed(task), **{"options": options or None} if not self._is_like_gem else {}
@@ -82,7 +85,8 @@ class GymnasiumAdapter:
             goals, observation = [observation.strip()], "" if info.get("suffix") else "Begin."
         self._state = self._look(observation, info)
         self._boxes = self._is_like_gem and "\\boxed" in "".join([*goals[:1], self._state.observation])
-        return replace(self._state, goal=goals[0] if goals else self._goal, rules=self._rules)
+        goal = goals[0] if goals else self._goal
+        return replace(self._state, goal=goal, rules=self._rules, success=success_at_reset(self._success_reward))
 
     def step(self, action: str) -> TimeStep:
         if self._numbers is not None and action not in self._state.actions:
@@ -93,8 +97,8 @@ class GymnasiumAdapter:
         with self._own_generators():
             observation, reward, terminated, truncated, info = self.env.step(move)
         self._state = self._look(observation, info)
-        success = success_fields(info, terminated, reward, self._success_reward)
-        return replace(self._state, reward=reward, terminated=terminated, truncated=truncated, **success)
+        success = success_of(info, terminated, reward, self._success_reward)
+        return replace(self._state, reward=reward, terminated=terminated, truncated=truncated, success=success)
 
     def close(self) -> None:
         getattr(self.env, "close", bool)()
@@ -143,6 +147,13 @@ def _warn_of_unshown(keys: tuple[str, ...]) -> None:
             f"The observation's {', '.join(map(repr, keys))} will not be shown to the model, but only its text. To "
             "show more, wrap the environment in `GymnasiumAdapter(env, describe=...)`."
         )
+
+
+def _forget_earlier_resets(env: Any) -> None:
+    """GEM's reasoning-gym environments count their resets in `idx`, and draw new questions after every `size`."""
+    module = sys.modules.get("gem.envs.reasoning_gym")
+    if module and isinstance(getattr(env, "unwrapped", None), module.ReasoningGymEnv):
+        env.unwrapped.idx = 0
 
 
 def _swap_generators(states: Any) -> Any:

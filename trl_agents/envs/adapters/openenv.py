@@ -1,21 +1,30 @@
 """OpenEnv environments, in this process or behind a client."""
 
+import asyncio
 import contextlib
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trl_agents.envs.adapters.awaiting import Awaiter
-from trl_agents.envs.adapters.common import ACTION_KEYS, SUCCESS_KEYS, first_of, success_fields, task_seed
+from trl_agents.envs.adapters.calls import AsyncAdapter, Caller, Work, method_name
+from trl_agents.envs.adapters.common import (
+    ACTION_KEYS,
+    SUCCESS_KEYS,
+    first_of,
+    success_at_reset,
+    success_of,
+    task_seed,
+)
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
 _NOT_SHOWN = {"done", "reward", "metadata", "goal", *ACTION_KEYS, *SUCCESS_KEYS}
 
 
-class OpenEnvAdapter:
+class OpenEnvAdapter(AsyncAdapter):
     """Plays an OpenEnv `Environment`, or a client of a server. A task's columns go to its `reset`, with a seed.
 
     Args:
@@ -25,7 +34,8 @@ class OpenEnvAdapter:
         actions: The list to show where the observation has none, such as `legal_actions`.
         goal: For tasks that have none in a `goal` column or in the observation.
         rules: Standing instructions for every prompt.
-        success_reward: The least last reward that counts as a success.
+        success_reward: The least last reward that counts as a success. Without it or a `success`, `is_success` or
+            `won` in the observation, success is unknown.
     """
 
     def __init__(
@@ -39,40 +49,51 @@ class OpenEnvAdapter:
         rules: str = "",
         success_reward: float | None = None,
     ) -> None:
-        from openenv.core.env_client import EnvClient
-
         self._action_class = _action_class(getattr(env, "async_client", env))
         self._to_action = to_action or _into_single_field(env, self._action_class)
-        self._wait_for = Awaiter()
-        # A bare client turns asynchronous where an event loop is running, as one is in a notebook.
-        self.env = env.sync() if isinstance(env, EnvClient) else env
+        self.env = env
         self._describe = describe or _list_fields
         self._actions, self._goal, self._rules, self._success_reward = tuple(actions), goal, rules, success_reward
 
-    def reset(self, **task: Any) -> TimeStep:
+    def reset_work(self, call: Caller, /, **task: Any) -> Work[TimeStep]:
         options = {**task, "seed": task_seed(task)}
         parameters = inspect.signature(_method(self.env, "reset")).parameters
         # OpenEnv's server leaves out what `reset` does not take. The same environment should work without one.
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             options = {name: value for name, value in options.items() if name in parameters}
-        fields = self._look(self._wait_for(_method(self.env, "reset")(**options)))
-        return replace(self._state, goal=task.get("goal") or fields.get("goal") or self._goal, rules=self._rules)
+        result = yield from self._ask(call, "reset", **options)
+        fields = self._look(result)
+        goal = task.get("goal") or fields.get("goal") or self._goal
+        return replace(self._state, goal=goal, rules=self._rules, success=success_at_reset(self._success_reward))
 
-    def step(self, action: str) -> TimeStep:
+    def step_work(self, call: Caller, action: str) -> Work[TimeStep]:
         try:
             move = self._to_action(action)
             if self._action_class and isinstance(move, Mapping):
                 move = self._action_class(**move)
         except ValueError:  # Such as pydantic's, for a word where the action is a number.
             return self._state
-        result = self._wait_for(_method(self.env, "step")(move))
-        fields, reward = self._look(result), float(result.reward or 0.0)
-        success = success_fields((fields.get("metadata") or {}) | fields, result.done, reward, self._success_reward)
-        return replace(self._state, reward=reward, terminated=result.done, **success)
+        result = yield from self._ask(call, "step", move)
+        fields = self._look(result)
+        reward = float(result.reward or 0.0)
+        success = success_of((fields.get("metadata") or {}) | fields, result.done, reward, self._success_reward)
+        return replace(self._state, reward=reward, terminated=result.done, success=success)
 
-    def close(self) -> None:
-        self._wait_for(self.env.close())
-        self._wait_for.close()
+    def close_work(self, call: Caller) -> Work[None]:
+        yield from self._ask(call, "close")
+
+    def _ask(self, call: Caller, name: str, /, *args: Any, **kwargs: Any) -> Work[Any]:
+        from openenv.core.env_client import EnvClient
+        from openenv.core.sync_client import SyncEnvClient
+
+        label = method_name(self.env, name)
+        request = functools.partial(_method(self.env, name), *args, **kwargs)
+        if isinstance(self.env, EnvClient):
+            return call(label, _on_the_loop, request)
+        if isinstance(self.env, SyncEnvClient):
+            # It only waits for a loop of its own, which any thread can do.
+            return call(label, asyncio.to_thread, request)
+        return call(label, request)
 
     def _look(self, result: Any) -> dict[str, Any]:
         from openenv.core.client_types import StepResult
@@ -85,6 +106,12 @@ class OpenEnvAdapter:
         return fields
 
 
+async def _on_the_loop(request: Callable[[], Any]) -> Any:
+    """A client is asynchronous only where it is called from a running loop."""
+    result = request()
+    return await result if inspect.isawaitable(result) else result
+
+
 def _list_fields(fields: Mapping[str, Any]) -> str:
     shown = {name: value for name, value in fields.items() if name not in _NOT_SHOWN and value is not None}
     return "\n".join(str(value) if len(shown) == 1 else f"{name}: {value}" for name, value in shown.items())
@@ -95,7 +122,8 @@ def _method(env: Any, name: str) -> Any:
     from openenv.core.env_server.interfaces import Environment
 
     variant = f"{name}_async"
-    overridden = isinstance(env, Environment) and getattr(type(env), variant) is not getattr(Environment, variant)
+    has_variant = isinstance(env, Environment) and hasattr(Environment, variant)
+    overridden = has_variant and getattr(type(env), variant) is not getattr(Environment, variant)
     return getattr(env, variant if overridden else name)
 
 

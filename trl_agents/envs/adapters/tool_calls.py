@@ -1,4 +1,4 @@
-"""Listing the calls of a tool, for "choose"."""
+"""How a tool can be called: its signature for the prompt, and the list of its calls for "choose"."""
 
 import inspect
 import itertools
@@ -7,17 +7,37 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
+from trl_agents._utils.references import unwrapped
+
 _MOST_CALLS = 64
+
+
+class _Hidden:
+    def __repr__(self) -> str:
+        return "..."
+
+
+def shown_signature(tool: Callable[..., Any]) -> inspect.Signature:
+    """Prompts are saved, so this leaves out what could be a key: a `partial`'s keywords, and defaults such as text."""
+    signature = inspect.signature(tool)
+    hints = _hints(tool)
+    shown = []
+    for name, parameter in signature.parameters.items():
+        if name in getattr(tool, "keywords", ()):
+            continue
+        default = parameter.default
+        is_plain = default is parameter.empty or isinstance(default, int | float | None)
+        is_empty = isinstance(default, str | list | tuple | dict) and not default
+        is_listed = typing.get_origin(hints.get(name)) is Literal
+        shown.append(parameter if is_plain or is_empty or is_listed else parameter.replace(default=_Hidden()))
+    return signature.replace(parameters=shown)
 
 
 def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:
     """All the ways to call a tool whose arguments are booleans or `Literal`s, or None if they cannot be listed."""
-    try:
-        hints = typing.get_type_hints(tool)
-    except NameError:
-        hints = {}
+    hints = _hints(tool)
     choices = []
-    for parameter in inspect.signature(tool).parameters:
+    for parameter in shown_signature(tool).parameters:
         hint = hints.get(parameter)
         if hint is not bool and typing.get_origin(hint) is not Literal:
             return None
@@ -25,3 +45,10 @@ def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:
     if math.prod(map(len, choices)) > _MOST_CALLS:
         return None
     return [f"{name}({', '.join(arguments)})" for arguments in itertools.product(*choices)]
+
+
+def _hints(tool: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(unwrapped(tool))
+    except (NameError, TypeError):
+        return {}

@@ -8,9 +8,10 @@ from typing import Any
 
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, join_results, read_calls
-from trl_agents.envs.adapters.awaiting import Awaiter
-from trl_agents.envs.adapters.common import success_fields
-from trl_agents.envs.adapters.tool_calls import every_call
+from trl_agents.envs.adapters.calls import AsyncAdapter, Caller, Work, method_name
+from trl_agents.envs.adapters.common import success_at_reset, success_of
+from trl_agents.envs.adapters.tool_calls import every_call, shown_signature
+from trl_agents.envs.error_texts import without_credentials
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
@@ -18,18 +19,19 @@ _FINISH = "finish"
 _BLOCK_TYPES = ("text", "image", "image_url", "audio", "video")
 
 
-class ToolAdapter:
+class ToolAdapter(AsyncAdapter):
     """Plays a TRL tool class, or plain functions. An action is one or more calls, such as `add(amount=2)`.
 
     As in TRL, the task is the row's `prompt` and what `reset` returns. What a tool returns or raises is the next
     observation. The episode ends on a final answer, on `finish()` or on a true `done` attribute, and the reward is
     asked for then, once. Whatever gives the reward also gets the `final_answer` if it has a parameter of that name.
+    Any of these functions may be async.
 
     Args:
         tools: An instance of the class, or a list of functions.
         reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute. For
             functions, it gets an object whose `task` is the row, and by default there is none.
-        success_reward: The least reward that counts as a success. By default, any above 0.
+        success_reward: The least reward that counts as a success. Without it, success is unknown.
         close_is_a_tool: Offer a method `close()` to the model. Otherwise it is called last, to free the instance.
     """
 
@@ -53,19 +55,21 @@ class ToolAdapter:
 
         calls = {name: every_call(name, method) for name, method in self._methods.items()}
         listed = [call for some in calls.values() for call in some or ()]
-        self._blank = TimeStep("", (*listed, f"{_FINISH}()"), free_form=None in calls.values())
+        self._blank = TimeStep(
+            "", (*listed, f"{_FINISH}()"), free_form=None in calls.values(), success=success_at_reset(success_reward)
+        )
         lines = [
-            f"{name}{inspect.signature(method)}: {inspect.getdoc(unwrapped(method)) or ''}".rstrip(": ")
+            f"{name}{shown_signature(method)}: {inspect.getdoc(unwrapped(method)) or ''}".rstrip(": ")
             for name, method in self._methods.items()
         ]
         if _FINISH not in self._methods:
             lines.append(f"{_FINISH}(): End the episode.")
         self._rules = "\n".join([TOOLS_IN_WORDS, *lines])
-        self._wait_for = Awaiter()
         self._answer: str | None = None
 
-    def reset(self, **task: Any) -> TimeStep:
-        first, self._answer = self._wait_for(self.tools.reset(**task)), None
+    def reset_work(self, call: Caller, /, **task: Any) -> Work[TimeStep]:
+        self._answer = None
+        first = yield from call(method_name(self.tools, "reset"), self.tools.reset, **task)
         if isinstance(first, TimeStep):
             raise ContractError(f"{type(self.tools).__name__} returns a TimeStep from `reset`, but lacks `step`.")
         prompt = task.get("prompt") or []
@@ -76,24 +80,29 @@ class ToolAdapter:
         goal += "" if first is None else _text(first)
         if isinstance(self.tools, _Stateless) and not goal:
             raise ContractError(f"A task for plain functions needs a `prompt`. Its columns are: {', '.join(task)}.")
-        rules, tools = "\n".join([*system, self._rules]), list(self._methods.values())
-        return replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools)
+        rules = "\n".join([*system, self._rules])
+        return replace(
+            self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=list(self._methods.values())
+        )
 
-    def step(self, action: str) -> TimeStep:
-        self._answer, self._finished = answer_in(action), False
-        try:
-            results = ["Finished."] if self._answer is not None else list(map(self._call, read_calls(action)))
-        except ValueError as error:
-            results = [f"Error: {error}"]
+    def step_work(self, call: Caller, action: str) -> Work[TimeStep]:
+        self._answer = answer_in(action)
+        self._finished = False
+        results = ["Finished."]
+        if self._answer is None:
+            results = yield from self._use_tools(call, action)
         after = replace(self._blank, observation=join_results(results))
-        return replace(self.settle(after), terminated=True) if self._is_over() else after
+        if not self._is_over():
+            return after
+        settled = yield from self.settle(call, after)
+        return replace(settled, terminated=True)
 
-    def settle(self, last: TimeStep) -> TimeStep:
+    def settle(self, call: Caller, last: TimeStep) -> Work[TimeStep]:
         """Add the episode's reward to its last step. TRL also pays an episode that was cut off."""
         if self._reward:
-            reward = self._ask(self._reward, self.tools)
+            reward = yield from self._ask(call, "the adapter's `reward`", self._reward, self.tools)
         elif hasattr(self.tools, "get_reward"):
-            reward = self._ask(self.tools.get_reward)
+            reward = yield from self._ask(call, method_name(self.tools, "get_reward"), self.tools.get_reward)
         elif hasattr(self.tools, "reward"):
             reward = self.tools.reward
         else:
@@ -101,33 +110,48 @@ class ToolAdapter:
                 f"{type(self.tools).__name__} has no `step`, so it is taken for a TRL tool class, but it has no "
                 "reward. Give it `get_reward()`, or wrap it in `ToolAdapter(instance, reward=...)`."
             )
-        return replace(last, reward=reward, **success_fields({}, True, reward or 0.0, self._success_reward))
+        return replace(last, reward=reward, success=success_of({}, True, reward or 0.0, self._success_reward))
 
-    def close(self) -> None:
+    def close_work(self, call: Caller) -> Work[None]:
+        if self._free:
+            yield from call(method_name(self.tools, "close"), self._free)
+
+    def _use_tools(self, call: Caller, action: str) -> Work[list[str]]:
+        """The calls of one action are made in their order, since each may depend on the last."""
         try:
-            self._wait_for(self._free and self._free())
-        finally:
-            self._wait_for.close()
+            written = read_calls(action)
+        except ValueError as error:
+            return [f"Error: {error}"]
+        results = []
+        for one in written:
+            result = yield from self._use_tool(call, one)
+            results.append(result)
+        return results
 
-    def _call(self, call: ToolCall) -> str:
+    def _use_tool(self, call: Caller, written: ToolCall) -> Work[str]:
         if self._is_over():
             return "Error: the episode was over before this call."
-        if call.name not in self._methods:
-            self._finished = call.name == _FINISH
-            return "Finished." if self._finished else f"Error: there is no tool {call.name}."
+        name = written.name
+        if name not in self._methods:
+            self._finished = name == _FINISH
+            return "Finished." if self._finished else f"Error: there is no tool {name}."
         try:
-            result = _text(self._wait_for(self._methods[call.name](*call.positional, **call.arguments)))
+            result = yield from call(
+                f"the tool `{name}`", self._methods[name], *written.positional, **written.arguments
+            )
+            text = _text(result)
         except Exception as error:  # TRL's tools tell the model of its mistakes by raising.
-            return f"Error: {error}"
-        self._finished = call.name == _FINISH
-        return result
+            return without_credentials(f"Error: {error}")
+        self._finished = name == _FINISH
+        return text
 
     def _is_over(self) -> bool:
         return self._answer is not None or self._finished or getattr(self.tools, "done", False) is True
 
-    def _ask(self, reward: Callable, *args: Any) -> Any:
-        wants = "final_answer" in inspect.signature(reward).parameters
-        return self._wait_for(reward(*args, **{"final_answer": self._answer} if wants else {}))
+    def _ask(self, call: Caller, name: str, reward: Callable, *args: Any) -> Work[Any]:
+        if "final_answer" in inspect.signature(reward).parameters:
+            return call(name, reward, *args, final_answer=self._answer)
+        return call(name, reward, *args)
 
 
 class _Stateless:
@@ -141,7 +165,7 @@ class _Stateless:
 
 def _by_name(functions: Any) -> dict[str, Callable]:
     if wrong := [one for one in functions if not callable(one)]:
-        raise TypeError(f"The tools include {wrong[0]!r:.60}. Pass functions.")
+        raise TypeError(f"The tools include a {type(wrong[0]).__name__}. Pass functions.")
     names = [name_of(unwrapped(function)) for function in functions]
     if unfit := [name for name, count in Counter(names).items() if count > 1 or not name.isidentifier()]:
         raise ValueError(f"A tool is named {unfit[0]}. Each needs a name of its own, by which the model calls it.")

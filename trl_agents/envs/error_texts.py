@@ -1,0 +1,24 @@
+"""Errors of environments and tools, as text that may be printed and saved."""
+
+import re
+import traceback
+
+_ADDRESS = re.compile(r"(?<=://)\S+")
+_USER_AND_PASSWORD = re.compile(r"^(?:[^/:]*:.*|[^/]*)@")
+_QUERY_VALUE = re.compile(r"([?&][^=&]+=)[^&'\"]+")
+
+
+def without_credentials(text: str) -> str:
+    """HTTP clients quote the whole address in their errors. Keep its host and path, and its query's names."""
+
+    def masked(address: re.Match[str]) -> str:
+        return _QUERY_VALUE.sub(r"\1***", _USER_AND_PASSWORD.sub("***@", address[0]))
+
+    return _ADDRESS.sub(masked, text)
+
+
+def traceback_text(error: BaseException, with_source: bool = True) -> str:
+    parts = traceback.format_exception(error)
+    if not with_source:
+        parts = [part.partition("\n")[0] + "\n" if part.startswith("  File ") else part for part in parts]
+    return without_credentials("".join(parts))

@@ -1,0 +1,67 @@
+"""Warnings about calls to an environment that do not return."""
+
+import logging
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+from functools import cache
+
+from trl_agents._utils.texts import printable
+
+logger = logging.getLogger(__name__)
+
+FIRST_WARNING_SECONDS = 30.0
+# After a warning, calls of that name may take this many times as long, so a tool that is merely slow goes quiet.
+_BACK_OFF = 4
+_CHECK_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class WatchedCall:
+    """A call that a background thread warns of if it takes long, from `begin` until `end`.
+
+    Attributes:
+        name: What was called, such as "the tool `search`".
+        patience: Seconds until the next warning, for each name that has had one. The calls of a pool share it.
+    """
+
+    name: str
+    task_id: str | None = None
+    patience: dict[str, float] = field(default_factory=dict)
+    _began: float = 0.0
+
+    def begin(self) -> None:
+        self._began = time.monotonic()
+        _running_calls(os.getpid())[self] = None
+
+    def end(self) -> None:
+        _running_calls(os.getpid()).pop(self, None)
+
+    def warn_if_slow(self) -> None:
+        seconds = time.monotonic() - self._began
+        if seconds < self.patience.get(self.name, FIRST_WARNING_SECONDS):
+            return
+        self.patience[self.name] = seconds * _BACK_OFF
+        task = "" if self.task_id is None else f" on task {self.task_id!r}"
+        logger.warning(
+            printable(
+                f"Still waiting for {self.name}{task}, after {seconds:.0f} s. If it hangs, set `environment_timeout` "
+                "to the seconds after which such an episode is dropped."
+            )
+        )
+
+
+@cache
+def _running_calls(process: int) -> dict[WatchedCall, None]:
+    """Oldest first. Cached by process, because a fork does not inherit the thread."""
+    calls: dict[WatchedCall, None] = {}
+    threading.Thread(target=_watch, args=(calls,), name="trl_agents slow calls", daemon=True).start()
+    return calls
+
+
+def _watch(calls: dict[WatchedCall, None]) -> None:
+    while True:
+        time.sleep(_CHECK_SECONDS)
+        for call in calls.copy():
+            call.warn_if_slow()
