@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import cache
 
 from trl_agents import TimeStep
+from trl_agents.envs.adapters import ToolAdapter
 from trl_agents.episodes import Decision
 from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
 from trl_agents.rollout.pool import LocalPool
@@ -50,6 +51,17 @@ class Lock:
         return TimeStep("open", reward=1, terminated=True, success=True)
 
 
+class Silent:
+    """One step, which pays what the task says. It never tells whether that was a win."""
+
+    def reset(self, pay=0, **_):
+        self.pay = pay
+        return TimeStep("Which one?", ["a", "b"])
+
+    def step(self, action):
+        return TimeStep("Noted.", reward=self.pay, terminated=True)
+
+
 class Abacus:
     """A tool class, as TRL takes them."""
 
@@ -68,6 +80,10 @@ class Abacus:
 
     def get_reward(self, final_answer):
         return float(self.total == self.target and final_answer == "Done.")
+
+
+def abacus_with_threshold():
+    return ToolAdapter(Abacus(), success_reward=1)
 
 
 def abacus_tasks(targets=(6, 4)):

@@ -10,7 +10,7 @@ TokenIds = tuple[int, ...]
 Messages = Sequence[Mapping[str, Any]]
 # JSON schemas, as `apply_chat_template` takes them.
 Tools = Sequence[Mapping[str, Any]]
-Ending = Literal["success", "failure", "step_limit", "truncated"]
+Ending = Literal["success", "failure", "finished", "step_limit", "truncated"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class TimeStep:
         reward: The reward for the action that led here.
         terminated: The episode reached a final state.
         truncated: The environment cut the episode off.
-        success: The task is solved.
+        success: The task is solved. If an environment never sets it, success is unknown.
         score: The benchmark's own graded score, if it has one.
         goal: The task in words. Set by `reset`.
         rules: The environment's standing instructions. Set by `reset`.
@@ -32,7 +32,6 @@ class TimeStep:
         privileged: Text for a critic. The policy never sees it.
         expert_action: What an expert would do here, for a critic. The policy never sees it.
         tools: For `action_mode="tool"`: functions, or their JSON schemas. Set by `reset`.
-        success_guessed: An adapter took a positive reward for `success`. That is announced once.
     """
 
     observation: str
@@ -40,7 +39,7 @@ class TimeStep:
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    success: bool = False
+    success: bool | None = None
     score: float | None = None
     goal: str = ""
     _: KW_ONLY
@@ -50,7 +49,6 @@ class TimeStep:
     privileged: str | None = None
     expert_action: str | None = None
     tools: Sequence[Any] = field(default=(), hash=False)
-    success_guessed: bool = False
 
 
 class Turn(NamedTuple):
@@ -244,11 +242,16 @@ class Episode:
         steps: Its transitions, in order.
         task_id: The task's `task_id`, or else its row number.
         goal, rules: As `reset` gave them.
-        success, score: As the last `step` gave them.
-        ending: "success", "failure", "step_limit" or "truncated". None if a log does not say.
+        success: Whether it solved its task, or None if nothing measured that.
+        score: As the last `step` gave it.
+        ending: "success", "failure", "finished" (with unknown success), "step_limit" or "truncated". None if a log
+            does not say.
         task: The task's row, which `reset` was given.
         tools: The JSON schemas that `reset` gave.
         rewards: What each of `reward_funcs` gave it, by name, before weighting.
+        reward_known: False if none of `reward_funcs` scored it. It is then left out of credit and of the mean reward.
+        imputed_reward: For the functions that skipped it but scored others of its group, their weighted mean there.
+            Credit adds it to the return, so that a missing score is neither a gain nor a loss.
     """
 
     group: int | str
@@ -257,12 +260,14 @@ class Episode:
     task_id: str = ""
     goal: str = ""
     rules: str = ""
-    success: bool = False
+    success: bool | None = None
     score: float | None = None
     ending: Ending | None = None
     task: Mapping[str, Any] = field(default_factory=dict, hash=False)
     tools: Tools = field(default=(), hash=False)
     rewards: Mapping[str, float | None] = field(default_factory=dict, hash=False)
+    reward_known: bool = True
+    imputed_reward: float = 0.0
 
     @property
     def final_answer(self) -> str | None:
@@ -278,11 +283,35 @@ class Episode:
         """The sum of the steps' rewards."""
         return sum(step.reward for step in self.steps)
 
+    def with_success(self, success: bool | None) -> "Episode":
+        """Return a copy with this `success`, and the `ending` that goes with it."""
+        ending = terminal_ending(success) if self.steps[-1].terminated else self.ending
+        return replace(self, success=success, ending=ending)
+
+    def with_imputed_reward(self) -> "Episode":
+        """Return the episode as credit sees it, with `imputed_reward` added to the reward of its last step."""
+        if not self.imputed_reward:
+            return self
+        last = self.steps[-1]
+        last = replace(last, reward=last.reward + self.imputed_reward, environment_reward=last.own_reward)
+        return replace(self, steps=(*self.steps[:-1], last), imputed_reward=0.0)
+
     def situations(self, history_length: int, action_mode: str, history: str = "window") -> list[Situation]:
         """Return what a policy with this `history_length`, `action_mode` and `history` is shown at each step."""
         first, past = TimeStep("", goal=self.goal, rules=self.rules, tools=self.tools), [s.turn for s in self.steps]
         states = (TimeStep(step.observation, step.actions, free_form=step.free_form) for step in self.steps)
         return [Situation.of(first, s, past[:t], history_length, action_mode, history) for t, s in enumerate(states)]
+
+
+def terminal_ending(success: bool | None) -> Ending:
+    if success is None:
+        return "finished"
+    return "success" if success else "failure"
+
+
+def comparable(episodes: Sequence[Episode]) -> list[Episode]:
+    """Return the episodes that baselines are made of: those with a known reward, as credit sees them."""
+    return [episode.with_imputed_reward() for episode in episodes if episode.reward_known]
 
 
 def is_rewarded(episodes: Sequence[Episode]) -> bool:

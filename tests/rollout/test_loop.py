@@ -82,7 +82,7 @@ def test_environments_are_reused_and_closed():
 
 
 def test_metrics_say_how_and_why_episodes_ended():
-    cut = play(always("go"), [1], returning(TimeStep("cut", truncated=True)))
+    cut = play(always("go"), [1], returning(TimeStep("cut", truncated=True, success=False)))
     metrics = episode_metrics(
         play(always("go right"), [2]) + play(always("give up"), [2]) + play(always(""), [2]) + cut
     )
@@ -91,6 +91,7 @@ def test_metrics_say_how_and_why_episodes_ended():
         **{"success_rate": 0.25, "reward": 0.25, "score": 0.25, "episode_length": 2, "malformed_rate": 0.5},
         "prompts/shortened_rate": 0,
         "dropped_rate": 0,
+        "dropped_episodes": 0,
         "episodes": 4,
         "environment_steps": 8,
     }

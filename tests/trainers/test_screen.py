@@ -49,11 +49,11 @@ def test_bars_show_on_a_terminal_unless_the_printer_is_removed(tmp_path, capsys,
     assert [*bars, bool(out)] == [not silenced] * 4
 
 
-def test_the_bar_moves_with_each_step_and_ends_full(tmp_path, monkeypatch):
+def test_the_bar_moves_with_each_episode_and_ends_full(tmp_path, monkeypatch):
     ticks = []
-    monkeypatch.setattr("tqdm.std.tqdm.update", lambda _, share=0: ticks.append(share))
-    metrics = make_trainer(tmp_path).evaluate()
-    assert len(ticks) == metrics["eval_environment_steps"] and sum(ticks) == pytest.approx(2, abs=1e-4)
+    monkeypatch.setattr("tqdm.std.tqdm.update", lambda _, count=0: ticks.append(count))
+    make_trainer(tmp_path).evaluate()
+    assert ticks == [1, 1]
 
 
 def test_log_completions_shows_episodes_once_a_rollout(tmp_path, capsys, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 
 from tests.chats import dictating, shipped_tokenizer
 from tests.tiny import make_trainer, tiny_model, tiny_tokenizer, weight_change
-from tests.worlds import Abacus, abacus_tasks
+from tests.worlds import Abacus, abacus_tasks, abacus_with_threshold
 from trl_agents import Agent, ImitationConfig, ImitationTrainer, episodes_from_rollouts, load_rollouts
 from trl_agents.evaluation import Endpoint, evaluate
 from trl_agents.models.sampling import draw_tokens
@@ -21,7 +21,7 @@ def tagged(*calls):
 
 
 def tool_trainer(folder, options=None, tokenizer=QWEN, **settings):
-    parts = dict(environment_factory=Abacus, train_dataset=abacus_tasks([6]), eval_dataset=None)
+    parts = dict(environment_factory=abacus_with_threshold, train_dataset=abacus_tasks([6]), eval_dataset=None)
     parts |= dict(processing_class=tokenizer, model=tiny_model(vocab_size=len(tokenizer)))
     common = dict(
         action_mode="tool", num_generations=12, tasks_per_rollout=1, updates_per_rollout=1, max_completion_length=300
@@ -91,7 +91,9 @@ def test_a_saved_agent_calls_tools_as_it_did(tmp_path):
 def test_an_endpoint_gets_the_tools_and_the_results(tmp_path, stub):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"times": 2, "amount": 3}'}}
     stub.reply = lambda body: "Done." if body["messages"][-1]["role"] == "tool" else {"tool_calls": [call]}
-    result = evaluate(Endpoint("served", stub.url), Abacus, abacus_tasks([6]), tmp_path, action_mode="tool")
+    result = evaluate(
+        Endpoint("served", stub.url), abacus_with_threshold, abacus_tasks([6]), tmp_path, action_mode="tool"
+    )
     request = stub.seen[-1][1]
     assert result.success.value == 1 and request["tools"][0]["function"]["name"] == "add"
     assert [(one["role"], one["content"]) for one in request["messages"]][1:] == [("assistant", ""), ("tool", "6")]

@@ -10,8 +10,8 @@ from trl_agents._utils.ranks import rank_and_count
 _SECONDS_IN_A_LOG = 30.0
 
 
-def bar(label: str, total: float, unit: str, shown: bool = True, initial: float = 0) -> tqdm:
-    """Return a bar that the first rank shows while it is open. It can move by fractions of a `unit`."""
+def bar(label: str, total: int, unit: str, shown: bool = True, initial: int = 0) -> tqdm:
+    """Return a bar that the first rank shows while it is open."""
     is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         desc=label,
@@ -21,7 +21,7 @@ def bar(label: str, total: float, unit: str, shown: bool = True, initial: float 
         disable=not shown or rank_and_count()[0] > 0,
         miniters=0,
         smoothing=0,
-        bar_format=f"{{l_bar}}{{bar}}| of {total:g} {unit} [{{elapsed}}<{{remaining}}]",
+        bar_format=f"{{l_bar}}{{bar}}| of {total} {unit} [{{elapsed}}<{{remaining}}]",
         **{} if is_live else {"mininterval": _SECONDS_IN_A_LOG, "delay": _SECONDS_IN_A_LOG},
     )
 

@@ -30,11 +30,15 @@ def task_key(row: Mapping[str, Any]) -> str:
 
     None values are left out, since a `Dataset` fills in None for the columns that only other rows have.
     """
-    content = {name: value for name, value in row.items() if name != "split"}
-    return row_checksum(_without_none(content))
+    content = _without_none(row)
+    # Where a row is only a number in its split, the split is part of what the task is.
+    if content.keys() - {"task_id", "split"}:
+        content.pop("split", None)
+    return row_checksum(content)
 
 
 def _without_none(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {name: _without_none(inner) for name, inner in value.items() if inner is not None}
     if isinstance(value, list | tuple):

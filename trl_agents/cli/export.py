@@ -26,11 +26,13 @@ def run(options: argparse.Namespace) -> None:
     check_output(output, options.path)
     rollouts = load_rollouts(options.path, **log_options(options))
     episodes = kept = episodes_from_rollouts(rollouts)
-    if options.successful and "success" in rollouts.column_names:
+    if options.successful and any(episode.success is not None for episode in episodes):
         kept = [episode for episode in episodes if episode.success]
     elif options.successful:
-        print("There is no column `success`, so a return above 0 counts as one. Name it with --column success=NAME.")
-        kept = [episode for episode in episodes if episode.total_reward > 0]
+        print(
+            "Success is unknown, so a return above 0 counts as one. A log's column is named by --column success=NAME."
+        )
+        kept = [episode for episode in episodes if episode.reward_known and episode.total_reward > 0]
     if not kept:
         raise ValueError(f"None of the {len(episodes)} episodes succeeded, so there is nothing to write.")
     rows = [conversation_of(episode, is_logged_chat="format_version" not in rollouts.column_names) for episode in kept]

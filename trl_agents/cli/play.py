@@ -62,7 +62,8 @@ def run(options: argparse.Namespace) -> None:
             raise EnvironmentFailure(f"The environment failed, as shown above.{hint}") from None
     score = "" if episode.score is None else f", score {episode.score:g}"
     print(printable(f"\n{episode.steps[-1].next_observation}\n"))
-    print(f"Ended in {episode.ending} after {len(episode.steps)} steps: reward {episode.total_reward:g}{score}.")
+    ending = "with unknown success" if episode.ending == "finished" else f"in {episode.ending}"
+    print(f"Ended {ending} after {len(episode.steps)} steps: reward {episode.total_reward:g}{score}.")
 
 
 def _find_task(factory: Any, options: argparse.Namespace) -> dict[str, Any]:

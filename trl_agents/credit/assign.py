@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from trl_agents._utils.unset import unset
 from trl_agents.credit.lookup import TERMS, call_method, make_settings
 from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
@@ -16,9 +15,6 @@ from trl_agents.episodes import Episode
 from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.tables import listed_rows, rows_by_group, table_of
-
-# Some methods have defaults of their own for these.
-_GAMMA, _SCALING, _STEP_WEIGHT = unset(0.95), unset("none"), unset(1.0)
 
 
 @dataclass(frozen=True)
@@ -30,13 +26,17 @@ class CreditTable:
 
 
 def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> CreditTable:
-    """Give credit group by group. The result keeps the order of `episodes`."""
+    """Give credit group by group. The result keeps the order of `episodes`.
+
+    An episode without a known reward is not shown to the method, and gets only the format penalty.
+    """
     groups: dict[int | str, list[Episode]] = defaultdict(list)
     positions: dict[int | str, list[int]] = defaultdict(list)
     total = 0
     for episode in episodes:
-        groups[episode.group].append(episode)
-        positions[episode.group] += range(total, total + len(episode.steps))
+        if episode.reward_known:
+            groups[episode.group].append(episode.with_imputed_reward())
+            positions[episode.group] += range(total, total + len(episode.steps))
         total += len(episode.steps)
 
     columns = {name: np.zeros(total) for name in TERMS}
@@ -64,12 +64,12 @@ def episodes_for(settings: CreditSettings, rows: Rows) -> tuple[list[Episode], l
 def assign_credit(
     rollouts: Dataset | Iterable[Row],
     method: str | CreditMethod = "shadow",
-    gamma: float = _GAMMA,
+    gamma: float | None = None,
     gae_lambda: float = 0.5,
     dca_weight: float = 6,
     separate_states: bool = True,
-    scale_rewards: str = _SCALING,
-    step_advantage_weight: float = _STEP_WEIGHT,
+    scale_rewards: str | None = None,
+    step_advantage_weight: float | None = None,
     format_penalty: float = 0.1,
     **options: Any,
 ) -> Dataset:
@@ -80,12 +80,13 @@ def assign_credit(
     Args:
         rollouts: A Dataset or a list of rows in the rollout format, one row for each step, in any order.
         method: "shadow", "gigpo", "grpo", "rloo", "hgpo", "graphgpo", "crbc", a function or "module:function".
-        gamma: The discount (0.98 for CRBC).
+        gamma: The discount. By default 0.95, or 0.98 for CRBC.
         gae_lambda: Lambda of generalised advantage estimation. 1 turns that off.
         dca_weight: K in the paper, the extra weight of states reached by the same history. 0 turns it off.
         separate_states: Keep look-alike states apart when they behave differently.
-        scale_rewards: "group" divides the episode term, and some methods' step term, by its standard deviation.
-        step_advantage_weight: The weight of the step term in `advantage` (5 for CRBC).
+        scale_rewards: "group" divides the episode term, and some methods' step term, by its standard deviation. By
+            default "none", or "group" for HGPO and GraphGPO.
+        step_advantage_weight: The weight of the step term in `advantage`. By default 1, or 5 for CRBC.
         format_penalty: Taken off the `advantage` of rows whose `well_formed` is false.
         options: The method's own settings.
 

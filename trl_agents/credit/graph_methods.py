@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import shortest_path
 from scipy.sparse.linalg import spsolve
 
 from trl_agents._utils.checks import check_range
+from trl_agents._utils.rounding import reaches
 from trl_agents.credit.histories import Indices, numbered, states_of
 from trl_agents.credit.methods import against_peers, grpo, peer_means
 from trl_agents.credit.protocol import Credit, CreditSettings
@@ -21,7 +22,7 @@ _GOAL_SCORE = 10.0
 def graphgpo(episodes: Sequence[Episode], settings: CreditSettings, distance_decay: float = 0.1) -> Credit:
     """Score a step by how near to a win it leads, against the other steps from its state. Add the episode term."""
     check_range("distance_decay", distance_decay, high=1)
-    sources, targets, size = _edges(episodes, lambda episode: _GOAL if episode.total_reward > 0 else None)
+    sources, targets, size = _edges(episodes, lambda episode: _GOAL if _has_gained(episode) else None)
     backwards = csr_array((np.ones(len(sources)), (targets, sources)), shape=(size, size))
     distances = shortest_path(backwards, unweighted=True, indices=_GOAL)
     distances[np.isinf(distances)] = distances[np.isfinite(distances)].max() + 1
@@ -61,5 +62,11 @@ def _edges(episodes: Sequence[Episode], end: Callable[[Episode], int | None]) ->
 
 
 def _succeeded(episode: Episode) -> bool:
-    """Where a log has no `success`, an episode succeeded if it terminated with a return above 0."""
-    return episode.success or (episode.ending is None and episode.steps[-1].terminated and episode.total_reward > 0)
+    """CRBC needs a goal. Where success is unknown, that is to terminate with a return above 0."""
+    if episode.success is not None:
+        return episode.success
+    return episode.steps[-1].terminated and _has_gained(episode)
+
+
+def _has_gained(episode: Episode) -> bool:
+    return not reaches(0.0, episode.total_reward)

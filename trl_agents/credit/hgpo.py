@@ -6,7 +6,7 @@ import numpy as np
 
 from trl_agents._utils.checks import check_count, check_range
 from trl_agents.credit.histories import numbered, states_of
-from trl_agents.credit.methods import EPSILON, discounted_returns, peer_means
+from trl_agents.credit.methods import EPSILON, discounted_returns, peer_means, without_rounding_errors
 from trl_agents.credit.protocol import Credit, CreditSettings
 from trl_agents.episodes import Episode
 
@@ -28,7 +28,7 @@ def hgpo(
     total, weights = np.zeros_like(returns), np.zeros_like(returns)
     for level in range(min(history_window, times.max()) + 1):
         peers = numbered(path[max(t - level, 0) : t + 1] for path, t in steps)
-        gaps = returns - peer_means(returns, peers)
+        gaps = without_rounding_errors(returns - peer_means(returns, peers), returns)
         weight = (level + 2.0) ** weight_exponent * ((times >= level) & (abs(gaps) >= _TIE))
         if level == 0:
             values = returns - gaps

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trl_agents._utils.rounding import are_equal, tolerance
 from trl_agents.credit.histories import HistoryTrie, Indices, build_trie
 from trl_agents.credit.protocol import Credit, CreditSettings
 from trl_agents.credit.shadow import (
@@ -23,14 +24,16 @@ EPSILON = 1e-6
 def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     """GAE on values averaged over states that look alike and behave alike, plus the episode term."""
     trie, separated = compared_states(episodes, settings)
-    values = state_values(trie, separated, discounted_returns(episodes, settings.gamma), settings.dca_weight)
+    returns = discounted_returns(episodes, settings.gamma)
+    values = state_values(trie, separated, returns, settings.dca_weight)
     by_episode = np.split(values, np.cumsum(_lengths(episodes))[:-1])
     advantages = [
         step_advantages(_rewards(episode), episode_values, settings.gamma, settings.gae_lambda)
         for episode, episode_values in zip(episodes, by_episode, strict=True)
     ]
     episode_term = grpo(episodes, settings).episode_advantage
-    return Credit(values, np.concatenate(advantages), episode_term, _pair_counts(trie, separated))
+    step_term = without_rounding_errors(np.concatenate(advantages), values)
+    return Credit(values, step_term, episode_term, _pair_counts(trie, separated))
 
 
 def compared_states(episodes: Sequence[Episode], settings: CreditSettings) -> tuple[HistoryTrie, Separated]:
@@ -64,10 +67,16 @@ def peer_means(scores: Floats, peers: Indices) -> Floats:
     return np.bincount(peers, scores)[peers] / np.bincount(peers)[peers]
 
 
+def without_rounding_errors(gaps: Floats, baselines: Floats) -> Floats:
+    """Set to 0 each gap that rounding explains. Dividing by a standard deviation would blow it up."""
+    tolerances = np.array([tolerance(baseline) for baseline in baselines.tolist()])
+    return np.where(abs(gaps) <= tolerances, 0.0, gaps)
+
+
 def against_peers(scores: Floats, peers: Indices, settings: CreditSettings) -> tuple[Floats, Floats]:
     """Return the peers' mean, and each score less that. Scaling divides by the sample standard deviation."""
     means = peer_means(scores, peers)
-    advantages = scores - means
+    advantages = without_rounding_errors(scores - means, means)
     if settings.scale_rewards == "group":
         degrees = np.maximum(np.bincount(peers)[peers] - 1, 1)
         advantages /= np.sqrt(np.bincount(peers, advantages**2)[peers] / degrees) + EPSILON
@@ -75,8 +84,9 @@ def against_peers(scores: Floats, peers: Indices, settings: CreditSettings) -> t
 
 
 def _against(baselines: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    totals, lengths = _totals(episodes), _lengths(episodes)
-    advantages = totals - baselines
+    totals = _totals(episodes)
+    lengths = _lengths(episodes)
+    advantages = np.zeros_like(totals) if are_equal(totals.tolist()) else totals - baselines
     if settings.scale_rewards == "group" and len(totals) > 1:
         advantages /= totals.std(ddof=1) + EPSILON
     return Credit(np.repeat(baselines, lengths), np.zeros(sum(lengths)), np.repeat(advantages, lengths))

@@ -65,6 +65,11 @@ def as_source(factories: Factories) -> Source:
     return factories if isinstance(factories, Mix) else _factory("environment_factory", factories)
 
 
+def environment_of(task: Mapping[str, Any]) -> str:
+    """Which of a dict of factories plays the task. It is the same for all tasks where there is one factory."""
+    return str(task.get(ROUTING_COLUMN))
+
+
 def suite_code(source: Source) -> str | None:
     """The code that makes a built-in suite. None for any other factory, whose `repr` may hold private things."""
     is_ours = type(source).__module__.startswith("trl_agents.envs.") and callable(source)

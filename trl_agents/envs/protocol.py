@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ SUCCESS_REWARD = 10.0
 # Beside the state, what must agree for two time steps to be the same.
 OUTCOME_FIELDS = ("reward", "terminated", "truncated", "success", "goal")
 _TEXTS, _OPTIONAL_TEXTS = ("observation", "goal", "rules"), ("state_key", "privileged", "expert_action")
-_FLAGS = ("terminated", "truncated", "success", "free_form", "success_guessed")
+_FLAGS = ("terminated", "truncated", "success", "free_form")
 
 
 class Environment(Protocol):
@@ -42,6 +43,9 @@ def state_of(time_step: TimeStep) -> tuple[str, frozenset[str]]:
 
 
 def same_state(a: TimeStep, b: TimeStep) -> bool:
+    """A `success` that is left out is the same as False."""
+    a = replace(a, success=bool(a.success))
+    b = replace(b, success=bool(b.success))
     return state_of(a) == state_of(b) and all(getattr(a, name) == getattr(b, name) for name in OUTCOME_FIELDS)
 
 
@@ -77,6 +81,8 @@ def checked(result: object, source: str) -> TimeStep:
     ordered = sorted(actions) if isinstance(result.actions, set | frozenset) else actions
     fields: dict[str, Any] = {name: storable(text) for name, text in texts.items() if text is not None}
     fields |= {name: bool(getattr(result, name)) for name in _FLAGS} | {"state_key": fields.get("state_key") or None}
+    if result.success is None:
+        fields["success"] = None
     if result.tools:
         try:
             fields["tools"] = tuple(map(schema_of, result.tools))

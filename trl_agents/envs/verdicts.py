@@ -49,6 +49,8 @@ def _literals_of(kind: type) -> frozenset[str]:
         waiting.append(getattr(member, "__wrapped__", None))
         for code in _with_nested(member.__code__):
             waiting += [member.__globals__.get(name) for name in code.co_names]
+            if "super" in code.co_names:
+                waiting += [vars(base).get(name) for base in kind.__mro__ for name in code.co_names]
             literals.update(_strings(code.co_consts))
     return frozenset(literals)
 

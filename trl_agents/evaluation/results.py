@@ -159,7 +159,9 @@ class Evaluation:
         return {kind: [result for result in self.results if result.task_type == kind] for kind in kinds}
 
     def _by_seed(self) -> dict[int, float]:
-        outcomes = {seed: [one.success for one in self.results if one.seed == seed] for seed in self.setup["seeds"]}
+        outcomes = {
+            seed: [bool(one.success) for one in self.results if one.seed == seed] for seed in self.setup["seeds"]
+        }
         return {seed: fmean(successes) for seed, successes in outcomes.items() if successes}
 
     def _scores_are_shares(self) -> bool:

@@ -127,10 +127,14 @@ def _play_what_is_missing(
     limits: dict[str, Any] = {"at_once": batch_size, "max_dropped_rate": 1.0, "out_of": total}
 
     def play_part(assignments: Sequence[Assignment]) -> Played:
-        return play(evaluated.acting(), pool, assignments, evaluated.settings, **limits, tick=tick)
-
-    def tick(share: float) -> None:
-        progress.update(share / attempts)
+        return play(
+            evaluated.acting(),
+            pool,
+            assignments,
+            evaluated.settings,
+            **limits,
+            tick=progress.update if attempts == 1 else bool,
+        )
 
     if done and rank == 0:
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")

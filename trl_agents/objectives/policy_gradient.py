@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trl_agents._utils.ranks import shared
 from trl_agents.credit.assign import credit_episodes
-from trl_agents.episodes import is_rewarded
+from trl_agents.episodes import comparable, is_rewarded
 from trl_agents.models.scoring import Scores
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
 from trl_agents.objectives.entropy import EntropyController
@@ -69,7 +69,7 @@ class PolicyGradient(Objective):
                 len(samples) * probability_shortfall(scores, args.temperature, args.probability_floor)
                 for samples, scores in batch.groups
             )
-            loss = loss + _SHORTFALL_WEIGHT * args.entropy_coef_max * shortfall
+            loss = loss + _SHORTFALL_WEIGHT * self.controller.limit * shortfall
         return {"loss": loss, **terms}
 
     def start(self, model: nn.Module, checkpoint: Path | None) -> None:
@@ -86,7 +86,9 @@ class GroupPolicyGradient(PolicyGradient):
     """The advantages come from a credit method, which compares the episodes of a group. `args` is a `ShadowConfig`."""
 
     def credit(self, rollout: Rollout) -> RolloutData:
-        args, episodes, settings = self.args, rollout.episodes, self.args.credit_settings()
+        args = self.args
+        episodes = rollout.episodes
+        settings = args.credit_settings()
         with rollout.stopwatch("credit"):
             try:
                 credit = credit_episodes(episodes, settings)
@@ -94,8 +96,9 @@ class GroupPolicyGradient(PolicyGradient):
                 # Every rank has made the same call, so they can still write a checkpoint together.
                 shared(error)
                 raise
-        if args.scale_rewards == "none":
-            self.controller.grow_to(float(np.ptp([episode.total_reward for episode in episodes])))
+        returns = [episode.total_reward for episode in comparable(episodes)]
+        if returns and args.scale_rewards == "none":
+            self.controller.grow_to(max(returns) - min(returns))
 
         if credit.counts.get("stochastic_transitions"):
             rollout.notices.give(

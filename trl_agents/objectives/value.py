@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trl_agents.credit.methods import discounted_returns
 from trl_agents.credit.shadow import Floats, step_advantages
-from trl_agents.episodes import Episode
+from trl_agents.episodes import Episode, comparable
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
 from trl_agents.objectives.policy_gradient import PolicyGradient
 from trl_agents.objectives.value_function import ValueFunction
@@ -29,6 +30,11 @@ def gae(episodes: Sequence[Episode], values: Floats, gamma: float, gae_lambda: f
     )
 
 
+def _has_known_reward(episodes: Sequence[Episode]) -> NDArray[np.bool_]:
+    """For each step. The others neither get an advantage nor train the value model."""
+    return np.array([episode.reward_known for episode in episodes for _ in episode.steps])
+
+
 class ValuePolicyGradient(PolicyGradient):
     """The advantages are GAE's on the learnt values, whitened over the rollout. `args` is a `PPOConfig`."""
 
@@ -37,9 +43,13 @@ class ValuePolicyGradient(PolicyGradient):
         self._value_function = value_function
 
     def credit(self, rollout: Rollout) -> RolloutData:
-        args, values = self.args, self._value_function.estimate(rollout)
-        advantages = gae(rollout.episodes, values, args.gamma, args.gae_lambda)
-        whitened = (advantages - advantages.mean()) / np.sqrt(advantages.var() + 1e-8)
+        args = self.args
+        values = self._value_function.estimate(rollout)
+        known = _has_known_reward(rollout.episodes)
+        whitened = np.zeros_like(values)
+        if known.any():
+            advantages = gae(comparable(rollout.episodes), values[known], args.gamma, args.gae_lambda)
+            whitened[known] = (advantages - advantages.mean()) / np.sqrt(advantages.var() + 1e-8)
         penalties = args.format_penalty * np.array([not step.decision.well_formed for step in rollout.steps])
         columns = {
             "value": values,
@@ -72,13 +82,19 @@ class ValueLoss(Objective):
         self.weight, self.needs_states = args.vf_coef, value_function.is_shared
 
     def prepare(self, rollout: Rollout) -> RolloutData:
-        args, function = self.args, self._value_function
-        values, returns = function.estimate(rollout), discounted_returns(rollout.episodes, args.gamma)
-        targets = values + gae(rollout.episodes, values, args.gamma, args.gae_lambda)
-        scale, warming = function.fit_scale(returns), rollout.number < args.value_warmup_rollouts
+        args = self.args
+        episodes = comparable(rollout.episodes)
+        if not episodes:
+            return RolloutData(())
+        values = self._value_function.estimate(rollout)[_has_known_reward(rollout.episodes)]
+        returns = discounted_returns(episodes, args.gamma)
+        targets = values + gae(episodes, values, args.gamma, args.gae_lambda)
+        scale = self._value_function.fit_scale(returns)
+        warming = rollout.number < args.value_warmup_rollouts
+        steps = [step for episode in episodes for step in episode.steps]
         samples = [
             replace(rollout.sample(step, old=old / scale, target=target / scale, warming=warming), units=1)
-            for step, old, target in zip(rollout.steps, values, targets, strict=True)
+            for step, old, target in zip(steps, values, targets, strict=True)
         ]
         metrics = {"value/mean": float(values.mean())}
         if returns.var():

@@ -2,11 +2,11 @@
 
 import json
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
@@ -18,13 +18,15 @@ from trl_agents._utils.ranks import on_first_rank
 from trl_agents._utils.texts import printable
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.loop import assign_tasks
-from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.metrics import episode_metrics, outcome_metrics, outcomes_of_part
+from trl_agents.rollout.play import play
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.tasks import tasks_checksum
-from trl_agents.trainers.trl_seam import changed, surviving_upload_errors
+from trl_agents.trainers.trl_seam import surviving_upload_errors
 
 _RANDOM_EPISODES_PER_TASK = 8
+_STAGES = {"random": "random policy", "before": "before training", "after": "after training"}
 _BEFORE = "before_training.json"
 # The tasks and steps to time, and what a step costs with its update, as a multiple of playing it. Decoding costs far
 # more than the update, and far less in a batch than alone.
@@ -76,24 +78,18 @@ def train_and_report(
     # Saved first, so that nothing that goes wrong later can cost the model.
     trainer.save_locally()
     trainer.save_state()
-    others, by_type = {}, {}
+    others: dict[str, dict[str, float]] = {}
+    by_type = {}
     stages["after"], by_type["test"] = _measure(trainer, test_tasks, "test_after")
     for name, tasks in (other_tests or {}).items():
-        metrics, by_type[name] = _measure(trainer, tasks, name)
-        others[name] = metrics["success_rate"]
+        others[name], by_type[name] = _measure(trainer, tasks, name)
     trainer.create_model_card()
     if args.push_to_hub:
         with surviving_upload_errors():
             trainer.push_to_hub()
 
-    results: dict[str, Any] = {
-        f"{label}_{stage}": metrics[name]
-        for label, name in (("success", "success_rate"), ("score", "score"))
-        for stage, metrics in stages.items()
-        if name in metrics
-    }
+    results = _figures(stages | {f"after_{name}": metrics for name, metrics in others.items()})
     results |= {
-        **{f"success_after_{name}": success for name, success in others.items()},
         **({"success_after_by_type": by_type} if any(by_type.values()) else {}),
         "warm_start": trainer.warm_start,
         "test_tasks": len(test_tasks),
@@ -105,14 +101,11 @@ def train_and_report(
     if trainer.is_world_process_zero():
         write_json(Path(args.output_dir, "results.json"), results)
 
-    say(f"\n{f'On {len(test_tasks)} held-out tasks':<24}success   score")
-    for stage, label in (("random", "random policy"), ("before", "before training"), ("after", "after training")):
-        score = f"{stages[stage]['score']:8.2f}" if "score" in stages[stage] else ""
-        say(f"  {label:<22}{stages[stage]['success_rate']:7.2f}{score}")
-    for name, success in others.items():
-        say(f"  {f'after, {name}':<22}{success:7.2f}")
+    rows = {label: stages[stage] for stage, label in _STAGES.items()}
+    rows |= {f"after, {name}": metrics for name, metrics in others.items()}
+    say(_table(f"On {len(test_tasks)} held-out tasks", rows))
     for kind in by_type["test"]:
-        figures = (f"{rates[kind]:.2f} ({name})" for name, rates in by_type.items() if kind in rates)
+        figures = (f"{_shown(rates[kind])} ({name})" for name, rates in by_type.items() if kind in rates)
         say(f"    {kind}: {', '.join(figures)}")
     if trainer.warm_start:
         say(f'"Before training" follows a warm start: {trainer.warm_start}.')
@@ -122,16 +115,51 @@ def train_and_report(
     return results
 
 
+def _figures(stages: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+    """The entries of results.json. A success or a reward that is unknown is null."""
+    figures: dict[str, Any] = {}
+    for stage, metrics in stages.items():
+        figures[f"success_{stage}"] = metrics.get("success_rate")
+        figures[f"reward_{stage}"] = metrics.get("reward")
+        if "score" in metrics:
+            figures[f"score_{stage}"] = metrics["score"]
+        for name in ("dropped_episodes", "unscored_episodes"):
+            if metrics.get(name):
+                figures[f"{name}_{stage}"] = int(metrics[name])
+    return figures
+
+
+def _table(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
+    has_score = any("score" in metrics for metrics in rows.values())
+    columns = {"success": "success_rate", **({"score": "score"} if has_score else {}), "reward": "reward"}
+    lines = ["", f"{title:<23}" + "".join(f"{column:>8}" for column in columns)]
+    for label, metrics in rows.items():
+        line = f"  {label:<21}" + "".join(f"{_shown(metrics.get(name)):>8}" for name in columns.values())
+        if metrics.get("dropped_episodes"):
+            line += f"  ({metrics['dropped_episodes']:g} episodes crashed, and count as not solved)"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _shown(figure: float | None) -> str:
+    return "unknown" if figure is None else f"{figure:.2f}"
+
+
 def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
     """On a CPU, time a few steps. It takes a group to cost no more than one episode, so the run is seldom shorter."""
-    args, tasks, stopwatch = trainer.args, trainer.train_dataset, Stopwatch()
+    args = trainer.args
+    tasks = trainer.train_dataset
     if not args.use_cpu or args.use_vllm or trainer.supervised:
         return None
     count, steps, passes = _TRIAL_OF_CHOOSING if args.action_mode == "choose" else _TRIAL_OF_WRITING
     assignments = assign_tasks(tasks, range(min(len(tasks), count)), 1, derive_seed(args.seed, "pace"))
-    short = {"max_episode_steps": min(args.max_episode_steps, steps), "max_dropped_rate": 1.0}
-    with closing(trainer.pool), changed(args, **short), trainer.model_backend() as backend:
-        episodes = trainer.play(trainer.mode.policy(backend, args.temperature), assignments, stopwatch, judged=False)
+    settings = replace(args.acting_settings(), max_episode_steps=min(args.max_episode_steps, steps))
+    stopwatch = Stopwatch()
+    with closing(trainer.pool), trainer.model_backend() as backend:
+        policy = trainer.mode.policy(backend, args.temperature)
+        episodes = play(
+            policy, trainer.pool, assignments, settings, max_dropped_rate=1.0, stopwatch=stopwatch
+        ).episodes
     pace = stopwatch.metrics().get("time/acting", 0.0) / sum(len(episode.steps) for episode in episodes)
     rollouts = trainer.progress.plan.rollouts or args.max_steps / (args.updates_per_rollout or 4)
     seconds = pace * args.max_episode_steps * (passes * rollouts * args.tasks_per_rollout + 2 * test_count)
@@ -144,13 +172,15 @@ def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
     )
 
 
-def _measure(trainer: AgentTrainer, tasks: Dataset, prefix: str) -> tuple[dict[str, float], dict[str, float]]:
+def _measure(trainer: AgentTrainer, tasks: Dataset, prefix: str) -> tuple[dict[str, float], dict[str, float | None]]:
     """Return the metrics without their prefix, and the success of each `task_type`."""
     episodes, metrics = trainer.evaluate_episodes(tasks, prefix)
-    outcomes = defaultdict(list)
-    for episode in episodes if "task_type" in tasks.column_names else ():
-        outcomes[str(episode.task["task_type"])].append(episode.success)
-    by_type = {kind: fmean(some) for kind, some in sorted(outcomes.items())}
+    kinds = Counter(map(str, tasks["task_type"] if "task_type" in tasks.column_names else ()))
+    by_type = {}
+    for kind, count in sorted(kinds.items()):
+        finished = [episode for episode in episodes if str(episode.task["task_type"]) == kind]
+        assigned = count * (trainer.args.num_generations_eval or 1)
+        by_type[kind] = outcome_metrics(outcomes_of_part(finished, assigned, whole=episodes)).get("success_rate")
     return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}, by_type
 
 
@@ -158,4 +188,5 @@ def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
     seed = derive_seed(trainer.args.seed, "random policy")
     assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
     with closing(trainer.pool):
-        return episode_metrics(trainer.play(nullcontext(random_policy), assignments, label="random policy"))
+        episodes = trainer.play(nullcontext(random_policy), assignments, label="random policy")
+    return episode_metrics(episodes, len(assignments))

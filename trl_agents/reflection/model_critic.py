@@ -83,7 +83,8 @@ class ModelCritic(ABC):
         lines.append(f"Then seen: {_brief(shown[-1].next_observation)}")
         if skipped := len(request.steps) - len(shown):
             lines.append(f"Steps that followed: {skipped}.")
-        lines.append(f"In the end the agent {'reached' if request.success else 'did not reach'} its goal.")
+        if request.success is not None:
+            lines.append(f"In the end the agent {'reached' if request.success else 'did not reach'} its goal.")
         return "\n".join([*lines, "", _QUESTIONS[self.style]])
 
     def _feedback(self, reply: str | None, request: CriticRequest) -> str | None:

@@ -18,14 +18,14 @@ class CriticRequest:
         goal: The task in words.
         steps: The episode from that step on. Each has `observation`, `actions`, `action`, `reward`,
             `next_observation`, and the `privileged` text and `expert_action` of its state, if there are any.
-        success: Whether the episode solved its task.
+        success: Whether the episode solved its task, or None if nothing measured that.
         rules: The environment's standing instructions.
         seed: For any random draw, so that a run can be repeated.
     """
 
     goal: str
     steps: Sequence[Step]
-    success: bool
+    success: bool | None
     rules: str = ""
     seed: int = 0
 

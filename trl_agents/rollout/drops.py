@@ -1,4 +1,4 @@
-"""Episodes that an environment's failure cut short. They say nothing of the policy, so they are left out."""
+"""Episodes in which the environment or a judge crashed. They are not learnt from, and count as not solved."""
 
 import logging
 from collections.abc import Sequence

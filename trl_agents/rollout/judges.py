@@ -5,15 +5,21 @@ import inspect
 import logging
 import math
 import time
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, Self
 
 from trl_agents._utils.checks import check_range
 from trl_agents._utils.references import name_of, unwrapped
+from trl_agents._utils.rounding import reaches
 from trl_agents.envs.adapters.awaiting import Awaiter
+from trl_agents.envs.error_texts import traceback_text, without_credentials
+from trl_agents.envs.mix import environment_of
 from trl_agents.envs.runner import Fault
+from trl_agents.envs.slow_calls import WatchedCall
 from trl_agents.episodes import Episode
 from trl_agents.rollout.drops import Dropped, log_drop
 from trl_agents.rollout.loop import Played
@@ -24,6 +30,8 @@ RewardFunc = Callable[..., Any]
 Verdict = float | Fault | None
 # Seconds to wait before each further call of a function that has worked before, and now fails on every episode.
 _PAUSES = (2, 10, 30, 60)
+# A judge may run the model's code, which may call `exit()`.
+_FAILURES = (Exception, SystemExit)
 
 
 @dataclass(frozen=True)
@@ -34,47 +42,95 @@ class Judges:
     names: Sequence[str]
     weights: Sequence[float]
     success_reward: float | None
-    # One loop for the whole run, since an asynchronous client is bound to the first that uses it.
-    wait_for: Awaiter = field(default_factory=Awaiter)
     _have_worked: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, reward_funcs: Any, weights: Sequence[float] | None, success_reward: float | None) -> Self | None:
-        """Check the arguments of these names. Return None if there are no functions."""
-        functions = (
-            list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs] * bool(reward_funcs)
-        )
-        if wrong := [one for one in functions if not callable(one) or hasattr(one, "forward")]:
-            raise TypeError(f"`reward_funcs` has {wrong[0]!r:.60}. Pass functions of the episodes, and no models.")
-        if weights is not None and len(weights) != len(functions):
+        """Check the arguments of these names. Return None if there is neither a function nor a threshold."""
+        if isinstance(reward_funcs, list | tuple):
+            functions = list(reward_funcs)
+        else:
+            functions = [] if reward_funcs is None else [reward_funcs]
+        for function in functions:
+            if not callable(function) or hasattr(function, "forward"):
+                raise TypeError(
+                    f"`reward_funcs` has a {type(function).__name__}. Pass functions of the episodes, and no models."
+                )
+        weights = [1.0] * len(functions) if weights is None else list(weights)
+        if len(weights) != len(functions):
             raise ValueError(f"There are {len(weights)} `reward_weights` for {len(functions)} `reward_funcs`.")
-        if success_reward is not None and not functions:
-            raise ValueError("`success_reward` is set, but there are no `reward_funcs`. An adapter has its own.")
-        for name, value in [
-            *(("reward_weights", one) for one in weights or ()),
-            ("success_reward", success_reward or 0),
-        ]:
-            check_range(name, value, low=-math.inf)
+        for weight in weights:
+            check_range("reward_weights", weight, low=-math.inf)
+        if success_reward is not None:
+            check_range("success_reward", success_reward, low=-math.inf)
+        elif not functions:
+            return None
         plain = [name_of(unwrapped(function)) for function in functions]
         names = [name if plain.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(plain)]
-        return cls(functions, names, weights or [1.0] * len(names), success_reward) if functions else None
+        return cls(functions, names, weights, success_reward)
 
     def __call__(self, episodes: Sequence[Episode]) -> Played:
         """Return the episodes with their rewards added, without those on which a function failed."""
+        if not (episodes and self.functions):
+            return Played(list(episodes), [])
+        answers = _answers([(function, episodes) for function in self.functions])
+        columns = {
+            name: self._column(episodes, function, name, answer)
+            for function, name, answer in zip(self.functions, self.names, answers, strict=True)
+        }
         played = Played([], [])
-        if not episodes:
-            return played
-        first = _answers([(function, episodes) for function in self.functions], self.wait_for)
-        columns = [self._column(episodes, *own) for own in zip(self.functions, self.names, first, strict=True)]
-        for episode, *verdicts in zip(episodes, *columns, strict=True):
-            given: dict[str, Any] = dict(zip(self.names, verdicts, strict=True))
-            if name := next((name for name, verdict in given.items() if isinstance(verdict, Fault)), None):
-                where = episode.task_id, int(episode.group), int(episode.index), len(episode.steps)
-                log_drop(drop := Dropped(*where, given[name], f"the reward function {name}"), played.dropped)
-                played.dropped.append(drop)
-            else:
+        for place, episode in enumerate(episodes):
+            given: dict[str, Any] = {name: column[place] for name, column in columns.items()}
+            failed = [name for name, verdict in given.items() if isinstance(verdict, Fault)]
+            if not failed:
                 played.episodes.append(self._rewarded(episode, given))
+                continue
+            drop = Dropped(
+                task_id=episode.task_id,
+                group=int(episode.group),
+                index=int(episode.index),
+                steps=len(episode.steps),
+                fault=given[failed[0]],
+                culprit=f"the reward function {failed[0]}",
+            )
+            log_drop(drop, played.dropped)
+            played.dropped.append(drop)
         return played
+
+    def conclude(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Given the judged episodes of all ranks, decide what a None stands for, and which episodes succeeded.
+
+        An episode that no function scored has no known reward. The exception is a task to which no function applies,
+        in an environment that pays rewards of its own: its episodes can be compared by those.
+        """
+        paying = {environment_of(one.task) for one in episodes if any(step.own_reward for step in one.steps)}
+        group_means = self._group_means(episodes)
+        concluded = []
+        for episode in episodes:
+            means = group_means[episode.group]
+            skipped = [name for name in self.names if episode.rewards[name] is None]
+            if skipped and len(skipped) == len(self.names):
+                episode = replace(episode, reward_known=not means and environment_of(episode.task) in paying)
+            else:
+                episode = replace(episode, imputed_reward=math.fsum(means.get(name, 0.0) for name in skipped))
+            concluded.append(self._with_success(episode))
+        return concluded
+
+    def _group_means(self, episodes: Sequence[Episode]) -> dict[int | str, dict[str, float]]:
+        """For each group, the weighted mean of each function that scored any of its episodes."""
+        scores: dict[int | str, dict[str, list[float]]] = {one.group: defaultdict(list) for one in episodes}
+        for episode in episodes:
+            for name, weight in zip(self.names, self.weights, strict=True):
+                score = episode.rewards[name]
+                if score is not None:
+                    scores[episode.group][name].append(weight * score)
+        return {group: {name: fmean(some) for name, some in by_name.items()} for group, by_name in scores.items()}
+
+    def _with_success(self, episode: Episode) -> Episode:
+        if self.success_reward is None:
+            return episode
+        success = reaches(episode.total_reward, self.success_reward) if episode.reward_known else None
+        return episode.with_success(success)
 
     def _column(self, episodes: Sequence[Episode], function: RewardFunc, name: str, answer: Any) -> list[Verdict]:
         def failed() -> bool:
@@ -82,55 +138,66 @@ class Judges:
 
         verdicts = _verdicts(name, answer, len(episodes))
         if isinstance(answer, Fault) and len(episodes) > 1:
-            alone = _answers([(function, [episode]) for episode in episodes], self.wait_for)
+            alone = _answers([(function, [episode]) for episode in episodes])
             verdicts = [verdict for one in alone for verdict in _verdicts(name, one, 1)]
         for pause in _PAUSES if isinstance(answer, Fault) and name in self._have_worked else ():
             if failed():
                 logger.warning(f"The reward function {name} failed on every episode. It is tried again in {pause} s.")
                 time.sleep(pause)
-                verdicts = _verdicts(name, _answers([(function, episodes)], self.wait_for)[0], len(episodes))
+                verdicts = _verdicts(name, _answers([(function, episodes)])[0], len(episodes))
         if not failed():
             self._have_worked.add(name)
         return verdicts
 
     def _rewarded(self, episode: Episode, given: Mapping[str, float | None]) -> Episode:
-        *earlier, last = episode.steps
         total = sum(weight * (reward or 0.0) for weight, reward in zip(self.weights, given.values(), strict=True))
+        last = episode.steps[-1]
         last = replace(last, reward=last.reward + total, environment_reward=last.reward)
-        episode = replace(episode, steps=(*earlier, last), rewards=given)
-        if self.success_reward is None:
-            return episode
-        won = episode.total_reward >= self.success_reward
-        return replace(
-            episode, success=won, ending=("success" if won else "failure") if last.terminated else episode.ending
-        )
+        return replace(episode, steps=(*episode.steps[:-1], last), rewards=given)
 
 
-def _answers(calls: Sequence[tuple[RewardFunc, Sequence[Episode]]], wait_for: Awaiter) -> list[Any]:
+def _answers(calls: Sequence[tuple[RewardFunc, Sequence[Episode]]]) -> list[Any]:
     """Plain functions are called on this thread, which may own their connections. The others are awaited together."""
 
     def call(function: RewardFunc, episodes: Sequence[Episode]) -> Any:
         try:
-            return function(list(episodes), **_columns(function, episodes))
-        except Exception as error:
+            with _watched(function):
+                answer = function(list(episodes), **_columns(function, episodes))
+                # A generator does its work, and may fail, only when it is read.
+                return list(answer) if isinstance(answer, Iterator) else answer
+        except _FAILURES as error:
             return _fault(error)
 
-    async def settled(answer: Any) -> Any:
+    async def settled(function: RewardFunc, answer: Any) -> Any:
         try:
-            return await answer if inspect.isawaitable(answer) else answer
-        except Exception as error:
+            with _watched(function):
+                return await answer if inspect.isawaitable(answer) else answer
+        except _FAILURES as error:
             return _fault(error)
 
-    async def together(answers: Sequence[Any]) -> list[Any]:
-        return await asyncio.gather(*map(settled, answers))
+    async def together(answers: Sequence[tuple[RewardFunc, Any]]) -> list[Any]:
+        return await asyncio.gather(*(settled(function, answer) for function, answer in answers))
 
-    return wait_for(together([call(*pair) for pair in calls]))
+    wait_for = Awaiter()
+    return wait_for(together([(function, call(function, episodes)) for function, episodes in calls]))
+
+
+@contextmanager
+def _watched(function: RewardFunc) -> Iterator[None]:
+    """A function that hangs is named in a warning."""
+    call = WatchedCall(f"the reward function `{name_of(unwrapped(function))}`")
+    call.begin()
+    try:
+        yield
+    finally:
+        call.end()
 
 
 def _columns(function: RewardFunc, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
     """The tasks' columns that the function takes."""
     first, *others = inspect.signature(function).parameters.values()
-    takes_all, named = any(one.kind is one.VAR_KEYWORD for one in others), {one.name for one in others}
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in others)
+    named = {one.name for one in others}
     names = dict.fromkeys(name for episode in episodes for name in episode.task if name != first.name)
     return {name: [one.task.get(name) for one in episodes] for name in names if takes_all or name in named}
 
@@ -139,17 +206,28 @@ def _verdicts(name: str, answer: Any, count: int) -> list[Verdict]:
     """As in TRL, NaN is None. A wrong kind of answer is a mistake in the program, and stops the run."""
     if isinstance(answer, Fault):
         return [answer] * count
-    try:
-        values = [math.nan if value is None else float(value) for value in answer]
-    except (TypeError, ValueError):
-        values = []
-    if len(values) != count:
+    values = _numbers(answer)
+    if values is None or len(values) != count:
         raise ValueError(
-            f"The reward function {name} returned {answer!r:.80}. Return a list with a number or None for each of "
-            f"the {count} episodes."
+            f"The reward function {name} returned the {type(answer).__name__} {answer!r:.80}. Return a list with a "
+            f"number or None for each of the {count} episodes, in their order."
         )
     return [None if math.isnan(one) else Fault(f"returned {one}") if math.isinf(one) else one for one in values]
 
 
-def _fault(error: Exception) -> Fault:
-    return Fault(f"raised {type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+def _numbers(answer: Any) -> list[float] | None:
+    """None unless it is numbers in an order. Iterating would give a dict's keys, or the digits of a string."""
+    is_table = hasattr(answer, "columns")
+    if is_table or isinstance(answer, Mapping | Set | str | bytes | bytearray) or not isinstance(answer, Iterable):
+        return None
+    try:
+        values = list(answer)
+        if any(isinstance(value, str | bytes) for value in values):
+            return None
+        return [math.nan if value is None else float(value) for value in values]
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _fault(error: BaseException) -> Fault:
+    return Fault(without_credentials(f"raised {type(error).__name__}: {error}"), traceback_text(error))

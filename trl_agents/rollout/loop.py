@@ -1,36 +1,26 @@
 """Plays many episodes side by side, each at its own pace."""
 
-import logging
 import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakSet
 
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.texts import task_name
 from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.runner import Act, Fault, Outcome, Reset
-from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep
+from trl_agents.episodes import Decision, Ending, Episode, Situation, Step, TimeStep, terminal_ending
 from trl_agents.policy.protocol import Policy, StreamingPolicy
 from trl_agents.rollout.drops import Dropped, check_drops, log_drop
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.stopwatch import Stopwatch
 
-logger = logging.getLogger(__name__)
-
 _NO_TOOLS = (
     '`action_mode` is "tool", but the environment has no tools. Pass a list of functions or a tool class, or set '
     "`tools` in the TimeStep that `reset` returns."
 )
-_GUESSED = (
-    "The environment does not say what a success is, so an episode that ends with a reward above 0 counts as one, "
-    "such as this one's {:g}. If it also pays for less, wrap it in its adapter and set `success_reward`."
-)
-# The pools whose guess has been announced.
-_ANNOUNCED: WeakSet[Pool] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -83,7 +73,7 @@ class EpisodeLoop:
     Attributes:
         overlap: False moves all episodes in lock step. With True, a policy that takes batches never waits for a slow
             environment. If unset, it waits for half as long as its last call took.
-        tick: Is told of each step, as the share of an episode that it stands for. The last has all that is left.
+        tick: Is called with 1 for each episode that ends or is dropped.
     """
 
     pool: Pool
@@ -94,7 +84,7 @@ class EpisodeLoop:
     action_mode: str = "generate"
     overlap: bool | None = None
     history: str = "window"
-    tick: Callable[[float], object] = bool
+    tick: Callable[[int], object] = bool
 
     def play(
         self,
@@ -120,6 +110,7 @@ class EpisodeLoop:
                 drop = Dropped(lost.task_id, lost.group, lost.index, steps, fault)
                 log_drop(drop, played.dropped)
                 played.dropped.append(drop)
+                self.tick(1)
                 check_drops(played.dropped, out_of or len(assignments), self.max_dropped_rate)
             played.episodes.extend(one.episode() for one in running.values())
         return played
@@ -182,6 +173,7 @@ class _Running:
         self._loop = loop
         self._steps: list[Step] = []
         self._decision: Decision | None = None
+        self._reports_success = False
         self.ending: Ending | None = None
 
     @property
@@ -208,6 +200,7 @@ class _Running:
 
     def observe(self, time_step: TimeStep) -> bool:
         """Take in the environment's answer, and say whether the episode goes on."""
+        self._reports_success |= time_step.success is not None
         if self._decision is None:
             if self._loop.action_mode == "tool" and not time_step.tools:
                 raise ContractError(_NO_TOOLS)
@@ -222,11 +215,9 @@ class _Running:
         return self.ending is None
 
     def _advance(self, decision: Decision, after: TimeStep) -> None:
-        before, situation, at_limit = self._now, self.situation, self.at_last_step
+        before = self._now
+        at_limit = self.at_last_step
         self._now = after
-        if after.success_guessed and self._loop.pool not in _ANNOUNCED:
-            _ANNOUNCED.add(self._loop.pool)
-            logger.warning(_GUESSED.format(after.reward))
         self._steps.append(
             Step(
                 observation=before.observation,
@@ -241,20 +232,22 @@ class _Running:
                 next_state_key=after.state_key,
                 privileged=before.privileged,
                 expert_action=before.expert_action,
-                situation=situation,
+                situation=self.situation,
                 free_form=before.free_form,
             )
         )
         if after.terminated:
-            self.ending = "success" if after.success else "failure"
+            self.ending = terminal_ending(self._success())
         elif after.truncated or at_limit:
             self.ending = "step_limit" if at_limit else "truncated"
-        limit = self._loop.max_episode_steps
-        # Rounded down, since a bar must not pass its end.
-        self._loop.tick(0.999999 * (limit - self.length + 1 if self.ending else 1) / limit)
+        if self.ending:
+            self._loop.tick(1)
+
+    def _success(self) -> bool | None:
+        return bool(self._now.success) if self._reports_success else None
 
     def episode(self) -> Episode:
-        assignment, last = self.assignment, self._now
+        assignment = self.assignment
         return Episode(
             group=assignment.group,
             index=assignment.index,
@@ -262,8 +255,8 @@ class _Running:
             task_id=assignment.task_id,
             goal=self._first.goal,
             rules=self._first.rules,
-            success=last.success,
-            score=last.score,
+            success=self._success(),
+            score=self._now.score,
             ending=self.ending,
             task=assignment.task,
             tools=self._first.tools,

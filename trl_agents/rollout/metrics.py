@@ -1,8 +1,8 @@
-"""What a set of episodes says about the policy that played them."""
+"""From episodes to figures. Everything that reports a success, a reward or a score gets it from here."""
 
 from collections.abc import Sequence
 from statistics import fmean, pstdev
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from trl_agents.episodes import Ending, Episode
 
@@ -13,32 +13,94 @@ METRIC_NAMES = (
 )
 
 
+class Outcome(NamedTuple):
+    """How an episode came out. None is unknown."""
+
+    success: bool | None
+    reward: float | None
+    score: float | None
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Outcome":
+        reward = episode.total_reward if episode.reward_known else None
+        return cls(episode.success, reward, episode.score)
+
+    @classmethod
+    def of_a_crash(cls, finished: Sequence["Outcome"]) -> "Outcome":
+        """A crashed episode has no reward. It is not solved and scores 0, if the `finished` ones have such figures."""
+        has_success = any(one.success is not None for one in finished)
+        has_score = any(one.score is not None for one in finished)
+        return cls(success=False if has_success else None, reward=None, score=0.0 if has_score else None)
+
+
+def outcome_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    """Return "success_rate", "reward" and "score": means over the episodes where they are known, or else absent."""
+    metrics = {}
+    successes = [one.success for one in outcomes if one.success is not None]
+    if successes:
+        metrics["success_rate"] = fmean(successes)
+    rewards = [one.reward for one in outcomes if one.reward is not None]
+    if rewards:
+        metrics["reward"] = fmean(rewards)
+    if any(one.score is not None for one in outcomes):
+        # An episode that never got as far as a score must not raise the mean by dropping out of it.
+        metrics["score"] = fmean(one.score or 0.0 for one in outcomes)
+    return metrics
+
+
+def outcomes_of_part(part: Sequence[Episode], assigned: int, whole: Sequence[Episode]) -> list[Outcome]:
+    """The outcomes of some of the `whole` set's episodes, such as a group's, and of those of them that crashed."""
+    crash = Outcome.of_a_crash([Outcome.of(episode) for episode in whole])
+    return [Outcome.of(episode) for episode in part] + [crash] * (assigned - len(part))
+
+
 def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) -> dict[str, float]:
-    """The number of steps, and means: over the episodes, or over their steps for prompts and replies.
+    """Return counts, and means over the episodes or their steps. A figure that is unknown is absent.
 
     Args:
-        assigned: How many episodes were begun, if some may have been dropped.
+        episodes: Those that were played to their end.
+        assigned: How many were begun. The others crashed, and count as not solved.
     """
+    assigned = assigned or len(episodes)
+    dropped = assigned - len(episodes)
     decisions = [step.decision for episode in episodes for step in episode.steps]
-    metrics = {
-        "success_rate": fmean(episode.success for episode in episodes),
-        "reward": fmean(episode.total_reward for episode in episodes),
+    metrics = outcome_metrics(outcomes_of_part(episodes, assigned, whole=episodes))
+    metrics |= {
         "episode_length": len(decisions) / len(episodes),
         "episodes": float(len(episodes)),
         "environment_steps": float(len(decisions)),
-        "dropped_rate": 1 - len(episodes) / (assigned or len(episodes)),
+        "dropped_episodes": float(dropped),
+        "dropped_rate": dropped / assigned,
         "malformed_rate": fmean(not decision.well_formed for decision in decisions),
         "prompts/shortened_rate": fmean(decision.prompt_shortened for decision in decisions),
     }
-    if any(episode.score is not None for episode in episodes):
-        # An episode that never got as far as a score must not raise the mean by dropping out of it.
-        metrics["score"] = fmean(episode.score or 0.0 for episode in episodes)
-    for name in episodes[0].rewards:
-        if given := [reward for episode in episodes if (reward := episode.rewards.get(name)) is not None]:
-            metrics |= {f"rewards/{name}/mean": fmean(given), f"rewards/{name}/std": pstdev(given)}
-    for ending in get_args(Ending):
-        metrics[f"ended/{ending}"] = fmean(episode.ending == ending for episode in episodes)
-    if responses := [decision.response for decision in decisions if decision.response]:
+    metrics |= _judge_metrics(episodes)
+    metrics |= _ending_metrics(episodes, assigned)
+    responses = [decision.response for decision in decisions if decision.response]
+    if responses:
         metrics["prompts/mean_length"] = fmean(len(one.query.prompt) for one in responses)
         metrics["completions/mean_length"] = fmean(len(one.query.replies[one.chosen]) for one in responses)
     return metrics
+
+
+def _judge_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    metrics = {}
+    for name in episodes[0].rewards:
+        verdicts = [episode.rewards.get(name) for episode in episodes]
+        given = [verdict for verdict in verdicts if verdict is not None]
+        if given:
+            metrics[f"rewards/{name}/mean"] = fmean(given)
+            metrics[f"rewards/{name}/std"] = pstdev(given)
+    if episodes[0].rewards:
+        metrics["unscored_episodes"] = float(sum(not episode.reward_known for episode in episodes))
+    return metrics
+
+
+def _ending_metrics(episodes: Sequence[Episode], assigned: int) -> dict[str, float]:
+    """With `dropped_rate`, the shares add up to 1."""
+    endings = ["step_limit", "truncated"]
+    if any(episode.success is not None for episode in episodes):
+        endings += ["success", "failure"]
+    if any(episode.success is None for episode in episodes):
+        endings.append("finished")
+    return {f"ended/{ending}": sum(one.ending == ending for one in episodes) / assigned for ending in endings}

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from trl_agents._utils.ranks import joined, on_every_rank, own_share
+from trl_agents.envs.mix import environment_of
+from trl_agents.episodes import Episode, is_rewarded
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.drops import Dropped, check_drops
@@ -12,6 +16,11 @@ from trl_agents.rollout.judges import Judges
 from trl_agents.rollout.loop import Assignment, EpisodeLoop, Played
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.rollout.successes import SuccessEvidence
+
+Result = TypeVar("Result")
+# A pool lasts as long as its trainer, so one win is remembered for the whole run.
+_EVIDENCE: WeakKeyDictionary[Pool, SuccessEvidence] = WeakKeyDictionary()
 
 
 def play(
@@ -25,10 +34,11 @@ def play(
     overlap: bool | None = None,
     alone: bool = False,
     judges: Judges | None = None,
+    infer_failures: bool = True,
     out_of: int | None = None,
     stopwatch: Stopwatch | None = None,
     interruptible: Callable[[], AbstractContextManager] = nullcontext,
-    tick: Callable[[float], object] = bool,
+    tick: Callable[[int], object] = bool,
 ) -> Played:
     """Play the assignments. Each rank takes a share, and all ranks get all the episodes.
 
@@ -38,14 +48,35 @@ def play(
         overlap: As in `EpisodeLoop`.
         alone: Play all of them in this process, without meeting any other rank.
         judges: They add to the rewards of the finished episodes. Each rank has them judge a share of the groups.
+        infer_failures: Apply `SuccessEvidence` to episodes whose environment said nothing of success. An evaluation
+            does that itself, on all of its parts together.
         out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
         interruptible: Gives the context in which a signal may break play off.
-        tick: As in `EpisodeLoop`. A rank's own share stands for all the assignments.
+        tick: Is called with the number of episodes that have ended. A rank counts its own once for every rank.
     """
-    limits = settings.max_episode_steps, settings.history_length, at_once, max_dropped_rate
-    share, total = assignments if alone else own_share(assignments), out_of or len(assignments)
-    scale = len(assignments) / max(len(share), 1)
-    loop = EpisodeLoop(pool, *limits, settings.action_mode, overlap, settings.history, lambda part: tick(part * scale))
+    share = assignments if alone else own_share(assignments)
+    total = out_of or len(assignments)
+    ranks = len(assignments) // max(len(share), 1)
+    loop = EpisodeLoop(
+        pool,
+        max_episode_steps=settings.max_episode_steps,
+        history_length=settings.history_length,
+        max_environments=at_once,
+        max_dropped_rate=max_dropped_rate,
+        action_mode=settings.action_mode,
+        overlap=overlap,
+        history=settings.history,
+        tick=lambda count: tick(count * ranks),
+    )
+
+    def on_all_ranks(work: Callable[[], Result]) -> list[Result]:
+        return [work()] if alone else on_every_rank(work)
+
+    def gathered(work: Callable[[], Played], earlier: Sequence[Dropped] = ()) -> Played:
+        shares = on_all_ranks(work)
+        dropped = joined([earlier, *(share.dropped for share in shares)])
+        on_all_ranks(lambda: check_drops(dropped, total, max_dropped_rate))
+        return Played(joined(share.episodes for share in shares), dropped)
 
     def play_share() -> Played:
         with policy as acting, interruptible():
@@ -53,15 +84,26 @@ def play(
 
     def judge_share() -> Played:
         assert judges is not None
-        groups = [list(some) for _, some in groupby(played.episodes, lambda episode: episode.group)]
+        groups = [list(some) for _, some in groupby(episodes, lambda episode: episode.group)]
         with (stopwatch or Stopwatch())("judging"), interruptible():
             return judges(joined(groups if alone else own_share(groups)))
 
-    def on_all_ranks(work: Callable[[], Played], earlier: Sequence[Dropped] = ()) -> Played:
-        shares, check = [work()] if alone else on_every_rank(work), (lambda call: call()) if alone else on_every_rank
-        dropped = joined([earlier, *(share.dropped for share in shares)])
-        check(lambda: check_drops(dropped, total, max_dropped_rate))
-        return Played(joined(share.episodes for share in shares), dropped)
+    played = gathered(play_share)
+    episodes = played.episodes
+    if infer_failures:
+        evidence = _EVIDENCE.setdefault(pool, SuccessEvidence())
+        episodes = _with_failures(episodes, evidence, is_judged=judges is not None)
+    if judges is None:
+        return Played(episodes, played.dropped)
+    judged = gathered(judge_share, played.dropped)
+    return Played(judges.conclude(judged.episodes), judged.dropped)
 
-    played = on_all_ranks(play_share)
-    return on_all_ranks(judge_share, played.dropped) if judges else played
+
+def _with_failures(episodes: Sequence[Episode], evidence: SuccessEvidence, is_judged: bool) -> list[Episode]:
+    for episode in episodes:
+        evidence.note(environment_of(episode.task), episode.success, is_judged or is_rewarded([episode]))
+    settled = []
+    for episode in episodes:
+        has_failed = episode.success is None and evidence.silence_is_failure(environment_of(episode.task))
+        settled.append(episode.with_success(False) if has_failed else episode)
+    return settled

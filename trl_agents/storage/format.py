@@ -56,6 +56,8 @@ _SCHEMA = pa.schema(
         "remark": pa.string(),
         "environment_reward": pa.float64(),
         "judgements": pa.string(),
+        "reward_known": pa.bool_(),
+        "imputed_reward": pa.float64(),
         "format_version": pa.int64(),
     }
 )
@@ -153,6 +155,8 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "remark": step.decision.remark,
             "environment_reward": step.environment_reward,
             "judgements": json.dumps(episode.rewards) if episode.rewards and not t else None,
+            "reward_known": episode.reward_known,
+            "imputed_reward": episode.imputed_reward,
             "format_version": FORMAT_VERSION,
         }
         for episode in episodes

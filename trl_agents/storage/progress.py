@@ -12,7 +12,7 @@ from trl_agents._utils.files import write_text
 
 PROGRESS_FILE = "progress.jsonl"
 FORMAT_VERSION = 1
-_KEPT = ("success_rate", "reward", "score", "episodes")
+_KEPT = ("success_rate", "reward", "score", "episodes", "dropped_episodes", "unscored_episodes")
 
 
 class ProgressLog:
@@ -66,7 +66,10 @@ def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
             if number == len(texts):
                 break
             line = None
-        needed = ("rollouts", "environment_steps", "seconds", "success_rate") if lines else ("format_version",)
+        needed: tuple[str, ...] = ("rollouts", "environment_steps", "seconds") if lines else ("format_version",)
+        if lines and isinstance(line, dict):
+            # A figure that is unknown is absent.
+            needed += tuple(name for name in _KEPT if name in line)
         if not isinstance(line, dict) or not all(isinstance(line.get(name), int | float) for name in needed):
             raise ValueError(
                 f"{path}, line {number}, is damaged: it must be JSON with numbers for {', '.join(needed)}."

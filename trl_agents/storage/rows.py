@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from trl_agents._utils.checks import check_version
 from trl_agents._utils.texts import task_name
-from trl_agents.episodes import Decision, Ending, Episode, Step
+from trl_agents.episodes import Decision, Ending, Episode, Step, terminal_ending
 from trl_agents.storage.format import FORMAT_VERSION
 
 Row = Mapping[str, Any]
@@ -65,7 +65,13 @@ def episodes_from_rows(rows: Rows, whole: bool = False) -> tuple[list[Episode], 
                 raise ValueError(
                     f"{rows.place(number)} ends episode {index!r} in group {group!r}, but more steps follow."
                 )
-        episode = Episode(group, index, steps)
+        episode = Episode(
+            group,
+            index,
+            steps,
+            reward_known=rows.read(numbers[-1], "reward_known", default=True),
+            imputed_reward=rows.read(numbers[-1], "imputed_reward", default=0.0),
+        )
         episodes.append(_with_details(episode, rows, numbers) if whole else episode)
         order += numbers
     return episodes, order
@@ -85,10 +91,12 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episo
             free_form=read("free_form", False),
         )
 
-    first, last = partial(rows.read, numbers[0]), partial(rows.read, numbers[-1])
-    success, ending = last("success", None), last("ending", None)
+    first = partial(rows.read, numbers[0])
+    last = partial(rows.read, numbers[-1])
+    success = last("success", None)
+    ending = last("ending", None)
     if ending not in get_args(Ending):
-        outcome = ("success" if success else "failure") if episode.steps[-1].terminated else "truncated"
+        outcome = terminal_ending(success) if episode.steps[-1].terminated else "truncated"
         ending = None if success is None else outcome
     return replace(
         episode,
@@ -97,7 +105,7 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episo
         task=_task(rows, numbers[0]),
         tools=tuple(one for one in _if_it_is(list, rows.rows[numbers[0]].get("tools")) if isinstance(one, Mapping)),
         rewards=_if_it_is(dict, rows.rows[numbers[0]].get("judgements")),
-        success=bool(success),
+        success=success,
         score=last("score", None),
         ending=ending,
     )
@@ -219,9 +227,9 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
     _text: "observation action next_observation state_key next_state_key goal prompt completion feedback "
     "ending expert_action reflection rules privileged task_row",
     _texts: "actions next_actions",
-    _finite: "reward score environment_reward",
+    _finite: "reward score environment_reward imputed_reward",
     _numbers: "action_probs feedback_probs target",
-    _flag: "terminated truncated well_formed success free_form random_action prompt_shortened",
+    _flag: "terminated truncated well_formed success free_form random_action prompt_shortened reward_known",
 }
 # The columns that credit or the viewer reads.
 COLUMN_TYPES = {name: convert for convert, names in _COLUMNS.items() for name in names.split()}

@@ -16,9 +16,10 @@ from trl_agents._utils.checks import check_range
 from trl_agents._utils.files import write_text
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.ranks import on_first_rank
-from trl_agents.episodes import Episode
+from trl_agents._utils.rounding import are_equal
+from trl_agents.episodes import Episode, comparable
 from trl_agents.rollout.loop import Assignment, assign_tasks
-from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.metrics import Outcome, episode_metrics, outcome_metrics, outcomes_of_part
 from trl_agents.trainers.run.plan import RunPlan
 
 _FILE = "task_results.json"
@@ -31,15 +32,16 @@ class TaskResult:
     Attributes:
         row: The task's row in `train_dataset`.
         rollout: The rollout in which it was played.
-        episodes, successes: How many episodes it had, and how many of them succeeded.
-        reward: Their mean return.
+        episodes, successes: How many episodes it had, and how many of them succeeded. One that crashed did not, and
+            one whose success is unknown is not counted. If that holds for all of them, `successes` is None.
+        reward: Their mean return, or None if none is known.
     """
 
     row: int
     rollout: int
     episodes: int
-    successes: int
-    reward: float
+    successes: int | None
+    reward: float | None
 
 
 # From the tasks, the results so far (oldest first), a count and a seeded generator, to that many row numbers.
@@ -65,8 +67,15 @@ class HalfSolvedSampler:
         check_range("decay", self.decay, high=1)
 
     def __call__(self, tasks: Dataset, results: Sequence[TaskResult], count: int, rng: random.Random) -> list[int]:
-        successes, episodes = np.zeros((2, len(tasks)))
+        if results and all(result.successes is None for result in results):
+            raise ValueError(
+                "`HalfSolvedSampler` goes by success, which the environment does not report. Set `success_reward`."
+            )
+        successes = np.zeros(len(tasks))
+        episodes = np.zeros(len(tasks))
         for result in results:
+            if result.successes is None:
+                continue
             successes[result.row] = self.decay * successes[result.row] + result.successes
             episodes[result.row] = self.decay * episodes[result.row] + result.episodes
         rates = np.divide(successes, episodes, out=np.full(len(tasks), 0.5), where=episodes > 0)
@@ -129,11 +138,13 @@ class TaskPicker:
             for one in assign_tasks(self._tasks, [row], args.num_generations, seed, group)
         ]
         played: dict[Any, list[Episode]] = defaultdict(list)
-        for episode in play(assignments):
+        episodes = play(assignments)
+        for episode in episodes:
             played[episode.group].append(episode)
-        for group, some in played.items() if self._sampler else ():
-            reward = sum(episode.total_reward for episode in some) / len(some)
-            self._results.append(TaskResult(rows[group], number, len(some), sum(e.success for e in some), reward))
+        if self._sampler:
+            for group, row in rows.items():
+                outcomes = outcomes_of_part(played.get(group, ()), args.num_generations, whole=episodes)
+                self._results.append(_task_result(row, number, outcomes))
         return dict(played)
 
     def _rows(self, number: int, turn: int, count: int) -> list[int]:
@@ -155,8 +166,19 @@ class TaskPicker:
         return on_first_rank(ask)
 
 
+def _task_result(row: int, rollout: int, outcomes: Sequence[Outcome]) -> TaskResult:
+    verdicts = [one.success for one in outcomes if one.success is not None]
+    return TaskResult(
+        row=row,
+        rollout=rollout,
+        episodes=len(verdicts or outcomes),
+        successes=sum(verdicts) if verdicts else None,
+        reward=outcome_metrics(outcomes).get("reward"),
+    )
+
+
 def _is_flat(episodes: Sequence[Episode]) -> bool:
-    return len({episode.total_reward for episode in episodes}) <= 1
+    return are_equal([episode.total_reward for episode in comparable(episodes)])
 
 
 def _episodes(groups: Mapping[Any, Sequence[Episode]]) -> list[Episode]:

@@ -20,7 +20,9 @@ from trl_agents.trainers.run.progress import RolloutProgress
 
 METRICS_FILE = "metrics.jsonl"
 _FIGURES = {"success": "success_rate", "score": "score", "return": "reward", "length": "episode_length"}
-_LONGEST_PROMPT, _LONGEST_REPLY = 1600, 600
+_COUNTS = {"crashed": "dropped_episodes", "unscored": "unscored_episodes"}
+_LONGEST_PROMPT = 1600
+_LONGEST_REPLY = 600
 # A batch of demonstrations takes only a moment.
 _SECONDS_BETWEEN_LOSSES = 15
 
@@ -50,11 +52,8 @@ class Screen(PrinterCallback):
         _say(f"--- The first prompt ---\n{prompt.rstrip()}\n--- and its reply ---\n{reply}\n---")
 
     def show_evaluation(self, name: str, metrics: Mapping[str, float]) -> None:
-        _say(
-            "  ".join(
-                [name, *_outcomes(metrics), f"({metrics['episodes']:g} episodes, {duration(metrics['runtime'])})"]
-            )
-        )
+        begun = metrics["episodes"] + metrics["dropped_episodes"]
+        _say("  ".join([name, *_outcomes(metrics), f"({begun:g} episodes, {duration(metrics['runtime'])})"]))
 
     def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._began = self._rollout_began = self._shown = time.perf_counter()
@@ -84,12 +83,13 @@ class Screen(PrinterCallback):
 
     def _show_rollout(self, state: TrainerState) -> None:
         now, means = time.perf_counter(), {name: fmean(values) for name, values in self._figures.items()}
-        steps_left, played = state.max_steps - state.global_step, "success_rate" in means
+        steps_left = state.max_steps - state.global_step
+        played = "environment_steps" in means
         if not played and steps_left > 0 and now - self._shown < _SECONDS_BETWEEN_LOSSES:
             return
         planned, self._shown = self._progress.plan.rollouts, now
         parts = [f"{'rollout' if played else 'batch'} {self._progress.rollouts}{f'/{planned}' if planned else ''}"]
-        parts += _outcomes(means)
+        parts += _outcomes(means) if played else []
         wanted = "entropy" if played else "loss"
         parts += [f"{wanted} {value:.2f}" for name, value in means.items() if name.rpartition("/")[2] == wanted][:1]
         if played:
@@ -125,7 +125,7 @@ def episode_samples(episodes: Sequence[Episode], advantages: Sequence[float] | N
             {
                 "prompt": printable(f"{episode.goal}\n{steps[0].observation}".strip()),
                 "completion": printable("\n".join(without_middle(turn, _LONGEST_REPLY) for turn in turns)),
-                "return": episode.total_reward,
+                "return": episode.total_reward if episode.reward_known else float("nan"),
                 "advantage": float("nan") if advantages is None else fmean(advantages[start:end]),
             }
         )
@@ -134,7 +134,13 @@ def episode_samples(episodes: Sequence[Episode], advantages: Sequence[float] | N
 
 
 def _outcomes(metrics: Mapping[str, float]) -> list[str]:
-    return [f"{label} {metrics[name]:.2f}" for label, name in _FIGURES.items() if name in metrics]
+    parts = []
+    for label, name in _FIGURES.items():
+        if name in metrics:
+            parts.append(f"{label} {metrics[name]:.2f}")
+        elif label != "score":
+            parts.append(f"{label} unknown")
+    return parts + [f"{metrics[name]:g} {label}" for label, name in _COUNTS.items() if metrics.get(name)]
 
 
 def _as_lines(lines: Sequence[Mapping[str, Any]]) -> str:
