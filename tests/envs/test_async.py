@@ -164,7 +164,9 @@ def test_a_subclass_of_an_adapter_keeps_its_own_step():
     assert play_script(lambda: Loud([echo]), ["echo('hi')"], limit=1, prompt="Go.").steps[0].next_observation == "HI"
 
 
-@pytest.mark.parametrize("trouble", ["hang", "block", "die", "hang_plainly"])
+@pytest.mark.parametrize(
+    "trouble", ["hang", "block", *(pytest.param(one, marks=pytest.mark.slow) for one in ("die", "hang_plainly"))]
+)
 def test_a_worker_drops_the_episode_that_failed_and_not_those_beside_it(trouble):
     async def calm() -> str:
         await asyncio.sleep(0.05)

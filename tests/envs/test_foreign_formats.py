@@ -82,6 +82,8 @@ def test_gems_games_show_their_board_and_take_boxed_actions():
         ends.append(guessing.step(str(number)))
     assert [end.success for end in ends].count(True) == 1 == [end.terminated for end in ends].count(True)
 
+    assert adapt(game("Sokoban")()).reset(seed=0).actions == ("up", "down", "left", "right")
+
     first = adapt(game("Minesweeper")()).reset(seed=0)
     assert game("Minesweeper")().reset(seed=0)[1]["suffix"] in first.observation
     report = check_environment(game("Minesweeper"), [{"seed": 0}, {"seed": 1}], actions=["reveal 0 0", "reveal 4 4"])

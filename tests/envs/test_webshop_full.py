@@ -29,10 +29,9 @@ def contents(shop):
     return dict(shop._shop.products), tasks, [shop._shop.index.search(task["instruction"]) for task in tasks[0][:50]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_the_cache_gives_the_shop_that_memory_does(tmp_path, monkeypatch, encoding):
     expected = contents(WebShop(write_full(tmp_path, encoding=encoding), seed=5))
-    monkeypatch.setattr(files, "_CHUNK", 1000)
     monkeypatch.setattr(postings, "_TERMS_IN_A_BATCH", 3)
     monkeypatch.setattr(postings, "_REMEMBERED_CHUNKS", 3)
     open_full(tmp_path)
@@ -43,7 +42,6 @@ def test_the_cache_gives_the_shop_that_memory_does(tmp_path, monkeypatch, encodi
 def test_the_real_products_come_through_the_stream_unchanged(tmp_path, reference_data, monkeypatch):
     for small, full in zip(*files.CATALOGUES.values(), strict=True):
         (tmp_path / full).symlink_to(reference_data / "webshop" / small)
-    monkeypatch.setattr(files, "_CHUNK", 200_000)
     monkeypatch.setattr(postings, "_TERMS_IN_A_BATCH", 10_000)
     full, small = open_full(tmp_path), WebShop(reference_data / "webshop")
     assert full.tasks("test").to_list() == small.tasks("test").to_list() and len(full.tasks("validation")) == 1000
@@ -89,8 +87,9 @@ print(len(WebShop(sys.argv[1], catalogue="full", cache_dir=sys.argv[1] + "/cache
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda text: text[:-30], "not a valid JSON list after item"),
-        (lambda _: "{}", "expected '\\['"),
+        (lambda text: text[:-30], "not a valid JSON list in UTF-8"),
+        (lambda _: "{}", "no products"),
+        (lambda text: text.encode("utf-16-le").decode("latin-1"), "not a valid JSON list in UTF-8"),
         (lambda _: " [ ] ", "no products"),
     ],
 )

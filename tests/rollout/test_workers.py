@@ -77,6 +77,17 @@ def test_a_failing_environment_costs_only_its_own_episode(trouble, workers, summ
     assert "in break_down" in caplog.text or trouble == "die"
 
 
+def test_a_task_that_is_drawn_from_a_set_is_the_same_in_every_worker(monkeypatch):
+    class Drawing(Corridor):
+        def reset(self, **task):
+            super().reset(**task)
+            return TimeStep("".join(set("abcdefghijklmnopqrstuvwxyz")), ["go"])
+
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    first, second = play(Drawing, corridor_tasks([1]), 2, repeats=2).episodes
+    assert first.steps[0].observation == second.steps[0].observation
+
+
 def test_a_bystander_that_cannot_be_replayed_is_dropped_too():
     class Restless(Treacherous):
         def _look(self, **outcome):

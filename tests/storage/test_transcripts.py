@@ -8,9 +8,11 @@ from trl import SFTConfig, SFTTrainer
 
 from tests.tiny import make_imitation_trainer, make_trainer, tiny_model, weight_change
 from tests.trainers.test_tools import QWEN, SIX, played, tagged
+from tests.worlds import Abacus
 from trl_agents import episodes_from_rollouts, load_rollouts
 from trl_agents.cli import main
 from trl_agents.credit import assign_credit
+from trl_agents.envs import ToolAdapter
 from trl_agents.report import view
 
 
@@ -76,7 +78,8 @@ def test_a_message_that_cannot_be_read_is_named(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_successful_episodes_are_exported_for_sft(tmp_path, suffix):
-    _, episodes = played(tmp_path / "run", lambda seed: tagged(SIX if seed % 2 else SIX.replace("3", "4")))
+    options = {"environment_factory": lambda: ToolAdapter(Abacus(), success_reward=1)}
+    _, episodes = played(tmp_path / "run", lambda seed: tagged(SIX if seed % 2 else SIX.replace("3", "4")), options)
     main(["export", str(tmp_path / "run"), "--successful", "--output", path := str(tmp_path / f"chats.{suffix}")])
     chats = load_dataset(suffix.removesuffix("l"), data_files=path, split="train", cache_dir=tmp_path / "cache")
     won = [episode for episode in episodes if episode.success]

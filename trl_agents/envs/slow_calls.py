@@ -43,11 +43,13 @@ class WatchedCall:
         if seconds < self.patience.get(self.name, FIRST_WARNING_SECONDS):
             return
         self.patience[self.name] = seconds * _BACK_OFF
-        task = "" if self.task_id is None else f" on task {self.task_id!r}"
+        if self.task_id is None:
+            logger.warning(printable(f"Still waiting for {self.name}, after {seconds:.0f} s."))
+            return
         logger.warning(
             printable(
-                f"Still waiting for {self.name}{task}, after {seconds:.0f} s. If it hangs, set `environment_timeout` "
-                "to the seconds after which such an episode is dropped."
+                f"Still waiting for {self.name} on task {self.task_id!r}, after {seconds:.0f} s. If it hangs, set "
+                "`environment_timeout` to the seconds after which such an episode is dropped."
             )
         )
 

@@ -22,6 +22,8 @@ _PROGRAM = (
 # Its input ends when the trainer's process does, however that happens. It then kills its own process group.
 _GUARD = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
 _CLOSING_SECONDS = 10
+# Some environments draw from a set of strings. With one hash seed, a task is the same in every worker of every run.
+_DEFAULT_VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
 class Worker:
@@ -41,7 +43,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=guard.pid,
-                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"},
+                env={**_DEFAULT_VARIABLES, **os.environ, "PYTHONUNBUFFERED": "1"},
             )
         self._descendants: list[psutil.Process] = []
         self._kill = weakref.finalize(

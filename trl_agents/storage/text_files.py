@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-import re
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,109 +12,135 @@ from typing import Any
 
 from trl_agents.storage.transcripts import chat_in
 
-LINE_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson"), (".csv", ".tsv")
-# An object with a plain value under one of these is a row, whatever else it holds.
-_OF_A_ROW = ("task_id", "observation", "action")
-_LISTS, _MAY_BE_EMPTY = ("actions", "next_actions"), ("observation", "action")
+logger = logging.getLogger(__name__)
+
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv")
+_LISTS = ("actions", "next_actions")
+_MAY_BE_EMPTY = ("observation", "action")
 _LONGEST_CELL = 2**31 - 1
+_TABLE_ADVICE = 'Save a table as a list of rows or as JSON Lines, as pandas does with `orient="records"`.'
 
 Placed = Iterator[tuple[str, Any]]
 
 
 def text_rows(path: Path, are_tasks: bool) -> Placed:
-    """A task may hold anything, so of tasks, each line of JSON Lines is one."""
-    content, suffix = path.read_bytes(), path.suffix.lower()
+    """JSON is one list of rows, one row, or a row on each line. No object is ever taken apart into several rows."""
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is neither Parquet, nor JSON or CSV in UTF-8 ({error}).") from None
+        raise _not_utf8(path, str(error)) from None
+    if "\0" in text:
+        raise _not_utf8(path, "it has null bytes, as UTF-16 does")
+    suffix = path.suffix.lower()
     if suffix in CSV_SUFFIXES:
         return _csv_rows(text, path)
     # Either name is used for either form. `Dataset.to_json` writes lines, for one.
-    documents = list(_json_documents(text, path))
-    is_a_line = are_tasks and suffix in LINE_SUFFIXES and all(isinstance(one, dict) for _, one in documents)
-    if len(documents) == 1 and not is_a_line and (rows := _listed_rows(documents[0][1])) is not None:
-        return ((f"{path}, row {number}", row) for number, row in enumerate(rows))
-    return ((f"{path}, line {line}", row) for line, row in documents)
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        return _json_lines(text, path, error)
+    if isinstance(document, list):
+        return ((f"{path}, row {number}", row) for number, row in enumerate(document))
+    if suffix in LINE_SUFFIXES:
+        return iter([(f"{path}, line 1", document)])
+    if are_tasks and isinstance(document, dict):
+        _check_lone_task(document, path)
+    return iter([(f"{path} (read as one row, since it is no list of rows)", document)])
 
 
-def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """The JSON values that follow each other in a text, each with the line on which it starts."""
-    decoder, something, line, start, end = json.JSONDecoder(), re.compile(r"[^\s\ufeff]"), 1, 0, 0
-    while found := something.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+def _not_utf8(path: Path, cause: str) -> ValueError:
+    return ValueError(
+        f'{path} is neither Parquet nor text in UTF-8 ({cause}). Save it as UTF-8, which Excel calls "CSV UTF-8".'
+    )
+
+
+def _json_lines(text: str, path: Path, error_of_whole: json.JSONDecodeError) -> Placed:
+    # Files that were joined keep their byte-order marks.
+    lines = [line.strip().removeprefix("\ufeff") for line in io.StringIO(text, newline=None)]
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
+    for number, line in numbered:
         try:
-            value, end = decoder.raw_decode(text, start)
+            row = json.loads(line)
         except json.JSONDecodeError as error:
+            # Unless the first line is a value, the file is one document, and its mistake may be further down.
+            is_first = number == numbered[0][0]
+            cause = error_of_whole if is_first else error
             raise ValueError(
-                f"{path}, line {error.lineno}, is not valid JSON ({error.msg}, column {error.colno}). The formats are "
-                "Parquet, JSON Lines, JSON and, if so named, CSV. If the file was cut short, copy it again."
+                f"{path}, line {cause.lineno if is_first else number}, is not valid JSON ({cause.msg}, column "
+                f"{cause.colno}). The formats are Parquet, JSON Lines, JSON and, if so named, CSV. If the file was "
+                "cut short, copy it again."
             ) from None
-        yield line, value
+        yield f"{path}, line {number}", row
 
 
-def _listed_rows(document: Any) -> list[Any] | None:
-    """The rows of a list, of an object that wraps one list of rows, of an object of columns, or of a pandas frame."""
-    if not isinstance(document, dict) or _is_a_row(document):
-        return document if isinstance(document, list) else None
-    if (rows := _frame_rows(document)) is not None:
-        return rows
-    lists = [value for value in document.values() if isinstance(value, list)]
-    if len(lists) == len(document) > 1 and len(set(map(len, lists))) == 1:
-        return [dict(zip(document, values, strict=True)) for values in zip(*lists, strict=True)]
-    wrapped = [value for value in lists if value and isinstance(value[0], dict)]
-    return wrapped[0] if len(wrapped) == 1 else None
-
-
-def _is_a_row(document: dict[str, Any]) -> bool:
-    lists = [value for value in document.values() if isinstance(value, list)]
-    wraps_steps = any(value and isinstance(value[0], dict) and "action" in value[0] for value in lists)
-    is_named = any(isinstance(document.get(name), str | int | float) for name in _OF_A_ROW)
-    return "steps" in document or any(map(chat_in, lists)) or (is_named and not wraps_steps)
-
-
-def _frame_rows(document: dict[str, Any]) -> list[Any] | None:
-    """What `DataFrame.to_json` writes with an `orient` of "split", "table", "index" or, by default, "columns"."""
-    match document:
-        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
-            return [dict(zip(names, row, strict=False)) for row in rows]
-        case {"schema": {"primaryKey": ["index"]}, "data": list(rows)}:
-            return [{name: value for name, value in row.items() if name != "index"} for row in rows]
-    inner = list(document.values())
-    if not inner or not all(isinstance(one, dict) and one and one.keys() == inner[0].keys() for one in inner):
-        return None
-    if all(map(str.isdecimal, document)):
-        return inner
-    if all(map(str.isdecimal, inner[0])) or document.keys() & {*_OF_A_ROW}:
-        return [{name: column[label] for name, column in document.items()} for label in inner[0]]
-    return None
+def _check_lone_task(task: dict[str, Any], path: Path) -> None:
+    """A task may have any columns, so no later check would notice a whole table that was read as one."""
+    if isinstance(task.get("task_id"), str | int | float) or isinstance(task.get("prompt"), str):
+        return
+    lists = [value for value in task.values() if isinstance(value, list) and value]
+    has_rows = any(isinstance(value[0], dict) and not chat_in(value) for value in lists)
+    is_frame = {"columns", "data"} <= task.keys()
+    is_keyed = bool(task) and all(isinstance(value, dict) for value in task.values())
+    has_many_names = isinstance(task.get("task_id"), list | dict)
+    has_many_prompts = isinstance(task.get("prompt"), list) and not chat_in(task["prompt"])
+    if has_rows or is_frame or is_keyed or has_many_names or has_many_prompts:
+        raise ValueError(
+            f"{path} holds one JSON object, which could be one task or a table of tasks. {_TABLE_ADVICE} Put one task "
+            "in a list too."
+        )
+    if lists and len(lists) == len(task):
+        logger.warning(f"{path} is read as one task, whose values are lists. {_TABLE_ADVICE}")
 
 
 def _csv_rows(text: str, path: Path) -> Placed:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    text = text.lstrip("\ufeff\r\n")
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=max(",;\t", key=text.partition("\n")[0].count), strict=True
-    )
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    advice = "Cells must be separated by commas in a .csv file, and by tabs in a .tsv file."
+    reader = csv.reader(io.StringIO(text.lstrip("\ufeff"), newline=""), delimiter=delimiter, strict=True)
     try:
-        names, lines = next(reader, []), [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+        lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}, is not valid CSV ({error}).") from None
+        raise ValueError(f"{path}, line {reader.line_num}, is not valid CSV ({error}). {advice}") from None
+    if not lines:
+        return
+    names = [name.strip() for name in lines.pop(0)[1]]
+    if len(names) == 1 and set(names[0]) & set(",;\t|"):
+        raise ValueError(f"{path} has the header {names[0]!r:.60}, which is one cell. {advice}")
     for line, cells in lines:
         if len(cells) != len(names):
-            raise ValueError(f"{path}, line {line}, has {len(cells)} cells, and the CSV header has {len(names)}.")
-    # pandas writes its index in a column without a name.
-    columns = {
-        name.strip(): _typed(name, [cells[place] for _, cells in lines]) for place, name in enumerate(names) if name
-    }
+            raise ValueError(
+                f"{path}, line {line}, has {len(cells)} cells, and the CSV header has {len(names)}. The first line "
+                "must name the columns."
+            )
+    columns = _named_columns(names, [cells for _, cells in lines], path)
+    for number, (line, _) in enumerate(lines):
+        yield f"{path}, line {line}", {name: values[number] for name, values in columns.items()}
+
+
+def _named_columns(names: Sequence[str], rows: Sequence[Sequence[str]], path: Path) -> dict[str, list[Any]]:
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    if repeated:
+        raise ValueError(f"{path} has two columns named {repeated[0]!r}. Give each a name of its own.")
+    columns = {}
+    for place, name in enumerate(names):
+        cells = [row[place] for row in rows]
+        if name:
+            columns[name] = _typed(name, cells)
+        # pandas writes its index in a first column without a name.
+        elif place > 0 and any(map(str.strip, cells)):
+            raise ValueError(
+                f"{path} has no name for column {place + 1}. The first line must name the columns, with no title "
+                "above it."
+            )
     for name in _LISTS:
-        if wrong := [value for value in columns.get(name, ()) if isinstance(value, str)]:
+        wrong = [value for value in columns.get(name, ()) if isinstance(value, str)]
+        if wrong:
             raise ValueError(
                 f"{path}: `{name}` is {wrong[0]!r:.60}, but in CSV a list must be written as JSON. Save the table as "
                 "Parquet or JSON Lines."
             )
-    for number, (line, _) in enumerate(lines):
-        yield f"{path}, line {line}", {name: values[number] for name, values in columns.items()}
+    return columns
 
 
 def _typed(name: str, cells: Sequence[str]) -> list[Any]:

@@ -69,6 +69,9 @@ class GymnasiumAdapter:
             if actions and len(set(actions)) != len(numbers):
                 raise ContractError(f"`actions` has {len(set(actions))} names, but the action space is {space}.")
             self._numbers = dict(zip(actions or map(str, numbers), numbers, strict=True))
+        elif self._is_like_gem and isinstance(space, list):
+            # GEM's Sokoban lists its moves there.
+            self._actions = self._actions or tuple(space)
         elif not isinstance(space, spaces.Text | None):
             raise ContractError(f"The action space is {space}. An agent can act only in `Text` or `Discrete`.")
 

@@ -1,8 +1,8 @@
 """Finding, fetching and reading WebShop's data files."""
 
+import codecs
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,6 @@ SHA256 = {
     HUMAN_INSTRUCTIONS: "cf78667548a71786e1d9049c24b802e48e1084ad4bb021cae56ce1f6d96954a3",
 }
 _LARGE = 100_000_000
-_CHUNK = 1 << 22
-_SPACE = re.compile(r"\s*")
 
 
 def locate(name: str, data_dir: Path | None) -> Path:
@@ -102,34 +100,16 @@ def read_json(path: Path, expected: type[list] | type[dict]) -> Any:
 
 
 def stream_list(path: Path) -> Iterator[Any]:
-    """The objects of a JSON list of any size, one at a time, in the encodings that `read_json` takes."""
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
-    decoder, text, at, expected, count = json.JSONDecoder(), "", 0, "[", 0
-    with path.open(encoding=encoding, errors="surrogatepass") as file:
+    """The objects of a JSON list of any size, one at a time."""
+    import ijson
+
+    with path.open("rb") as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
         try:
-            while True:
-                # No product is anywhere near a chunk long, so one that does not parse within a chunk never will.
-                if len(text) - at < _CHUNK and (more := file.read(_CHUNK)):
-                    text, at = text[at:] + more, 0
-                at = _skip_space(text, at)
-                mark = text[at : at + 1]
-                if count and mark == "]":
-                    return
-                if mark != expected:
-                    raise ValueError(f"expected {expected!r}, found {mark or 'the end'!r}")
-                at = _skip_space(text, at + 1)
-                if not count and text[at : at + 1] == "]":
-                    return
-                item, at = decoder.raw_decode(text, at)
-                expected, count = ",", count + 1
-                yield item
-        except ValueError as error:
+            yield from ijson.items(file, "item", use_float=True)
+        except (ijson.JSONError, UnicodeDecodeError) as error:
+            cause = str(error).partition("\n")[0]
             raise ValueError(
-                f"{path} is not a valid JSON list after item {count} ({getattr(error, 'msg', error)}). If it was cut "
-                "short, download it again."
+                f"{path} is not a valid JSON list in UTF-8 ({cause:.60}). If it was cut short, download it again."
             ) from None
-
-
-def _skip_space(text: str, at: int) -> int:
-    return match.end() if (match := _SPACE.match(text, at)) else at
