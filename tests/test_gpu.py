@@ -13,7 +13,8 @@ from tests.ranks.launching import PROJECT, launch
 from tests.ranks.test_ranks import alone, compare_with_one_process  # noqa: F401
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, weights
 from trl_agents._utils.hardware import has_bf16
-from trl_agents.models.decoding import ContinuousSampler, CUDAGraphs
+from trl_agents.models.cuda_graphs import CUDAGraphs
+from trl_agents.models.decoding import ContinuousSampler
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.probe import can_refill, probe
 from trl_agents.models.scoring import score
@@ -60,15 +61,21 @@ def test_the_small_babyai_recipe_learns_in_bf16(tmp_path, config):
 
 @pytest.mark.parametrize("half", [False, True])
 def test_steps_are_replayed_from_cuda_graphs(caplog, half):
-    model = tiny_model(hidden_size=256).cuda()
+    """On the last GPU, which is not the current one if there are several."""
+    model = tiny_model(hidden_size=256).cuda(torch.cuda.device_count() - 1)
     with torch.autocast("cuda", enabled=half):
-        sampler = ContinuousSampler(model, LIMITS, 4, PrefixCache(1000), 1000, CUDAGraphs())
+        sampler = ContinuousSampler(model, LIMITS, 4, PrefixCache(1000), 1000, CUDAGraphs(model.device))
         replies = drain(sampler, PROMPTS)
         with torch.no_grad():
             scores = score(model, [reply.query for reply in replies], False, LIMITS.temperature)
     assert sampler._replays and "not used" not in caplog.text
     for reply, plain in zip(replies, scores, strict=True):
         assert reply.logps == pytest.approx(plain.logps[0].tolist(), abs=0.3 if half else 1e-2)
+
+
+def test_a_graph_that_recorded_nothing_is_refused():
+    with pytest.raises(RuntimeError, match="no kernel"):
+        CUDAGraphs(torch.device("cuda", 0))(lambda: torch.zeros(1))
 
 
 def test_the_start_up_checks_raise_no_false_alarm_in_half_precision():

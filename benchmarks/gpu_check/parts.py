@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import socket
 import sys
 import tempfile
 from dataclasses import fields
@@ -27,6 +28,12 @@ def finish(status: str, text: str) -> None:
 
 def is_tiny() -> bool:
     return sys.argv[1] == "tiny"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def preset(recipe: str, name: str) -> dict:

@@ -1,9 +1,10 @@
-"""Decoding with a copy of the weights in oneDNN's layout."""
+"""Decoding with a copy of the weights, in oneDNN's layout or in autocast's precision."""
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.models.test_decoding import LIMITS, PROMPTS, assert_plain, drain
 from tests.tiny import tiny_model
@@ -11,6 +12,8 @@ from trl_agents.models import packed_weights
 from trl_agents.models.decoding import ContinuousSampler
 from trl_agents.models.packed_weights import PackedWeights
 from trl_agents.models.prefix_cache import PrefixCache
+from trl_agents.models.sampling import ReplyLimits
+from trl_agents.models.scoring import score
 
 pytestmark = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")
 
@@ -73,3 +76,25 @@ def test_a_step_that_fails_leaves_the_model_as_it_was():
         layer(torch.zeros(2, 3))
     layer(torch.ones(400)).sum().backward()
     assert layer.weight.grad.eq(1).all()
+
+
+def test_frozen_weights_are_cast_once_under_autocast():
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and args[0].data_ptr() in weights:
+                casts.append(args[0].shape)
+            return function(*args, **kwargs or {})
+
+    model = get_peft_model(tiny_model("qwen2"), LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM")).eval()
+    weights = {weight.data_ptr() for weight in model.parameters()}
+    casts = []
+    with torch.autocast("cpu"), torch.no_grad():
+        sampler = ContinuousSampler(model, ReplyLimits(1.0, 3, lambda _: False), 1, PrefixCache(1000), 1000)
+        sampler.add(0, (9,) * 300, 0)
+        sampler.advance()
+        with Casts():
+            sampler.advance()
+        (reply,) = sampler.advance().values()
+        (plain,) = score(model, [reply.query], share_prefixes=False)
+    assert not casts
+    assert reply.logps == pytest.approx(plain.logps[0].tolist(), abs=0.05)

@@ -21,7 +21,11 @@ def has_bf16() -> bool:
 def own_device() -> torch.device:
     """This rank's GPU, or the CPU."""
     accelerator = torch.accelerator.current_accelerator() if has_accelerator() else None
-    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0))) if accelerator else torch.device("cpu")
+    if accelerator is None:
+        return torch.device("cpu")
+    # As in accelerate, surplus ranks share the GPUs.
+    index = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+    return torch.device(accelerator.type, index)
 
 
 def is_sharded(model: torch.nn.Module) -> bool:

@@ -31,12 +31,22 @@ def usable_cores() -> int:
 
 def join_launched_ranks() -> None:
     """Join the processes that `accelerate launch` or `torchrun` has started, unless a trainer has done that."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > rank_and_count()[1]:
-        import torch.distributed as dist
+    if int(os.environ.get("WORLD_SIZE", 1)) <= rank_and_count()[1]:
+        return
+    import torch
+    import torch.distributed as dist
 
-        # Only Python objects travel, and a rank may wait long for one that has drawn longer episodes.
-        dist.init_process_group("gloo", timeout=timedelta(days=1))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    from trl_agents._utils.hardware import own_device
+
+    backend = "gloo"
+    device = own_device()
+    if device.type != "cpu":
+        # A trainer that is made later keeps this group, and its gradients must not travel through the host.
+        torch.accelerator.set_device_index(device)
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    # A rank may wait long for one that has drawn longer episodes.
+    dist.init_process_group(backend, timeout=timedelta(days=1))
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:

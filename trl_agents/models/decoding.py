@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer
 
 from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.models.cuda_graphs import Step
 from trl_agents.models.head import transformers_model
 from trl_agents.models.inputs import cache_keyword, forward
 from trl_agents.models.packed_weights import PackedWeights
@@ -26,7 +27,6 @@ from trl_agents.models.scoring import run_tree
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], Tensor]
 # A prefill is a pass of its own, so prompts wait to join until they are this share of the running replies.
 _JOINING_SHARE = 1 / 8
 # A captured step has a number of rows that is a power of 2, and a length that is a multiple of this.
@@ -218,50 +218,6 @@ class _Rows(DynamicLayer):
         self.keys[self._where] = key_states[:, :, 0].to(self.keys.dtype)
         self.values[self._where] = value_states[:, :, 0].to(self.values.dtype)
         return self.keys, self.values
-
-
-class CUDAGraphs:
-    """A `capture` for `ContinuousSampler`. Its graphs share their memory, since one runs at a time."""
-
-    def __init__(self) -> None:
-        self._last: Any = None
-
-    def __call__(self, step: Step) -> Step:
-        current, side, graph = (
-            torch.cuda.current_stream(),
-            _side_stream(torch.cuda.current_device()),
-            torch.cuda.CUDAGraph(),
-        )
-        before = torch.cuda.get_sync_debug_mode()
-        side.wait_stream(current)
-        try:
-            torch.cuda.set_stream(side)
-            # Whatever a first call sets up, such as autocast's copies of the weights, must not be in the graph.
-            step()
-            # A model that waits for the GPU raises here, where that does no harm, and not in the middle of a capture.
-            torch.cuda.set_sync_debug_mode("error")
-            step()
-            torch.cuda.set_sync_debug_mode(before)
-            # A pool lives only as long as one of its graphs. NCCL's own thread may use the GPU meanwhile.
-            with torch.cuda.graph(graph, self._last and self._last.pool(), side, capture_error_mode="thread_local"):
-                output = step()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-            torch.cuda.set_stream(current)
-            current.wait_stream(side)
-        self._last = graph
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-
-@cache
-def _side_stream(device: int) -> Any:
-    """Each stream that is used keeps a workspace of its own."""
-    return torch.cuda.Stream(device)
 
 
 def _padded_length(length: int) -> int:

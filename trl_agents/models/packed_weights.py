@@ -1,10 +1,10 @@
-"""A copy of a model's linear layers in oneDNN's layout, for sampling on a CPU.
+"""Copies of a model's linear layers for sampling: in autocast's precision, or on a CPU in oneDNN's layout.
 
-PyTorch's own product lays the weights out anew at each call, which costs as much as multiplying them by a few rows.
-On AMD's processors with AVX-512 it also runs at half of oneDNN's speed for many rows.
+On a CPU, PyTorch's own product lays the weights out anew at each call, which costs as much as multiplying them by a
+few rows. On AMD's processors with AVX-512 it also runs at half of oneDNN's speed for many rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -12,6 +12,8 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
+
+Copies = dict[nn.Linear, Callable[[Tensor], Tensor]]
 
 MOST_BYTES = 2e9
 # For a smaller layer, calling oneDNN costs more than it saves.
@@ -22,22 +24,25 @@ _ROW_STEP = 32
 
 
 class PackedWeights:
-    """Valid for as long as the weights stand still. It takes bare layers in fp32, up to `MOST_BYTES` of them."""
+    """Faster copies of a model's bare fp32 layers. They are valid for as long as the weights stand still.
+
+    Attributes:
+        copies: For each of those layers, the function that stands in for its `forward`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        on_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        layers = list(filter(_gains, model.modules())) if on_x86 and not torch.is_autocast_enabled("cpu") else []
-        self.copies: dict[nn.Linear, Tensor] = {
-            layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
-            for layer, so_far in zip(layers, accumulate(layer.weight.nbytes for layer in layers), strict=True)
-            if so_far <= MOST_BYTES
-        }
+        layers = list(filter(_is_bare_fp32, model.modules()))
+        device_type = next(model.parameters()).device.type
+        if torch.is_autocast_enabled(device_type):
+            self.copies = _cast_copies(layers, torch.get_autocast_dtype(device_type))
+        else:
+            self.copies = _onednn_copies(layers)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """For passes without gradients."""
-        for layer, weight in self.copies.items():
-            vars(layer)["forward"] = partial(_product, weight, layer.bias)
+        for layer, product in self.copies.items():
+            vars(layer)["forward"] = product
         try:
             yield
         finally:
@@ -45,17 +50,39 @@ class PackedWeights:
                 del vars(layer)["forward"]
 
 
-def _gains(layer: nn.Module) -> TypeGuard[nn.Linear]:
+def _is_bare_fp32(layer: nn.Module) -> TypeGuard[nn.Linear]:
     if type(layer) is not nn.Linear or "forward" in vars(layer):
         return False
-    weight = layer.weight
-    is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-    return is_plain and weight.numel() >= _FEWEST_WEIGHTS
+    return type(layer.weight) is nn.Parameter and layer.weight.dtype == torch.float32
+
+
+def _cast_copies(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Copies:
+    """Autocast keeps its own copy of a trained weight, but casts a frozen one again at every call."""
+    copies: Copies = {}
+    for layer in layers:
+        if not layer.weight.requires_grad:
+            bias = None if layer.bias is None else layer.bias.to(dtype)
+            copies[layer] = partial(nn.functional.linear, weight=layer.weight.to(dtype), bias=bias)
+    return copies
+
+
+def _onednn_copies(layers: Sequence[nn.Linear]) -> Copies:
+    """Of large layers on an x86 CPU, up to `MOST_BYTES` of them."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return {}
+    large = [layer for layer in layers if layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS]
+    copies: Copies = {}
+    for layer, so_far in zip(large, accumulate(layer.weight.nbytes for layer in large), strict=True):
+        if so_far <= MOST_BYTES:
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+            copies[layer] = partial(_product, weight, layer.bias)
+    return copies
 
 
 def _product(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
     shape = states.shape[:-1]
-    if (rows := shape.numel()) > 4 * _ROW_STEP and rows % _ROW_STEP:
+    rows = shape.numel()
+    if rows > 4 * _ROW_STEP and rows % _ROW_STEP:
         padded = nn.functional.pad(states.flatten(0, -2), (0, 0, 0, -rows % _ROW_STEP))
         return _product(weight, bias, padded)[:rows].unflatten(0, shape)
     return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from trl_agents.episodes import Query
-from trl_agents.models.decoding import ContinuousSampler, CUDAGraphs
+from trl_agents.models.cuda_graphs import CUDAGraphs
+from trl_agents.models.decoding import ContinuousSampler
 from trl_agents.models.head import transformers_model
 from trl_agents.models.memory import cache_capacity, device_memory
 from trl_agents.models.prefix_cache import PrefixCache
@@ -87,7 +88,8 @@ class ModelRunner:
             return BatchSampler(
                 partial(sample_replies, model, **limits.keywords), batch_size, partial(self._kind, limits)
             )
-        capture = CUDAGraphs() if next(model.parameters()).is_cuda else None
+        weight = next(model.parameters())
+        capture = CUDAGraphs(weight.device) if weight.is_cuda else None
         return ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)
 
     def _kind(self, limits: ReplyLimits, length: int) -> int:
