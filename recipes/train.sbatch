@@ -26,4 +26,8 @@ stop() {
 # SLURM requeues a pre-empted job by itself, but not one that reaches its time limit.
 trap 'stop; exit 143' TERM
 trap 'stop; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+
+# The SIGTERM that begins a pre-emption's grace time goes to job steps only. This step passes it on to the script.
+# The launcher is no step itself, because it would get the signal too, and kill its ranks 30 seconds later.
+srun --ntasks=1 --overlap bash -c "trap 'kill -TERM $$; exit' TERM; while kill -0 $$; do sleep 1; done" 2>/dev/null &
 wait "$launcher"

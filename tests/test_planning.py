@@ -11,15 +11,18 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig
 from trl import ModelConfig
 
-from tests.tiny import make_trainer
+from benchmarks import card_table
+from tests.tiny import make_trainer, tiny_model
 from tests.worlds import Corridor
 from trl_agents import ShadowConfig
-from trl_agents.models.memory import Shape, cache_bytes, cache_capacity
+from trl_agents.models.memory import Shape, Workload, cache_bytes, cache_capacity, estimate, saved_bytes
 from trl_agents.models.shapes import config_of
 from trl_agents.recipes import parse_recipe, planning, presets, short_errors
 
@@ -88,15 +91,95 @@ def test_every_config_fits_cards_of_80_gb_as_its_header_launches_it(dry_run, has
         assert "use_peft" not in output and ("use_vllm=True" in output) == has_vllm, output
 
 
-def test_the_cards_that_the_manual_lists_fit(dry_run):
-    rows = re.findall(r"(?m)^\| (Qwen\S+) \| (.*) \| (.*) \|$", (PROJECT / "docs/gpus.md").read_text())
-    assert len(rows) == 3
-    for model, *cells in rows:
-        for lora, cell in enumerate(cells):
-            for gpus, gigabytes in re.findall(r"(\d+) \S (\d+)", cell):
-                flags = f"--preset gpu --model_name_or_path Qwen/{model} --use_peft {lora} --gpu_memory {gigabytes}"
-                flags += f" --gpus {gpus} --zero_stage 3" * (gpus != "1")
-                assert dry_run("recipes/shadow_alfworld.py", *flags.split())[0] == 0, flags
+def test_the_manual_has_the_planners_table_of_cards():
+    assert card_table.table() in (PROJECT / "docs/gpus.md").read_text()
+
+
+@pytest.mark.parametrize(("model", "gigabytes"), [("1.5B", 24), ("7B", 80)])
+def test_the_plan_has_room_for_a_full_batch_of_an_evaluation(dry_run, model, gigabytes):
+    """A rank has 32 episodes of a rollout, and up to `per_device_eval_batch_size` of an evaluation."""
+    name = f"Qwen/Qwen2.5-{model}-Instruct"
+    flags = f"--preset gpu --model_name_or_path {name} --gpu_memory {gigabytes} --gpus 4 --zero_stage 3 --use_vllm 0"
+    code, output = dry_run("recipes/shadow_alfworld.py", *flags.split())
+    replies = int(re.search(r"per_device_eval_batch_size=(\d+)", output)[1])
+    planned = float(re.search(r"reply cache ([\d.]+)", output)[1])
+    assert code == 0 and planned == pytest.approx(replies * 2560 * cache_bytes(config_of(name), 2) / 1e9, abs=0.06)
+    assert dry_run("recipes/shadow_alfworld.py", *flags.split(), "--per_device_eval_batch_size", 128)[0] == 1
+
+
+def test_vllm_gets_a_cache_for_usual_lengths_and_leaves_a_margin(dry_run, monkeypatch):
+    monkeypatch.setattr(planning, "find_spec", lambda _: object())
+    for gigabytes in (16, 24, 80):
+        _, output = dry_run("recipes/shadow_alfworld.py", "--gpu_memory", gigabytes + 0.1)
+        given = float(re.search(r"vllm_gpu_memory_utilization=([\d.]+\d)", output)[1]) * gigabytes
+        # Its weights and its overhead take 5.6 GB, and 128 replies of 1,280 tokens 4.7.
+        assert 6 < given < 11.2
+        assert float(re.search(r"The peak is ([\d.]+)", output)[1]) < 0.86 * gigabytes
+
+
+def test_a_large_card_gets_faster_updates_unless_the_user_has_chosen(on_cards):
+    checkpointing = next(name for name in planning._CHECKPOINTING if hasattr(ShadowConfig, name))
+
+    def update_settings(*arguments):
+        config, _ = on_cards(*arguments)
+        return config.max_packed_tokens, config.per_device_train_batch_size, getattr(config, checkpointing)
+
+    assert update_settings(141) == (16384, 64, False)
+    assert update_settings(141, "--max_packed_tokens", 1000) == (1000, 8, False)
+    assert update_settings(141, f"--{checkpointing}", "--per_device_train_batch_size", 3) == (16384, 3, True)
+
+
+@pytest.mark.parametrize("flags", ["--gpu_memory 16", "--gpu_memory 141 --attn_implementation eager"])
+def test_activations_are_not_kept_where_they_might_not_fit(dry_run, flags):
+    code, output = dry_run("recipes/shadow_alfworld.py", *flags.split())
+    assert code == 0 and "checkpointing" not in output and "max_packed_tokens=16384" not in output
+
+
+def test_a_model_with_capped_logits_or_recurrent_layers_is_not_plain():
+    sizes = dict(num_hidden_layers=4, hidden_size=32, intermediate_size=32, vocab_size=32, pad_token_id=0)
+    kinds = ("llama", "gemma2", "qwen3_next")
+    assert [Shape.of(AutoConfig.for_model(kind, **sizes)).is_plain for kind in kinds] == [True, False, False]
+
+
+def test_a_dry_run_estimates_the_time(dry_run):
+    def hours(*flags):
+        _, output = dry_run("recipes/shadow_alfworld.py", "--gpu_memory", 80, *flags)
+        return float(re.search(r"Estimated time.* ([\d.]+) h for the run", output)[1])
+
+    usual = hours()
+    assert hours("--max_rollouts", 300) == pytest.approx(2 * usual, abs=0.2)
+    assert hours("--gpus", 2) < usual < hours("--num_iterations", 2)
+
+
+@pytest.mark.parametrize(("dtype", "lora"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
+def test_a_layer_keeps_about_what_is_planned_for_its_backward_pass(dtype, lora):
+    model = tiny_model("qwen2", hidden_size=64, intermediate_size=352).to(dtype)
+    layer = model.model.layers[1]
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    layer.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    layer.register_forward_hook(lambda *_: hooks.__exit__())
+
+    def bytes_for(tokens):
+        kept.clear()
+        with torch.autocast("cpu"):
+            model(input_ids=torch.ones(1, tokens, dtype=torch.long), use_cache=False)
+        return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+    assert 0.8 < (bytes_for(16) - bytes_for(8)) / 8 / saved_bytes(model.config, 2) < 1.01
+
+
+def test_weights_that_are_loaded_in_bf16_are_trained_in_fp32():
+    shape = Shape.of(config_of("Qwen/Qwen2.5-0.5B-Instruct"))
+    held = estimate(shape, Workload(weight_bytes=2, half=True)).held
+    assert (held["weights"], held["optimizer"]) == (4 * shape.parameters, 8 * shape.parameters)
 
 
 def test_a_7b_model_does_not_fit_two_cards_and_a_named_preset_is_not_turned_into_lora(dry_run):
@@ -177,23 +260,31 @@ def test_running_out_of_memory_brings_advice(tmp_path):
         full()
 
 
-@pytest.mark.parametrize(("number", "requeued"), [(signal.SIGTERM, False), (signal.SIGUSR1, True)])
-def test_the_slurm_script_stops_its_ranks_and_requeues_at_the_time_limit(tmp_path, number, requeued):
+@pytest.mark.parametrize(
+    ("target", "number", "requeued"),
+    [("step", signal.SIGTERM, False), ("script", signal.SIGTERM, False), ("script", signal.SIGUSR1, True)],
+    ids=["grace time", "cancelled", "time limit"],
+)
+def test_the_slurm_script_stops_its_ranks_and_requeues_at_the_time_limit(tmp_path, target, number, requeued):
     """With stand-ins for SLURM and the launcher."""
     rank = "trap 'echo saved >> log; exit' TERM; touch started; while :; do sleep 0.05; done"
     for name, body in {
         "accelerate": f'echo "$@" >> log; bash -c "{rank}"; true',
         "scontrol": 'echo "$@" >> log',
+        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
     }.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     variables = dict(os.environ, PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_GPUS_ON_NODE="4", SLURM_JOB_ID="7")
     command = ["bash", PROJECT / "recipes/train.sbatch", "out", "recipe.py", "--seed", "1"]
     with subprocess.Popen(command, cwd=tmp_path, env=variables) as job:
-        while not (tmp_path / "started").exists():
+        script = psutil.Process(job.pid)
+        steps = []
+        while not (steps and (tmp_path / "started").exists()):
             assert job.poll() is None
             time.sleep(0.02)
-        job.send_signal(number)
+            steps = [one for one in script.children() if "kill -0" in str(one.cmdline()) and one.children()]
+        (steps[0] if target == "step" else script).send_signal(number)
         job.wait(20)
     launched, *then = (tmp_path / "log").read_text().splitlines()
     assert "--num_processes 4" in launched

@@ -10,17 +10,23 @@ from transformers import AutoModelForCausalLM
 from trl_agents.models.head import MAX_LOGITS, MAX_LOGITS_ON_A_GPU
 from trl_agents.models.loading import unsharded
 from trl_agents.models.packed_weights import MOST_BYTES
+from trl_agents.models.reach import windows_of
 
 GB = 1e9
 _CACHED_PACKS = 16
 # The prefix cache's share of a card. Without one it has this many bytes.
-_CACHE_SHARE, _CACHE_ON_A_CPU = 0.05, 2 * GB
+_CACHE_SHARE = 0.05
+_CACHE_ON_A_CPU = 2 * GB
 # The CUDA context with its kernels, and what the allocator holds beyond its tensors.
-_CONTEXT, _FRAGMENTATION = 1 * GB, 0.05
+_CONTEXT = 1 * GB
+_FRAGMENTATION = 0.05
 # DeepSpeed's defaults: two buckets of gradients, and the weights that ZeRO-3 keeps gathered during a pass.
-_BUCKET, _LIVE_WEIGHTS = 5e8, 1e9
+_BUCKET = 5e8
+_LIVE_WEIGHTS = 1e9
 # vLLM's own activations and graphs, and what it keeps of those while it sleeps.
-_VLLM_OVERHEAD, _VLLM_ASLEEP = 2.5 * GB, 1.5 * GB
+_VLLM_OVERHEAD = 2.5 * GB
+_VLLM_ASLEEP = 1.5 * GB
+_LOGIT_OPTIONS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,14 @@ class Shape:
     Attributes:
         config: That of its text part.
         adapted: The inputs and outputs of all its linear layers but the head. LoRA has this many weights for a rank.
+        is_plain: All its layers attend with SDPA, and its logits are neither scaled nor capped. Any other model may
+            need more for a pass than is estimated.
     """
 
     config: Any
     parameters: int
     adapted: int
+    is_plain: bool
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
@@ -42,7 +51,10 @@ class Shape:
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         layers = [one for one in model.modules() if isinstance(one, nn.Linear)]
         adapted = sum(one.in_features + one.out_features for one in layers if one is not model.get_output_embeddings())
-        return cls(config.get_text_config(), sum(weight.numel() for weight in model.parameters()), adapted)
+        text = model.config.get_text_config()
+        changes_logits = any(getattr(text, name, None) not in (None, 1) for name in _LOGIT_OPTIONS)
+        is_plain = text._attn_implementation == "sdpa" and windows_of(text) is not None and not changes_logits
+        return cls(text, sum(weight.numel() for weight in model.parameters()), adapted, is_plain)
 
 
 @dataclass(frozen=True)
@@ -108,69 +120,148 @@ class Estimate:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class _Sizes:
+    """What both phases' estimates start from.
+
+    Attributes:
+        trained: The number of weights that are trained.
+        weight, number: The bytes of a frozen weight, and of a number in a pass.
+        tokens: Those of the largest pass.
+        logits: The bytes of one chunk of them, in fp32.
+        casts: The bytes of autocast's copies of the fp32 weights.
+    """
+
+    trained: float
+    weight: float
+    number: float
+    tokens: int
+    logits: float
+    casts: float
+
+    @classmethod
+    def of(cls, shape: Shape, work: Workload) -> "_Sizes":
+        config = shape.config
+        trained: float = shape.parameters
+        if work.lora_rank:
+            trained = work.lora_rank * shape.adapted
+        elif work.trainable_layers:
+            in_layers = shape.parameters - config.vocab_size * config.hidden_size
+            trained = in_layers * _trained_layers(config, work) / config.num_hidden_layers
+        number = 2 if work.half else max(work.weight_bytes, 2)
+        # DeepSpeed keeps the model in the precision of its passes. Without it, what is trained is in fp32.
+        weight = min(number, work.weight_bytes) if work.zero_stage else work.weight_bytes
+        in_fp32 = shape.parameters if weight == 4 else 0 if work.zero_stage else trained
+        tokens = max(work.max_packed_tokens, work.longest)
+        logits = tokens * work.reply / work.longest * config.vocab_size
+        return cls(
+            trained=trained,
+            weight=weight,
+            number=number,
+            tokens=tokens,
+            logits=4 * min(logits, MAX_LOGITS_ON_A_GPU if work.card else MAX_LOGITS),
+            casts=2 * in_fp32 if number == 2 else 0,
+        )
+
+
 def estimate(shape: Shape, work: Workload) -> Estimate:
     """Return one rank's memory if prompts and replies are as long as they may be."""
-    config, total, zero = shape.config, shape.parameters, work.zero_stage
-    layers = min(work.trainable_layers or config.num_hidden_layers, config.num_hidden_layers)
-    per_layer = (total - config.vocab_size * config.hidden_size) / config.num_hidden_layers
-    trained = work.lora_rank * shape.adapted or (layers * per_layer if work.trainable_layers else total)
-    size = 2 if work.half else max(work.weight_bytes, 2)
-    # DeepSpeed keeps the model in the precision of its passes, beside fp32 copies of what is trained.
-    weight = min(size, work.weight_bytes) if zero else work.weight_bytes
-    own = 4 if work.lora_rank or zero else weight
-    shards, kept = work.ranks if zero else 1, not work.offload
-    weight_share = kept / work.ranks if zero == 3 else 1
-    held = {
-        "weights": (total * weight + bool(work.lora_rank) * trained * own) * weight_share,
-        "optimizer": trained * (12 if zero else 2 * own) / shards * kept,
-        "reference": total * weight * weight_share * (work.reference and not work.lora_rank),
-        "critic": total * 12 * work.value_model,
-        "buffers": (trained / shards * kept + 2 * min(trained, _BUCKET)) * size if zero else 0,
-        "gradient buckets": trained * own * (work.ranks > 1 and not zero),
-        "vLLM": min(work.vllm, _VLLM_ASLEEP) if work.sleeps else work.vllm,
-    }
-
-    tokens, token_bytes = max(work.max_packed_tokens, work.longest), cache_bytes(config, size)
-    width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    rows = tokens * work.reply / work.longest
-    logits = 4 * min(MAX_LOGITS_ON_A_GPU if work.card else MAX_LOGITS, rows * config.vocab_size)
-    # What a layer keeps for its backward pass: of its two norms, of attention and of the MLP.
-    layer = tokens * (width * (16 + 9 * size) + 4 * inner * size)
-    # PEFT gives each adapter its own fp32 copy of an input that is in half precision.
-    layer += tokens * (6 * width + inner) * size * bool(work.lora_rank and size == 2)
-    saved = layers * tokens * width * max(weight, size) + layer if work.checkpointing else layers * layer
-    casts = 2 * total * (work.half and weight == 4)
-    gathered = total * weight * (zero == 3)
-    prefixes = min(cache_capacity(config, size, work.max_packed_tokens, work.card), 2 * work.steps * work.longest)
-    scoring = {
-        "gathered copy": gathered,
-        "half-precision copy": casts,
-        "prefix cache": prefixes * token_bytes,
-        "activations": tokens * (token_bytes + 3 * (width + inner) * size) + 2 * logits,
-    }
-    packed = min(4 * total, MOST_BYTES) * bool(work.replies and size == 4 and not work.card)
-    phases = {
-        "playing": scoring | {"reply cache": work.replies * work.longest * token_bytes, "packed weights": packed},
-        "updating": {
-            "gradients": trained * (4 / shards * kept if zero else own) + total * 6 * work.value_model,
-            "gathered layers": min(total, _LIVE_WEIGHTS) * weight * (zero == 3),
-            "half-precision copy": casts,
-            "activations": saved + tokens * 2 * inner * size,
-            "logits": 5 * logits + config.vocab_size * width * own * (trained == total),
-        },
-    }
+    sizes = _Sizes.of(shape, work)
+    held = _held(shape, work, sizes)
+    scoring = _scoring(shape, work, sizes)
     if work.vllm:
-        # TRL merges an adapter into all the gathered weights at once, and otherwise sends one weight at a time.
-        sending = {"vLLM": work.vllm - held["vLLM"], "gathered copy": gathered * bool(work.lora_rank)}
-        phases = {"playing": sending, "scoring": scoring, "updating": phases["updating"]}
+        # An adapter is merged into all the gathered weights at once. Otherwise one weight is sent at a time.
+        gathered = scoring["gathered copy"] if work.lora_rank else 0
+        phases = {"playing": {"vLLM": work.vllm - held["vLLM"], "gathered copy": gathered}, "scoring": scoring}
+    else:
+        replies = work.replies * work.longest * cache_bytes(shape.config, sizes.number)
+        is_packed = work.replies and sizes.number == 4 and not work.card
+        packed = min(4 * shape.parameters, MOST_BYTES) if is_packed else 0
+        phases = {"playing": scoring | {"reply cache": replies, "packed weights": packed}}
+    phases["updating"] = _updating(shape, work, sizes)
     if work.card:
         held["overhead"] = _CONTEXT + _FRAGMENTATION * (Estimate(held, phases).peak - held["vLLM"])
     return Estimate(held, phases)
 
 
-def vllm_bytes(shape: Shape, replies: int, longest: int) -> float:
-    """Return what vLLM needs to write so many replies at once."""
-    return 2 * shape.parameters + _VLLM_OVERHEAD + replies * longest * cache_bytes(shape.config, 2)
+def _held(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
+    trained = sizes.trained
+    loaded = shape.parameters * sizes.weight
+    weights = loaded
+    if work.lora_rank:
+        weights += 4 * trained
+    elif not work.zero_stage:
+        weights += (4 - sizes.weight) * trained
+    weight_share = _state_share(work) if work.zero_stage == 3 else 1
+    buffered = trained * _state_share(work) + 2 * min(trained, _BUCKET)
+    return {
+        "weights": weights * weight_share,
+        # Adam's two moments, and DeepSpeed's own fp32 copy.
+        "optimizer": trained * (12 if work.zero_stage else 8) * _state_share(work),
+        "reference": loaded * weight_share if work.reference and not work.lora_rank else 0,
+        "critic": 12 * shape.parameters if work.value_model else 0,
+        "buffers": buffered * sizes.number if work.zero_stage else 0,
+        "gradient buckets": 4 * trained if work.ranks > 1 and not work.zero_stage else 0,
+        "vLLM": min(work.vllm, _VLLM_ASLEEP) if work.sleeps else work.vllm,
+    }
+
+
+def _scoring(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
+    config = shape.config
+    token_bytes = cache_bytes(config, sizes.number)
+    capacity = cache_capacity(config, sizes.number, work.max_packed_tokens, work.card)
+    in_a_layer = 3 * (config.hidden_size + _inner_size(config)) * sizes.number
+    return {
+        "gathered copy": shape.parameters * sizes.weight if work.zero_stage == 3 else 0,
+        "half-precision copy": sizes.casts,
+        "prefix cache": min(capacity, 2 * work.steps * work.longest) * token_bytes,
+        "activations": sizes.tokens * (token_bytes + in_a_layer) + 2 * sizes.logits,
+    }
+
+
+def _updating(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
+    config = shape.config
+    layers = _trained_layers(config, work)
+    layer = saved_bytes(config, sizes.number)
+    layer_inputs = layers * config.hidden_size * (sizes.weight if work.zero_stage or work.lora_rank else 4)
+    saved = layer_inputs + layer if work.checkpointing else layers * layer
+    head_gradient = 4 * config.vocab_size * config.hidden_size if sizes.trained == shape.parameters else 0
+    return {
+        "gradients": 4 * sizes.trained * _state_share(work) + 6 * shape.parameters * work.value_model,
+        "gathered layers": min(shape.parameters, _LIVE_WEIGHTS) * sizes.weight if work.zero_stage == 3 else 0,
+        "half-precision copy": sizes.casts,
+        "activations": sizes.tokens * (saved + 2 * _inner_size(config) * sizes.number),
+        "logits": 5 * sizes.logits + head_gradient,
+    }
+
+
+def _state_share(work: Workload) -> float:
+    """The share of the optimizer's state that is on one GPU."""
+    if work.offload:
+        return 0
+    return 1 / work.ranks if work.zero_stage else 1
+
+
+def _trained_layers(config: Any, work: Workload) -> int:
+    return min(work.trainable_layers or config.num_hidden_layers, config.num_hidden_layers)
+
+
+def _inner_size(config: Any) -> int:
+    """The width of a token's MLP, or of all the experts that it is routed to."""
+    dense = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    expert = getattr(config, "moe_intermediate_size", None) or dense
+    shared = getattr(config, "shared_expert_intermediate_size", None) or 0
+    return max(dense, (getattr(config, "num_experts_per_tok", None) or 0) * expert + shared)
+
+
+def saved_bytes(config: Any, size: float) -> float:
+    """Return what a layer keeps of one token for its backward pass: in its two norms, attention and the MLP."""
+    return config.hidden_size * (16 + 9 * size) + 4 * _inner_size(config) * size
+
+
+def vllm_bytes(shape: Shape, replies: int, length: int) -> float:
+    """Return what vLLM needs to write so many replies at once, each of this `length` with its prompt."""
+    return 2 * shape.parameters + _VLLM_OVERHEAD + replies * length * cache_bytes(shape.config, 2)
 
 
 def cache_bytes(config: Any, size: float) -> float:

@@ -1,0 +1,59 @@
+"""An estimate of how long a rollout and its updates take on H100s, from a model's config and the settings alone."""
+
+import math
+from dataclasses import dataclass
+
+from trl_agents.models.memory import Shape, Workload
+
+# Operations a second in a pass over many tokens, with all that is not a matrix product counted in.
+_OPERATIONS_PER_SECOND = 330e12
+# A decoding step reads all weights once, and launches each layer's small kernels.
+_BYTES_PER_SECOND = 2.5e12
+_STEP_SECONDS_PER_LAYER = 2e-4
+# The host's time for one layer in a pass of an update. A small pass waits for that, and not for the GPU.
+_HOST_SECONDS_PER_LAYER = 0.006
+_HOST_SECONDS_PER_SHARDED_LAYER = 0.015
+# The share of a prompt that no other prompt of its pass has.
+_UNSHARED = 0.5
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one rank plays in a rollout, and how often it learns from it.
+
+    Attributes:
+        prompt, reply: The tokens of a usual step. In "choose", `reply` is those of all its actions.
+        writes: Replies are sampled token by token.
+        uses_vllm: vLLM writes them, all at once.
+        iterations: The passes over a rollout's samples.
+    """
+
+    episodes: int
+    episode_steps: int
+    prompt: int
+    reply: int
+    writes: bool
+    uses_vllm: bool
+    iterations: int
+
+
+def rollout_seconds(shape: Shape, work: Workload, traffic: Traffic) -> dict[str, float]:
+    """Return the seconds of playing and of updating. The environments' own time is left out."""
+    layers = shape.config.num_hidden_layers
+    steps = traffic.episodes * traffic.episode_steps
+    token_seconds = 2 * shape.parameters / _OPERATIONS_PER_SECOND
+    prompt_tokens = steps * traffic.prompt * _UNSHARED
+    tokens = prompt_tokens + steps * traffic.reply
+
+    playing = tokens * token_seconds
+    if traffic.writes:
+        waves = 1 if traffic.uses_vllm else math.ceil(traffic.episodes / work.replies)
+        step_seconds = 2 * shape.parameters / _BYTES_PER_SECOND + layers * _STEP_SECONDS_PER_LAYER
+        playing = prompt_tokens * token_seconds + waves * traffic.episode_steps * traffic.reply * step_seconds
+
+    # A backward pass costs two forward passes, or one where the weights are frozen.
+    forwards = (2 if work.lora_rank else 3) + work.checkpointing + 3 * work.value_model
+    on_gpu = tokens * token_seconds * (forwards * traffic.iterations + work.reference)
+    layer_seconds = _HOST_SECONDS_PER_SHARDED_LAYER if work.zero_stage == 3 else _HOST_SECONDS_PER_LAYER
+    on_host = tokens / work.max_packed_tokens * traffic.iterations * layers * layer_seconds
+    return {"playing": playing, "updating": max(on_gpu, on_host)}
