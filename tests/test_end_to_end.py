@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -156,9 +157,14 @@ def test_the_small_tasks_benchmark_runs_on_a_tiny_model(tmp_path, saved_model, m
 
 def test_the_gpu_check_is_rehearsed_at_a_tiny_size(tmp_path):
     needs("deepspeed")
-    run(sys.executable, "-m", "benchmarks.gpu_check", "--size", "tiny", "--output", tmp_path, cwd=PROJECT)
-    statuses = dict(re.findall(r"## (\w+): (\w+)", (tmp_path / "report.md").read_text()))
-    assert statuses.pop("vllm") in ("skipped", "passed") and list(statuses.values()) == ["passed"] * 6
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--size", "tiny", "--output", tmp_path]
+    code = subprocess.run(command, cwd=PROJECT).returncode
+    report = (tmp_path / "report.md").read_text()
+    statuses = dict(re.findall(r"## (\w+): (\w+)", report))
+    has_vllm = find_spec("vllm") is not None
+    assert {statuses.pop("vllm"), statuses.pop("recipe_vllm")} == {"passed" if has_vllm else "skipped"}, report
+    assert list(statuses.values()) == ["passed"] * 7, report
+    assert (code == 0) == ("All parts passed" in report) == has_vllm
 
 
 def test_a_served_model_answers_and_plays_as_it_does_in_process(served_model, tmp_path):

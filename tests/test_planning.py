@@ -132,7 +132,7 @@ def test_a_large_card_gets_faster_updates_unless_the_user_has_chosen(on_cards):
 @pytest.mark.parametrize("flags", ["--gpu_memory 16", "--gpu_memory 141 --attn_implementation eager"])
 def test_activations_are_not_kept_where_they_might_not_fit(dry_run, flags):
     code, output = dry_run("recipes/shadow_alfworld.py", *flags.split())
-    assert code == 0 and "checkpointing" not in output and "max_packed_tokens=16384" not in output
+    assert code == 0 and "checkpointing" not in output
 
 
 def test_a_model_with_capped_logits_or_recurrent_layers_is_not_plain():

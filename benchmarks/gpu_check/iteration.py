@@ -19,9 +19,11 @@ from trl import ModelConfig, get_peft_config
 
 from benchmarks.baseline import use_baseline, use_reply_lengths
 from benchmarks.gpu_check.parts import (
+    CHECKPOINTING,
     ON_GPU,
     PROJECT,
     finish,
+    free_port,
     is_tiny,
     random_model,
     rooms_trainer,
@@ -49,12 +51,15 @@ def now() -> float:
 
 def peak_rate() -> tuple[float, str]:
     name = torch.cuda.get_device_name() if ON_GPU else ""
-    if known := next((rate for card, rate in PEAKS.items() if card in name), None):
+    known = next((rate for card, rate in PEAKS.items() if card in name), None)
+    if known:
         return known, "the data sheet's"
     size, options = (8192, dict(device="cuda", dtype=torch.float16)) if ON_GPU else (1024, {})
-    square, times = torch.randn(size, size, **options), []
+    square = torch.randn(size, size, **options)
+    times = []
     for _ in range(5):
-        start, _ = now(), square @ square
+        start = now()
+        square @ square
         times.append(now() - start)
     return 2 * size**3 / min(times), "that of a large matrix product"
 
@@ -71,7 +76,8 @@ def fitted(use_vllm: bool) -> tuple[dict, Any, torch.dtype]:
     config, model = parse_recipe(
         (ShadowConfig, ModelConfig), paper, paper, [] if use_vllm else ["--use_vllm", "false"]
     )
-    names = ["max_packed_tokens", "per_device_eval_batch_size", "beta", "learning_rate"]
+    names = ["max_packed_tokens", "per_device_train_batch_size", "per_device_eval_batch_size", CHECKPOINTING]
+    names += ["beta", "learning_rate"]
     names += ["vllm_gpu_memory_utilization", "vllm_enable_sleep_mode", "vllm_max_model_length"] * use_vllm
     return {name: getattr(config, name) for name in names}, get_peft_config(model), getattr(torch, model.dtype)
 
@@ -85,7 +91,9 @@ def iterate(prepare=lambda trainer: trainer, model=None, **settings) -> dict[str
     gc.collect()
     trainer = rooms_trainer(model or random_model(CONFIG, dtype), CONFIG.vocab_size, 300, 50, adapter, **settings)
     trainer = prepare(trainer if trainer.vllm else use_reply_lengths(trainer, SHORTEST, LONGEST))
-    work, phase, compute_gradients = Counter(), ["rescoring" if trainer.vllm else "acting"], trainer.compute_gradients
+    work = Counter()
+    phase = ["rescoring" if trainer.vllm else "acting"]
+    compute_gradients = trainer.compute_gradients
 
     def updating(*arguments):
         phase.append("update")
@@ -99,16 +107,21 @@ def iterate(prepare=lambda trainer: trainer, model=None, **settings) -> dict[str
 
     for model in filter(None, (trainer.model, trainer.ref_model)):
         trainer.accelerator.unwrap_model(model).get_input_embeddings().register_forward_pre_hook(count)
-    trainer.compute_gradients, start = updating, now()
+    trainer.compute_gradients = updating
+    start = now()
     trainer.train()
-    total, lines = now() - start, trainer.state.log_history[:-1]
+    total = now() - start
+    lines = trainer.state.log_history[:-1]
     seconds = {name: sum(line.get(f"time/{name}", 0) for line in lines) for name in ("acting", "rescoring", "update")}
     work["acting"] += sum(
         2 * line.get("environment_steps", 0) * line.get("completions/mean_length", 0) for line in lines
     )
-    seconds["the rest"], work["the rest"] = total - sum(seconds.values()), 0
-    seconds["all"], work["all"] = total, sum(work.values())
-    print(f"{lines[0]['environment_steps']:.0f} steps, {trainer.runner.shortcuts}, {seconds}", flush=True)
+    seconds["the rest"] = total - sum(seconds.values())
+    seconds["all"] = total
+    work["all"] = sum(work.values())
+    print(
+        f"{lines[0]['environment_steps']:.0f} steps, {trainer.runner.shortcuts}, {seconds}, {dict(work)}", flush=True
+    )
     assert all(0 < line["grad_norm"] < float("inf") for line in lines) or trainer.args.fp16
     weights = Shape.of(CONFIG).parameters
     return {name: (seconds[name], work[name] * weights) for name in seconds if seconds[name]}
@@ -147,8 +160,6 @@ def with_vllm(steps: int) -> dict:
 
 
 def with_deepspeed() -> dict:
-    from tests.ranks.launching import free_port
-
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
     if not ON_GPU:
@@ -170,7 +181,9 @@ if __name__ == "__main__":
         # The first run compiles kernels, which a real run does once in 150 iterations.
         iterate(max_episode_steps=1, tasks_per_rollout=1)
         runs = {"ours": iterate(max_episode_steps=2)}
-        runs["TRL's"] = iterate(use_baseline, max_episode_steps=2, per_device_train_batch_size=16)
+        # Its passes are not bounded in tokens, so the room that was planned for ours does not hold for it.
+        padded = {"per_device_train_batch_size": 16, CHECKPOINTING: ON_GPU}
+        runs["TRL's"] = iterate(use_baseline, max_episode_steps=2, **padded)
         finish("passed", table(runs))
     elif way == "deepspeed":
         finish("passed", table({"two rollouts of one step": with_deepspeed()}))

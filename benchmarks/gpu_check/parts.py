@@ -20,6 +20,10 @@ from trl_agents._utils.hardware import has_bf16, own_device
 
 PROJECT = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
+# transformers 5.23 renamed the option.
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(ShadowConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
 
 
 def finish(status: str, text: str) -> None:

@@ -26,6 +26,8 @@ _LIVE_WEIGHTS = 1e9
 # vLLM's own activations and graphs, and what it keeps of those while it sleeps.
 _VLLM_OVERHEAD = 2.5 * GB
 _VLLM_ASLEEP = 1.5 * GB
+# The temporaries of rounding a weight for vLLM.
+_ROUNDING = 0.3 * GB
 _LOGIT_OPTIONS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
@@ -170,9 +172,9 @@ def estimate(shape: Shape, work: Workload) -> Estimate:
     held = _held(shape, work, sizes)
     scoring = _scoring(shape, work, sizes)
     if work.vllm:
-        # An adapter is merged into all the gathered weights at once. Otherwise one weight is sent at a time.
-        gathered = scoring["gathered copy"] if work.lora_rank else 0
-        phases = {"playing": {"vLLM": work.vllm - held["vLLM"], "gathered copy": gathered}, "scoring": scoring}
+        # Weights are sent one at a time. The embedding is the largest, and is gathered and rounded.
+        sent = 4 * shape.config.vocab_size * shape.config.hidden_size + _ROUNDING
+        phases = {"playing": {"vLLM": work.vllm - held["vLLM"], "sending weights": sent}, "scoring": scoring}
     else:
         replies = work.replies * work.longest * cache_bytes(shape.config, sizes.number)
         is_packed = work.replies and sizes.number == 4 and not work.card
