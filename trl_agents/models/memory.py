@@ -228,9 +228,11 @@ def _updating(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
     layer_inputs = layers * config.hidden_size * (sizes.weight if work.zero_stage or work.lora_rank else 4)
     saved = layer_inputs + layer if work.checkpointing else layers * layer
     head_gradient = 4 * config.vocab_size * config.hidden_size if sizes.trained == shape.parameters else 0
+    # Kept activations hold on to the gathered weights that they were computed with.
+    gathered = min(shape.parameters, _LIVE_WEIGHTS) if work.checkpointing else shape.parameters
     return {
         "gradients": 4 * sizes.trained * _state_share(work) + 6 * shape.parameters * work.value_model,
-        "gathered layers": min(shape.parameters, _LIVE_WEIGHTS) * sizes.weight if work.zero_stage == 3 else 0,
+        "gathered layers": gathered * sizes.weight if work.zero_stage == 3 else 0,
         "half-precision copy": sizes.casts,
         "activations": sizes.tokens * (saved + 2 * _inner_size(config) * sizes.number),
         "logits": 5 * sizes.logits + head_gradient,
