@@ -1,15 +1,19 @@
-"""An estimate of how long a rollout and its updates take on H100s, from a model's config and the settings alone."""
+"""An estimate of how long a rollout and its updates take on H100s, from a model's config and the settings alone.
+
+The GPU's rates are shares of its data sheet's, and are not measured. `make gpu-check` times a real iteration.
+"""
 
 import math
 from dataclasses import dataclass
 
 from trl_agents.models.memory import Shape, Workload
 
-# Operations a second in a pass over many tokens, with all that is not a matrix product counted in.
+# Operations a second in a pass over many tokens: a third of the peak, since much is not a matrix product.
 _OPERATIONS_PER_SECOND = 330e12
-# A decoding step reads all weights once, and launches each layer's small kernels.
+# A decoding step reads all weights once, and launches each layer's small kernels. vLLM fuses those.
 _BYTES_PER_SECOND = 2.5e12
 _STEP_SECONDS_PER_LAYER = 2e-4
+_VLLM_STEP_SECONDS_PER_LAYER = 1e-4
 # The host's time for one layer in a pass of an update. A small pass waits for that, and not for the GPU.
 _HOST_SECONDS_PER_LAYER = 0.006
 _HOST_SECONDS_PER_SHARDED_LAYER = 0.015
@@ -48,7 +52,8 @@ def rollout_seconds(shape: Shape, work: Workload, traffic: Traffic) -> dict[str,
     playing = tokens * token_seconds
     if traffic.writes:
         waves = 1 if traffic.uses_vllm else math.ceil(traffic.episodes / work.replies)
-        step_seconds = 2 * shape.parameters / _BYTES_PER_SECOND + layers * _STEP_SECONDS_PER_LAYER
+        kernel_seconds = _VLLM_STEP_SECONDS_PER_LAYER if traffic.uses_vllm else _STEP_SECONDS_PER_LAYER
+        step_seconds = 2 * shape.parameters / _BYTES_PER_SECOND + layers * kernel_seconds
         playing = prompt_tokens * token_seconds + waves * traffic.episode_steps * traffic.reply * step_seconds
 
     # A backward pass costs two forward passes, or one where the weights are frozen.
