@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 from tests.ranks.launching import ON_GPU
+from tests.ranks.zero_defaults import change_zero_defaults
 from tests.tiny import (
     PLAIN_SGD,
     make_imitation_trainer,
@@ -20,6 +21,7 @@ from tests.tiny import (
 from tests.worlds import GuidedCorridor, corridor_tasks
 from trl_agents import HalfSolvedSampler, ShadowConfig, collect_episodes
 from trl_agents.reflection import LocalCritic
+from trl_agents.trainers.trl_seam import sharding
 
 # Nine episodes do not divide between two ranks, and one evaluation task leaves a rank with nothing to play.
 CASES = {
@@ -34,6 +36,7 @@ CASES = {
     "ricol": dict(learning_rate=1.0),
     "ricol-start": dict(learning_rate=1.0, teacher="start", updates_per_rollout=1, max_rollouts=2),
     "imitation": dict(num_generations=1),
+    "imitation-lora": dict(num_generations=1),
     "chosen-exploration": dict(temperature=ShadowConfig.temperature, history_length=ShadowConfig.history_length),
     "ppo": dict(max_rollouts=2, tasks_per_rollout=7, num_generations=1),
     "ppo-lora-separate": dict(action_mode="generate", max_rollouts=2, value_learning_rate=1e-3),
@@ -41,6 +44,8 @@ CASES = {
     "joint-generate": dict(action_mode="generate", hindsight_weight=1.0, critic_scope="failed_episodes"),
     "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
 }
+# The launch that runs the cases runs these again in bf16. Rounding cannot change the episodes of imitation.
+IN_BF16 = ("imitation-lora", "generate")
 METRICS = ("loss", "kl", "entropy", "eval_score", "eval_episode_length", "before_score")
 
 
@@ -57,7 +62,7 @@ def build(folder, case, model, **changes):
         return make_ppo_trainer(folder, options | {"value_model": model if "separate" in case else None}, **settings)
     if case.startswith("joint"):
         options |= {"critic": patchy_critic, "task_sampler": HalfSolvedSampler() if "picking" in case else None}
-    if case == "imitation":
+    if case.startswith("imitation"):
         shown = collect_episodes("expert", GuidedCorridor, corridor_tasks(), random_action_rate=0.3)
         return make_imitation_trainer(folder, shown, options, **settings)
     if case == "chosen-exploration":
@@ -70,8 +75,8 @@ def whole_weights(trainer):
         return weights(model).cpu()
 
 
-def run_case(folder, case, model):
-    trainer = build(folder / case, case, model)
+def run_case(folder, case, model, **changes):
+    trainer = build(folder / case, case, model, **changes)
     logged, before = trainer.evaluate(metric_key_prefix="before"), whole_weights(trainer)
     trainer.train()
     trainer.save_model()
@@ -98,6 +103,14 @@ def check_engine(trainer, kind):
             assert not any(part._forward_pre_hooks for layer in layers for part in layer.mlp.modules())
 
 
+def run_in_bf16(folder, case, model, kind):
+    trainer, change, metrics = run_case(folder, case, model, bf16=True)
+    check_engine(trainer, kind)
+    assert trainer.accelerator.mixed_precision == "bf16"
+    assert kind == "multi_gpu" or trainer.model.dtype == torch.bfloat16
+    torch.save((change, metrics), folder / case / f"result-{torch.distributed.get_rank()}.pt")
+
+
 def count_gatherings(folder, model):
     from unittest.mock import patch
 
@@ -118,13 +131,24 @@ def count_gatherings(folder, model):
 
 if __name__ == "__main__":
     kind, folder, model, *cases = sys.argv[1:]
+    if kind == "zero3":
+        change_zero_defaults(param_persistence_threshold=0, max_reuse_distance=0)
     gc.freeze()
     for case in cases:
+        # Without checkpointing, these stand for a model that is too large to be kept whole.
+        is_large = case in ("choose", "generate-lora-idle-rank", "last-layer-two-rollouts")
+        sharding.MOST_WEIGHTS_KEPT_WHOLE = 0 if is_large else 10**9
         trainer, change, metrics = run_case(Path(folder), case, model)
         check_engine(trainer, kind)
+        if kind == "zero3":
+            is_whole = not (is_large or CASES[case].get("gradient_checkpointing"))
+            for one in filter(None, [trainer.model, trainer.ref_model]):
+                assert {parameter.ds_persist for parameter in one.parameters()} == {is_whole}
         if torch.distributed.get_rank() == 1:
             torch.save((change, metrics), Path(folder, case, "result.pt"))
     if kind == "zero3":
         count_gatherings(Path(folder), model)
+    for case in IN_BF16 if set(IN_BF16) <= set(cases) else ():
+        run_in_bf16(Path(folder, "bf16"), case, model, kind)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -8,7 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from tests.ranks.cases import CASES, run_case
+from tests.ranks.cases import CASES, IN_BF16, run_case
 from tests.ranks.launching import PROJECT, free_port, launch
 from tests.tiny import assert_same_change, saved_rows, weights
 
@@ -42,12 +42,23 @@ def compare_with_one_process(tmp_path, saved_model, alone, kind):
         change, metrics = torch.load(tmp_path / case / "result.pt")
         assert_same_change(change, expected[case][0])
         assert metrics == pytest.approx(expected[case][1], rel=1e-3, abs=1e-6)
-        if case != "imitation":
+        if not case.startswith("imitation"):
             theirs, ours = (saved_rows(run / case).to_dict() for run in (tmp_path, folder))
             assert all(theirs[column] == ours[column] for column in ours.keys() - ROUNDED - FROM_THE_CRITIC)
             for column in FROM_THE_CRITIC & ours.keys():
                 assert theirs[column] == pytest.approx(ours[column], rel=0, abs=1e-3 if "ppo" in case else 0)
         assert (saved_weights(tmp_path / case) - saved_weights(folder / case)).norm() <= 1e-3 * change.norm()
+    if kind != "zero3_offload":
+        compare_bf16_with_float32(tmp_path / "bf16", expected)
+
+
+def compare_bf16_with_float32(folder, expected):
+    for case in IN_BF16:
+        change, metrics = torch.load(folder / case / "result-0.pt")
+        assert change.any() and torch.equal(change, torch.load(folder / case / "result-1.pt")[0])
+        assert metrics["entropy"] == pytest.approx(expected[case][1]["entropy"], rel=0.05)
+        if case.startswith("imitation"):
+            assert (change - expected[case][0]).norm() < 0.1 * change.norm()
 
 
 @pytest.mark.parametrize(

@@ -7,29 +7,52 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.models.utils import add_hooks, remove_hooks
 
-from trl_agents._utils.hardware import is_sharded
+# Up to this many weights, fetching them takes the host longer than the GPU computes, and a copy is at most 4 GB.
+MOST_WEIGHTS_KEPT_WHOLE = 2 * 10**9
 
 
-def complete_deepspeed_config(config: dict[str, Any], model: nn.Module, optim: str, reference: Any = None) -> None:
-    """Fill in entries that the user left out, and have ZeRO-3 fetch whole layers. DeepSpeed has not taken `model` yet.
+def complete_deepspeed_config(
+    config: dict[str, Any], model: nn.Module, optim: str, reference: Any = None, checkpointing: bool = True
+) -> None:
+    """Fill in entries that the user left out, and cut ZeRO-3's work on the host. DeepSpeed has not taken `model` yet.
 
     Args:
         reference: The reference model's DeepSpeed engine, if there is one.
+        checkpointing: Whether activations are computed again. If not, the run is taken to have memory to spare.
     """
     if not optim.startswith("adamw"):
         # With offload, accelerate would silently replace any optimizer with DeepSpeed's Adam.
         config.setdefault("zero_force_ds_cpu_optimizer", False)
     # The timer waits for the GPU at every forward pass, which slows sampling and cannot be in a CUDA graph.
     config.setdefault("timers", {"throughput": {"enabled": False}})
+    zero = config["zero_optimization"]
+    if zero["stage"] != 3:
+        return
 
-    if config["zero_optimization"]["stage"] == 3:
-        for layer in _make_leaves(model):
-            layer.register_forward_pre_hook(_require_input_gradient, prepend=True, with_kwargs=True)
-    if reference is not None and is_sharded(reference):
+    # DeepSpeed's `linear` is written in Python, and loading the model has put it in place for the whole process.
+    # With PyTorch's, a pass without checkpointing keeps the weights that it has fetched until their backward pass.
+    if not zero.setdefault("memory_efficient_linear", False):
+        nn.functional.linear = torch._C._nn.linear
+    for layer in _make_leaves(model):
+        layer.register_forward_pre_hook(_require_input_gradient, prepend=True, with_kwargs=True)
+    if reference is not None:
         # TRL has built this engine already, with hooks on every module.
         remove_hooks(reference)
         _make_leaves(reference)
         add_hooks(reference)
+    if not checkpointing:
+        _keep_a_small_model_whole(zero, model, reference)
+
+
+def _keep_a_small_model_whole(zero: dict[str, Any], model: nn.Module, reference: Any) -> None:
+    """Fetch its weights once for an update, and the reference's once for the run, in place of once for each pass."""
+    weights = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
+    is_offloaded = zero.get("offload_param", {}).get("device", "none") != "none"
+    if weights > MOST_WEIGHTS_KEPT_WHOLE or is_offloaded or "stage3_param_persistence_threshold" in zero:
+        return
+    zero["stage3_param_persistence_threshold"] = weights
+    for parameter in reference.parameters() if reference is not None else ():
+        parameter.ds_persist = True
 
 
 def _make_leaves(model: nn.Module) -> list[nn.Module]:
