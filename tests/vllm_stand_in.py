@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest.mock import Mock, patch
 
 import torch
+from peft import LoraConfig
 
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer
 from tests.vllm_engine_stand_in import LLM
@@ -86,22 +87,26 @@ def tiny_llm(dtype=torch.float32):
     return LLM(write, dict(model.named_parameters()), TOKENIZER, dtype)
 
 
-def uneven_run(folder, model):
+def uneven_run(folder, model, kind):
     """Three episodes of different lengths, and an evaluation that leaves one of two ranks with none."""
     from tests.ranks.cases import whole_weights
     from tests.worlds import corridor_tasks
 
     options = {"model": model, "eval_dataset": corridor_tasks([3])}
+    if kind == "lora":
+        options["peft_config"] = LoraConfig(lora_alpha=256, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer = served_trainer(folder, options, tasks_per_rollout=3, num_generations=3, max_rollouts=2, entropy_coef=0.1)
     before = whole_weights(trainer)
     trainer.train()
+    assert max(line.get("sampling/logp_gap/max", 0) for line in trainer.state.log_history) < 1e-3
     return whole_weights(trainer) - before, trainer.evaluate()["eval_episode_length"]
 
 
 if __name__ == "__main__":
     if "failing" in sys.argv:
         Client.generate = Mock(side_effect=ConnectionError("the server is gone"))
-    result = uneven_run(Path(sys.argv[1]), sys.argv[2])
-    if torch.distributed.get_rank() == 0:
-        torch.save(result, Path(sys.argv[1], "result.pt"))
+    for kind in ("full", "lora"):
+        result = uneven_run(Path(sys.argv[1], kind), sys.argv[2], kind)
+        if torch.distributed.get_rank() == 0:
+            torch.save(result, Path(sys.argv[1], kind, "result.pt"))
     torch.distributed.destroy_process_group()

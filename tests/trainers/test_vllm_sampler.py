@@ -105,12 +105,12 @@ def test_a_reply_is_cut_at_the_end_of_its_action(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_ranks_with_uneven_episodes_share_a_server_under_zero3(tmp_path, saved_model):
     launch("zero3", "-m", "tests.vllm_stand_in", tmp_path / "two", saved_model)
-    (theirs, their_length), (ours, length) = (
-        torch.load(tmp_path / "two/result.pt"),
-        uneven_run(tmp_path / "one", saved_model),
-    )
-    assert_same_change(theirs, ours)
-    assert their_length == length and saved_rows(tmp_path / "two").to_dict() == saved_rows(tmp_path / "one").to_dict()
+    for kind in ("full", "lora"):
+        theirs, their_length = torch.load(tmp_path / "two" / kind / "result.pt")
+        ours, length = uneven_run(tmp_path / "one" / kind, saved_model, kind)
+        assert_same_change(theirs, ours)
+        assert their_length == length
+        assert saved_rows(tmp_path / "two" / kind).to_dict() == saved_rows(tmp_path / "one" / kind).to_dict()
 
 
 @pytest.mark.slow
