@@ -7,7 +7,7 @@ import argparse
 import os
 import platform
 
-from benchmarks.speed import credit, model_work, pacing, packs, shop
+from benchmarks.speed import credit, host, model_work, pacing, packs, shop
 
 PARTS = [
     model_work.shadow_update,
@@ -15,6 +15,8 @@ PARTS = [
     model_work.ricol_alfworld,
     model_work.choose_rollout,
     model_work.generate_rollout,
+    host.zero3_pass,
+    host.host_iteration,
     packs.pack_preparation,
     packs.sharing_never_loses,
     pacing.uneven_environments,
@@ -33,6 +35,9 @@ if __name__ == "__main__":
     parser.add_argument("--products", type=int, default=1_180_000, help="in the generated catalogue")
     parser.add_argument("--update_samples", type=int, default=32, help="of an update's 256, for shadow_update")
     parser.add_argument("--episode_steps", type=int, default=4, help="for generate_rollout")
+    parser.add_argument("--against", metavar="FOLDER", help="another checkout, for zero3_pass and host_iteration")
+    parser.add_argument("--tasks", type=int, default=16, help="of 8 episodes each, for host_iteration")
+    parser.add_argument("--use_peft", action="store_true", help="for host_iteration")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, {platform.machine()}")
     for part in PARTS:
