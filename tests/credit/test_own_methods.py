@@ -16,6 +16,7 @@ from trl_agents.cli import main
 from trl_agents.credit import Credit, assign_credit
 from trl_agents.recipes import parse_recipe
 from trl_agents.report import view
+from trl_agents.storage.sources import stored_credit_settings
 
 MODULE = """
 def by_length(episodes, settings, scale=1.0):
@@ -117,3 +118,18 @@ def test_a_wrong_result_names_the_function_and_the_group(result, message):
 def test_a_method_that_cannot_be_called_is_refused_at_once(settings, message):
     with pytest.raises(ValueError, match=message):
         assign_credit([], **settings)
+
+
+def keyed(episodes, settings, api_key="", scale=1):
+    return [scale * len(api_key) for episode in episodes for _ in episode.steps]
+
+
+def test_an_option_that_is_no_number_is_not_stored_and_must_be_given_again(tmp_path):
+    options = {"api_key": "sk-MADE-UP", "scale": 2}
+    make_trainer(tmp_path, credit_method=keyed, credit_options=options).train()
+    assert b"sk-MADE-UP" not in next(tmp_path.glob("rollouts/*")).read_bytes()
+    assert "MADE-UP" not in json.dumps(stored_credit_settings(tmp_path))
+    with pytest.raises(ValueError, match="with the options api_key"):
+        view(tmp_path, method=keyed)
+    page = view(tmp_path, method=keyed, api_key="sk-MADE-UP").html
+    assert "MADE-UP" not in page and '"storedDiffers":false' in page and '"storedDiffers":true' not in page

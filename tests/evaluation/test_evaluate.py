@@ -110,7 +110,7 @@ def test_a_folder_is_never_shared_with_another_evaluation(tmp_path, saved_model)
     assert Evaluation.load("out") == before
 
 
-def test_an_environments_failure_is_missing_and_not_a_failed_task():
+def test_an_episode_that_crashed_is_played_again_by_the_next_call():
     troubled_tasks(None, "reset", None).to_json("tasks.jsonl")
     flags = ["eval", "tests.worlds:Treacherous", "--policy", "random", "--tasks", "tasks.jsonl", "--output_dir", "out"]
     with pytest.raises(SystemExit, match="1"):
@@ -120,7 +120,7 @@ def test_an_environments_failure_is_missing_and_not_a_failed_task():
         patch.setattr(Treacherous, "reset", Corridor.reset)
         patch.setattr(Treacherous, "step", Corridor.step)
         main(flags)
-    assert Evaluation.load("out").missing == 0
+    assert (Evaluation.load("out").missing, Evaluation.load("out").crashed) == (0, [])
 
 
 @pytest.mark.parametrize(

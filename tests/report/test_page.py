@@ -288,6 +288,19 @@ def two_groups():
     return [row | {"group": "shirt"} for row in shirt_group()] + other
 
 
+def test_an_unscored_episode_is_shown_as_such_and_stays_out_of_the_others_credit(show, tmp_path):
+    rows = [
+        row | {"reward_known": row["episode"] != 1, "imputed_reward": 3.0 * (row["episode"] == 0)}
+        for row in shirt_group()
+    ]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.locator("#dca_weight").dispatch_event("input")
+    assert strips(tab, "0:0")[0] == pytest.approx(assign_credit(rows)[0]["advantage"], abs=0.006)
+    lane = [text.count("reward unknown") for text in tab.locator(".lane").all_text_contents()].index(1)
+    tab.click(f'[data-at="{lane}:0"]')
+    assert strips(tab, f"{lane}:0") == [0, 0, 0] and "No reward function scored" in tab.inner_text("#credit")
+
+
 def test_episodes_can_be_searched_and_filtered(show, tmp_path):
     tab = show(page_of(two_groups(), tmp_path).html)
     tab.check("#failed")

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from xml.dom import minidom
 
 import pytest
 
@@ -103,6 +104,53 @@ def test_a_trainers_run_is_reported_whole_after_it_is_resumed_from_an_earlier_ch
     ((run,),) = report(tmp_path).groups.values()
     assert [line["rollouts"] for line in run.rollouts] == [1, 2, 3]
     assert run.rollouts[-1]["environment_steps"] == len(saved_rows(tmp_path / "run"))
-    assert run.held_out[0] is not None and run.held_out[1] == trainer.evaluate()["eval_success_rate"]
+    assert run.held_out[0] is not None and run.held_out[1]["success_rate"] == trainer.evaluate()["eval_success_rate"]
     main(["report", str(tmp_path / "run"), "--output", str(tmp_path / "curves.png")])
     assert "| SHADOW | 1 |" in capsys.readouterr().out and (tmp_path / "curves.png").read_bytes()[1:4] == b"PNG"
+
+
+def add_lines(folder, *lines):
+    with (folder / "progress.jsonl").open("a") as file:
+        file.writelines(json.dumps({"environment_steps": 200, "seconds": 4.0} | line) + "\n" for line in lines)
+
+
+def test_where_success_is_unknown_the_reward_is_shown(tmp_path):
+    write_run(tmp_path / "a", 0, [0.0])
+    add_lines(
+        tmp_path / "a",
+        {"rollouts": 0, "evaluation": "eval", "reward": 2.0},
+        {"rollouts": 2, "reward": 3.0, "dropped_episodes": 2},
+        {"rollouts": 2, "evaluation": "eval", "reward": 4.0},
+    )
+    result = report(tmp_path)
+    assert rows_of(result) == {"SHADOW": ["1", *["unknown"] * 3, "2.00", "4.00", "3.00", "200", "4"]}
+    assert "2 training episodes and 0 held-out episodes crashed" in str(result)
+    result.plot(tmp_path / "curves.svg")
+
+
+def test_runs_that_were_tested_on_other_tasks_are_not_seeds_of_one_experiment(tmp_path):
+    for seed, tasks in enumerate("aab"):
+        write_run(tmp_path / f"recipe/{seed}", seed, [0.1], 0.5)
+        (tmp_path / f"recipe/{seed}/before_training.json").write_text(json.dumps({"tasks": tasks}))
+        write_run(tmp_path / f"script/{seed}", seed, [0.1])
+        add_lines(tmp_path / f"script/{seed}", {"rollouts": 1, "evaluation": tasks, "success_rate": 0.5})
+    for kind in ("recipe", "script"):
+        seeds = {label: len(runs) for label, runs in report(tmp_path / kind).groups.items()}
+        assert seeds == {"SHADOW, held_out_tasks=a": 2, "SHADOW, held_out_tasks=b": 1}
+
+
+def test_before_and_after_are_of_the_same_tasks(tmp_path):
+    write_run(tmp_path / "a", 0, [0.1])
+    figures = [(0, "once", 0.9), (0, "eval", 0.2), (1, "eval", 0.4), (1, "other", 0.8)]
+    add_lines(tmp_path / "a", *({"rollouts": n, "evaluation": name, "success_rate": s} for n, name, s in figures))
+    assert rows_of(report(tmp_path))["SHADOW"][1:3] == ["0.20", "0.40"]
+
+
+def test_users_text_stays_text_in_the_table_and_the_plot(tmp_path):
+    text = "\x1b[32m_main\x1b[0m\n\x00\ufffe\u202e"
+    write_run(tmp_path / "a", 0, [0.1], about={"run_name": text, "warm_start": text}, note=text)
+    write_run(tmp_path / "b", 0, [0.1], about={"run_name": "_main", "warm_start": text}, note=text + "\x07")
+    result = report(tmp_path)
+    assert len(result.groups) == 2 and str(result).replace("\n", "").isprintable()
+    result.plot(tmp_path / "curves.svg")
+    assert "_main" in minidom.parse(str(tmp_path / "curves.svg")).toxml()

@@ -2,11 +2,13 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from trl_agents._utils.hashing import checksum
+from trl_agents._utils.held_values import held_values
 from trl_agents._utils.references import name_of, unwrapped
 
 _SCALARS = (str, int, float, type(None))
@@ -17,7 +19,29 @@ def fingerprint(part: object) -> str:
     return f"{name_of(unwrapped(part))} ({checksum([json.dumps(_traits(part))])[:8]})"
 
 
-def functions_of(part: Any) -> Iterator[Any]:
+def options_checksum(part: object) -> str:
+    """Return one checksum of all the values that it holds, which may include its state."""
+    return checksum([json.dumps(held_values("part", part), sort_keys=True)])
+
+
+def source_checksum(parts: Iterable[object]) -> str | None:
+    """Return a checksum of the files that define them, or None if they are all ours. Their imports are not seen."""
+    sources = set()
+    for function in (function for part in parts for function in _functions_of(part) if not _is_ours(function)):
+        with suppress(OSError):
+            # The rest of a script or a notebook changes for other reasons.
+            is_in_script = function.__module__ == "__main__"
+            path = Path(function.__code__.co_filename)
+            sources.add(inspect.getsource(function).encode() if is_in_script else path.read_bytes())
+    return checksum(sorted(sources)) if sources else None
+
+
+def _is_ours(function: Any) -> bool:
+    """Ours change from release to release, and mean the same."""
+    return (function.__module__ or "").startswith("trl_agents.")
+
+
+def _functions_of(part: Any) -> Iterator[Any]:
     """The function itself, or the public methods of a class or of an object's class."""
     part = getattr(part, "func", getattr(part, "__func__", part))
     if inspect.isfunction(part):
@@ -29,10 +53,9 @@ def functions_of(part: Any) -> Iterator[Any]:
 
 def _traits(part: Any) -> list[Any]:
     traits = [_plain(getattr(part, name, None)) for name in ("args", "keywords") if hasattr(part, "func")]
-    for function in functions_of(part):
+    for function in _functions_of(part):
         with suppress(OSError, ValueError):
-            # Ours change from release to release, and mean the same.
-            traits += [] if (function.__module__ or "").startswith("trl_agents.") else [inspect.getsource(function)]
+            traits += [] if _is_ours(function) else [inspect.getsource(function)]
             # A list or an object that a function closes over is usually its state, and no option.
             cells = (cell.cell_contents for cell in function.__closure__ or ())
             traits += [value for value in cells if isinstance(value, _SCALARS)]

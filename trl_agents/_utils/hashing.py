@@ -25,6 +25,11 @@ def row_checksum(row: Mapping[str, Any]) -> str:
     return checksum([json.dumps(dict(row), sort_keys=True, default=str)])
 
 
+def concealed(value: object) -> str | None:
+    """A checksum that stands for a value which may be secret. None stays None."""
+    return None if value is None else checksum([json.dumps(value, sort_keys=True, default=str)])
+
+
 def task_key(row: Mapping[str, Any]) -> str:
     """Identify a task by its content, whichever split lists it.
 

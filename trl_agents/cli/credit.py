@@ -15,15 +15,14 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from trl_agents.credit.assign import with_credit
-    from trl_agents.credit.lookup import settings_over
+    from trl_agents.credit.assign import settings_to_recompute, with_credit
     from trl_agents.storage.format import metadata_of
     from trl_agents.storage.sources import stored_credit_settings
     from trl_agents.storage.tables import check_output, load_rollouts, save_table
 
     output = options.output.expanduser()
     check_output(output, options.path)
-    settings = settings_over(stored_credit_settings(options.path), credit_options(options))
+    settings = settings_to_recompute(stored_credit_settings(options.path), credit_options(options))
     table = with_credit(load_rollouts(options.path, **log_options(options)), settings).data.table
     save_table(table, output, metadata_of(settings.to_dict()))
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trl_agents._utils.hashing import checksum
+from trl_agents._utils.hashing import checksum, concealed
 from trl_agents._utils.references import import_object
 from trl_agents.cli.environments import add_environment_arguments, load_factory, load_tasks
 from trl_agents.cli.logs import json_object
@@ -20,6 +20,7 @@ _SETTINGS += ("history", "top_p", "top_k", "stop_strings", "reasoning_markers")
 _SETTINGS += ("answer_prefix", "end_of_turn", "template_date")
 _HOW_IT_RUNS = ("batch_size", "environment_workers", "environment_timeout")
 _OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
+_OF_REWARDS = ("reward_funcs", "reward_weights", "success_reward")
 _OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
 
 
@@ -45,6 +46,15 @@ def add_command(commands: Any) -> None:
     who.add_argument("--api_key_env", help="the variable with the endpoint's key (default: OPENAI_API_KEY)")
     who.add_argument("--max_concurrency", type=int, help="most requests in flight on each rank (default: 16)")
     who.add_argument("--request_options", type=json_object, metavar="JSON", help="further fields of each request")
+
+    rewards = parser.add_argument_group(
+        "rewards", "Given a model's own functions, the others default to its saved ones."
+    )
+    rewards.add_argument(
+        "--reward_funcs", nargs="*", metavar="FILE.py:NAME", help="name none to go by the environment"
+    )
+    rewards.add_argument("--reward_weights", type=float, nargs="+", help="one for each function")
+    rewards.add_argument("--success_reward", type=float, help="the least return that counts as a success")
 
     settings = parser.add_argument_group("settings", "By default, those saved with the model, or else the paper's.")
     for name in _LIMITS:
@@ -78,13 +88,18 @@ def run(options: argparse.Namespace) -> None:
     from trl_agents.evaluation import evaluate
     from trl_agents.evaluation.tasks import take_tasks
 
-    given, policy, factory = vars(options), _policy(options), load_factory(options)
+    given = vars(options)
+    policy = _policy(options)
+    factory = load_factory(options)
     tasks = take_tasks(load_tasks(factory, options), options.eval_tasks)
     evaluation = evaluate(
         policy,
         factory,
         tasks,
         options.output_dir or _default_folder(options),
+        reward_funcs=options.reward_funcs and list(map(import_object, options.reward_funcs)),
+        reward_weights=options.reward_weights,
+        success_reward=options.success_reward,
         labels=_labels(factory, options),
         **{name: given[name] for name in ("seeds", "prompting", "attempts", *_HOW_IT_RUNS, *_SETTINGS, *_OF_VLLM)},
         **{name: given[name] and import_object(given[name]) for name in CUSTOM_PARTS},
@@ -116,16 +131,21 @@ def _policy(options: argparse.Namespace) -> Any:
 
 
 def _labels(factory: Any, options: argparse.Namespace) -> dict[str, str]:
-    """A built-in suite describes its own options."""
+    """A built-in suite describes its own options. Those of any other factory may be secret."""
     split = options.split or (options.default_split if hasattr(factory, "tasks") and not options.tasks else None)
     labels = {"split": suite_attribute(factory, "split_names").get(split, split)}
     if suite_code(factory) is None:
-        labels |= {"options": " ".join(sorted(options.option)), "data_dir": options.data_dir}
+        labels["options"] = concealed(" ".join(sorted(options.option)) or None)
+        labels["data_dir"] = concealed(options.data_dir)
     return {name: value for name, value in labels.items() if value}
 
 
 def _default_folder(options: argparse.Namespace) -> Path:
     incidental = (*_HOW_IT_RUNS, "max_concurrency", "api_key_env", "run", *_OF_VLLM[bool(options.use_vllm) :])
-    command = json.dumps({name: value for name, value in vars(options).items() if name not in incidental})
+    given = {name: value for name, value in vars(options).items() if name not in incidental}
+    # A folder keeps the name that it had before these flags existed.
+    command = json.dumps(
+        {name: value for name, value in given.items() if value is not None or name not in _OF_REWARDS}
+    )
     names = Path(options.environment).name, options.policy or Path(options.model_name_or_path).name
     return Path("outputs/eval", re.sub(r"[^\w.-]+", "-", "-".join([*names, checksum([command])[:6]])))

@@ -1,14 +1,14 @@
 """Credit for many groups: from episodes for the trainer, from rows for everyone else."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from trl_agents.credit.lookup import TERMS, call_method, make_settings
+from trl_agents.credit.lookup import TERMS, call_method, find_method, label_of, make_settings, settings_over
 from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
@@ -54,6 +54,18 @@ def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> Cr
         - settings.format_penalty * malformed
     )
     return CreditTable(columns, dict(counts))
+
+
+def settings_to_recompute(stored: Mapping[str, Any], given: Mapping[str, Any]) -> CreditSettings:
+    """`settings_over`, which is refused if the stored method had options that were not saved and are not given."""
+    if given.get("method") and label_of(find_method(given["method"])) == label_of(stored.get("method", "")):
+        missing = sorted(stored.get("withheld_options", {}).keys() - given.keys())
+        if missing:
+            raise ValueError(
+                f"The stored credit was computed with the options {', '.join(missing)}. Only options that are numbers "
+                "are saved, since others may be secret. Give those again."
+            )
+    return settings_over(stored, given)
 
 
 def episodes_for(settings: CreditSettings, rows: Rows) -> tuple[list[Episode], list[int]]:

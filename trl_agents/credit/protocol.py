@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from trl_agents._utils.checks import check_choice, check_range
+from trl_agents._utils.hashing import concealed
 from trl_agents.episodes import Episode
 
 
@@ -34,7 +36,7 @@ class CreditSettings:
     scale_rewards: str = "none"
     step_advantage_weight: float = 1.0
     format_penalty: float = 0.1
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("scale_rewards", self.scale_rewards, ("none", "group"))
@@ -45,8 +47,19 @@ class CreditSettings:
             check_range(name, getattr(self, name))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the settings as they are stored with rollouts."""
-        return {name: value for name, value in vars(self).items() if name != "options" or value}
+        """Return the settings as they are stored with rollouts.
+
+        Options that are numbers are kept, as those of the built-in methods are. Any other may be a key, so only its
+        checksum is kept, among the "withheld_options".
+        """
+        stored = {name: value for name, value in vars(self).items() if name != "options"}
+        numbers = {name: value for name, value in self.options.items() if isinstance(value, Real | None)}
+        withheld = {name: concealed(value) for name, value in self.options.items() if name not in numbers}
+        if numbers:
+            stored["options"] = numbers
+        if withheld:
+            stored["withheld_options"] = withheld
+        return stored
 
 
 @dataclass(frozen=True)

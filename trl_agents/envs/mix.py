@@ -46,6 +46,10 @@ class Functions:
         # Refuses what is no tool, before any model is loaded.
         self().close()
 
+    @property
+    def tools(self) -> Sequence[Callable]:
+        return self._functions
+
     def __call__(self) -> ToolAdapter:
         return ToolAdapter(self._functions)
 

@@ -1,6 +1,6 @@
 """Playing episodes to learn from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from trl_agents._utils.checks import check_count, check_range
 from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.suite import suite_attribute, with_expert
+from trl_agents.evaluation.judging import RewardFuncs, judges_for, without_unmeasured_rewards
 from trl_agents.evaluation.policies import check_expert, policy_to_evaluate
 from trl_agents.evaluation.tasks import check_rows
 from trl_agents.policy.backends.endpoint import Endpoint
@@ -30,6 +31,9 @@ def collect_episodes(
     environment_factory: Factories,
     tasks: Iterable[Mapping[str, Any]],
     *,
+    reward_funcs: RewardFuncs = None,
+    reward_weights: Sequence[float] | None = None,
+    success_reward: float | None = None,
     episodes_per_task: int = 1,
     random_action_rate: float = 0.0,
     seed: int | None = None,
@@ -44,6 +48,8 @@ def collect_episodes(
         policy: "expert", "random", a model by its name or path, an `Agent` or an `Endpoint`.
         environment_factory: As for the trainers.
         tasks: A Dataset or a list of task rows.
+        reward_funcs, reward_weights, success_reward: As for the trainers. Given the functions that a model was
+            trained with, the other two default to its saved ones.
         episodes_per_task: The episodes of a task are one `group`.
         random_action_rate: How often a random admissible action takes the place of the policy's. It makes a poorer
             player, who also shows how to recover from mistakes.
@@ -55,21 +61,32 @@ def collect_episodes(
     Returns:
         A Dataset in the rollout format, with one row for each step, and whether that was a `random_action`.
     """
-    source, rows = as_source(environment_factory), list(tasks)
+    source = as_source(environment_factory)
+    rows = list(tasks)
     check_rows(rows)
     check_count("episodes_per_task", episodes_per_task)
     check_count("batch_size", batch_size)
     check_range("random_action_rate", random_action_rate, high=1)
     evaluated = policy_to_evaluate(policy, "default", settings, suite_attribute(source, "limits"), batch_size)
+    judges = judges_for(evaluated.trained_with, reward_funcs, reward_weights, success_reward)
     seed = derive_seed(evaluated.seed if seed is None else seed, "demonstrations")
     assignments = [
         replace(one, random_action_rate=random_action_rate)
         for one in assign_tasks(rows, range(len(rows)), episodes_per_task, seed)
     ]
     pool = make_pool(with_expert(source) if evaluated.is_expert else source, environment_workers, environment_timeout)
-    limits: dict[str, Any] = {"at_once": batch_size, "max_dropped_rate": MAX_DROPPED_RATE}
     with closing(pool):
-        episodes = play(evaluated.acting(), pool, assignments, evaluated.settings, **limits).episodes
+        played = play(
+            evaluated.acting(),
+            pool,
+            assignments,
+            evaluated.settings,
+            at_once=batch_size,
+            max_dropped_rate=MAX_DROPPED_RATE,
+            judges=judges,
+            infer_failures=judges is not None or not evaluated.trained_with.get("reward_funcs"),
+        )
+    episodes = without_unmeasured_rewards(played.episodes, source, judges)
     if evaluated.is_expert:
         check_expert(episodes)
     return Dataset(episode_table(0, episodes, {}))

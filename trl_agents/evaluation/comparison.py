@@ -1,6 +1,6 @@
 """Two evaluations, task by task. Pairing takes out how hard each task is, which is most of the noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,16 @@ from trl_agents.evaluation.intervals import Estimate, difference_interval, mean_
 from trl_agents.evaluation.results import Evaluation, by_task
 
 # If these differ, the two did not play under the same conditions.
-_CONDITIONS = ("environment", "labels", "data", "max_episode_steps", "attempts", "eval_temperature")
+_CONDITIONS = (
+    "environment",
+    "labels",
+    "data",
+    "max_episode_steps",
+    "attempts",
+    "eval_temperature",
+    "reward_funcs",
+    "success_reward",
+)
 
 
 @dataclass(frozen=True)
@@ -19,9 +28,10 @@ class Comparison:
     """Its `str` is the report.
 
     Attributes:
-        tasks: For each task that both have, its success rate in the first and in the second.
-        success, score: The second less the first, as a mean over those tasks.
+        tasks: For each task whose success both know, its success rate in the first and in the second.
+        success, reward, score: The second less the first, as a mean over the tasks. Unknown has the `value` None.
         p_value: Of the two-sided sign test on the tasks that differ. With one seed, this is McNemar's exact test.
+            None if success is unknown.
         caveats: How the two differ in their tasks or conditions.
     """
 
@@ -30,8 +40,9 @@ class Comparison:
     tasks: Mapping[str, tuple[float, float]]
     success: Estimate
     score: Estimate | None
-    p_value: float
+    p_value: float | None
     caveats: Sequence[str]
+    reward: Estimate
 
     def __str__(self) -> str:
         differing = {task: rates for task, rates in self.tasks.items() if rates[0] != rates[1]}
@@ -43,11 +54,13 @@ class Comparison:
                 *(f"{100 * a:5.0f}  {100 * b:5.0f}  {t}" for t, (a, b) in differing.items()),
                 "",
             ]
-        lines += [
-            f"Of {len(self.tasks)} tasks in both, B did better on {better} and worse on {len(differing) - better} "
-            f"(sign test, p = {self.p_value:.2g}).",
-            f"B - A in success, in points, with its 95% interval: {self.success.scaled(100):+.1f}",
-        ]
+        if self.p_value is not None:
+            lines.append(
+                f"Of {len(self.tasks)} tasks in both, B did better on {better} and worse on {len(differing) - better} "
+                f"(sign test, p = {self.p_value:.2g})."
+            )
+        lines.append(f"B - A in success, in points, with its 95% interval: {self.success.scaled(100):+.1f}")
+        lines.append(f"B - A in reward: {self.reward:+.4g}")
         if self.score:
             lines.append(f"B - A in score, as the environment gives it: {self.score:+.3f}")
         return printable("\n".join([*lines, *(f"Note: {caveat}" for caveat in self.caveats)]))
@@ -63,27 +76,58 @@ def compare(first: Evaluation | str | Path, second: Evaluation | str | Path) -> 
         The paired difference with its interval, and the tasks on which they differ. Its `str` is the table.
     """
     a, b = (one if isinstance(one, Evaluation) else Evaluation.load(one) for one in (first, second))
-    rates = by_task(a.results, "success"), by_task(b.results, "success")
-    tasks = {task: (rate, rates[1][task]) for task, rate in rates[0].items() if task in rates[1]}
-    if not tasks:
-        if empty := [one.folder for one in (a, b) if not one.results]:
-            raise ValueError(f"{empty[0]} has no finished episode. Run its evaluation again, and it goes on.")
+    for one in (a, b):
+        if not one.results:
+            raise ValueError(f"{one.folder} has no finished episode. Run its evaluation again, and it goes on.")
+    if _task_ids(a).isdisjoint(_task_ids(b)):
         raise ValueError(f"{a.folder} and {b.folder} have no task in common.")
-    scores = by_task(a.results, "score"), by_task(b.results, "score")
-    score = mean_interval([scores[1][task] - scores[0][task] for task in tasks]) if a.score and b.score else None
-    better, worse = sum(y > x for x, y in tasks.values()), sum(y < x for x, y in tasks.values())
+    tasks = _paired(a, b, "success_rate")
+    better = sum(y > x for x, y in tasks.values())
+    worse = sum(y < x for x, y in tasks.values())
+    return Comparison(
+        first=a,
+        second=b,
+        tasks=tasks,
+        success=difference_interval(_differences(tasks)),
+        score=mean_interval(_differences(_paired(a, b, "score"))) if a.score and b.score else None,
+        p_value=min(1.0, 2 * float(bdtr(min(better, worse), better + worse, 0.5))) if tasks else None,
+        caveats=list(_caveats(a, b)),
+        reward=mean_interval(_differences(_paired(a, b, "reward"))),
+    )
 
-    caveats = []
-    if alone := len(rates[0].keys() ^ rates[1].keys()):
-        caveats.append(f"{alone} tasks are in only one of the two, and are left out of the comparison.")
+
+def _task_ids(evaluation: Evaluation) -> set[str]:
+    return {result.task_id for result in evaluation.counted}
+
+
+def _paired(a: Evaluation, b: Evaluation, metric: str) -> dict[str, tuple[float, float]]:
+    second = by_task(b.counted, metric)
+    return {task: (figure, second[task]) for task, figure in by_task(a.counted, metric).items() if task in second}
+
+
+def _differences(pairs: Mapping[str, tuple[float, float]]) -> list[float]:
+    return [second - first for first, second in pairs.values()]
+
+
+def _caveats(a: Evaluation, b: Evaluation) -> Iterator[str]:
+    alone = len(_task_ids(a) ^ _task_ids(b))
+    if alone:
+        yield f"{alone} tasks are in only one of the two, and are left out of the comparison."
     elif a.setup["tasks_checksum"] != b.setup["tasks_checksum"]:
-        caveats.append("The tasks have the same names, but their rows or their order differ.")
-    caveats += [
-        f"`{name}` is {a.setup[name]!r} in A and {b.setup[name]!r} in B."
-        for name in _CONDITIONS
+        yield "The tasks have the same names, but their rows or their order differ."
+    if a.crashed or b.crashed:
+        yield f"{len(a.crashed)} episodes crashed in A and {len(b.crashed)} in B. They count as not solved."
+    for name in _CONDITIONS:
         # The checksum of the data may cover only the tasks that were played.
-        if name in a.setup and name in b.setup and a.setup[name] != b.setup[name] and not (name == "data" and alone)
-    ]
-    success = difference_interval([y - x for x, y in tasks.values()])
-    p_value = min(1.0, 2 * float(bdtr(min(better, worse), better + worse, 0.5)))
-    return Comparison(a, b, tasks, success, score, p_value, caveats)
+        if name in a.setup and name in b.setup and a.setup[name] != b.setup[name] and not (name == "data" and alone):
+            yield f"`{name}` is {a.setup[name]!r} in A and {b.setup[name]!r} in B."
+    if "held_values" in a.setup and "held_values" in b.setup:
+        for part, name in (("environment_factory", "environment"), ("reward_funcs", "reward_funcs")):
+            if a.setup[name] == b.setup[name] and _values_differ(a.setup["held_values"], b.setup["held_values"], part):
+                yield f"`{part}` has the same name in both, but other arguments or values."
+
+
+def _values_differ(first: Mapping[str, list], second: Mapping[str, list], part: str) -> bool:
+    """Each has the checksums that a variable had before and after playing."""
+    names = [name for name in first.keys() | second.keys() if name.partition(".")[0] == part]
+    return any(set(first.get(name, [None])).isdisjoint(second.get(name, [None])) for name in names)

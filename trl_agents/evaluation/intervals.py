@@ -12,26 +12,35 @@ _QUANTILE = 0.975
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean, and the ends of its 95% interval. They are None where values without any spread give no interval."""
+    """A mean, and the ends of its 95% interval. The ends are None where values without any spread give no interval.
 
-    value: float
+    All three are None for a figure that is unknown.
+    """
+
+    value: float | None
     low: float | None
     high: float | None
 
     def scaled(self, factor: float) -> "Estimate":
-        low, high = (None if end is None else end * factor for end in (self.low, self.high))
-        return Estimate(self.value * factor, low, high)
+        value, low, high = (None if one is None else one * factor for one in (self.value, self.low, self.high))
+        return Estimate(value, low, high)
 
     def ends(self, spec: str) -> str:
         return "none" if self.low is None else f"{self.low:{spec}} to {self.high:{spec}}"
 
     def __format__(self, spec: str) -> str:
-        return f"{self.value:{spec}} ({self.ends(spec)})"
+        return "unknown" if self.value is None else f"{self.value:{spec}} ({self.ends(spec)})"
+
+
+UNKNOWN = Estimate(None, None, None)
 
 
 def mean_interval(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
     """Student's t, cut to what the mean can be."""
-    mean, count = fmean(values), len(values)
+    if len(values) == 0:
+        return UNKNOWN
+    mean = fmean(values)
+    count = len(values)
     if len(set(values)) < 2:
         return Estimate(mean, None, None)
     margin = float(stdtrit(count - 1, _QUANTILE)) * stdev(values) / math.sqrt(count)
@@ -43,7 +52,10 @@ def difference_interval(differences: Sequence[float]) -> Estimate:
 
     Half a task each way and one without a difference are added, so that it holds where few tasks differ, or all do.
     """
-    mean, count = fmean(differences), len(differences) + 2
+    if len(differences) == 0:
+        return UNKNOWN
+    mean = fmean(differences)
+    count = len(differences) + 2
     centre = sum(differences) / count
     variance = (sum(one * one for one in differences) + 1) / count - centre**2
     margin = NormalDist().inv_cdf(_QUANTILE) * math.sqrt(variance / count)
@@ -56,7 +68,10 @@ def rate_interval(rates: Sequence[float], episodes: int) -> Estimate:
     Its sample size is that of independent trials with the same variance (Kish). That lies between the number of
     tasks, where a task always comes out the same, and the number of episodes.
     """
-    rate, tasks = fmean(rates), len(rates)
+    if len(rates) == 0:
+        return UNKNOWN
+    rate = fmean(rates)
+    tasks = len(rates)
     variance = fmean((one - rate) ** 2 for one in rates)
     # Few tasks, or few failures, say little of the variance. Both terms are raised, which draws the size to `tasks`.
     size = min(tasks * (rate * (1 - rate) + 1 / tasks) / (variance + 1 / tasks), episodes)

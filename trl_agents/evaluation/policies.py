@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from trl_agents._utils.checks import check_choice
-from trl_agents._utils.hashing import checksum
+from trl_agents._utils.hashing import checksum, concealed
 from trl_agents._utils.references import name_of
 from trl_agents.episodes import Episode
 from trl_agents.evaluation.prompting import PROMPTINGS, parts_of, reflection_prompt
@@ -18,7 +18,14 @@ from trl_agents.policy.parsing import ActionParser, parse_action
 from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder
 from trl_agents.policy.protocol import Policy, random_policy
 from trl_agents.policy.served import decide_by_endpoint
-from trl_agents.policy.settings import CUSTOM_PARTS, DEFAULT_SEED, ActingSettings, check_vllm_mode, find_agent_file
+from trl_agents.policy.settings import (
+    AGENT_FILE,
+    CUSTOM_PARTS,
+    DEFAULT_SEED,
+    ActingSettings,
+    check_vllm_mode,
+    find_agent_file,
+)
 
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
@@ -42,7 +49,10 @@ class EvaluatedPolicy:
         facts: What tells it from others.
         acting: Gives the policy, or None for the environment's expert.
         reflecting: Gives the policy whose replies are Reflexion's notes.
-        code: Its prompt builder and its parser.
+        code: Its prompt builder and its parser, by the names of those arguments.
+        checksums: Of further values that tell it from others.
+        location: The name or path of a model's files, and the `model_init_kwargs` that find them.
+        trained_with: The settings that are saved with a trained model.
     """
 
     facts: Mapping[str, Any]
@@ -51,7 +61,10 @@ class EvaluatedPolicy:
     reflecting: Acting = field(default=nullcontext)
     seed: int = DEFAULT_SEED
     is_expert: bool = False
-    code: Sequence[object] = ()
+    code: Mapping[str, object] = field(default_factory=dict)
+    checksums: Mapping[str, str] = field(default_factory=dict)
+    location: tuple[str, Mapping[str, Any]] | None = field(default=None, repr=False)
+    trained_with: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 def policy_to_evaluate(
@@ -99,16 +112,19 @@ def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settin
     )
 
     ask = partial(decide_by_endpoint, endpoint, settings, parser)
+    address = urlsplit(endpoint.base_url)
     facts = {
         "policy": endpoint.model,
-        # An address can hold a password, and a server can come back on another port.
-        "endpoint": urlsplit(endpoint.base_url).hostname,
-        "request_options": endpoint.request_options,
+        # A server can come back on another port, and a password in its address can change.
+        "endpoint": concealed(address.hostname),
+        "request_options": concealed(endpoint.request_options),
         **_prompt_facts(prompting, settings, builder, parser),
         "max_prompt_length": None,
     }
     acting, reflecting = (partial(nullcontext, partial(ask, one)) for one in (builder, reflection_prompt))
-    return EvaluatedPolicy(facts, settings, acting, reflecting, code=(builder, parser))
+    code = {"prompt_builder": builder, "action_parser": parser}
+    checksums = {"base_url": checksum([address.path.rstrip("/")])}
+    return EvaluatedPolicy(facts, settings, acting, reflecting, code=code, checksums=checksums)
 
 
 def _local(
@@ -117,11 +133,17 @@ def _local(
     from trl_agents.agent import Agent
     from trl_agents.policy.modes import make_mode
 
+    location: tuple[str, Mapping[str, Any]] | None
     if isinstance(model, Agent):
         _refuse(given, _OF_LOADING, "an Agent, which is loaded already")
-        agent, name, saved = model, model.model.name_or_path, {}
+        agent = model
+        name = model.model.name_or_path
+        location = (name, {}) if name and Path(name, AGENT_FILE).is_file() else None
+        saved = find_agent_file(*location) if location else {}
     elif isinstance(model, str | Path):
-        options, name = given.get("model_init_kwargs") or {}, str(model)
+        options = given.get("model_init_kwargs") or {}
+        name = str(model)
+        location = name, options
         own = [given.get(part) for part in CUSTOM_PARTS] if prompting == "default" else parts_of(prompting)
         saved = find_agent_file(model, options)
         unsaved: Mapping[str, Any] = {} if saved else limits
@@ -134,7 +156,7 @@ def _local(
         agent = Agent.from_pretrained(model, model_init_kwargs=options, **parts, **unsaved, **vllm)
     else:
         raise TypeError(
-            f'`policy` is {model!r:.60}. Pass a name or a path, an Agent, an Endpoint, "random" or "expert".'
+            f'`policy` is a {type(model).__name__}. Pass a name, a path, an Agent, an Endpoint, "random" or "expert".'
         )
 
     own_mode = agent.mode
@@ -153,12 +175,20 @@ def _local(
         "policy": name,
         "weights": _weights_checksum(agent.model),
         "trained_in": saved.get("run", {}).get("environment"),
+        "trained_with_reward_funcs": list(saved.get("settings", {}).get("reward_funcs") or ()),
         "use_vllm": agent.use_vllm or None,
         "dtype": str(agent.model.dtype).removeprefix("torch."),
         **_prompt_facts(prompting, settings, builder, parser),
     }
     return EvaluatedPolicy(
-        facts, settings, acting_with(builder), acting_with(reflection_prompt), agent.seed, code=(builder, parser)
+        facts,
+        settings,
+        acting=acting_with(builder),
+        reflecting=acting_with(reflection_prompt),
+        seed=agent.seed,
+        code={"prompt_builder": builder, "action_parser": parser},
+        location=location,
+        trained_with=saved.get("settings", {}),
     )
 
 

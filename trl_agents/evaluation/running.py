@@ -26,16 +26,21 @@ from trl_agents._utils.ranks import (
 from trl_agents.envs.mix import Factories, as_source
 from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.episodes import Episode
+from trl_agents.evaluation.judging import (
+    RewardFuncs,
+    check_success_is_measured,
+    judges_for,
+    without_unmeasured_rewards,
+)
 from trl_agents.evaluation.policies import EvaluatedPolicy, check_expert, policy_to_evaluate
 from trl_agents.evaluation.prompting import looking_back, note_in, with_note
-from trl_agents.evaluation.results import Evaluation, episode_files
-from trl_agents.evaluation.setups import begin, describe_setup
+from trl_agents.evaluation.results import Evaluation, episode_files, note_crashes
+from trl_agents.evaluation.setups import begin, describe_setup, note_values, values_in_play
 from trl_agents.evaluation.tasks import Tasks, name_tasks
 from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.rollout.drops import MAX_DROPPED_RATE, Dropped, check_drops
 from trl_agents.rollout.loop import Assignment, Played, evaluation_assignments
 from trl_agents.rollout.play import play
-from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
 
@@ -60,6 +65,9 @@ def evaluate(
     tasks: Iterable[Mapping[str, Any]],
     output_dir: str | Path,
     *,
+    reward_funcs: RewardFuncs = None,
+    reward_weights: Sequence[float] | None = None,
+    success_reward: float | None = None,
     seeds: Iterable[int] | None = None,
     labels: Mapping[str, Any] | None = None,
     prompting: str = "default",
@@ -71,13 +79,15 @@ def evaluate(
 ) -> Evaluation:
     """Play each task exactly once for each seed, on all the ranks that a launcher has started, and save the results.
 
-    Called again with the same arguments, it plays only what is missing.
+    Called again with the same arguments, it plays only what is missing, and the episodes that crashed.
 
     Args:
         policy: A model, adapter or checkpoint by its name or path, an `Agent`, an `Endpoint`, "random" or "expert".
         environment_factory: As for the trainers.
         tasks: A Dataset or a list of task rows.
         output_dir: The folder for the results and the episodes.
+        reward_funcs, reward_weights, success_reward: As for the trainers. Given the functions that a model was
+            trained with, the other two default to its saved ones.
         seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
         labels: Whatever else tells this evaluation from others, such as its split. They are saved and shown.
         prompting: "default" is the trainers' prompt. The baselines are "plain", "react" and "reflexion".
@@ -90,7 +100,9 @@ def evaluate(
     Returns:
         The evaluation, with each task's result and the intervals.
     """
-    source, rows, folder = as_source(environment_factory), list(tasks), local_path(output_dir)
+    source = as_source(environment_factory)
+    rows = list(tasks)
+    folder = local_path(output_dir)
     names = name_tasks(rows)
     check_count("batch_size", batch_size)
     if attempts is not None and prompting != "reflexion":
@@ -102,17 +114,47 @@ def evaluate(
 
     join_launched_ranks()
     evaluated = policy_to_evaluate(policy, prompting, settings, suite_attribute(source, "limits"), batch_size)
-    facts = {**evaluated.facts, "seeds": seeds or [evaluated.seed], "attempts": attempts, "labels": dict(labels or {})}
+    judges = judges_for(evaluated.trained_with, reward_funcs, reward_weights, success_reward)
+    check_success_is_measured(evaluated.trained_with, reward_funcs, judges)
+    facts = {"seeds": seeds or [evaluated.seed], "attempts": attempts, "labels": dict(labels or {})}
+    total = len(rows) * len(seeds or [evaluated.seed])
+
+    def play_part(assignments: Sequence[Assignment], tick: Callable[[int], object]) -> Played:
+        played = play(
+            evaluated.acting(),
+            pool,
+            assignments,
+            evaluated.settings,
+            at_once=batch_size,
+            max_dropped_rate=1.0,
+            judges=judges,
+            infer_failures=False,
+            out_of=total,
+            tick=tick,
+        )
+        return Played(without_unmeasured_rewards(played.episodes, source, judges), played.dropped)
+
     with sole_writer(folder), closing(pool):
-        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, source, rows, evaluated.code)))
-        _play_what_is_missing(earlier, rows, names, evaluated, pool, batch_size)
+        earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, evaluated, source, judges, rows), source))
+        try:
+            _play_what_is_missing(earlier, rows, names, evaluated, play_part, batch_size)
+        finally:
+            if rank_and_count()[0] == 0:
+                note_values(folder, values_in_play(evaluated, source, judges))
         return on_first_rank(lambda: _finish(folder))
 
 
 def _play_what_is_missing(
-    earlier: Evaluation, rows: Tasks, names: Sequence[str], evaluated: EvaluatedPolicy, pool: Pool, batch_size: int
+    earlier: Evaluation,
+    rows: Tasks,
+    names: Sequence[str],
+    evaluated: EvaluatedPolicy,
+    play_part: Callable[..., Played],
+    batch_size: int,
 ) -> None:
-    folder, seeds, attempts = earlier.folder, earlier.setup["seeds"], earlier.setup["attempts"]
+    folder = earlier.folder
+    seeds = earlier.setup["seeds"]
+    attempts = earlier.setup["attempts"]
     done = {(result.task_id, result.seed) for result in earlier.results}
     by_seed = [evaluation_assignments(rows, 1, seed) for seed in seeds]
     waiting = [
@@ -123,38 +165,33 @@ def _play_what_is_missing(
     ]
     rank, ranks = rank_and_count()
     size = batch_size * ranks
-    total, dropped = len(rows) * len(seeds), list[Dropped]()
-    limits: dict[str, Any] = {"at_once": batch_size, "max_dropped_rate": 1.0, "out_of": total}
-
-    def play_part(assignments: Sequence[Assignment]) -> Played:
-        return play(
-            evaluated.acting(),
-            pool,
-            assignments,
-            evaluated.settings,
-            **limits,
-            tick=progress.update if attempts == 1 else bool,
-        )
+    total = len(rows) * len(seeds)
+    dropped: list[Dropped] = []
 
     if done and rank == 0:
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
     with bar("evaluation", total, "episodes", initial=len(done)) as progress:
+        # It is not known beforehand how many attempts there will be, so those are counted batch by batch.
+        tick = progress.update if attempts == 1 else bool
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
-            played, lost = _play_attempts(part, evaluated, play_part, attempts)
+            played, lost = _play_attempts(part, evaluated, partial(play_part, tick=tick), attempts)
             if played and evaluated.is_expert and not (done or start):
                 check_expert([one.episode for one in played])
             if played:
                 on_first_rank(partial(_save, folder, played, rows, seeds, attempts))
+            if lost:
+                crashes = [(one.task_id, _task_type(rows[one.group]), seeds[one.index // attempts]) for one in lost]
+                on_first_rank(partial(note_crashes, folder, crashes))
             dropped += lost
             check_drops(dropped, total, MAX_DROPPED_RATE)
-            progress.n = len(done) + start + len(part)
+            progress.update(len(done) + start + len(part) - progress.n)
 
 
 def _play_attempts(
     assignments: Sequence[Assignment], evaluated: EvaluatedPolicy, play_part: Callable[..., Played], attempts: int
 ) -> tuple[list[_Attempt], list[Dropped]]:
-    """A task whose environment fails in any attempt is left out whole, so that the next run begins it afresh."""
+    """No attempt at a task is saved if one of them crashes, so that the next run begins it afresh."""
     kept: list[_Attempt] = []
     dropped: list[Dropped] = []
     for attempt in range(1, attempts + 1):
@@ -189,15 +226,18 @@ def _write_notes(
 def _save(folder: Path, played: Sequence[_Attempt], tasks: Tasks, seeds: Sequence[int], attempts: int) -> None:
     played = sorted(played, key=lambda one: (one.episode.group, one.episode.index))
     by_step = [(int(one.episode.group), int(one.episode.index), one.note) for one in played for _ in one.episode.steps]
-    kinds = [tasks[group].get("task_type") for group, _, _ in by_step]
     columns = {
-        "task_type": pa.array([None if kind is None else str(kind) for kind in kinds], pa.string()),
+        "task_type": pa.array([_task_type(tasks[group]) for group, _, _ in by_step], pa.string()),
         "seed": pa.array([seeds[index // attempts] for _, index, _ in by_step], pa.int64()),
         "attempt": pa.array([index % attempts for _, index, _ in by_step], pa.int64()),
         "reflection": pa.array([note for _, _, note in by_step], pa.string()),
     }
     number = max((int(path.stem.removeprefix("part-")) + 1 for path in episode_files(folder)), default=0)
     write_episodes(folder / EPISODE_FOLDER / f"part-{number:06d}.parquet", 0, [one.episode for one in played], columns)
+
+
+def _task_type(task: Mapping[str, Any]) -> str | None:
+    return None if task.get("task_type") is None else str(task["task_type"])
 
 
 def _finish(folder: Path) -> Evaluation:

@@ -1,78 +1,133 @@
-"""What an evaluation records of itself, and the check that a folder holds no other."""
+"""What an evaluation records of itself, and the check that a folder holds no other.
+
+Only names and settings are saved as they are. Whatever may hold a secret is saved as a checksum.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from trl_agents._utils.files import write_json
+from trl_agents._utils.fingerprints import source_checksum
 from trl_agents._utils.hashing import checksum, row_checksum
-from trl_agents._utils.references import name_of
+from trl_agents._utils.held_values import held_values
+from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.version import __version__
-from trl_agents.envs.mix import Mix, Source
+from trl_agents.envs.mix import Functions, Mix, Source, suite_code
 from trl_agents.envs.suite import suite_attribute
-from trl_agents.evaluation.code_versions import code_version
-from trl_agents.evaluation.results import FORMAT_VERSION, SETUP_FILE, Evaluation, episode_files
+from trl_agents.evaluation.earlier_setups import as_recorded_earlier, is_earlier
+from trl_agents.evaluation.held_out import count_trained_on
+from trl_agents.evaluation.policies import EvaluatedPolicy
+from trl_agents.evaluation.results import CRASH_FILE, FORMAT_VERSION, SETUP_FILE, Evaluation, episode_files, read_setup
 from trl_agents.evaluation.tasks import Tasks
-from trl_agents.policy.settings import find_agent_file
-from trl_agents.storage.format import ROLLOUT_FOLDER
-from trl_agents.storage.sources import read_parquet
+from trl_agents.rollout.judges import Judges
 
 _PACKAGES = ("torch", "transformers", "peft", "trl", "datasets", "minigrid", "alfworld", "textworld", "gymnasium")
+# They say something of the model's past, and nothing of what is played.
+_NOT_COMPARED = ("tasks_trained_on", "trained_in", "trained_with_reward_funcs", "held_values")
 
 
-def describe_setup(facts: Mapping[str, Any], source: Source, tasks: Tasks, code: Sequence[object]) -> dict[str, Any]:
+def describe_setup(
+    facts: Mapping[str, Any], evaluated: EvaluatedPolicy, source: Source, judges: Judges | None, tasks: Tasks
+) -> dict[str, Any]:
     packages = {"trl-agents": __version__}
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
+    factories = source.factories.values() if isinstance(source, Mix) else [source]
+    functions = judges.functions if judges else ()
     setup = {
         "format_version": FORMAT_VERSION,
+        **evaluated.facts,
         **facts,
-        "environment": _describe(source),
-        "code": code_version([*code, *(source.factories.values() if isinstance(source, Mix) else [source])]),
+        "environment": _name(source),
+        "reward_funcs": dict(zip(judges.names, map(float, judges.weights), strict=True))
+        if functions and judges
+        else None,
+        "success_reward": None if judges is None or judges.success_reward is None else float(judges.success_reward),
+        "code": source_checksum([*evaluated.code.values(), *factories, *functions]),
+        "tools_code": source_checksum(tool for one in factories if isinstance(one, Functions) for tool in one.tools),
+        "held_values": {name: [value] for name, value in values_in_play(evaluated, source, judges).items()},
         "data": _data_version(source, tasks),
         "tasks": len(tasks),
         "tasks_checksum": checksum(map(row_checksum, tasks)),
-        "tasks_trained_on": _trained_on(Path(facts["policy"]), tasks) if "weights" in facts else None,
+        "tasks_trained_on": count_trained_on(*evaluated.location, tasks) if evaluated.location else None,
         "packages": packages,
     }
     # As it will be when it is read back.
     return json.loads(json.dumps(setup, default=str))
 
 
-def begin(folder: Path, setup: Mapping[str, Any]) -> Evaluation:
+def values_in_play(evaluated: EvaluatedPolicy, source: Source, judges: Judges | None) -> dict[str, str]:
+    """Checksums of the arguments and variables of all the user's code that takes part."""
+    parts = dict(evaluated.code)
+    factories = source.factories if isinstance(source, Mix) else {"": source}
+    for name, factory in factories.items():
+        parts[f"environment_factory.{name}".rstrip(".")] = factory.tools if isinstance(factory, Functions) else factory
+    if judges:
+        parts |= {f"reward_funcs.{name}": one for name, one in zip(judges.names, judges.functions, strict=True)}
+    values = dict(evaluated.checksums)
+    for name, part in parts.items():
+        values |= held_values(name, part)
+    return values
+
+
+def begin(folder: Path, setup: Mapping[str, Any], source: Source) -> Evaluation:
     """Start an evaluation in the folder, or take up the same one where it stopped."""
     if not (folder / SETUP_FILE).exists() and any(folder.glob("[!.]*")):
         raise FileExistsError(f"{folder} is not empty, and holds no evaluation. Choose another `output_dir`.")
     if not episode_files(folder):
+        (folder / CRASH_FILE).unlink(missing_ok=True)
         write_json(folder / SETUP_FILE, setup)
     found = Evaluation.load(folder)
-    ignored = {"tasks_trained_on", "trained_in"}
+    ignored = set(_NOT_COMPARED)
     if "weights" in setup and "weights" in found.setup:
         # A model is known by its weights, wherever it lies.
         ignored.add("policy")
     if not found.missing:
         ignored.add("packages")
-    for name in setup:
-        if name not in ignored and found.setup.get(name) != setup[name]:
-            raise FileExistsError(
-                f"{folder} holds another evaluation: its `{name}` is {found.setup.get(name)!r}, and this one's is "
-                f"{setup[name]!r}. Choose another `output_dir`, or delete that one."
-            )
+    wanted = as_recorded_earlier(setup, source, found.setup) if is_earlier(found.setup) else setup
+    for name, value in wanted.items():
+        if name not in ignored and found.setup.get(name) != value:
+            raise _refusal(folder, f"its `{name}` is {found.setup.get(name)!r}, and this one's is {value!r}")
+    if is_earlier(found.setup):
+        write_json(folder / SETUP_FILE, {**setup, "packages": found.setup["packages"]})
+        return Evaluation.load(folder)
+    stored = found.setup["held_values"]
+    for name in sorted(stored.keys() | setup["held_values"].keys()):
+        (value,) = setup["held_values"].get(name, [None])
+        if value not in stored.get(name, [None]):
+            raise _refusal(folder, f"its `{name}` had another value")
     return found
 
 
-def _describe(source: Source) -> str:
+def note_values(folder: Path, values: Mapping[str, str]) -> None:
+    """Playing may change a value, such as a cache or a counter. It is the same evaluation with the new value too."""
+    setup = read_setup(folder)
+    stored = setup["held_values"]
+    for name in sorted(stored.keys() | values.keys()):
+        accepted = stored.setdefault(name, [None])
+        if values.get(name) not in accepted:
+            accepted.append(values.get(name))
+    write_json(folder / SETUP_FILE, setup)
+
+
+def _refusal(folder: Path, difference: str) -> FileExistsError:
+    return FileExistsError(
+        f"{folder} holds another evaluation: {difference}. Choose another `output_dir`, or delete that one."
+    )
+
+
+def _name(source: Source) -> str:
+    """Only a built-in suite is shown with its options."""
     if isinstance(source, Mix):
-        return ", ".join(f"{name}: {_describe(factory)}" for name, factory in source.factories.items())
-    if hasattr(source, "func"):
-        options = [f"{name}={value!r}" for name, value in getattr(source, "keywords", {}).items()]
-        return f"{name_of(source.func)}({', '.join(option for option in options if ' at 0x' not in option)})"
-    # The default `repr` holds an address, which changes from run to run.
-    return name_of(source) if hasattr(source, "__name__") or " at 0x" in repr(source) else repr(source)
+        return ", ".join(f"{name}: {_name(factory)}" for name, factory in source.factories.items())
+    if isinstance(source, Functions):
+        return repr(source)
+    return suite_code(source) or name_of(unwrapped(source))
 
 
 def _data_version(source: Source, tasks: Tasks) -> Any:
@@ -84,24 +139,3 @@ def _data_version(source: Source, tasks: Tasks) -> Any:
         }
     method = suite_attribute(source, "data_version")
     return method(tasks) if method else None
-
-
-def _trained_on(model: Path, tasks: Tasks) -> int | None:
-    """How many of the tasks are in the rollouts that lie with the model. None if that cannot be told."""
-    run = model.parent if model.name.startswith("checkpoint-") else model
-    files = sorted((run / ROLLOUT_FOLDER).glob("rollout-*.parquet"))
-    if not files:
-        return None
-    files = files[: find_agent_file(model).get("rollouts")]
-    if not all("task_id" in task for task in tasks):
-        return _count_by_content(files, tasks)
-    seen = {task_id for file in files for task_id in read_parquet(file, ["task_id"])["task_id"].unique().to_pylist()}
-    return sum(str(task["task_id"]) in seen for task in tasks)
-
-
-def _count_by_content(files: Sequence[Path], tasks: Tasks) -> int | None:
-    """The first release did not store a task's row."""
-    tables = [read_parquet(file, ["task_row"]) for file in files]
-    rows = {row for table in tables for column in table.columns for row in column.drop_null().to_pylist()}
-    seen = {row_checksum(json.loads(row)) for row in rows}
-    return sum(row_checksum(task) in seen for task in tasks) if seen else None

@@ -8,29 +8,49 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-_OF_EPISODES = {"success": "Training success", "score": "Score", "reward": "Reward", "steps": "Steps in an episode"}
+from trl_agents.evaluation.results import SETUP_FILE, Evaluation
+from trl_agents.rollout.metrics import Outcome, outcome_metrics
+from trl_agents.storage.progress import PROGRESS_FILE, read_progress
+
+_OF_EPISODES = {
+    "success_rate": "Training success",
+    "score": "Score",
+    "reward": "Reward",
+    "steps": "Steps in an episode",
+}
 _OF_UPDATES = {"loss": "Loss", "entropy": "Entropy", "kl": "KL", "malformed_rate": "Malformed replies"}
 _STAGES = {"random": "at random", "before": "before training", "after": "after"}
+_HEADLINES = {"success": "success_rate", "score": "score", "reward": "reward"}
 _MOST_POINTS = 600
 
 Curve = dict[str, Any]
 
 
-def episode_curves(episodes: Iterable[Mapping[str, Any]]) -> list[Curve]:
+def episode_curves(run: Path, episodes: Iterable[Mapping[str, Any]]) -> list[Curve]:
     """Means for each rollout."""
+    by_rollout = _rollout_metrics(run, episodes)
+    curves = []
+    for name, title in _OF_EPISODES.items():
+        points = [(n, metrics[name]) for n, metrics in by_rollout.items() if n is not None and name in metrics]
+        if len(points) > 1:
+            curves.append(_curve(title, "rollout", sorted(points)))
+    return curves
+
+
+def _rollout_metrics(run: Path, episodes: Iterable[Mapping[str, Any]]) -> dict[Any, dict[str, float]]:
+    """A run's progress file goes before its saved episodes, which lack those that crashed or were replaced."""
     by_rollout = defaultdict(list)
     for episode in episodes:
-        if episode.get("rollout") is not None:
-            by_rollout[episode["rollout"]].append(episode)
-    return [
-        _curve(
-            title,
-            "rollout",
-            [(n, fmean(one.get(name) or 0 for one in some)) for n, some in sorted(by_rollout.items())],
-        )
-        for name, title in _OF_EPISODES.items()
-        if len(by_rollout) > 1 and any(one.get(name) is not None for some in by_rollout.values() for one in some)
-    ]
+        by_rollout[episode.get("rollout")].append(episode)
+    lines = read_progress(run / PROGRESS_FILE)[1] if (run / PROGRESS_FILE).is_file() else []
+    recorded = {line["rollouts"] - 1: line for line in lines if not line.get("evaluation")}
+    metrics = {}
+    for number, some in by_rollout.items():
+        outcomes = [Outcome(one.get("success"), one["reward"], one.get("score")) for one in some]
+        metrics[number] = recorded.get(number, outcome_metrics(outcomes)) | {
+            "steps": fmean(one["steps"] for one in some)
+        }
+    return metrics
 
 
 def logged_curves(run: Path) -> list[Curve]:
@@ -52,13 +72,19 @@ def headline_results(run: Path, episodes: Sequence[Mapping[str, Any]]) -> list[t
         results = dict(json.loads((run / "results.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         results = {}
+    if (run / SETUP_FILE).is_file():
+        overall = [outcome_metrics([result.outcome for result in Evaluation.load(run).counted])]
+    else:
+        overall = list(_rollout_metrics(run, episodes).values())
+    has_success = _is_number(results.get("success_after")) or any("success_rate" in one for one in overall)
     found = []
-    for name in ("success", "score"):
+    for name in ("success" if has_success else "reward", "score"):
         stages = [(label, results.get(f"{name}_{stage}")) for stage, label in _STAGES.items()]
-        if measured := [(label, value) for label, value in stages if _is_number(value)]:
+        measured = [(label, value) for label, value in stages if _is_number(value)]
+        if measured:
             found.append((f"Held-out {name}", measured))
-        elif len({one.get("rollout") for one in episodes}) == 1 and any(one.get(name) is not None for one in episodes):
-            found.append((name.capitalize(), [("on average", fmean(one.get(name) or 0 for one in episodes))]))
+        elif len(overall) == 1 and _HEADLINES[name] in overall[0]:
+            found.append((name.capitalize(), [("on average", overall[0][_HEADLINES[name]])]))
     return found
 
 

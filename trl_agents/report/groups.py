@@ -13,7 +13,7 @@ from trl_agents.credit.lookup import METHODS, label_of, settings_over
 from trl_agents.credit.methods import compared_states, discounted_returns
 from trl_agents.credit.protocol import CreditSettings
 from trl_agents.credit.shadow import times_m
-from trl_agents.episodes import Episode
+from trl_agents.episodes import Episode, comparable
 from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 
@@ -80,25 +80,41 @@ def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method) -> 
     stored = {name: np.array([_number(row.get(name)) for row in rows]) for name in CREDIT_COLUMNS}
     credit = [credit_episodes(episodes, one.settings).columns if one.settings else stored for one in methods]
     figures = np.array([[columns[name] for name in CREDIT_COLUMNS] for columns in credit]).transpose(2, 0, 1)
-    # With these sums over the states that a step is averaged with, the script gets SHADOW's credit for any K.
-    returns, compared = discounted_returns(episodes, shadow.gamma), compared_states(episodes, shadow)
-    pools = np.stack([times_m(*compared, 0, returns), times_m(*compared, 0, np.ones_like(returns))], axis=1)
     steps = [
-        place | _step_texts(row, texts) | {"ret": _rounded(ret), "pool": _rounded(pool), "credit": _rounded(figure)}
-        for row, place, ret, pool, figure in zip(rows, _places(episodes), returns, pools, figures, strict=True)
+        place | _step_texts(row, texts) | sums | {"credit": _rounded(figure)}
+        for row, place, sums, figure in zip(rows, _places(episodes), _sums(episodes, shadow), figures, strict=True)
     ]
     described, start = [], 0
     for episode in episodes:
         end = start + len(episode.steps)
         last = rows[end - 1]
         outcome = {name: last.get(name) for name in ("success", "score", "ending", "terminated")}
-        outcome |= {"reward": _rounded(episode.total_reward), "end": texts(last.get("next_observation"))}
+        outcome["reward"] = _rounded(episode.total_reward) if episode.reward_known else None
+        outcome["end"] = texts(last.get("next_observation"))
+        if episode.imputed_reward:
+            outcome["imputed"] = episode.imputed_reward
         described.append({"name": str(episode.index), **outcome, "steps": steps[start:end]})
         start = end
 
     agrees = np.allclose(stored["advantage"], credit[methods.index(main)]["advantage"], atol=1e-6)
     goal = texts(rows[0].get("goal"))
     return {"goal": goal, "episodes": described, "texts": texts.table(), "storedDiffers": trained_on and not agrees}
+
+
+def _sums(episodes: Sequence[Episode], shadow: CreditSettings) -> list[dict[str, Any]]:
+    """Each step's return, and sums over the states that it is averaged with, which give SHADOW's credit for any K.
+
+    The steps of an episode without a known reward have none.
+    """
+    scored = comparable(episodes)
+    sums = []
+    if scored:
+        returns = discounted_returns(scored, shadow.gamma)
+        trie, separated = compared_states(scored, shadow)
+        pools = np.stack([times_m(trie, separated, 0, one) for one in (returns, np.ones_like(returns))], axis=1)
+        sums = [{"ret": _rounded(ret), "pool": _rounded(pool)} for ret, pool in zip(returns, pools, strict=True)]
+    remaining = iter(sums)
+    return [next(remaining) if episode.reward_known else {} for episode in episodes for _ in episode.steps]
 
 
 def _places(episodes: Sequence[Episode]) -> list[dict[str, Any]]:

@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 
 from trl_agents._utils.checks import check_range
 from trl_agents._utils.files import write_text
-from trl_agents.credit.lookup import METHODS, settings_over
+from trl_agents.credit.assign import settings_to_recompute
+from trl_agents.credit.lookup import METHODS
 from trl_agents.report.curves import episode_curves, headline_results, logged_curves
 from trl_agents.report.groups import PROBABILITIES, group_data, methods_to_show
 from trl_agents.report.selection import GroupSummary, by_priority, summarise_episodes, summarise_groups, wanted
@@ -78,7 +79,7 @@ def view(
     wanted_method = credit.get("method") or stored.get("method", "shadow")
     # A method that only the file names is shown as it was stored.
     is_computed = bool(credit.get("method")) or wanted_method in METHODS
-    settings = settings_over(stored, credit if is_computed else credit | {"method": "shadow"})
+    settings = settings_to_recompute(stored, credit if is_computed else credit | {"method": "shadow"})
     methods = methods_to_show(settings, stored.get("method"))
     main = next(one for one in methods if one.name == (settings.method if is_computed else wanted_method))
     steps = _open(path, columns, split)
@@ -106,7 +107,7 @@ def view(
         "title": place.name,
         "totals": {"groups": len(summaries), "episodes": len(episodes), "steps": sum(e["steps"] for e in episodes)},
         "notes": notes,
-        "curves": episode_curves(episodes) + logged_curves(folder),
+        "curves": episode_curves(folder, episodes) + logged_curves(folder),
         "results": headline_results(folder, episodes),
         "methods": [
             (vars(one.settings) if one.settings else stored)
@@ -152,9 +153,9 @@ def _entry(summary: GroupSummary) -> dict[str, Any]:
         "name": str(summary.group)[:80],
         "rollout": summary.rollout,
         "task": summary.task_id and summary.task_id[:120],
-        "episodes": len(summary.rewards),
+        "episodes": summary.episodes,
         "successes": summary.successes,
-        "mixed": len(set(summary.rewards)) > 1,
+        "mixed": summary.rewards_differ,
     }
 
 

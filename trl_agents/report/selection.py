@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as pds
 
-_OF_EPISODES = ("rollout", "task_id", "success", "score")
+from trl_agents._utils.rounding import are_equal
+
+_OF_EPISODES = ("rollout", "task_id", "success", "score", "reward_known")
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class GroupSummary:
     group: int | str
     rollout: int | None
     task_id: str | None
-    rewards: tuple[float, ...]
+    episodes: int
+    rewards_differ: bool
     successes: int | None
     steps: int
 
@@ -31,7 +34,8 @@ def summarise_episodes(steps: pds.Dataset) -> list[dict[str, Any]]:
     aggregates = [("row", "min"), ("reward", "sum"), ("reward", "count"), *((name, "max") for name in names)]
     episodes = table.group_by(["group", "episode"], use_threads=False).aggregate(aggregates).sort_by("row_min")
     renamed = {"reward_sum": "reward", "reward_count": "steps", **{f"{name}_max": name for name in names}}
-    return episodes.rename_columns(renamed).to_pylist()
+    rows = episodes.rename_columns(renamed).to_pylist()
+    return [row | {"reward": None} if row.get("reward_known") is False else row for row in rows]
 
 
 def summarise_groups(episodes: Sequence[Mapping[str, Any]]) -> list[GroupSummary]:
@@ -40,12 +44,13 @@ def summarise_groups(episodes: Sequence[Mapping[str, Any]]) -> list[GroupSummary
         by_group[episode["group"]].append(episode)
     return [
         GroupSummary(
-            group,
-            some[0].get("rollout"),
-            some[0].get("task_id"),
-            tuple(one["reward"] for one in some),
-            None if some[0].get("success") is None else sum(bool(one["success"]) for one in some),
-            sum(one["steps"] for one in some),
+            group=group,
+            rollout=some[0].get("rollout"),
+            task_id=some[0].get("task_id"),
+            episodes=len(some),
+            rewards_differ=not are_equal([one["reward"] for one in some if one["reward"] is not None]),
+            successes=None if any(one.get("success") is None for one in some) else sum(one["success"] for one in some),
+            steps=sum(one["steps"] for one in some),
         )
         for group, some in by_group.items()
     ]
@@ -71,7 +76,7 @@ def by_priority(summaries: Sequence[GroupSummary]) -> Iterator[GroupSummary]:
     Within a rollout, groups whose rewards differ come first, since credit has nothing to say of the others.
     """
     by_rollout = defaultdict(list)
-    for summary in sorted(_by_halving(summaries), key=lambda one: len(set(one.rewards)) == 1):
+    for summary in sorted(_by_halving(summaries), key=lambda one: not one.rewards_differ):
         by_rollout[summary.rollout or 0].append(summary)
     for turn in zip_longest(*(by_rollout[number] for number in _by_halving(sorted(by_rollout)))):
         yield from filter(None, turn)

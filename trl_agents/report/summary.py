@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from trl_agents._utils.cards import plain, table
 from trl_agents._utils.files import replacing
 from trl_agents.evaluation.intervals import Estimate, mean_interval
-from trl_agents.report.runs import Run, find_runs, group_runs
+from trl_agents.report.runs import Run, find_runs, group_runs, one_line
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _POINTS = 40
@@ -34,33 +35,41 @@ class Report:
 
     def __str__(self) -> str:
         budget = min(_end(runs, "environment_steps") or 0 for runs in self.groups.values())
-        header = "run", "seeds", "held-out before", "held-out after", "mean training success", "steps", "seconds"
-        rows = [
-            (
-                label,
-                len(runs),
-                *(_shown([run.held_out[end] for run in runs]) for end in (0, 1)),
-                _shown([float(_curve(run, "environment_steps", budget).mean()) for run in runs]),
-                *(_mean_end(runs, axis) for axis in _AXES),
-            )
-            for label, runs in self.groups.items()
-        ]
-        notes = [
+        header = ["run", "seeds", "held-out before", "held-out after", "mean training success"]
+        metrics = ["success_rate"]
+        if not self._has_success():
+            header += ["held-out reward before", "held-out reward after", "mean training reward"]
+            metrics.append("reward")
+        rows = []
+        for label, runs in self.groups.items():
+            figures = [cell for metric in metrics for cell in _cells(runs, metric, budget)]
+            rows.append([label, len(runs), *figures, *(_mean_end(runs, axis) for axis in _AXES)])
+        return "\n\n".join([table([*header, "steps", "seconds"], rows), *self._notes(budget)])
+
+    def _notes(self, budget: float) -> Iterable[str]:
+        yield (
             "Means over the seeds, with 95% intervals (Student's t) where the seeds differ. Training success is "
             f"averaged over the first {budget:,.0f} environment steps, which all runs have."
-        ]
+        )
         if any(None in run.held_out for runs in self.groups.values() for run in runs):
-            notes.append(
-                "Held-out success is a recipe's, or is measured within `train`: pass an `eval_dataset`, with "
-                '`eval_on_start=True` and `eval_strategy="epoch"`.'
-            )
+            yield "A held-out figure is a recipe's, or that of the trainer's `evaluate` before or after `train`."
         for label, runs in self.groups.items():
-            if warm := runs[0].warm_start:
-                notes.append(f'{plain(label)}: "before" follows a warm start ({plain(warm)}), which is not counted.')
-        return "\n\n".join([table(header, rows), *notes])
+            if runs[0].warm_start:
+                warm_start = plain(one_line(str(runs[0].warm_start)))
+                yield f'{plain(label)}: "before" follows a warm start ({warm_start}), which is not counted.'
+            in_training = _crashed(line for run in runs for line in run.rollouts)
+            held_out = _crashed(figures for run in runs for figures in run.held_out if figures)
+            if in_training or held_out:
+                yield (
+                    f"{plain(label)}: {in_training} training episodes and {held_out} held-out episodes crashed. They "
+                    "count as not solved."
+                )
+
+    def _has_success(self) -> bool:
+        return all(_has_figure(run, "success_rate") for runs in self.groups.values() for run in runs)
 
     def plot(self, path: str | Path) -> None:
-        """Save the curves of training success, as PNG, SVG or PDF by the name's ending."""
+        """Save the curves of training success, or of reward where that is unknown, as PNG, SVG or PDF."""
         from matplotlib.figure import Figure
 
         path = Path(path).expanduser()
@@ -68,16 +77,22 @@ class Report:
             raise ValueError(f"The plot is to be {path}. Name a file that ends in one of {', '.join(PLOT_SUFFIXES)}.")
         figure = Figure(figsize=(11, 4.2), layout="constrained")
         panels = figure.subplots(1, 2, sharey=True)
+        metric, name = ("success_rate", "success") if self._has_success() else ("reward", "reward")
         for panel, (axis, title) in zip(panels, _AXES.items(), strict=True):
             for runs, colour, marker in zip(self.groups.values(), cycle(_COLOURS), cycle(_MARKERS)):
-                if end := _end(runs, axis):
-                    means = [_estimate(values) for values in np.array([_curve(run, axis, end) for run in runs]).T]
-                    middles = (np.arange(_POINTS) + 0.5) * end / _POINTS
-                    panel.plot(middles, [one.value for one in means], color=colour, marker=marker, markevery=5, ms=4)
-                    low, high = np.array([(one.low, one.high) for one in means], dtype=float).T
-                    panel.fill_between(middles, low, high, color=colour, alpha=0.12, linewidth=0)
-            panel.set(xlabel=title, ylim=(0, 1), xlim=(0, None))
-        panels[0].set_ylabel("training success, with 95% intervals over seeds")
+                end = _end(runs, axis)
+                if not end:
+                    continue
+                curves = np.array([_curve(run, metric, axis, end) for run in runs])
+                estimates = [_estimate(values[~np.isnan(values)], metric) for values in curves.T]
+                means, low, high = np.array([(one.value, one.low, one.high) for one in estimates], dtype=float).T
+                middles = (np.arange(_POINTS) + 0.5) * end / _POINTS
+                panel.plot(middles, means, color=colour, marker=marker, markevery=5, ms=4)
+                panel.fill_between(middles, low, high, color=colour, alpha=0.12, linewidth=0)
+            panel.set(xlabel=title, xlim=(0, None))
+        if metric == "success_rate":
+            panels[0].set_ylim(0, 1)
+        panels[0].set_ylabel(f"training {name}, with 95% intervals over seeds")
         labels = [label + " (warm start)" * bool(runs[0].warm_start) for label, runs in self.groups.items()]
         for text in panels[0].legend(panels[0].lines, labels, fontsize="small").get_texts():
             text.set_parse_math(False)
@@ -97,11 +112,39 @@ def report(runs: str | Path | Iterable[str | Path]) -> Report:
     return Report(group_runs(find_runs([runs] if isinstance(runs, str | Path) else runs)))
 
 
-def _curve(run: Run, axis: str, end: float) -> NDArray:
-    """The mean success in each of some equal spans up to `end`. A rollout's holds for as long as it took."""
+def _has_figure(run: Run, metric: str) -> bool:
+    """An environment that never reports success has a rate of 0 until it first pays a reward, and then none."""
+    return metric in run.rollouts[-1] or any(line.get(metric) for line in run.rollouts)
+
+
+def _curve(run: Run, metric: str, axis: str, end: float) -> NDArray:
+    """The mean in each of some equal spans up to `end`, or NaN. A rollout's figure holds for as long as it took."""
     ends = np.array([0, *(line[axis] for line in run.rollouts)], dtype=float)
-    areas = np.cumsum([0, *(np.diff(ends) * [line["success_rate"] for line in run.rollouts])])
-    return np.diff(np.interp(np.linspace(0, end, _POINTS + 1), ends, areas)) * _POINTS / end
+
+    def areas(heights: Sequence[float]) -> NDArray:
+        totals = np.cumsum([0, *(np.diff(ends) * heights)])
+        return np.diff(np.interp(np.linspace(0, end, _POINTS + 1), ends, totals))
+
+    known = areas([metric in line for line in run.rollouts]) * _has_figure(run, metric)
+    sums = areas([line.get(metric, 0.0) for line in run.rollouts])
+    return np.divide(sums, known, out=np.full(_POINTS, np.nan), where=known > 0)
+
+
+def _cells(runs: Sequence[Run], metric: str, budget: float) -> list[str]:
+    """The held-out figure before and after training, and the mean in training."""
+    cells = []
+    for end in (0, 1):
+        evaluations = [run.held_out[end] for run in runs]
+        finished = [figures for figures in evaluations if figures is not None]
+        values = [figures[metric] for figures in finished if metric in figures]
+        cells.append(_shown(values, metric, len(runs)) if finished else "")
+    curves = [_curve(run, metric, "environment_steps", budget) for run in runs]
+    means = [float(np.nanmean(curve)) for curve in curves if not np.isnan(curve).all()]
+    return [*cells, _shown(means, metric, len(runs))]
+
+
+def _crashed(lines: Iterable[Mapping[str, Any]]) -> int:
+    return round(sum(line.get("dropped_episodes", 0) for line in lines))
 
 
 def _end(runs: Sequence[Run], axis: str) -> float | None:
@@ -113,14 +156,14 @@ def _mean_end(runs: Sequence[Run], axis: str) -> str:
     return f"{fmean(run.rollouts[-1][axis] for run in runs):,.0f}" if _end(runs, axis) is not None else ""
 
 
-def _estimate(values: Iterable[float]) -> Estimate:
-    return mean_interval([round(float(value), 9) for value in values], 0, 1)
+def _estimate(values: Iterable[float], metric: str) -> Estimate:
+    rounded = [round(float(value), 9) for value in values]
+    return mean_interval(rounded, 0, 1) if metric == "success_rate" else mean_interval(rounded)
 
 
-def _shown(values: Sequence[float | None]) -> str:
-    known = [value for value in values if value is not None]
-    if not known:
-        return ""
-    estimate = _estimate(known)
+def _shown(values: Sequence[float], metric: str, runs: int) -> str:
+    if not values:
+        return "unknown"
+    estimate = _estimate(values, metric)
     text = f"{estimate.value:.2f}" if estimate.low is None else f"{estimate:.2f}"
-    return text if len(known) == len(values) else f"{text}, of {len(known)} finished"
+    return text if len(values) == runs else f"{text}, of {len(values)} finished"

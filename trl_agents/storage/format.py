@@ -13,6 +13,8 @@ from trl_agents.episodes import Episode
 
 FORMAT_VERSION = 1
 ROLLOUT_FOLDER = "rollouts"
+# Beside a saved model: the `task_key` of each task that it or its predecessors were trained on.
+TRAINED_TASKS_FILE = "trained_tasks.json"
 # Of an evaluation.
 EPISODE_FOLDER = "episodes"
 # The key of a Parquet file's metadata under which are the settings that gave its credit, as JSON.

@@ -1,7 +1,6 @@
 """`progress.jsonl`: what a run is, and a line for each of its rollouts and evaluations, to draw curves from."""
 
 import json
-import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,8 +53,7 @@ class ProgressLog:
 
 def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The first line, and the others. A last line that a running or killed process has left unfinished is left out."""
-    content = path.read_bytes()
-    texts = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content), errors="replace"))
+    texts = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     lines: list[dict[str, Any]] = []
     for number, text in enumerate(texts, 1):
         if not text.strip():

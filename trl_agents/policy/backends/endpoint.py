@@ -1,16 +1,18 @@
 """A model behind an OpenAI-compatible endpoint, such as vLLM's server or a hosted one."""
 
+import base64
 import json
 import logging
 import os
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from trl_agents._utils.checks import check_count, check_range
 from trl_agents._utils.texts import storable
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 _HOPELESS = (401, 403, 404)
 _LEAST_FAILURES_TO_GIVE_UP = 8
 _SHORTEST_SECRET = 8
+_USUAL_VARIABLE = "OPENAI_API_KEY"
 _SERVER_FAULTS = ("error", "abort", "insufficient_system_resource")
 # A server would fill these in from the model's `generation_config`, and then sample unlike a local model.
 _NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -46,7 +49,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A served chat model.
+    """A served chat model. Its address and its request options may hold secrets, and are never saved or shown.
 
     Attributes:
         model: The model's name at the endpoint.
@@ -60,28 +63,35 @@ class Endpoint:
     """
 
     model: str
-    base_url: str
+    base_url: str = field(repr=False)
     _: KW_ONLY
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str = field(default=_USUAL_VARIABLE, repr=False)
     max_concurrency: int = 16
     timeout: float = 120.0
     max_retries: int = 4
-    request_options: Mapping[str, Any] | None = None
+    request_options: Mapping[str, Any] | None = field(default=None, repr=False)
     _refused: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     _warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not str(self.base_url).startswith(("http://", "https://")):
-            raise ValueError(f'`base_url` is {self.base_url!r}. Give a whole URL, such as "http://localhost:8000/v1".')
+        if not _is_url(str(self.base_url)):
+            raise ValueError('`base_url` is not valid. Give a whole URL, such as "http://localhost:8000/v1".')
         check_count("max_concurrency", self.max_concurrency)
         check_count("max_retries", self.max_retries, least=0)
         check_range("timeout", self.timeout, low=1e-3)
+
+    @property
+    def key_source(self) -> str:
+        """For messages. What names no variable may be the key itself, given by mistake."""
+        if self.api_key_env == _USUAL_VARIABLE or self.api_key_env in os.environ:
+            return f"${self.api_key_env}"
+        return "the variable that `api_key_env` names, which is not set"
 
     def complete(self, requests: Sequence[Mapping[str, Any]]) -> list[Reply]:
         """A reply to each request, which holds its `messages` and any other fields."""
         key = os.environ.get(self.api_key_env, "").strip()
         if not (key.isascii() and key.isprintable()):
-            raise ValueError(f"The key in ${self.api_key_env} has a character that no key has. Copy it again.")
+            raise ValueError(f"The key in {self.key_source} has a character that no key has. Copy it again.")
         with closing(_Client(self, key)) as client:
             pool = ThreadPoolExecutor(self.max_concurrency)
             try:
@@ -138,11 +148,11 @@ class _Client:
             cause = str(error)
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "its answer was not a chat completion"
-        problem = f"the endpoint failed ({self._without_key(cause):.300})"
+        problem = f"the endpoint failed ({self._without_secrets(cause):.300})"
         if status in _HOPELESS:
             raise ValueError(
                 f"{endpoint.model} cannot be used: {problem}. Check `base_url`, `model` and the key in "
-                f"${endpoint.api_key_env}."
+                f"{endpoint.key_source}."
             )
         # A 400 is about one request, such as one that is too long, and comes at once.
         self._failures_in_a_row += status != 400
@@ -205,6 +215,37 @@ class _Client:
         declined = bool(message.get("refusal")) or reason == "content_filter"
         return Reply(text, reason == "length", calls=calls, declined=declined)
 
+    def _without_secrets(self, error: str) -> str:
+        """A server's error may quote any part of the address or of the request options."""
+        address = urlsplit(self._endpoint.base_url)
+        values = [pair.partition("=")[2] for pair in address.query.split("&")]
+        parts = [address.hostname, address.username, address.password, *address.path.split("/"), *values]
+        login = f"{unquote(address.username or '')}:{unquote(address.password or '')}"
+        secrets = {base64.b64encode(login.encode()).decode()}
+        for text in [*filter(None, parts), *_strings_in(self._endpoint.request_options)]:
+            secrets |= {text, unquote(text), *text.split()}
+        error = self._without_key(error)
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                error = error.replace(secret, "[hidden]")
+        return error
+
     def _without_key(self, text: str) -> str:
         """Servers quote what they were sent. A placeholder such as "x" is no secret, and is part of many words."""
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
+
+
+def _is_url(text: str) -> bool:
+    try:
+        address = urlsplit(text)
+        return address.scheme in ("http", "https") and bool(address.hostname) and address.port != 0
+    except ValueError:
+        return False
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings_in(inner)

@@ -25,14 +25,19 @@ function termsOf(step, { label, place, step_advantage_weight: weight = 1 }) {
 function explainStepTerm(step, { gamma, gae_lambda }) {
   const [[value, term], next] = [step.credit[0], step.following?.credit[0]];
   const later = next ? ` + ${gamma} × the next value ${fixed(next[0])}` : "";
+  const imputed = step.credited === step.reward ? "" : " (with the group's mean for the reward functions that skipped it)";
   const carried = next ? ` + ${brief(gamma * gae_lambda)} (γλ) × the next step term ${signed(next[1])}` : ", as no step follows";
   return (
     "The episode term compares the episode's return with the group's. The step term says how much better the step " +
-    `turned out than its state promised. SHADOW's, ${signed(term)}, is the reward ${brief(step.reward)}${later} − this value ${fixed(value)}${carried}.`
+    `turned out than its state promised. SHADOW's, ${signed(term)}, is the reward ${brief(step.credited)}${imputed}${later} − this value ${fixed(value)}${carried}.`
   );
 }
 
 function creditOf(step, methods, alikes, goTo) {
+  if (step.episode.reward === null) {
+    const reason = "No reward function scored this episode. It is left out of every baseline, and gets no advantage from rewards.";
+    return element("div", {}, element("h3", {}, "Credit"), element("p", { id: "credit" }, reason));
+  }
   const link = (steps) => {
     const names = steps.map(({ episode }) => episode.name);
     const text = `step ${steps[0].t} of episode${steps.length > 1 ? "s" : ""} ${clipped(names.join(", "), 40)}`;

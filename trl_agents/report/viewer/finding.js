@@ -12,7 +12,7 @@ const hasText = (...texts) => texts.some((text) => text?.toLowerCase().includes(
 const isHit = (step) => Boolean(wantedText()) && hasText(step.observation, step.action, step.completion, step.feedback);
 
 // A log that does not say what a success is has only its rewards to go by.
-const hasFailed = ({ success, reward }) => (success === null ? reward <= 0 : !success);
+const hasFailed = ({ success, reward }) => (success === null ? reward !== null && reward <= 0 : !success);
 
 function wantedIn(place) {
   const group = groupAt(place);

@@ -6,7 +6,7 @@ const stateName = (seen) => (seen >= 26 ? stateName(Math.floor(seen / 26) - 1) :
 function lanesOf(group, isWanted) {
   const lanes = new Map();
   for (const episode of group.episodes.filter(isWanted)) {
-    const key = JSON.stringify([episode.success, episode.score, episode.steps.map((s) => [s.node, s.action, s.reward, s.next, s.malformed, s.target])]);
+    const key = JSON.stringify([episode.success, episode.score, episode.reward, episode.imputed, episode.steps.map((s) => [s.node, s.action, s.reward, s.next, s.malformed, s.target])]);
     lanes.set(key, [...(lanes.get(key) ?? []), episode]);
   }
   return [...lanes.values()].sort(([a], [b]) => {
@@ -55,7 +55,7 @@ function drawPaths(lanes, strips, select) {
       "div",
       { title: `Episodes: ${names}` },
       element("b", {}, lane.length > 1 ? `${lane.length} episodes` : `episode ${names}`),
-      [endingOf(episode), `reward ${brief(episode.reward)}`].map((line) => element("div", {}, line)),
+      [endingOf(episode), `reward ${episode.reward === null ? "unknown" : brief(episode.reward)}`].map((line) => element("div", {}, line)),
       episode.score !== null && element("div", {}, `score ${brief(episode.score)}`),
     );
     const labels = element("div", { class: "quiet" }, strips.map(({ label }) => element("div", {}, label)));

@@ -12,6 +12,9 @@ function readGroup(data) {
       Object.assign(step, { episode, t, following: episode.steps[t + 1], label: step.action || "(no action)" });
       step.actions = text(step.actions).map(text);
       step.prompt = text(step.prompt)?.map(text).join("\n");
+      step.credited = step.reward + (step.following ? 0 : (episode.imputed ?? 0));
+      // An episode without a known reward is averaged with nothing.
+      if (episode.reward === null) return;
       if (!nodes.has(step.node)) nodes.set(step.node, []);
       nodes.get(step.node).push(step);
     });
@@ -25,9 +28,9 @@ function recompute(group, { gamma, gae_lambda, dca_weight, step_advantage_weight
     const [own, [sum, count]] = [steps.reduce((total, { ret }) => total + ret, 0), steps[0].pool];
     for (const step of steps) step.credit[0][0] = (sum + dca_weight * own) / (count + dca_weight * steps.length);
   }
-  for (const step of group.episodes.flatMap(({ steps }) => steps.toReversed())) {
+  for (const step of group.episodes.flatMap(({ reward, steps }) => (reward === null ? [] : steps.toReversed()))) {
     const [[value, , episodeTerm], [nextValue, nextTerm]] = [step.credit[0], step.following?.credit[0] ?? [0, 0]];
-    const term = step.reward + gamma * nextValue - value + gamma * gae_lambda * nextTerm;
+    const term = step.credited + gamma * nextValue - value + gamma * gae_lambda * nextTerm;
     step.credit[0] = [value, term, episodeTerm, episodeTerm + step_advantage_weight * term - (step.malformed ? format_penalty : 0)];
   }
 }
@@ -75,6 +78,7 @@ function otherActions(here, there) {
 
 // Every history with this step's observation: its steps, the weight of each, and the reason if that is 0.
 function lookAlikes(group, step, settings) {
+  if (step.episode.reward === null) return [];
   return [...group.nodes.values()]
     .filter(([other]) => other.seen === step.seen)
     .map((steps) => {
