@@ -19,7 +19,7 @@ def test_a_flag_that_is_no_boolean_is_refused(name, value):
         checked(TimeStep("", **{name: value}), "It")
 
 
-@pytest.mark.parametrize(("value", "flag"), [(np.True_, True), (1, True), (10.0, True), (0.0, False), (None, False)])
+@pytest.mark.parametrize(("value", "flag"), [(np.True_, True), (1, True), (10.0, True), (0.0, False), (None, None)])
 def test_other_flags_are_taken(value, flag):
     assert checked(TimeStep("", success=value), "It").success is flag
 

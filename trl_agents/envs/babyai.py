@@ -86,7 +86,7 @@ class BabyAIEnvironment:
             view, _info = self._world.reset(seed=int(seed))
         self._bot = Bot(self._world) if self.wants_expert else None
         self._state = self._look(view, None)
-        return replace(self._state, goal=view["mission"], rules=self._rules)
+        return replace(self._state, goal=view["mission"], rules=self._rules, success=False)
 
     def step(self, action: str) -> TimeStep:
         if action not in self._actions:

@@ -11,7 +11,6 @@ from trl_agents.envs.adapters.calls import Caller, Work, call_method, finish
 from trl_agents.envs.error_texts import traceback_text, without_credentials
 from trl_agents.envs.mix import Mix, Source
 from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked
-from trl_agents.envs.verdicts import reports_success
 from trl_agents.episodes import TimeStep
 
 logger = logging.getLogger(__name__)
@@ -112,10 +111,7 @@ class EnvironmentRunner:
         self._name = type(made).__name__
         # The episodes of a group share a row, so an environment that edits its task must get a copy.
         result = yield from call_method(self._call, self._environment, "reset", **copy.deepcopy(dict(task)))
-        first = self._checked(result, "reset")
-        if first.success is None and reports_success(self._environment):
-            return replace(first, success=False)
-        return first
+        return self._checked(result, "reset")
 
     def _make(self, factory: EnvironmentFactory) -> Work[None]:
         made = yield from self._call("`environment_factory`", factory)

@@ -30,7 +30,7 @@ def text_rows(path: Path, are_tasks: bool) -> Placed:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise _not_utf8(path, str(error)) from None
-    if "\0" in text:
+    if "\0" in text[:4]:
         raise _not_utf8(path, "it has null bytes, as UTF-16 does")
     suffix = path.suffix.lower()
     if suffix in CSV_SUFFIXES:

@@ -30,7 +30,8 @@ class ALFWorldEnvironment:
         self._searcher = SearchingExpert(self._goal, derive_seed(task_id)) if self._goal and self._searching else None
         view = self._engine.start(game)
         # The sentence is in the first observation alone, which soon leaves the prompt's history.
-        return replace(self._time_step(view), goal=view.text.partition(_TASK_OPENING)[2].strip(), rules=_RULES)
+        goal = view.text.partition(_TASK_OPENING)[2].strip()
+        return replace(self._time_step(view), goal=goal, rules=_RULES, success=False)
 
     def step(self, action: str) -> TimeStep:
         view = self._engine.step(action)

@@ -39,7 +39,7 @@ class TextWorldEnvironment:
         state = self._env.reset()
         # The game's opening text is a banner, the objective and this description.
         self._state = self._look(state, state["description"])
-        return replace(self._state, goal=_tidy(state["objective"] or ""), rules=_RULES)
+        return replace(self._state, goal=_tidy(state["objective"] or ""), rules=_RULES, success=False)
 
     def step(self, action: str) -> TimeStep:
         # The game's parser also takes "restart", "quit" and "save", which writes a file.

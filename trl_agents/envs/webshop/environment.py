@@ -85,4 +85,5 @@ class WebShopEnvironment:
             outcome["privileged"] = describe_session(self._goal, self._here)
             outcome["expert_action"] = expert_action(self._shop, self._goal, self._here, self._queries)
         observation = ("\n" if self._compact else " [SEP] ").join(fields)
+        outcome.setdefault("success", False)
         return TimeStep(observation, tuple(actions), score=score, free_form=True, **outcome)
