@@ -101,7 +101,7 @@ def _report_imports(outbox: _Outbox) -> None:
 
     Python has no public hook for the end of an import. `import` and `import_module` both load through this function.
     """
-    machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    machinery: Any = importlib._bootstrap
     load = machinery._find_and_load
     thread = threading.local()
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
+from typing import Any
 
 import cloudpickle
 
@@ -223,7 +224,7 @@ class WorkerPool:
             for number in suspects:
                 self._seats[number].is_suspect = True
 
-    def _take(self, lane: _Lane, message: object, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
+    def _take(self, lane: _Lane, message: Any, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
         """Act on one message of a worker, and yield the answer if it is one."""
         match message:
             case ContractError():
