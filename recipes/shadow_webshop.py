@@ -47,23 +47,6 @@ PAPER = COMMON | dict(
     eval_steps=300,
     with_peft=LORA | dict(learning_rate=3e-6, beta=0.0),
 )
-# The CPU preset of release 792a64c, with which its runs are resumed.
-FIRST_CPU = dict(
-    reward="score",
-    eval_tasks=24,
-    warm_start_tasks=0,
-    prompt_style="full",
-    history_length=0,
-    tasks_per_rollout=2,
-    updates_per_rollout=None,
-    max_rollouts=12,
-    max_episode_steps=6,
-    temperature=3.0,
-    entropy_coef=0.01,
-    learning_rate=3e-5,
-    with_peft=dict(trainable_layers=None, learning_rate=2e-4),
-    with_generate=dict(temperature=1.0, entropy_coef=0.001, max_completion_length=48),
-)
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
     demo_shop=True,
@@ -86,7 +69,6 @@ CPU = COMMON | dict(
     logging_steps=5,
     with_peft=dict(trainable_layers=None, learning_rate=3e-4),
     with_generate=dict(prompt_style="full", entropy_coef=0.001, max_completion_length=48),
-    with_first_release=FIRST_CPU,
 )
 POCKET = COMMON | dict(
     output_dir="outputs/pocket_webshop",

@@ -1,10 +1,9 @@
 import ast
 import graphlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 import trl_agents
 
@@ -70,13 +69,19 @@ def test_no_modules_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
-@pytest.mark.parametrize("name", ["ShadowTrainer", "RICOLTrainer", "ImitationTrainer", "PPOTrainer"])
-def test_two_classes_lie_between_a_named_trainer_and_trls(name):
-    assert [one.__name__ for one in getattr(trl_agents, name).__mro__[1:4]] == [
-        "AgentTrainer",
-        "GRPOSeam",
-        "GRPOTrainer",
-    ]
+def test_each_method_that_the_seam_overrides_exists_upstream_and_takes_the_same_arguments():
+    from trl import GRPOTrainer
+
+    from trl_agents.trainers.trl_seam import TRLSeam
+
+    seams = TRLSeam.__mro__[: TRLSeam.__mro__.index(GRPOTrainer)]
+    methods = [(name, one) for seam in seams for name, one in vars(seam).items() if inspect.isfunction(one)]
+    marked = [(name, one) for name, one in methods if getattr(one, "__override__", False)]
+    assert {name for name, _ in marked} == {name for name, _ in methods if hasattr(GRPOTrainer, name)} - {"__init__"}
+    for name, method in marked:
+        upstream = inspect.signature(getattr(GRPOTrainer, name)).parameters.values()
+        named = [one for one in upstream if one.kind is one.POSITIONAL_OR_KEYWORD]
+        inspect.signature(method).bind(*named)
 
 
 def test_only_the_seam_touches_the_private_parts_of_trl_and_trainer():

@@ -32,16 +32,27 @@ def test_a_warm_start_comes_first_is_said_and_is_not_repeated_on_resuming(tmp_pa
     assert not (tmp_path / "b/warm_start").exists()
 
 
-def test_a_run_of_the_first_release_is_resumed_with_that_releases_preset(tmp_path, run):
+def test_a_resumed_run_keeps_its_checkpoints_settings_where_the_preset_has_others(tmp_path, run, capsys):
     old = "--reward score --warm_start_tasks 0 --tasks_per_rollout 2 --updates_per_rollout 4 --prompt_style full"
-    run(tmp_path, f"{old} --max_rollouts 1")
-    content = json.loads((path := tmp_path / "checkpoint-4/agent_config.json").read_text())
-    del content["chosen"]
+    run(tmp_path, f"{old} --temperature 3 --max_rollouts 1")
+    # As in release 792a64c, which had no `prompt_style` and chose no defaults.
+    path = tmp_path / "checkpoint-4/agent_config.json"
+    content = json.loads(path.read_text())
+    del content["chosen"], content["settings"]["prompt_style"]
     path.write_text(json.dumps(content))
     for rollouts in (2, 3):
-        assert run(tmp_path, f"--resume_from_checkpoint true --max_rollouts {rollouts}")["rollouts"] == rollouts
+        results = run(tmp_path, f"--resume_from_checkpoint true --max_rollouts {rollouts} --learning_rate 0.001")
+        assert results["rollouts"] == rollouts
+    assert "and not as in the preset: reward='score'" in capsys.readouterr().out
     saved = json.loads((tmp_path / "agent_config.json").read_text())
-    assert (saved["steps"], saved["prompt_style"], saved["settings"]["temperature"]) == (12, "full", 3)
+    assert (saved["steps"], saved["prompt_style"]) == (12, "full")
+    assert (saved["settings"]["temperature"], saved["settings"]["learning_rate"]) == (3, 0.001)
+
+
+def test_a_renamed_setting_points_to_its_new_name(tmp_path, run):
+    (tmp_path / "old.yaml").write_text("torch_dtype: bfloat16\n")
+    with pytest.raises(SystemExit, match=r"torch_dtype \(did you mean dtype\?\)"):
+        run(tmp_path / "out", f"--config {tmp_path}/old.yaml")
 
 
 def test_ppo_runs_a_benchmarks_preset_with_a_task_for_each_episode(tmp_path, monkeypatch):

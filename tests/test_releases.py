@@ -7,14 +7,19 @@ from pathlib import Path
 from typing import Protocol
 
 import pytest
+import torch
 from datasets import load_dataset
+from safetensors.torch import load_file
 
+from tests.stored_runs import RUNS, PayingCorridor
 from tests.tiny import make_trainer
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, episodes_from_rollouts, load_rollouts
 from trl_agents.credit import assign_credit
 from trl_agents.evaluation import Evaluation, evaluate
-from trl_agents.report import view
+from trl_agents.report import report, view
+from trl_agents.storage.progress import PROGRESS_FILE, read_progress
+from trl_agents.trainers.run.model_card import holds_someones_readme
 
 STORED = Path(__file__).parent / "stored"
 PUBLIC = {
@@ -92,3 +97,34 @@ def test_a_run_of_format_1_does_not_claim_to_know_tasks_without_ids(tmp_path):
 
     assert trained_on("with ids", corridor_tasks()) == len(set(load_rollouts(STORED / "1/run")["task_id"]))
     assert trained_on("without", [{"length": 1}]) is None
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_of_2e2c057_opens_and_is_resumed_to_the_weights_of_its_unbroken_twin(tmp_path, caplog, name):
+    stored = STORED / "2e2c057" / name
+    run = shutil.copytree(stored, tmp_path / "run")
+    old = load_rollouts(stored)
+    assert set(old["rollout"]) == {0, 1} and view(stored).html and report(stored).groups
+    start = Agent.from_pretrained(stored / "checkpoint-3").model.state_dict()
+
+    trainer = RUNS[name](run)
+    assert trainer.train(resume_from_checkpoint=True).global_step == 6
+    assert "The run goes on" not in caplog.text
+    assert load_rollouts(run).select_columns(old.column_names)[: len(old)] == old[:]
+    old_lines = read_progress(stored / PROGRESS_FILE)[1]
+    assert read_progress(run / PROGRESS_FILE)[1][: len(old_lines)] == old_lines
+    unbroken = load_file(STORED / f"2e2c057/{name}-unbroken.safetensors")
+    error = torch.cat([(weight - unbroken[key]).flatten() for key, weight in trainer.model.state_dict().items()])
+    change = torch.cat([(weight - unbroken[key]).flatten() for key, weight in start.items()])
+    # Another CPU rounds otherwise, and Adam magnifies that where a gradient is next to 0.
+    assert error.norm() < 0.02 * change.norm()
+
+
+def test_a_card_of_2e2c057_is_known_as_ours():
+    assert not any(holds_someones_readme(STORED / "2e2c057" / name / "checkpoint-3") for name in RUNS)
+
+
+def test_an_evaluation_of_2e2c057_opens_and_its_model_plays_the_same_episodes(tmp_path):
+    stored = Evaluation.load(STORED / "2e2c057/evaluation")
+    again = evaluate(STORED / "2e2c057/defaults/checkpoint-3", PayingCorridor, corridor_tasks((2, 1)), tmp_path)
+    assert again.results == stored.results and len(stored.results) == 2 and "2 tasks" in str(stored)

@@ -17,7 +17,7 @@ from trl_agents._utils.extras import require
 from trl_agents._utils.files import hub_options
 from trl_agents._utils.hardware import own_device
 from trl_agents._utils.hashing import derive_seed
-from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.mix import Factories, Functions, as_source
 from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Episode, Situation, TimeStep, Turn
 from trl_agents.models.adapters import load_adapter
@@ -61,6 +61,7 @@ class Agent:
 
     Attributes:
         settings: Those in force.
+        loaded_from: The name and the options that `from_pretrained` read it with, if it did.
     """
 
     def __init__(
@@ -85,7 +86,8 @@ class Agent:
             require("`use_vllm`", "vllm", "vllm")
         self.use_vllm, self._vllm_share = use_vllm, vllm_gpu_memory_utilization
         self._vllm: VLLMBackend | None = None
-        self._trusts_code = False
+        self.loaded_from: tuple[str, Mapping[str, Any]] | None = None
+        self._was_judged = False
         self._runner, self._autocast = ModelRunner(), autocast
         self._episodes = -1
         self.reset()
@@ -138,18 +140,15 @@ class Agent:
         # With vLLM these weights only fill its own, and would take its room on the GPU.
         options = {"dtype": dtype, "device_map": "cpu" if settings.get("use_vllm") else device, **options}
         with unsharded():
-            model = (
-                load_adapter(str(path), saved.get("architecture"), options)
-                if is_adapter
-                else load_model(path, options)
-            )
+            model = load_adapter(str(path), saved, options) if is_adapter else load_model(path, options)
         if saved.get("eos_token_ids"):
             model.generation_config.eos_token_id = saved["eos_token_ids"]
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
         agent = cls(
             model, tokenizer, **parts, **vars(ActingSettings().updated(saved).updated(settings)) | kept | settings
         )
-        agent._trusts_code = bool(options.get("trust_remote_code"))
+        agent.loaded_from = (str(path), options)
+        agent._was_judged = bool(saved.get("settings", {}).get("reward_funcs"))
         return agent
 
     def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
@@ -165,8 +164,12 @@ class Agent:
         if not (rows := list(tasks)):
             raise ValueError("`tasks` is empty.")
         assignments = evaluation_assignments(rows, 1, self.seed)
-        with closing(make_pool(as_source(environment_factory))) as pool:
-            return play(self.acting(), pool, assignments, self.settings, alone=True).episodes
+        source = as_source(environment_factory)
+        # Without its reward functions, a lack of reward says nothing of success.
+        needs_judges = self._was_judged or isinstance(source, Functions)
+        with closing(make_pool(source)) as pool:
+            played = play(self.acting(), pool, assignments, self.settings, alone=True, infer_failures=not needs_judges)
+        return played.episodes
 
     def reset(self) -> None:
         """Forget the episode so far. The next `act` must be given what the environment's `reset` returned."""
@@ -203,6 +206,6 @@ class Agent:
         check_vllm_mode(mode.settings.action_mode)
         if self._vllm is None:
             options = {"gpu_memory_utilization": self._vllm_share, "max_num_seqs": batch_size}
-            options["trust_remote_code"] = self._trusts_code
+            options["trust_remote_code"] = bool(self.loaded_from and self.loaded_from[1].get("trust_remote_code"))
             self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.settings, self._autocast, **options)
         return self._vllm

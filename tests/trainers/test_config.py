@@ -7,6 +7,7 @@ from trl import TrlParser
 from trl_agents import ShadowConfig
 from trl_agents._utils.hardware import has_accelerator
 from trl_agents.credit import assign_credit
+from trl_agents.credit.lookup import make_settings
 
 
 @pytest.mark.parametrize(
@@ -65,4 +66,4 @@ def test_a_config_can_be_copied_and_parsed(tmp_path):
 def test_assign_credit_has_the_trainers_defaults(tmp_path):
     settings, parameters = ShadowConfig(str(tmp_path)).credit_settings(), inspect.signature(assign_credit).parameters
     shared = [field.name for field in fields(settings) if field.name != "options"]
-    assert settings.to_dict() == {name: parameters[name].default for name in shared}
+    assert settings == make_settings(**{name: parameters[name].default for name in shared})

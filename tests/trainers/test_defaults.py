@@ -1,6 +1,5 @@
 """What a trainer chooses where the user has not, and what it leaves alone."""
 
-import json
 import math
 import runpy
 from dataclasses import replace
@@ -8,12 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from peft import LoraConfig
-from trl import TrlParser
 
 from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer, weights
-from tests.worlds import Corridor, corridor_tasks
+from tests.worlds import Abacus, Corridor, abacus_tasks, corridor_tasks
 from trl_agents import ShadowConfig, ShadowTrainer, Situation
 from trl_agents.envs import BabyAI
 from trl_agents.episodes import Decision, Query, Response
@@ -56,22 +53,15 @@ def test_given_values_stay_even_if_they_equal_the_plain_defaults(tmp_path):
     assert (args.use_adaptive_entropy, args.entropy_coef, args.probability_floor) == (False, 0, 0)
 
 
-@pytest.mark.parametrize("hint", [{"options": {"action_parser": lambda *_: "go"}}, {"max_completion_length": 4}])
+@pytest.mark.parametrize("hint", [{"options": {"action_parser": lambda *_: "go"}}, {"max_completion_length": 512}])
 def test_a_sign_that_replies_are_meant_to_be_written_is_heeded(tmp_path, hint):
     args = bare(tmp_path, **hint).args
     assert (args.action_mode, args.temperature, args.probability_floor) == ("generate", 1, 0)
 
 
-def test_unset_settings_read_as_before_and_stay_unset_when_copied_parsed_or_used_again(tmp_path):
-    config = ShadowConfig(str(tmp_path))
-    assert (config.action_mode, config.temperature, config.learning_rate) == ("generate", 1.0, 1e-6)
-    (parsed,) = TrlParser(ShadowConfig).parse_args_and_config(["--output_dir", "x", "--temperature", "1.0"])
-    assert parsed.left_unset("action_mode") and not parsed.left_unset("temperature")
-    assert replace(config, seed=1).left_unset("learning_rate")
-    used = bare(tmp_path).args
-    assert used.left_unset("temperature") and type(used.learning_rate) is float and type(used.action_mode) is str
-    used.temperature = 2.0
-    assert not used.left_unset("temperature")
+def test_a_tool_class_gets_a_mode_in_which_its_tools_can_be_called(tmp_path):
+    args = bare(tmp_path, {"environment_factory": Abacus, "train_dataset": abacus_tasks()}).args
+    assert (args.action_mode, args.history) == ("tool", "transcript")
 
 
 @pytest.mark.parametrize("recipe", ["webshop", "alfworld"])
@@ -171,7 +161,7 @@ def test_a_resumed_run_keeps_what_was_chosen_and_the_controllers_state(tmp_path)
     rich = {"environment_factory": RichCorridor}
     whole = bare(tmp_path / "whole", rich, **settings)
     whole.train()
-    assert whole.args.entropy_coef_max == 10
+    assert (whole.objectives[0].controller.limit, whole.args.entropy_coef_max) == (10, 1)
     bare(tmp_path / "parts", rich, **settings, max_steps=6).train()
     # A trial of other weights would choose another temperature.
     resumed = bare(tmp_path / "parts", rich | {"model": tiny_model(initializer_range=0.5)}, **settings)
@@ -180,30 +170,25 @@ def test_a_resumed_run_keeps_what_was_chosen_and_the_controllers_state(tmp_path)
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
-def test_a_checkpoint_from_before_defaults_were_chosen_goes_on_with_the_plain_ones(tmp_path):
-    plain = dict(temperature=1.0, learning_rate=1e-6, history_length=2, tasks_per_rollout=16, num_generations=8)
-    bare(tmp_path, action_mode="choose", max_rollouts=1, **plain).train()
-    content = json.loads((path := tmp_path / "checkpoint-4/agent_config.json").read_text())
-    del content["chosen"]
-    path.write_text(json.dumps(content))
-    trainer = bare(tmp_path, action_mode="choose", max_rollouts=2)
-    assert trainer.train(resume_from_checkpoint=True).global_step == 8
-    again = bare(tmp_path, action_mode="choose", max_rollouts=3)
-    assert again.train(resume_from_checkpoint=True).global_step == 12
-    assert {name: getattr(again.args, name) for name in plain} == plain and not again.args.use_adaptive_entropy
+def test_a_resumed_run_takes_from_its_checkpoint_what_is_now_unset(tmp_path):
+    given = dict(temperature=1.5, learning_rate=1e-6, history_length=3, tasks_per_rollout=2, num_generations=3)
+    bare(tmp_path, action_mode="choose", gamma=0.5, max_rollouts=1, **given).train()
+    for rollouts in (2, 3):
+        trainer = bare(tmp_path, max_rollouts=rollouts)
+        assert trainer.train(resume_from_checkpoint=True).global_step == 4 * rollouts
+    assert {name: getattr(trainer.args, name) for name in given} == given
+    assert (trainer.args.gamma, trainer.args.use_adaptive_entropy) == (0.5, False)
 
 
-def test_unset_values_can_be_used_as_any_others(tmp_path):
-    assert yaml.safe_dump([ShadowConfig.learning_rate, ShadowConfig.action_mode]) == "- 1.0e-06\n- generate\n"
-
+def test_a_run_with_an_optimizer_of_ones_own_is_resumed(tmp_path):
     def with_own_optimizer(rollouts):
-        optimizer = torch.optim.AdamW((model := tiny_model()).parameters(), lr=ShadowConfig.learning_rate)
+        model = tiny_model()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
         options = {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer))}
         return make_trainer(tmp_path, options, max_rollouts=rollouts, save_strategy="steps")
 
     with_own_optimizer(1).train()
-    assert (trainer := with_own_optimizer(2)).train(resume_from_checkpoint=True).global_step == 8
-    assert replace(trainer.args, seed=1).temperature == 30
+    assert with_own_optimizer(2).train(resume_from_checkpoint=True).global_step == 8
 
 
 def test_a_saved_models_mode_is_kept_unless_there_is_a_sign_against_it(tmp_path):

@@ -13,6 +13,7 @@ from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, load_rollouts
 from trl_agents.evaluation import evaluate
 from trl_agents.recipes import train_and_report
+from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 
 PLAIN = dict(learning_rate=1e-3, lr_scheduler_type="constant", updates_per_rollout=2)
 SAVING = PLAIN | dict(save_strategy="steps", save_steps=2)
@@ -145,16 +146,21 @@ def test_other_settings_take_effect_when_they_are_changed(tmp_path):
     vars(trainer.args).update(max_episode_steps=1, prompt_style="brief", max_packed_tokens=99)
     ((episode,), _) = trainer.evaluate_episodes(trainer.eval_dataset)
     assert len(episode.steps) == 1 and "A corridor." not in episode.steps[0].decision.prompt
-    assert trainer.runner.max_packed_tokens == 99
+    assert trainer.player.runner.max_packed_tokens == 99
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("use_bias_correction_kl", False), ("max_completion_length", 9), ("optim_target_modules", ["q"])],
-)
-def test_an_option_without_an_effect_is_named(tmp_path, caplog, name, value):
-    make_quick_trainer(tmp_path, **{name: value}).train()
-    assert f"`{name}` is set, but has no effect" in caplog.text
+def test_evaluations_outside_train_stay_in_the_progress_file(tmp_path):
+    trainer = make_quick_trainer(tmp_path, **SAVING)
+    trainer.evaluate()
+    assert not any(tmp_path.iterdir())
+    trainer.train()
+    trainer.evaluate()
+    trainer.evaluate(corridor_tasks([3]))
+    make_quick_trainer(tmp_path, max_rollouts=2, **SAVING).train(resume_from_checkpoint=True)
+    lines = [
+        (line["rollouts"], line.get("evaluation", "")[:15]) for line in read_progress(tmp_path / PROGRESS_FILE)[1]
+    ]
+    assert lines == [(0, "eval"), (1, ""), (1, "eval"), (1, "eval on 1 tasks"), (2, "")]
 
 
 def test_a_resumed_recipe_keeps_its_figures_from_before_training(tmp_path):

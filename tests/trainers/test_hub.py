@@ -97,6 +97,23 @@ def test_a_token_that_is_refused_shows_before_training(hub, tmp_path):
         make_trainer(tmp_path, **PUSHING)
 
 
+@pytest.mark.parametrize("how", ["config", "keyword", "later"])
+def test_a_model_that_is_meant_to_be_private_does_not_go_to_a_public_repository(hub, tmp_path, how):
+    public = make_trainer(tmp_path / "first", hub_model_id="me/walker", hub_token=TOKEN)
+    public.push_to_hub()
+    hub.uploaded.clear()
+    with pytest.raises(ValueError, match="me/walker exists and is public"):
+        if how == "config":
+            make_trainer(tmp_path / "walker", hub_private_repo=True, **PUSHING)
+        elif how == "keyword":
+            make_trainer(tmp_path / "walker").push_to_hub(private=True, token=TOKEN)
+        else:
+            public.push_to_hub(private=True)
+    assert not hub.uploaded
+    make_trainer(tmp_path / "new", hub_private_repo=True, hub_token=TOKEN).push_to_hub()
+    assert hub.private["models/me/new"] and hub.uploaded
+
+
 def test_rollouts_become_a_private_dataset_with_a_card(hub, tmp_path):
     make_trainer(tmp_path / "longer", max_rollouts=3).train()
     push_rollouts(tmp_path / "longer/rollouts", "walks", token=TOKEN)

@@ -19,7 +19,15 @@ from tests.tiny import (
     weights,
 )
 from tests.worlds import Corridor, GuidedCorridor, corridor_tasks
-from trl_agents import Agent, ImitationConfig, ImitationTrainer, ShadowConfig, ShadowTrainer, collect_episodes
+from trl_agents import (
+    Agent,
+    ImitationConfig,
+    ImitationTrainer,
+    ShadowConfig,
+    ShadowTrainer,
+    collect_episodes,
+    episodes_from_rollouts,
+)
 from trl_agents import episodes_from_rollouts as episodes_of
 from trl_agents.objectives import Rollout
 from trl_agents.policy.prompts import default_prompt
@@ -172,7 +180,7 @@ def test_the_result_goes_straight_into_shadow_which_says_so(tmp_path, saved_mode
     model = tmp_path / "warm" if saved else warm.model
     trainer = ShadowTrainer(model, config, corridor_tasks(), environment_factory=Corridor)
     assert torch.equal(weights(trainer.model), start) and isinstance(trainer.model, PeftModel) == bool(lora)
-    assert (config.action_mode, config.history_length) == ("choose", 1)
+    assert (trainer.args.action_mode, trainer.args.history_length) == ("choose", 1)
     assert lora or all(parameter.requires_grad for parameter in trainer.model.parameters())
     assert weight_change(trainer).norm() > 0
     trainer.save_model()
@@ -180,6 +188,21 @@ def test_the_result_goes_straight_into_shadow_which_says_so(tmp_path, saved_mode
     assert json.loads((tmp_path / "rl/agent_config.json").read_text())["warm_start"] == said
     assert f"That followed a warm start: {said}." in (tmp_path / "rl/README.md").read_text()
     assert Agent.from_pretrained(tmp_path / "rl").settings.action_mode == "choose"
+
+
+@pytest.mark.parametrize("saved", [True, False], ids=["folder", "object"])
+def test_imitated_tasks_are_not_held_out_for_any_later_run(tmp_path, demonstrations, caplog, saved):
+    imitated = Dataset.from_list([episodes_from_rollouts(demonstrations)[0].task])
+    warm = make_imitation_trainer(tmp_path / "warm", demonstrations, {"eval_dataset": imitated}, tasks_per_rollout=4)
+    assert "1 of 1 evaluation tasks are in the demonstrations" in caplog.text
+    warm.train()
+    warm.save_model()
+    caplog.clear()
+    parts = {"model": tmp_path / "warm" if saved else warm.model, "train_dataset": corridor_tasks([7])}
+    make_trainer(tmp_path / "other", parts | {"eval_dataset": corridor_tasks([8])})
+    assert "not held out" not in caplog.text
+    make_trainer(tmp_path / "same", parts | {"eval_dataset": imitated})
+    assert "not held out" in caplog.text
 
 
 def test_a_runs_own_rollouts_are_demonstrations(tmp_path):

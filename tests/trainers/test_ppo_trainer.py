@@ -3,13 +3,14 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.credit.random_groups import random_group
 from tests.tiny import (
     PLAIN_SGD,
     SHORT,
     assert_same_change,
+    make_imitation_trainer,
     make_ppo_trainer,
     saved_rows,
     tiny_model,
@@ -113,3 +114,25 @@ def test_it_learns_a_lock_and_the_values_follow(tmp_path, separate):
     lines = trainer.state.log_history
     assert lines[0]["success_rate"] < 0.4 and trainer.evaluate()["eval_success_rate"] == 1
     assert lines[-3]["value/mean"] > 0.7 and any("value/explained_variance" in line for line in lines)
+
+
+@pytest.mark.parametrize("kind", ["reward model", "its folder", "adapter"])
+def test_a_value_model_starts_from_the_weights_that_it_is_given(tmp_path, saved_model, kind):
+    if kind == "adapter":
+        warm = make_imitation_trainer(tmp_path / "warm", None, {"model": saved_model, "peft_config": LoraConfig()})
+        warm.train()
+        warm.save_model()
+        expected = warm.model.merge_and_unload().base_model
+        trainer = make_ppo_trainer(tmp_path / "run", {"model": tmp_path / "warm"}, separate_value_model=True)
+    else:
+        scorer = AutoModelForSequenceClassification.from_pretrained(saved_model, num_labels=1)
+        scorer.save_pretrained(tmp_path / "scorer")
+        expected = scorer.base_model
+        trainer = make_ppo_trainer(
+            tmp_path / "run", {"value_model": tmp_path / "scorer" if "folder" in kind else scorer}
+        )
+    start = weights(expected)
+    body = trainer.objectives[1]._value_function._model.base_model
+    assert torch.allclose(weights(body), start, atol=1e-6)
+    trainer.train()
+    assert not torch.equal(weights(body), start)

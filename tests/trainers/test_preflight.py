@@ -46,7 +46,7 @@ def weightless(saved_model, tmp_path):
         ("shadow_babyai", "--lora_r 8", "`lora_r` is set, but has no effect without `use_peft`"),
         ("shadow_babyai", "--eval_steps 5", "`eval_steps` needs evaluations"),
         ("shadow_babyai", "--save_strategy best", '"best"` needs evaluations'),
-        ("shadow_babyai", '--model_init_kwargs {"a"}', 'The value {"a"} is not valid JSON'),
+        ("shadow_babyai", '--model_init_kwargs {"a"}', "A flag's value is not valid JSON"),
         ("shadow_webshop", "--data_dir nowhere", "`data_dir` is 'nowhere', which is not a folder"),
         ("shadow_alfworld", "", r"ALFWorld needs alfworld.*pip install '.\[alfworld\]'"),
         ("ricol_babyai", "--critic local --local_critic nobody/nothing", "'nobody/nothing' is no folder"),
@@ -99,12 +99,10 @@ def test_arguments_that_would_fail_late_or_do_nothing_are_refused(tmp_path, save
         make_trainer(tmp_path, save_rollouts="false")
     with pytest.raises(ValueError, match="no weights to train"):
         make_trainer(tmp_path, {"model": tiny_model().requires_grad_(False)})
-    with pytest.raises(ValueError, match="`model_init_kwargs` has dtyp='float32'"):
+    with pytest.raises(TypeError, match="'dtyp'"):
         make_trainer(tmp_path, {"model": saved_model}, model_init_kwargs={"dtyp": "float32"})
-    with pytest.raises(ValueError, match="`model_init_kwargs` has dtype='bf16'"):
-        Agent.from_pretrained(saved_model, model_init_kwargs={"dtype": "bf16"})
     (trainer := make_trainer(tmp_path)).args.max_episode_steps = 9
-    with pytest.raises(ValueError, match="`max_episode_steps` was 4 when the trainer was made"):
+    with pytest.raises(ValueError, match="`max_episode_steps` has been changed since the trainer was made"):
         trainer.train()
 
 
@@ -123,7 +121,7 @@ def test_neither_a_trained_model_nor_a_readme_is_replaced(tmp_path):
     with pytest.raises(FileExistsError, match="holds a trained model, and this one is untrained"):
         make_trainer(tmp_path / "run").save_model()
     (tmp_path / "README.md").write_text("My notes")
-    with pytest.raises(FileExistsError, match="card would replace"):
+    with pytest.raises(FileExistsError, match="is not a model's card of ours"):
         make_trainer(tmp_path).train()
 
 

@@ -109,10 +109,13 @@ def test_the_same_trainer_goes_on_when_its_run_is_made_longer(tmp_path):
         trainer.train(resume_from_checkpoint=tmp_path)
 
 
-def test_an_adapter_is_not_resumed_on_another_base(tmp_path, saved_model):
+def test_an_adapter_is_resumed_on_its_bases_weights_wherever_they_lie_and_on_no_others(tmp_path, saved_model):
     def on(model):
         return make_trainer(tmp_path / "run", {"model": model, "peft_config": LoraConfig()}, **SETTINGS)
 
     on(saved_model).train()
-    with pytest.raises(ValueError, match=r"`peft_config` is 'LoraConfig\(base=other"):
-        on(shutil.copytree(saved_model, tmp_path / "other")).train(resume_from_checkpoint=True)
+    copied = shutil.copytree(saved_model, tmp_path / "copied")
+    assert on(copied).train(resume_from_checkpoint=True).global_step == 4
+    tiny_model(initializer_range=0.2).save_pretrained(copied)
+    with pytest.raises(ValueError, match=r"`model` has other weights than those that .* is an adapter for"):
+        on(copied).train(resume_from_checkpoint=True)

@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 from transformers import ProgressCallback, TrainerCallback
 
-from tests.tiny import make_quick_trainer, saved_rows
+from tests.tiny import make_quick_trainer, make_trainer, saved_rows
 from tests.worlds import corridor_tasks
-from trl_agents import ShadowConfig
 from trl_agents.trainers.run.plan import RunPlan
 
 
@@ -113,7 +112,7 @@ def test_a_callback_can_stop_the_run(tmp_path):
 
 
 def test_each_pass_has_every_task_once_in_a_new_order(tmp_path):
-    plan = RunPlan(ShadowConfig(str(tmp_path), tasks_per_rollout=4), len(corridor_tasks([1] * 10)))
+    plan = RunPlan(make_trainer(tmp_path, tasks_per_rollout=4).args, len(corridor_tasks([1] * 10)))
     rows = [row for rollout in range(5) for row in plan.task_rows(rollout)]
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:]

@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from tests.tiny import make_quick_trainer, make_ricol_trainer, make_trainer, saved_rows, tiny_model
 from tests.worlds import Corridor, corridor_tasks
@@ -71,11 +70,6 @@ def test_feedback_that_moves_nothing_is_warned_of(tmp_path, warnings, monkeypatc
     make_ricol_trainer(tmp_path, lambda requests: ["Hm."] * len(requests), paying(1.0), max_rollouts=3).train()
     (text,) = warnings()
     assert "the feedback hardly moved the policy" in text
-
-
-def test_weights_that_would_round_their_updates_away_are_warned_of(tmp_path, warnings):
-    make_quick_trainer(tmp_path, {"model": tiny_model().to(torch.bfloat16)}, learning_rate=1e-6).train()
-    assert any("in bf16, which rounds most updates away" in text for text in warnings())
 
 
 def test_a_disk_that_cannot_hold_the_model_is_warned_of_at_the_start(tmp_path, warnings, monkeypatch):

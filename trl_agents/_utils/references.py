@@ -32,7 +32,7 @@ def unwrapped(part: object) -> object:
 
 
 class NamedFunction(str):
-    """A function in a setting. It reads, and is logged and pickled, as the text "module:name"."""
+    """A function in a setting. It reads, and is logged, as the text "module:name"."""
 
     function: Callable
 
@@ -44,10 +44,6 @@ class NamedFunction(str):
         named = cls(f"{module}:{own or name_of(unwrapped(function))}")
         named.function = function
         return named
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # `Trainer` pickles its arguments into every checkpoint, which a lambda would not survive.
-        return str, (str.__str__(self),)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

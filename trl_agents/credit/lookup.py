@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from trl_agents._utils.references import NamedFunction, import_object
-from trl_agents._utils.unset import is_unset
 from trl_agents.credit.graph_methods import crbc, graphgpo
 from trl_agents.credit.hgpo import hgpo
 from trl_agents.credit.methods import gigpo, grpo, rloo, shadow
@@ -49,9 +48,9 @@ def find_method(method: str | CreditMethod, setting: str = "method") -> str:
 
 
 def make_settings(method: str | CreditMethod = "shadow", **given: Any) -> CreditSettings:
-    """Return checked settings. One that is absent, None or unset gets the method's default."""
+    """Return checked settings. One that is absent or None gets the method's default."""
     name = find_method(method)
-    given = {setting: value for setting, value in given.items() if not (value is None or is_unset(value))}
+    given = {setting: value for setting, value in given.items() if value is not None}
     if isinstance(given.get("scale_rewards"), bool):
         given["scale_rewards"] = "group" if given["scale_rewards"] else "none"
     settings = CreditSettings(name, **_OWN_DEFAULTS.get(name, {}) | given)

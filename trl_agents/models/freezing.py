@@ -1,5 +1,6 @@
-"""Training only a part of a model: its last layers, or that which reads text."""
+"""Training only a part of a model: its last layers, or that which reads text. And in which precision."""
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -20,11 +21,24 @@ def freeze_all_but_last_layers(model: PreTrainedModel, count: int) -> None:
     _freeze_all_but(model, stack[-count:])
 
 
-def freeze_other_senses(model: PreTrainedModel) -> None:
+def freeze_non_text_towers(model: PreTrainedModel) -> None:
     """No text reaches a vision or audio tower, and DDP would wait for its gradients."""
     if _decoder(model) is not model:
         parts = _decoder(model), model.get_input_embeddings(), model.get_output_embeddings()
         _freeze_all_but(model, nn.ModuleList(filter(None, parts)))
+
+
+def train_in_float32(model: nn.Module, reference: nn.Module | None, autocasts: bool) -> None:
+    """In half precision, most of an optimizer's steps are too small to change a weight, and are lost."""
+    in_half = [one for one in model.parameters() if one.requires_grad and one.dtype in (torch.bfloat16, torch.float16)]
+    if autocasts or getattr(model, "is_quantized", False):
+        for parameter in in_half:
+            parameter.data = parameter.data.float()
+    elif in_half:
+        # Without autocast, layers of two precisions cannot work together, and the reference should match the policy.
+        model.float()
+        if reference is not None:
+            reference.float()
 
 
 def _decoder(model: PreTrainedModel) -> nn.Module:

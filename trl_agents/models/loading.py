@@ -27,19 +27,6 @@ def tokenizer_in(processing_class: Any) -> Any:
 
 
 @contextmanager
-def naming_wrong_options(options: Mapping[str, Any]) -> Iterator[None]:
-    """`from_pretrained` hands on what it does not know, so that a misspelling fails far from its cause."""
-    try:
-        yield
-    except (TypeError, AttributeError, ValueError) as error:
-        marks = ("`{0}` provided",) if isinstance(error, ValueError) else ("'{0}'", "'{1}'")
-        wrong = [name for name, value in options.items() if any(m.format(name, value) in str(error) for m in marks)]
-        if not wrong:
-            raise
-        raise ValueError(f"`model_init_kwargs` has {wrong[0]}={options[wrong[0]]!r}, which fails: {error}") from error
-
-
-@contextmanager
 def unsharded() -> Iterator[None]:
     """For making a model that is not the trained one. Under ZeRO-3, transformers would shard it over the ranks."""
     from transformers.integrations import deepspeed
@@ -54,13 +41,13 @@ def unsharded() -> Iterator[None]:
 
 def load_model(name: str | Path, options: Mapping[str, Any], architecture: str | None = None) -> Any:
     """As the class that it was saved as, which is also the one that TRL trains, and with all of its weights."""
-    with naming_wrong_options(options):
-        trust = options.get("trust_remote_code", False)
-        saved = AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_options(options)).architectures
-        own = getattr(transformers, architecture or next(iter(saved or ()), ""), None)
-        model_class: Any = own if hasattr(own, "generate") else AutoModelForCausalLM
-        model, found = model_class.from_pretrained(name, output_loading_info=True, **options)
-    if missing := sorted(found["missing_keys"]):
+    trust = options.get("trust_remote_code", False)
+    saved = AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_options(options)).architectures
+    own = getattr(transformers, architecture or next(iter(saved or ()), ""), None)
+    model_class: Any = own if hasattr(own, "generate") else AutoModelForCausalLM
+    model, found = model_class.from_pretrained(name, output_loading_info=True, **options)
+    missing = sorted(found["missing_keys"])
+    if missing:
         raise ValueError(
             f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. They "
             "would be random. Save or download it again."

@@ -165,6 +165,10 @@ def _token_advantages(feedback: str, response: Response, informed: Scores, plain
     return Reflection(feedback, token_advantages=tuple((informed.logps[0] - without).tolist()))
 
 
+def hindsight_among(objectives: Sequence[Objective]) -> Hindsight | None:
+    return next((objective for objective in objectives if isinstance(objective, Hindsight)), None)
+
+
 def check_critic(critic: Any, model: Any, prompt_builder: Any) -> None:
     if isinstance(critic, type) or not callable(critic):
         raise TypeError(f"`critic` is {critic!r:.60}. Pass a critic such as `ScriptedCritic()`, or a function.")

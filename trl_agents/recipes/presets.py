@@ -17,8 +17,10 @@ from trl import ModelConfig, TrlParser, get_quantization_config
 
 from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.ranks import usable_cores
-from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents._utils.texts import printable
 from trl_agents.recipes.planning import Cards, Plan, Settings, fit, shape_of
+from trl_agents.recipes.resuming import kept_settings, trained_weights
+from trl_agents.trainers.options import declared_fallbacks
 from trl_agents.trainers.run.files import starting_checkpoint, unused_folder, wants_to_resume
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
@@ -31,9 +33,15 @@ class _Parser(TrlParser):
 
     def refuse_unknown(self, names: Iterable[str], where: str) -> None:
         known = vars(self.parse_args([]))
-        guesses = {name: get_close_matches(name.lstrip("-"), known, n=1) for name in sorted(names)}
-        if listed := [name + "".join(f" (did you mean {one}?)" for one in close) for name, close in guesses.items()]:
+        listed = [name + _suggestion(name.lstrip("-"), known) for name in sorted(names)]
+        if listed:
             raise ValueError(f"{where} has unknown settings: {', '.join(listed)}. See `--help` for the names.")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    """A renamed setting has often just lost a prefix, as `torch_dtype` has."""
+    guesses = [one for one in known if name.endswith(f"_{one}")] or get_close_matches(name, known, n=1)
+    return f" (did you mean {max(guesses, key=len)}?)" if guesses else ""
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,12 +61,13 @@ def parse_recipe(
 ) -> tuple[Any, ...]:
     """Parse flags into one instance of each dataclass. Flags beat `--config FILE.yaml`, which beats the presets.
 
+    A resumed run keeps its checkpoint's values where the preset has others.
+
     Args:
         classes: Dataclasses whose fields are the flags, such as a config and TRL's `ModelConfig`.
         gpu: The defaults where there is a GPU. They are fitted to its memory.
         cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
-            "with_generate" what changes with `--action_mode generate`. "with_first_release" holds what a run that
-            release 792a64c began goes on with.
+            "with_generate" what changes with `--action_mode generate`.
         argv: The flags. By default, those of the command line.
         pocket: The defaults of `--preset pocket`, if the recipe has it.
 
@@ -76,11 +85,12 @@ def parse_recipe(
     planning.add_argument("--gpu_memory", type=float, metavar="GB", help="Plan for cards of this size.")
     planning.add_argument("--gpus", type=int, help="Plan for so many. By default, the launcher's processes.")
     planning.add_argument("--zero_stage", type=int, choices=range(4), help="Plan for this, not for the launcher's.")
+    fallbacks = {name: value for one in classes for name, value in declared_fallbacks(one).items()}
     flags = list(sys.argv[1:] if argv is None else argv)
     strays = [flag.partition("=")[0] for flag in parser.parse_known_args(flags)[1] if flag.startswith("--")]
     parser.refuse_unknown(strays, "The command")
     given = _given(parser, flags)
-    from_file = _read_config(Path(given["config"]), parser) if "config" in given else {}
+    from_file = _read_config(Path(given["config"]), parser, fallbacks) if "config" in given else {}
     given = from_file | given
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
@@ -102,11 +112,10 @@ def parse_recipe(
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
     # The trainer would find this out too, but only once the model is loaded.
     checkpoint = starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
-    saved = _saved_choices(checkpoint, kind) if checkpoint else {}
+    saved = trained_weights(checkpoint, kind) if checkpoint else {}
     # Someone who names the preset, or resumes, has decided what is trained.
     lora = None if saved or given.keys() & {"preset", "use_peft", "trainable_layers"} else preset.get("with_peft")
     variants = {
-        "with_first_release": checkpoint and "chosen" not in read_agent_file(checkpoint / AGENT_FILE),
         "with_peft": (preset | saved | given).get("use_peft"),
         "with_generate": chosen.get("action_mode") == "generate",
     }
@@ -118,6 +127,12 @@ def parse_recipe(
     if variants["with_peft"] and "lora_target_parameters" not in given:
         preset.setdefault("lora_target_modules", "all-linear")
     preset |= saved
+    if checkpoint:
+        kept = kept_settings(checkpoint, classes, preset)
+        preset |= kept
+        listed = ", ".join(f"{name}={value!r}" for name, value in kept.items() if name not in given)
+        if listed and os.environ.get("RANK", "0") == "0":
+            print(printable(f"As in {checkpoint}, and not as in the preset: {listed}."), flush=True)
     if "eval_strategy" in given:
         preset.pop("eval_steps", None)
     for names in _ALTERNATIVES:
@@ -131,7 +146,9 @@ def parse_recipe(
         )
     if dry_run or (cards and kind == "gpu"):
         base = vars(parser.parse_args([])) | preset
-        preset |= _plan(base, given, lora, cards, adapts=kind == "gpu", dry_run=bool(dry_run)).changes
+        base |= {name: value for name, value in fallbacks.items() if (base | given)[name] is None}
+        values = {name: value for name, value in given.items() if value is not None or name not in fallbacks}
+        preset |= _plan(base, values, lora, cards, adapts=kind == "gpu", dry_run=bool(dry_run)).changes
     if on_cpu and given.get("preset") != "pocket":
         _use_all_cores()
     parser.set_defaults_with_config(**preset | from_file)
@@ -139,7 +156,7 @@ def parse_recipe(
     try:
         return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False)[: len(classes)])
     except json.JSONDecodeError as error:
-        raise ValueError(f"The value {error.doc} is not valid JSON ({error}).") from None
+        raise ValueError(f"A flag's value is not valid JSON ({error}).") from None
 
 
 def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
@@ -170,15 +187,6 @@ def _plan(
     return plan
 
 
-def _saved_choices(checkpoint: Path, kind: str) -> dict[str, Any]:
-    """A run goes on with the weights that it began with, whatever the cards or the preset would now choose."""
-    if not (adapter := checkpoint / "adapter_config.json").exists():
-        return {"use_peft": False} if kind == "gpu" else {}
-    saved = {"lora_target_modules": json.loads(adapter.read_bytes()).get("target_modules")}
-    weights = {"use_peft": True, "dtype": read_agent_file(checkpoint / AGENT_FILE).get("dtype", "float32")}
-    return saved | (weights if kind == "gpu" else {})
-
-
 def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:
     """The values of just those flags that are there."""
     unset = object()
@@ -186,11 +194,15 @@ def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(parser.parse_args(flags, namespace)).items() if value is not unset}
 
 
-def _read_config(path: Path, parser: _Parser) -> dict[str, Any]:
+def _read_config(path: Path, parser: _Parser, fallbacks: Settings) -> dict[str, Any]:
     try:
         # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
         content = path.read_bytes()
         settings, written = yaml.load(content, _Loader), yaml.load(content, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        # Its own text quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ValueError(f"{path} is not valid YAML, at line {line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
@@ -200,8 +212,9 @@ def _read_config(path: Path, parser: _Parser) -> dict[str, Any]:
     os.environ.update(written.get("env") or {})
     defaults = vars(parser.parse_args([]))
     parser.refuse_unknown(map(str, settings.keys() - defaults.keys()), str(path))
-    if empty := [name for name, value in settings.items() if value is None and defaults[name] is not None]:
-        raise ValueError(f"{path}: `{empty[0]}` has no value. Give it one, or remove the line.")
+    for name, value in settings.items():
+        if value is None and (defaults[name] is not None or (name in fallbacks and not written[name])):
+            raise ValueError(f"{path}: `{name}` has no value. Give it one, or remove the line.")
     # YAML takes `save_strategy: no` for a boolean, and numbers may be quoted. Read each as its flag would be.
     plain = [name for name, value in settings.items() if not isinstance(value, list | dict | None)]
     try:

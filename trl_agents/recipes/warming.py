@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -38,9 +37,10 @@ def warm_start(
     Returns:
         What to pass as the next trainer's `model`.
     """
-    config.output_dir = str(local_path(config.output_dir))
-    folder = Path(config.output_dir, _FOLDER)
-    if checkpoint := starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint):
+    output_dir = local_path(config.output_dir)
+    folder = output_dir / _FOLDER
+    checkpoint = starting_checkpoint(output_dir, config.resume_from_checkpoint)
+    if checkpoint:
         # The checkpoint has the weights. This is only the reference, if there is one.
         folder = folder if folder.exists() else checkpoint.parent / _FOLDER
         return str(folder) if (folder / AGENT_FILE).exists() and not (folder / INCOMPLETE).exists() else model

@@ -46,6 +46,7 @@ def push_rollouts(path: str | Path, repo_id: str, *, private: bool = True, token
 def _card(files: list[Path], repo_id: str) -> str:
     rows = [row for file in files for row in read_parquet(file, ["step", "task_id", "success"]).to_pylist()]
     episodes = [row for row in rows if row["step"] == 0]
+    successes = [row["success"] for row in episodes if row["success"] is not None]
     columns = pq.read_schema(files[0]).names
     header = DatasetCardData(
         task_categories=["reinforcement-learning"],
@@ -57,7 +58,7 @@ def _card(files: list[Path], repo_id: str) -> str:
         "tasks": len({row["task_id"] for row in episodes}),
         "episodes": len(episodes),
         "steps": len(rows),
-        "episodes that succeeded": sum(bool(row["success"]) for row in episodes),
+        "episodes that succeeded": sum(successes) if successes else "unknown",
         "format version": FORMAT_VERSION,
     }
     return f"""---

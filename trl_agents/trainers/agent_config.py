@@ -1,33 +1,35 @@
 """The settings that all agent trainers share."""
 
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+from dataclasses import dataclass, fields
 from typing import Any
 
-from trl import GRPOConfig
-
 from trl_agents._utils.checks import check_choice, check_count, check_range
-from trl_agents._utils.hardware import has_accelerator, has_bf16
-from trl_agents._utils.unset import is_unset, plain, unset
 from trl_agents.policy.settings import CONFIG_NAMES, ActingSettings, check_vllm_mode
 from trl_agents.rollout.metrics import METRIC_NAMES
+from trl_agents.trainers.base_config import BaseConfig
 from trl_agents.trainers.inherited_options import refuse_unsupported_options
-
-
-def option(default: Any, text: str) -> Any:
-    """A config field whose one description is also its `--help`."""
-    return field(default=default, metadata={"help": text})
+from trl_agents.trainers.options import (
+    BUILDS_A_PART,
+    DEFINES_THE_RUN,
+    INCIDENTAL,
+    SET_UP,
+    UNRECORDED,
+    Unset,
+    chosen_option,
+    option,
+    telling_option,
+)
 
 
 @dataclass
-class AgentConfig(GRPOConfig):
+class AgentConfig(BaseConfig):
     """Settings of `AgentTrainer`: `GRPOConfig` for multi-step episodes. Each field has its help.
 
-    An inherited option either works or, when set, is refused by name.
-    The trainer replaces a default that is `unset(...)` with a value that suits the model and the environment.
+    An inherited option works, is harmless, or is refused by name. None means unset: the trainer gives such a setting a
+    value in its own copy, `trainer.args`, and never changes this config.
     """
 
-    tasks_per_rollout: int = option(16, "Tasks in one rollout, over all ranks.")
+    tasks_per_rollout: int = option(16, "Tasks in one rollout, over all ranks.", DEFINES_THE_RUN)
     updates_per_rollout: int | None = option(
         None, "Optimizer steps in one pass over a rollout. 4 unless this or `samples_per_update` is set."
     )
@@ -35,25 +37,28 @@ class AgentConfig(GRPOConfig):
         None, "Most step samples in one optimizer step, over all ranks. Longer rollouts then get more updates."
     )
     max_rollouts: int | None = option(
-        None, "Stop after this many rollouts. With neither this nor `max_steps`, `num_train_epochs` decides."
+        None,
+        "Stop after this many rollouts. With neither this nor `max_steps`, `num_train_epochs` decides.",
+        INCIDENTAL,
     )
     max_episode_steps: int = option(50, "An episode is cut off after this many steps.")
-    history_length: int = option(
-        unset(2), "Earlier observations and actions shown in each prompt. If unset, 2 to 8, by their length."
+    history_length: int | Unset = chosen_option(
+        2, "Earlier observations and actions shown in each prompt. If unset, 2 to 8, by their length."
     )
-    prompt_style: str = option(
-        unset("full"), "'brief' leaves out the rules, the list of actions and earlier observations, to save time."
+    prompt_style: str | Unset = chosen_option(
+        "full", "'brief' leaves out the rules, the list of actions and earlier observations, to save time."
     )
     max_prompt_length: int = option(
         2048, "Most tokens in a prompt. The oldest history goes first, then the middle of the observation."
     )
-    action_mode: str = option(
-        unset("generate"),
+    action_mode: str | Unset = chosen_option(
+        "generate",
         "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one. 'tool': it "
         "calls tools, in its chat template's own way.",
+        DEFINES_THE_RUN,
     )
-    history: str = option(
-        unset("window"),
+    history: str | Unset = chosen_option(
+        "window",
         "'window': the last `history_length` steps. 'transcript': all, as turns. If unset, 'tool' has that.",
     )
     stop_strings: list[str] | None = option(None, "A reply also ends after any of these, outside of a thought.")
@@ -62,99 +67,77 @@ class AgentConfig(GRPOConfig):
     end_of_turn: str | None = option(None, "The token that ends the model's turn. By default the template's.")
     template_date: str = option("2025-01-01", "The date for chat templates that write one: YYYY-MM-DD or 'today'.")
     success_reward: float | None = option(
-        None, "With `reward_funcs`: an episode whose return is at least this is a success, and no other is."
+        None,
+        "An episode whose return, with that of `reward_funcs`, is at least this is a success, and no other is.",
+        BUILDS_A_PART,
     )
     eval_top_p: float = option(1.0, "In evaluation, draw only from the likeliest tokens that make up this share.")
     eval_top_k: int = option(0, "In evaluation, draw only from so many of the likeliest tokens. 0 is all.")
     eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
     share_prefixes: bool = option(
-        True, "Compute what prompts or actions share only once. False gives each reply a padded row."
+        True, "Compute what prompts or actions share only once. False gives each reply a padded row.", INCIDENTAL
     )
     max_packed_tokens: int = option(
-        2048, "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own."
+        2048,
+        "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own.",
+        INCIDENTAL,
     )
-    trainable_layers: int | None = option(
-        None, "Train only the last layers, at most this many. If unset: all, or 8 on a CPU if `learning_rate` is too."
+    trainable_layers: int | None = chosen_option(
+        None,
+        "Train only the last layers, at most this many. If unset: all, or 8 on a CPU if `learning_rate` is too.",
+        DEFINES_THE_RUN,
     )
     save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
     environment_workers: int | None = option(
-        None, "Processes that step each rank's environments. 0 is none. If unset, slow environments get a few."
+        None,
+        "Processes that step each rank's environments. 0 is none. If unset, slow environments get a few.",
+        INCIDENTAL,
     )
     environment_timeout: float | None = option(
-        None, "Most seconds for one `reset` or `step`. Setting it brings workers, in which it is 300 by default."
+        None,
+        "Most seconds for one `reset` or `step`. Setting it brings workers, in which it is 300 by default.",
+        INCIDENTAL,
     )
     overlap_environments: bool | None = option(
-        None, "True brings workers, which step while the model acts. False moves all episodes in lock step."
+        None,
+        "True brings workers, which step while the model acts. False moves all episodes in lock step.",
+        INCIDENTAL,
     )
     max_dropped_rate: float = option(
         0.5, "Stop if environments fail in more than this share of the episodes of a rollout or an evaluation."
     )
 
     # Inherited, with another default or a sharper meaning.
-    learning_rate: float = option(unset(1e-6), "If unset, chosen by the size of the model and by what is trained.")
-    num_generations: int = option(8, "Episodes for each task of a rollout.")
-    num_generations_eval: int | None = option(None, "Episodes for each task in evaluation. 1 if unset.")
-    per_device_train_batch_size: int = option(
-        8, "Most step samples in one forward pass of an update. Identical samples count once."
+    learning_rate: float | Unset = chosen_option(
+        1e-6, "If unset, chosen by the size of the model and by what is trained."
     )
-    per_device_eval_batch_size: int = option(64, "Most prompts in one forward pass while episodes are played.")
+    max_completion_length: int | Unset = telling_option(
+        512, "Most tokens in a reply. 512 if unset. Setting it shows that the model is meant to write its replies."
+    )
+    num_generations: int = option(8, "Episodes for each task of a rollout.")
+    num_generations_eval: int | None = option(None, "Episodes for each task in evaluation. 1 if unset.", UNRECORDED)
+    per_device_train_batch_size: int = option(
+        8, "Most step samples in one forward pass of an update. Identical samples count once.", UNRECORDED
+    )
+    per_device_eval_batch_size: int = option(
+        64, "Most prompts in one forward pass while episodes are played.", UNRECORDED
+    )
     scale_rewards: str = option("none", "'group' divides advantages by their standard deviation in the group.")
-    disable_dropout: bool = option(True, "Turn dropout off, so that the sampled and the trained policy are the same.")
+    disable_dropout: bool = option(
+        True, "Turn dropout off, so that the sampled and the trained policy are the same.", SET_UP
+    )
     vllm_importance_sampling_mode: str = option(
         "token_truncate", "How vLLM's drift is made up for. TRL's 'sequence_mask' would drop long replies most."
     )
 
-    def __post_init__(self) -> None:
-        # TRL takes booleans for these two as well.
-        self.scale_rewards = {"True": "group", "False": "none"}.get(str(self.scale_rewards), self.scale_rewards)
-        self.check()
-        self._fit_to_hardware()
-        self._judge_by_success()
-
-        # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks stand-ins.
-        groups = self.num_generations, self.num_generations_eval
-        self.num_generations, self.num_generations_eval = 2, 1
-        self.steps_per_generation: int | None = 2
-        super().__post_init__()
-        self.num_generations, self.num_generations_eval = groups
-        self.generation_batch_size = self.steps_per_generation = self.pad_to_multiple_of = None
-
-    @cached_property
-    def chosen(self) -> dict[str, Any]:
-        """What a trainer has given the settings that were left unset."""
-        return {}
-
-    def left_unset(self, name: str) -> bool:
-        """Whether a setting is the trainer's to choose: it has its default, or what `choose` last gave it."""
-        value = getattr(self, name)
-        return value is None or is_unset(value) or (name in self.chosen and self.chosen[name] == value)
-
-    def choose(self, **values: Any) -> None:
-        """Set those of the settings that the user left unset."""
-        for name, value in values.items():
-            if self.left_unset(name):
-                self.chosen[name] = plain(value)
-                setattr(self, name, plain(value))
-
-    def open_defaults(self) -> dict[str, Any]:
-        """The settings that a trainer may choose, each with the value that holds if it does not."""
-        defaults = {setting.name: setting.default for setting in fields(self) if is_unset(setting.default)}
-        return defaults | {"trainable_layers": None}
-
     def check(self) -> None:
-        """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
-        for setting in fields(self):
-            # The text "false" would count as true.
-            if setting.type in (bool, bool | None) and getattr(self, setting.name) in ("false", "False"):
-                raise ValueError(f"`{setting.name}` is {getattr(self, setting.name)!r}, which is text. Use False.")
+        super().check()
         self._check_evaluation()
         if self.use_vllm:
             self._check_vllm()
         refuse_unsupported_options(self)
         self.acting_settings()
         for name in (
-            "tasks_per_rollout",
-            "num_generations",
             "num_iterations",
             "max_packed_tokens",
             "per_device_train_batch_size",
@@ -162,6 +145,8 @@ class AgentConfig(GRPOConfig):
         ):
             check_count(name, getattr(self, name))
         for name in (
+            "tasks_per_rollout",
+            "num_generations",
             "updates_per_rollout",
             "samples_per_update",
             "max_rollouts",
@@ -173,9 +158,9 @@ class AgentConfig(GRPOConfig):
         if self.max_steps != -1:
             check_count("max_steps", self.max_steps)
         for name in ("beta", "epsilon", "entropy_coef", "learning_rate"):
-            check_range(name, getattr(self, name))
+            check_range(name, self.value_of(name))
         for name in ("temperature", "num_train_epochs"):
-            check_range(name, getattr(self, name), low=1e-6)
+            check_range(name, self.value_of(name), low=1e-6)
         if self.epsilon_high is not None:
             check_range("epsilon_high", self.epsilon_high)
         if self.delta is not None:
@@ -195,8 +180,8 @@ class AgentConfig(GRPOConfig):
             )
 
     def _check_evaluation(self) -> None:
-        self.metric_for_best_model: str | None
-        if (metric := self.metric_for_best_model) and not (metric.endswith(METRIC_NAMES) or "rewards/" in metric):
+        metric = self.metric_for_best_model
+        if metric and not (metric.endswith(METRIC_NAMES) or "rewards/" in metric):
             raise ValueError(
                 f"`metric_for_best_model` is {self.metric_for_best_model!r}, which evaluation does not measure. Use "
                 f"one of {', '.join(METRIC_NAMES)}."
@@ -211,11 +196,8 @@ class AgentConfig(GRPOConfig):
         modes = [f"{level}_{treatment}" for level in ("token", "sequence") for treatment in ("truncate", "mask")]
         check_choice("vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, modes)
         if self.vllm_max_model_length is not None:
-            check_count(
-                "vllm_max_model_length",
-                self.vllm_max_model_length,
-                self.max_prompt_length + self.max_completion_length,
-            )
+            longest = self.max_prompt_length + self.value_of("max_completion_length")
+            check_count("vllm_max_model_length", self.vllm_max_model_length, least=longest)
 
     @property
     def episodes_at_once(self) -> int:
@@ -229,27 +211,5 @@ class AgentConfig(GRPOConfig):
         return {"trust_remote_code": self.trust_remote_code, **(self.model_init_kwargs or {})}
 
     def acting_settings(self) -> ActingSettings:
-        names = (setting.name for setting in fields(ActingSettings))
-        return ActingSettings(**{name: getattr(self, CONFIG_NAMES.get(name, name)) for name in names})
-
-    def _judge_by_success(self) -> None:
-        """`Trainer` would go by the evaluation loss, and there is none."""
-        plateau = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
-        self.lr_scheduler_kwargs: Any
-        if self.metric_for_best_model is None and (
-            self.load_best_model_at_end or self.save_strategy == "best" or plateau
-        ):
-            self.metric_for_best_model = "success_rate"
-            if plateau and not isinstance(self.lr_scheduler_kwargs, str):
-                self.lr_scheduler_kwargs = {"mode": "max", **(self.lr_scheduler_kwargs or {})}
-
-    def _fit_to_hardware(self) -> None:
-        """TRL's defaults assume a recent GPU. On a CPU, bf16 and activation checkpointing only cost time."""
-        self.use_cpu: bool = self.use_cpu or not has_accelerator()
-        self.bf16: bool | None = self.bf16
-        if self.bf16 is None and (self.use_cpu or not has_bf16()):
-            self.bf16 = False
-        # transformers 5.23 renamed this option.
-        names = [name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(self, name)]
-        if self.use_cpu and all(getattr(self, name) is None for name in names):
-            setattr(self, names[0], False)
+        names = [setting.name for setting in fields(ActingSettings)]
+        return ActingSettings(**{name: self.value_of(CONFIG_NAMES.get(name, name)) for name in names})

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from trl_agents._utils.checks import check_choice, check_count
 from trl_agents.reflection.requests import SCOPES
 from trl_agents.reflection.target import check_target
-from trl_agents.trainers.agent_config import AgentConfig, option
+from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.inherited_options import refuse_unused_options
+from trl_agents.trainers.options import option
 
 HINDSIGHT_OPTIONS = (
     *("target", "alpha", "teacher", "max_feedback_length", "critic_scope", "max_critic_steps", "hindsight_weight"),
@@ -36,7 +37,7 @@ class HindsightConfig(AgentConfig):
         check_choice("critic_scope", self.critic_scope, SCOPES)
         if self.max_critic_steps is not None:
             check_count("max_critic_steps", self.max_critic_steps)
-        if self.action_mode != "choose" and not self.left_unset("action_mode"):
+        if self.is_given("action_mode") and self.action_mode != "choose":
             refuse_unused_options(self, ("target", "alpha"), 'Only "choose" has a target over the actions.')
 
     @property

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from trl_agents.trainers.agent_config import AgentConfig, option
+from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
+from trl_agents.trainers.options import DEFINES_THE_RUN, option
 
 
 @dataclass
@@ -16,7 +17,9 @@ class ImitationConfig(AgentConfig):
     )
 
     # Inherited, with another default or a sharper meaning.
-    tasks_per_rollout: int = option(16, "Demonstrations, or tasks for the expert to label, that are taken at a time.")
+    tasks_per_rollout: int = option(
+        16, "Demonstrations, or tasks for the expert to label, that are taken at a time.", DEFINES_THE_RUN
+    )
     num_generations: int = option(1, "Episodes for each task whose states the expert labels.")
 
     def check(self) -> None:

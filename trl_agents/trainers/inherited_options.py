@@ -1,12 +1,13 @@
 """Which options of `GRPOConfig` the agent trainers honour. The others are refused by name, never ignored."""
 
-import re
 from collections.abc import Collection
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from transformers import TrainingArguments
 from trl import GRPOConfig
+
+from trl_agents.trainers.base_config import BaseConfig
 
 _ENTROPY = (
     *("entropy_coef", "entropy_coef_delta", "entropy_coef_max", "entropy_coef_min"),
@@ -80,55 +81,31 @@ _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.
 _RESOLVED = [("no", False)]
 
 
-def refuse_unsupported_options(config: GRPOConfig) -> None:
+def refuse_unsupported_options(config: BaseConfig) -> None:
     """Raise if an inherited option that would have no effect was moved from its default."""
-    general = {field.name for field in fields(TrainingArguments)}
-    inherited = {field.name for field in fields(GRPOConfig)}
-    allowed = _HONOURED | (_WITH_VLLM.get(config.vllm_mode, set()) if config.use_vllm else set())
-    for field in (field for field in fields(config) if field.name in inherited):
-        honoured = field.name in allowed or (field.name in general and field.name not in _ADVICE)
-        value = getattr(config, field.name)
-        if not honoured and not _is_default(field, value):
-            if modes := [mode for mode, names in _WITH_VLLM.items() if field.name in names]:
-                needed = "" if len(modes) > 1 else f' and `vllm_mode="{modes[0]}"`'
-                raise ValueError(f"`{field.name}` is set to {value!r}, but needs `use_vllm=True`{needed}.")
-            advice = _ADVICE.get(field.name, "")
-            raise ValueError(
-                f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "
-                f"{advice}".strip()
-            )
+    general = {field.name for field in fields(TrainingArguments)} - _ADVICE.keys()
+    of_vllm = _WITH_VLLM.get(config.vllm_mode, set()) if config.use_vllm else set()
+    unsupported = {field.name for field in fields(GRPOConfig)} - general - _HONOURED - of_vllm
+    for field in fields(config):
+        if field.name not in unsupported or _is_default(field, getattr(config, field.name)):
+            continue
+        modes = [mode for mode, names in _WITH_VLLM.items() if field.name in names]
+        if modes:
+            needed = "" if len(modes) > 1 else f' and `vllm_mode="{modes[0]}"`'
+            raise ValueError(f"`{field.name}` is set, but needs `use_vllm=True`{needed}.")
+        raise _unsupported(config, field.name, _ADVICE.get(field.name, ""))
 
 
-def refuse_unused_options(config: GRPOConfig, names: Collection[str], reason: str) -> None:
+def refuse_unused_options(config: BaseConfig, names: Collection[str], reason: str) -> None:
     """Raise if one of the options that this config's method has no use for was moved from its default."""
     for field in fields(config):
-        if field.name in names and (value := getattr(config, field.name)) != field.default:
-            raise ValueError(
-                f"{type(config).__name__} does not support `{field.name}`, which is set to {value!r}. Leave it unset. "
-                f"{reason}"
-            )
+        if field.name in names and config.departs_from_default(field.name):
+            raise _unsupported(config, field.name, reason)
 
 
-def idle_options(config: Any) -> list[str]:
-    """Warnings of options that are set, and have no effect beside the others. Release 792a64c took these."""
-    chooses = config.action_mode == "choose"
-    reasons = {
-        "max_completion_length": chooses and '`action_mode="choose"` writes no text',
-        "use_bias_correction_kl": (
-            'the KL term is exact in "choose"' if chooses else not config.beta and "`beta` is 0"
-        ),
-        "history_length": config.history == "transcript" and "a transcript has all steps",
-        "optim_target_modules": not re.search("galore|apollo", config.optim) and "only GaLore and APOLLO read it",
-        "num_completions_to_print": not config.log_completions and "`log_completions` is off",
-        "log_unique_prompts": not config.log_completions and "`log_completions` is off",
-    }
-    return [
-        f"`{field.name}` is set, but has no effect: {reasons[field.name]}."
-        for field in fields(config)
-        if reasons.get(field.name)
-        and not config.left_unset(field.name)
-        and getattr(config, field.name) != field.default
-    ]
+def _unsupported(config: BaseConfig, name: str, advice: str) -> ValueError:
+    refusal = f"{type(config).__name__} does not support `{name}`. Leave it unset. {advice}"
+    return ValueError(refusal.strip())
 
 
 def _is_default(field: Field, value: Any) -> bool:

@@ -11,63 +11,48 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.utils import find_adapter_config_file
 
 from trl_agents._utils.extras import require
-from trl_agents._utils.files import hub_options
-from trl_agents.envs.mix import Factories, Functions, Source, as_source
+from trl_agents._utils.files import hub_options, local_path
+from trl_agents._utils.references import name_of
+from trl_agents.envs.mix import Functions
 from trl_agents.models.adapters import load_adapter
 from trl_agents.models.loading import load_tokenizer, tokenizer_in
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.parts import Parts
 from trl_agents.trainers.run.files import nearest_existing
 
 
-def check_arguments(
-    model: Any,
-    args: AgentConfig,
-    peft_config: Any,
-    prompt_builder: Any,
-    action_parser: Any,
-    eval_dataset: Any,
-    task_sampler: Any,
-) -> None:
-    args.check()
-    if isinstance(task_sampler, type) or not (task_sampler is None or callable(task_sampler)):
-        raise TypeError(f"`task_sampler` is {task_sampler!r:.60}. Pass a function, or `HalfSolvedSampler()`.")
-    if action_parser and args.action_mode == "choose" and not args.left_unset("action_mode"):
+def check_arguments(model: Any, args: AgentConfig, parts: Parts, peft_config: Any) -> None:
+    if isinstance(parts.task_sampler, type) or not (parts.task_sampler is None or callable(parts.task_sampler)):
+        raise TypeError(f"`task_sampler` is {name_of(parts.task_sampler)}. Pass a function, or `HalfSolvedSampler()`.")
+    if parts.action_parser and args.is_given("action_mode") and args.action_mode == "choose":
         raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
-    if prompt_builder and args.prompt_style != "full" and not args.left_unset("prompt_style"):
+    if parts.prompt_builder and args.departs_from_default("prompt_style"):
         raise ValueError("`prompt_style` is set, but has no effect beside a `prompt_builder`.")
     if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
         raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
+    if args.use_vllm:
+        require("`use_vllm`", "vllm", "vllm")
+    asked = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()
+    missing = set(asked) - {"all", "none", *get_available_reporting_integrations()}
+    if missing:
+        raise ImportError(f"`report_to` names {min(missing)!r}, which is not installed. Install it, or leave it out.")
+    _check_writable(local_path(args.output_dir))
+
+
+def check_evaluation(args: AgentConfig, parts: Parts, eval_dataset: Any) -> None:
+    """Refuse a `metric_for_best_model` that no evaluation will give."""
     metric = (args.metric_for_best_model or "").removeprefix("eval_")
     if metric and isinstance(eval_dataset, Mapping) and not any(metric.startswith(f"{n}_") for n in eval_dataset):
         raise ValueError(
             f"`eval_dataset` has several sets, so `metric_for_best_model` must name one, as in "
             f"'{next(iter(eval_dataset), 'NAME')}_{metric}'."
         )
-    if args.use_vllm:
-        require("`use_vllm`", "vllm", "vllm")
-    asked = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()
-    if missing := set(asked) - {"all", "none", *get_available_reporting_integrations()}:
-        raise ImportError(f"`report_to` names {min(missing)!r}, which is not installed. Install it, or leave it out.")
-    _check_writable(Path(args.output_dir))
-
-
-def checked_source(environment_factory: Factories | None, tools: Any, has_rewards: bool) -> Source:
-    if (given := tools if environment_factory is None else environment_factory) is None:
-        raise TypeError("Pass an `environment_factory`, or `tools`.")
-    if tools is not None and environment_factory is not None:
-        raise ValueError("Both `tools` and `environment_factory` are set. Make the tools methods of a tool class.")
-    if isinstance(source := as_source(given), Functions) and not has_rewards:
-        raise ValueError("Plain functions give no reward. Pass `reward_funcs` too.")
-    return source
-
-
-def check_success_is_known(source: Source, args: AgentConfig) -> None:
-    by_success = (args.metric_for_best_model or "").removeprefix("eval_") == "success_rate"
-    if by_success and isinstance(source, Functions) and args.success_reward is None:
+    lacks_success = isinstance(parts.environments, Functions) and args.success_reward is None
+    if lacks_success and metric == "success_rate" and args.is_given("metric_for_best_model"):
         raise ValueError(
-            "The best model is picked by success, which plain functions never report. Set `success_reward`, or "
-            '`metric_for_best_model="reward"`.'
+            '`metric_for_best_model` is "success_rate", which plain functions never report. Set `success_reward`, or '
+            "leave the metric unset."
         )
 
 
@@ -88,7 +73,7 @@ def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, 
     if not is_adapter:
         return model
     # Its precision defaults to TRL's.
-    return load_adapter(model, origin.get("architecture"), {"dtype": "float32", **options}, is_trainable=True)
+    return load_adapter(model, origin, {"dtype": "float32", **options}, is_trainable=True)
 
 
 def processor_stand_in(model: Any, args: AgentConfig) -> Any:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trl_agents.trainers.agent_config import option
 from trl_agents.trainers.hindsight_config import HindsightConfig
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
+from trl_agents.trainers.options import DEFINES_THE_RUN, option
 
 _CLIPPING = ("epsilon", "epsilon_high", "delta")
 
@@ -14,7 +14,9 @@ class RICOLConfig(HindsightConfig):
     """Settings of `RICOLTrainer`: those of `GRPOConfig` that apply to it, and RICOL's own. Each field has its help."""
 
     # Inherited, with another default.
-    action_mode: str = option("choose", "'choose' is the paper's. In 'generate' the feedback rates each token.")
+    action_mode: str = option(
+        "choose", "'choose' is the paper's. In 'generate' the feedback rates each token.", DEFINES_THE_RUN
+    )
     num_generations: int = option(1, "Episodes for each task of a rollout.")
 
     def check(self) -> None:

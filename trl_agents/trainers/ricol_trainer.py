@@ -1,12 +1,13 @@
 """RICOL: what the policy would do with a critic's hindsight becomes the target for what it does without."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.hindsight import Hindsight, check_critic
 from trl_agents.reflection.requests import Critic
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.ricol_config import RICOLConfig
+from trl_agents.trainers.run.record import Method
 
 _TITLE = "Fine-tuning LLM Agents with Retrospective In-Context Online Learning"
 _CITATION = f"""@misc{{chen_ricol,
@@ -25,8 +26,7 @@ class RICOLTrainer(AgentTrainer):
     """
 
     config_class = RICOLConfig
-    method_name = "RICOL"
-    paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
+    method = Method("RICOL", {"title": _TITLE, "citation": _CITATION})
 
     def __init__(self, model: Any, *args: Any, critic: Critic, **kwargs: Any) -> None:
         check_critic(critic, model, kwargs.get("prompt_builder"))

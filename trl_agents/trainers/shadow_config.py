@@ -3,16 +3,17 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trl_agents._utils.checks import check_count, check_range
-from trl_agents._utils.unset import is_unset, unset
 from trl_agents.credit.lookup import find_method, make_settings
 from trl_agents.credit.protocol import CreditSettings
-from trl_agents.trainers.agent_config import option
 from trl_agents.trainers.hindsight_config import HindsightConfig
 from trl_agents.trainers.inherited_options import refuse_unused_options
+from trl_agents.trainers.options import DEFINES_THE_RUN, Role, Unset, chosen_option, option
 from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
+from trl_agents.trainers.safe_settings import HIDDEN, refuse_placeholder
 
 # If unset, these have the credit method's own default.
 _BY_METHOD = ("gamma", "step_advantage_weight", "scale_rewards")
@@ -25,16 +26,18 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
     """Settings of `ShadowTrainer`: those of `GRPOConfig` that apply to episodes, and its own. Each has its help."""
 
     credit_method: str = option(
-        "shadow", "'shadow', 'gigpo', 'grpo', 'rloo', 'hgpo', 'graphgpo', 'crbc', a function or 'module:function'."
+        "shadow",
+        "'shadow', 'gigpo', 'grpo', 'rloo', 'hgpo', 'graphgpo', 'crbc', a function or 'module:function'.",
+        Role("refuse", is_fixed=True),
     )
     credit_options: dict[str, Any] | str | None = option(None, "The method's own settings. As a flag, in JSON.")
-    gamma: float = option(unset(0.95), "The discount. If unset, 0.98 for 'crbc'.")
+    gamma: float | Unset = option(None, "The discount. If unset, 0.95, or 0.98 for 'crbc'.")
     gae_lambda: float = option(0.5, "Lambda of GAE: 0 judges a step by the next state, 1 by the episode's end.")
     dca_weight: float = option(
         6.0, "K in the paper: the extra weight of states that were reached by the same history. 0 turns it off."
     )
     separate_states: bool = option(True, "Keep look-alike states apart when they behave differently (DIS).")
-    step_advantage_weight: float = option(unset(1.0), "The weight of the step term. If unset, 5 for 'crbc'.")
+    step_advantage_weight: float | Unset = option(None, "The weight of the step term. If unset, 1, or 5 for 'crbc'.")
     dynamic_sampling: bool = option(False, "Play a new task in the place of a group whose returns are all equal.")
     max_sampling_rounds: int = option(10, "With dynamic sampling, the most tasks that are tried for one group.")
     hindsight_weight: float | None = option(
@@ -43,40 +46,49 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
 
     # Inherited, with another default or chosen by the trainer if unset.
     target: str = option("ratio", "With a critic: 'ratio' does not move on idle feedback. 'product' is RICOL's Eq. 1.")
-    scale_rewards: str = option(
-        unset("none"), "'group' divides advantages by their deviation. If unset, 'hgpo' and 'graphgpo' do."
+    scale_rewards: str | Unset = option(
+        None, "'group' divides advantages by their deviation. If unset, 'hgpo' and 'graphgpo' do."
     )
-    tasks_per_rollout: int = option(unset(16), "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.")
-    num_generations: int = option(
-        unset(8), "Episodes for each task of a rollout. If unset, more in 'choose' on a CPU."
+    tasks_per_rollout: int | Unset = chosen_option(
+        16, "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.", DEFINES_THE_RUN
+    )
+    num_generations: int | Unset = chosen_option(
+        8, "Episodes for each task of a rollout. If unset, more in 'choose' on a CPU."
     )
 
     @property
     def weight_of_hindsight(self) -> float:
         """`hindsight_weight`, or the action mode's own default."""
-        return _HINDSIGHT_WEIGHTS[self.action_mode] if self.hindsight_weight is None else self.hindsight_weight
+        if self.hindsight_weight is None:
+            return _HINDSIGHT_WEIGHTS[self.value_of("action_mode")]
+        return self.hindsight_weight
 
-    def open_defaults(self) -> dict[str, Any]:
-        return {name: value for name, value in super().open_defaults().items() if name not in _BY_METHOD}
+    def fallbacks(self) -> dict[str, Any]:
+        of_method = make_settings(self.credit_method, options=self.credit_options)
+        return super().fallbacks() | {name: getattr(of_method, name) for name in _BY_METHOD}
+
+    def exported_settings(self) -> dict[str, Any]:
+        settings = super().exported_settings() | {"credit_method": str(self.credit_method)}
+        if isinstance(getattr(self.credit_method, "function", None), partial):
+            # Its name alone would bring the function back without the arguments.
+            settings["credit_method"] = f"{HIDDEN} arguments of {self.credit_method}>"
+        return settings
 
     def check(self) -> None:
-        super().check()
+        refuse_placeholder("credit_method", self.credit_method)
         self.credit_method = find_method(self.credit_method, "credit_method")
         if isinstance(self.credit_options, str):
             with suppress(ValueError):
                 self.credit_options = json.loads(self.credit_options)
         if not isinstance(self.credit_options, dict | None):
-            raise ValueError(f"`credit_options` is {self.credit_options!r:.80}. Use a dict, or its JSON.")
-        settings = self.credit_settings()
-        # They stay unset, so that a copy with another method gets that one's.
-        for name in _BY_METHOD:
-            if is_unset(getattr(self, name)):
-                setattr(self, name, unset(getattr(settings, name)))
+            raise ValueError("`credit_options` is neither a dict nor the JSON of one.")
+        super().check()
+        self.credit_settings()
         check_range("hindsight_weight", self.weight_of_hindsight)
         check_count("max_sampling_rounds", self.max_sampling_rounds)
         if not self.dynamic_sampling:
             refuse_unused_options(self, ["max_sampling_rounds"], "It needs `dynamic_sampling=True`.")
-        if self.num_generations < 2:
+        if self.num_generations == 1:
             raise ValueError("`num_generations` is 1, but credit comes from comparing episodes. Use at least 2.")
 
     def credit_settings(self) -> CreditSettings:

@@ -1,6 +1,6 @@
 """SHADOW: a clipped policy gradient on credit from states that look alike and behave alike."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.hindsight import Hindsight, check_critic
@@ -9,6 +9,7 @@ from trl_agents.reflection.requests import Critic
 from trl_agents.trainers.agent_trainer import AgentTrainer
 from trl_agents.trainers.hindsight_config import HINDSIGHT_OPTIONS
 from trl_agents.trainers.inherited_options import refuse_unused_options
+from trl_agents.trainers.run.record import Method
 from trl_agents.trainers.shadow_config import ShadowConfig
 
 _TITLE = "SHADOW: Dynamic-Aware Credit Assignment Against Long-Horizon Tasks"
@@ -30,8 +31,7 @@ class ShadowTrainer(AgentTrainer):
     """
 
     config_class = ShadowConfig
-    method_name = "SHADOW"
-    paper: ClassVar[dict[str, str]] = {"title": _TITLE, "citation": _CITATION}
+    method = Method("SHADOW", {"title": _TITLE, "citation": _CITATION})
 
     def __init__(self, model: Any, *args: Any, critic: Critic | None = None, **kwargs: Any) -> None:
         if critic is not None:

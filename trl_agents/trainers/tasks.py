@@ -1,12 +1,14 @@
 """Checks of the Datasets of tasks that a trainer is given."""
 
 import json
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from trl_agents._utils.hashing import checksum, row_checksum
+from trl_agents._utils.hashing import checksum, row_checksum, task_key
 from trl_agents._utils.notices import Notices
 from trl_agents.envs.mix import ROUTING_COLUMN, Mix, Source
 
@@ -25,19 +27,52 @@ def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
 
 
 class HeldOutCheck:
-    """Checks a set of evaluation tasks, and warns once if some of them are trained on."""
+    """Checks a set of evaluation tasks, and warns once if some of them are trained on.
 
-    def __init__(self, train_dataset: Dataset, source: Source, notices: Notices) -> None:
-        self._train, self._source, self._notices, self._seen = train_dataset, source, notices, list[Dataset]()
+    Args:
+        learnt_elsewhere: The `task_key` of the tasks of demonstrations, and of those that earlier runs trained on.
+    """
+
+    def __init__(self, train_dataset: Dataset, learnt_elsewhere: Set[str], source: Source, notices: Notices) -> None:
+        self._train = train_dataset
+        self._learnt_elsewhere = learnt_elsewhere
+        self._source = source
+        self._notices = notices
+        self._checked: list[Dataset] = []
 
     def __call__(self, tasks: Dataset) -> None:
         check_tasks("eval_dataset", tasks, self._source)
-        if not any(tasks is seen for seen in self._seen):
-            self._seen.append(tasks)
-            if shared := count_shared(self._train, tasks):
-                self._notices.give(
-                    f"{shared} of {len(tasks)} evaluation tasks are in `train_dataset` too, so they are not held out."
-                )
+        if any(tasks is one for one in self._checked):
+            return
+        self._checked.append(tasks)
+        self._warn(count_shared(self._train, tasks), tasks, "are in `train_dataset` too")
+        if self._learnt_elsewhere:
+            learnt = sum(task_key(task) in self._learnt_elsewhere for task in tasks)
+            self._warn(learnt, tasks, "are in the demonstrations or in an earlier run of this model")
+
+    def _warn(self, count: int, tasks: Dataset, where: str) -> None:
+        if count:
+            self._notices.give(f"{count} of {len(tasks)} evaluation tasks {where}, so they are not held out.")
+
+
+def evaluation_sets(own: Any, asked: Any, prefix: str) -> Iterator[tuple[str, Dataset, str]]:
+    """Yield each set of tasks to evaluate, with the prefix of its metrics and its name in progress.jsonl.
+
+    Args:
+        own: The trainer's `eval_dataset`.
+        asked: Tasks, a dict of sets of them, the name of one of `own`, or None for `own`.
+    """
+    if isinstance(asked, str):
+        yield prefix, own[asked], f"{prefix}_{asked}"
+        return
+    tasks = own if asked is None else asked
+    sets = (
+        {f"{prefix}_{name}": part for name, part in tasks.items()} if isinstance(tasks, Mapping) else {prefix: tasks}
+    )
+    for name, part in sets.items():
+        # Figures of other tasks must not join the curve of the trainer's own.
+        is_other = tasks is not own and isinstance(part, Dataset)
+        yield name, part, f"{name} on {len(part)} tasks ({tasks_checksum(part)})" if is_other else name
 
 
 def count_shared(train: Dataset, held_out: Dataset) -> int:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -15,10 +15,12 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trl_agents._utils.files import check_whole, write_json
+from trl_agents._utils.ranks import on_every_rank
 from trl_agents.episodes import Query, Response
 from trl_agents.objectives.batching import Sample
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
+from trl_agents.trainers.run.model_card import holds_someones_readme
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +53,20 @@ def mark_incomplete(folder: Path) -> None:
     (folder / INCOMPLETE).write_text("This was not written to its end. Do not use it.\n", encoding="utf-8")
 
 
-def begin_saving(folder: Path, is_trained: bool) -> None:
+def begin_saving(folder: Path, is_trained: bool, is_adapter: bool) -> None:
     # As when a notebook is run again, `train` refuses the folder, and the next cell saves.
     if not is_trained and (folder / AGENT_FILE).exists() and read_agent_file(folder / AGENT_FILE)["steps"]:
         raise FileExistsError(f"{folder} holds a trained model, and this one is untrained. Choose another folder.")
+    # Loaders would put the adapter on the model, whichever was saved last.
+    if any(folder.glob("model*.safetensors" if is_adapter else "adapter_config.json")):
+        held = "a whole model, and this is an adapter" if is_adapter else "an adapter, and this is a whole model"
+        raise FileExistsError(f"{folder} holds {held}. Choose another folder.")
     mark_incomplete(folder)
+
+
+def on_saving_ranks(args: Any, write: Callable[..., object], *arguments: Any) -> None:
+    """Write files on the rank that saves, or on each node's. The others wait, and share any error."""
+    on_every_rank(lambda: write(*arguments) if args.should_save else None)
 
 
 def finish_checkpoint(folder: Path, position: Position) -> None:
@@ -101,6 +112,10 @@ def checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
 
 
+def whole_checkpoints(output_dir: Path) -> list[Path]:
+    return [path for path in checkpoints(output_dir).values() if is_whole(path)]
+
+
 def has_optimizer_state(checkpoint: Path) -> bool:
     return (checkpoint / "optimizer.pt").exists() or any(checkpoint.glob("global_step*"))
 
@@ -143,12 +158,17 @@ def wants_to_resume(resume: str | Path | bool | None) -> bool:
     return bool(resume) and str(resume).lower() != "false"
 
 
+def wants_the_newest(resume: str | Path | bool | None) -> bool:
+    return str(resume).lower() == "true"
+
+
 def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> Path | None:
     """The checkpoint that a run starts from, or None to start at the beginning."""
-    whole = [path for path in checkpoints(output_dir).values() if is_whole(path)]
-    card = output_dir / "README.md"
-    if card.is_file() and b"trl-agents" not in card.read_bytes():
-        raise FileExistsError(f"The model's card would replace {card}. Choose another `output_dir`.")
+    whole = whole_checkpoints(output_dir)
+    if not whole and holds_someones_readme(output_dir):
+        raise FileExistsError(
+            f"{output_dir / 'README.md'} is not a model's card of ours. Choose another `output_dir`."
+        )
     if not wants_to_resume(resume):
         if holds_a_run(output_dir):
             other_way = "set `resume_from_checkpoint` to True" if whole else "delete it"
@@ -156,7 +176,7 @@ def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> P
                 f"{output_dir} already holds a run or a model. Choose another `output_dir`, or {other_way}."
             )
         return None
-    if str(resume).lower() == "true":
+    if wants_the_newest(resume):
         saved = any((output_dir / name).exists() for name in _SAVED_MODEL)
         if saved and not whole and not (output_dir / INCOMPLETE).exists():
             raise ValueError(

@@ -1,83 +1,89 @@
-"""What a checkpoint records of its run, so that no other run goes on from it."""
+"""What a checkpoint records of its run, and the comparison with it when the run is resumed."""
 
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
-from trl import GRPOConfig
-
-from trl_agents._utils.references import name_of, unwrapped
-from trl_agents.envs.mix import Source, suite_code
+from trl_agents.models.adapters import BASE_FOLDER
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.hindsight_config import HINDSIGHT_OPTIONS
-from trl_agents.trainers.tasks import describe_tasks
-
-# These decide which tasks are played and what is learnt from them, or are part of the optimizer's state.
-_FIXED = (
-    *("credit_method", "action_mode", "seed", "data_seed", "shuffle_dataset", "tasks_per_rollout", "trainable_layers"),
-    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-)
-_INHERITED = (
-    *("learning_rate", "num_generations", "num_iterations", "temperature", "beta", "entropy_coef", "seed"),
-    *("use_adaptive_entropy", "entropy_target", "scale_rewards"),
-)
-# A change in these is routine, and changes nothing that has been learnt.
-_INCIDENTAL = (
-    *("max_rollouts", "max_packed_tokens", "share_prefixes"),
-    *("environment_workers", "environment_timeout", "overlap_environments"),
-)
-
-
-def main_settings(args: AgentConfig) -> dict[str, Any]:
-    """Ours, and the inherited ones that matter most. None of ours holds a path."""
-    others = {field.name for field in fields(GRPOConfig)} - set(_INHERITED)
-    return {f.name: getattr(args, f.name) for f in fields(args) if f.name not in others and f.name[0] != "_"}
+from trl_agents.trainers.options import declaration_of
+from trl_agents.trainers.safe_settings import safe_setting
 
 
 @dataclass(frozen=True)
 class Identity:
-    """A resumed run must share `run` with its checkpoint. It may have other `settings`."""
+    """The sections of `agent_config.json` that say which run it is.
+
+    Attributes:
+        run: A resumed run must have the same.
+        settings: A resumed run may have others, and the user is told.
+        details: A fingerprint of each argument that is code.
+    """
 
     run: Mapping[str, Any]
     settings: Mapping[str, Any]
+    details: Mapping[str, str]
 
-    @classmethod
-    def of(
-        cls, method: str, model: Any, args: AgentConfig, source: Source, tasks: Any, objectives: Sequence[str]
-    ) -> "Identity":
-        run = {
-            "method": method,
-            "objectives": ", ".join(objectives),
-            "environment": suite_code(source),
-            "train_dataset": describe_tasks(tasks),
-            "peft_config": _describe_adapter(model) if isinstance(model, PeftModel) else None,
-            # Which of the two is the default depends on the versions and the hardware.
-            "optim": args.optim.removesuffix("_fused"),
-            **{name: getattr(args, name) for name in _FIXED if hasattr(args, name)},
+    def changes_since(
+        self, checkpoint: Path, saved: Mapping[str, Any], args: AgentConfig, base_name: str
+    ) -> list[str]:
+        """Return what differs from the `saved` agent file, in words. Raise if that is another run's."""
+        for name, (old, new) in _differences(_saved_run(saved), {**self.run, "base_name": base_name}).items():
+            problem = f"`{name}` is {new!r}, but {checkpoint} was trained with {old!r}, so it is another run's."
+            if name == "base_weights":
+                saved_base = f", which are in {checkpoint.parent / BASE_FOLDER}" if saved["has_own_base"] else ""
+                problem = f"`model` has other weights than those that {checkpoint} is an adapter for{saved_base}."
+            raise ValueError(
+                f"{problem} Keep to the checkpoint's, or choose another `output_dir`. A new run can start from the "
+                "checkpoint as its `model`."
+            )
+        old_settings = saved_settings(saved)
+        if "credit_options" in old_settings:
+            # Release 0.1.0 saved them in full.
+            old_settings["credit_options"] = safe_setting("credit_options", old_settings["credit_options"])
+        ignored = settings_with(args, "ignore")
+        changes = {
+            name: f"`{name}` was {old!r} and is now {new!r}"
+            for name, (old, new) in _differences(old_settings, self.settings).items()
+            if name not in ignored
         }
-        unused = () if "hindsight" in objectives else HINDSIGHT_OPTIONS
-        settings = {name: value for name, value in main_settings(args).items() if name not in unused}
-        return cls(run, settings | {"environment_factory": name_of(unwrapped(source))})
-
-    def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
-        """The settings that differ from the saved ones. Raise if the checkpoint is another run's."""
-        for name, value in self.run.items():
-            if (old := saved.get("run", {}).get(name, value)) != value:
-                raise ValueError(
-                    f"`{name}` is {value!r}, but {checkpoint} was trained with {old!r}, so it is another run's. Keep "
-                    "it, or choose another `output_dir`. A new run can start from the checkpoint as its `model`."
-                )
-        return [
-            f"`{name}` was {old!r} and is now {self.settings[name]!r}"
-            for name, old in saved.get("settings", {}).items()
-            if name not in _INCIDENTAL and self.settings.get(name, old) != old
-        ]
+        for name, (old, new) in _differences(saved.get("details", {}), self.details).items():
+            has_same_name = old.partition(" ")[0] == new.partition(" ")[0]
+            how = "has other code or options" if has_same_name else f"was {old or None} and is now {new or None}"
+            changes.setdefault(name, f"`{name}` {how}")
+        return list(changes.values())
 
 
-def _describe_adapter(model: PeftModel) -> str:
-    """An adapter's checkpoint does not hold its base model. That is known by its name, wherever it lies."""
-    config = model.active_peft_config
-    sizes = "".join(f", {name}={getattr(config, name)}" for name in ("r", "lora_alpha") if hasattr(config, name))
-    return f"{type(config).__name__}(base={Path(model.config.name_or_path).name}{sizes})"
+def settings_with(args: AgentConfig, *on_resume: str) -> dict[str, Any]:
+    """The safe values of the settings whose role is one of these."""
+    names = [setting.name for setting in fields(args) if declaration_of(setting).role.on_resume in on_resume]
+    return {name: safe_setting(name, getattr(args, name)) for name in names}
+
+
+def saved_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that an agent file records, by their names in a config. Release 0.1.0 has some among `details`."""
+    inherited = {name: value for name, value in saved.get("details", {}).items() if not _is_fingerprint(value)}
+    return {**inherited, **saved.get("chosen", {}), **saved.get("settings", {}), **saved.get("run", {})}
+
+
+def _is_fingerprint(value: object) -> bool:
+    return isinstance(value, str) and (value == "" or value.endswith(")"))
+
+
+def _saved_run(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 knew an adapter's base model by its name, which it wrote into `peft_config`."""
+    run = dict(saved.get("run", {}))
+    named = re.fullmatch(r"(\w+)\(base=([^,]*)(?:, (.*))?\)", run.get("peft_config") or "")
+    if named:
+        run["peft_config"] = f"{named[1]}({named[3] or ''})"
+        run["base_name"] = named[2]
+    return run
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each entry that both have, where they differ."""
+    as_saved = json.loads(json.dumps(new, default=lambda number: number.item()))
+    return {name: (old[name], value) for name, value in as_saved.items() if name in old and old[name] != value}

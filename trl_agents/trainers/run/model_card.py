@@ -4,14 +4,24 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from trl_agents._utils.cards import plain, table
+from trl_agents._utils.files import write_text
+from trl_agents._utils.hashing import checksum
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.version import __version__
 from trl_agents.envs.mix import Mix, Source, suite_code
+
+# The last line of a card. It shows that we wrote the text above it, and that nobody has edited that since.
+_SEAL = "<!-- trl-agents {} -->\n"
+# Release 0.1.0 sealed no cards.
+_UNSEALED_CARD = re.compile(
+    r"---\n.*\nTrained with trl_agents 0\.1\.0, [^\n]*\n\s*(## Citation\n\n```.*```\n)?", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,6 @@ class ModelCard:
         playing = 'suite, suite.tasks("test").select(range(8))' if suite else "environment_factory, tasks"
         parts = "".join(f", {name}=..." for name in self.custom_parts)
         settings = [(name, value) for name, value in self.settings.items() if value is not None]
-        # A method's own options could hold anything, such as a judge's address.
-        settings = [(name, value) for name, value in settings if name != "credit_options"]
         versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "torch"))
         method, citation = f"on the objectives {plain(', '.join(self.objectives))}", ""
         warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
@@ -99,27 +107,44 @@ episodes = agent.play({playing})
 Trained with trl_agents {__version__}, {versions}.
 {citation}"""
 
+    def write(self, folder: Path) -> None:
+        """Write README.md, or MODEL_CARD.md if the folder's README.md is someone else's text."""
+        text = str(self)
+        name = "MODEL_CARD.md" if holds_someones_readme(folder) else "README.md"
+        write_text(folder / name, text + _SEAL.format(checksum([text])))
+
     def _results(self) -> str:
-        """The latest figure under each name."""
+        """The latest figures under each name."""
         rows = {}
         for line in self.log_history:
-            for prefix in (key.removesuffix("success_rate") for key in line if key.endswith("success_rate")):
-                tasks = (
-                    f"{prefix[:-1]} (temperature {self.settings['eval_temperature']:g})"
-                    if prefix
-                    else "training tasks (mean of the last logged rollouts)"
-                )
-                score = line.get(f"{prefix}score")
-                rows[prefix] = (
+            for prefix in (key.removesuffix("episode_length") for key in line if key.endswith("episode_length")):
+                tasks = "training tasks (mean of the last logged rollouts)"
+                if prefix:
+                    tasks = f"{prefix[:-1]} (temperature {self.settings['eval_temperature']:g})"
+                crashed = round(line.get(f"{prefix}dropped_episodes", 0))
+                episodes = round(line[f"{prefix}episodes"]) + crashed
+                figures = {name: line.get(prefix + name) for name in ("success_rate", "score", "reward")}
+                shown = ["unknown" if value is None else f"{value:.3f}" for value in figures.values()]
+                rows[prefix] = [
                     tasks,
                     line["step"],
-                    round(line[f"{prefix}episodes"]),
-                    f"{line[f'{prefix}success_rate']:.3f}",
-                    "" if score is None else f"{score:.3f}",
-                )
+                    f"{episodes} ({crashed} crashed)" if crashed else episodes,
+                    *shown,
+                ]
+        header = ("measured on", "at update", "episodes", "success", "score", "reward")
+        results = table(header, rows.values()) if rows else ""
         note = "" if rows.keys() - {""} else "It has not been evaluated on held-out tasks."
-        results = table(("measured on", "at update", "episodes", "success", "score"), rows.values()) if rows else ""
         return f"{results}\n\n{note}".strip()
+
+
+def holds_someones_readme(folder: Path) -> bool:
+    """Whether it has a README.md other than an unedited card of ours."""
+    path = folder / "README.md"
+    if not path.exists():
+        return False
+    content = path.read_text(encoding="utf-8", errors="replace")
+    text = content.rpartition(_SEAL.partition("{")[0])[0]
+    return not (content == text + _SEAL.format(checksum([text])) or _UNSEALED_CARD.fullmatch(content))
 
 
 def describe(source: Source) -> str:

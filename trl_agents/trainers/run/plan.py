@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from trl_agents._utils.hashing import derive_seed
-from trl_agents.objectives.batching import Sample
+from trl_agents.objectives.batching import Sample, cut_into_updates
 from trl_agents.trainers.agent_config import AgentConfig
 
 _DEFAULT_UPDATES = 4
@@ -46,9 +46,15 @@ class RunPlan:
             return math.ceil(sample_count / self._args.samples_per_update)
         return min(self._args.updates_per_rollout or _DEFAULT_UPDATES, sample_count)
 
-    def updates_of(self, samples: Sequence[Sample], steps: int) -> int:
-        """`updates_for` a rollout of so many `steps`. A step counts once, however many objectives train on it."""
-        return self.updates_for(min(max(Counter(sample.objective for sample in samples).values()), steps))
+    def split(self, samples: Sequence[Sample], steps: int, rollout: int) -> list[list[Sample]]:
+        """The updates of a rollout with so many `steps`. A step counts once, however many objectives train on it."""
+        most_of_one_objective = max(Counter(sample.objective for sample in samples).values())
+        count = self.updates_for(min(most_of_one_objective, steps))
+        seed = derive_seed(self._args.seed, "rollout", rollout)
+        updates = []
+        for iteration in range(self._args.num_iterations):
+            updates += cut_into_updates(samples, count, derive_seed(seed, "updates", iteration))
+        return updates
 
     def expected_steps(self, rollouts_done: int, steps_done: int, steps_per_rollout: int) -> int:
         """The length of the run if each remaining rollout has this many steps. It is exact on the last rollout."""

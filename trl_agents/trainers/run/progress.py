@@ -17,12 +17,14 @@ class RolloutProgress(TrainerCallback):
     """Holds the updates that the current rollout still owes.
 
     Attributes:
+        plan: Set when the trainer is made, and again whenever training begins.
         rollouts: How many rollouts have been played.
         owes_evaluation: An evaluation of the present weights has been called for, and is not finished.
     """
 
-    def __init__(self, plan: RunPlan) -> None:
-        self.plan = plan
+    plan: RunPlan
+
+    def __init__(self) -> None:
         self.restart(Position())
 
     def restart(self, position: Position) -> None:

@@ -1,36 +1,41 @@
 """What is recorded of a run: with its weights, in its progress file, and on its model card."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from peft import PeftModel
 
-from trl_agents._utils.fingerprints import fingerprint
-from trl_agents._utils.references import name_of
+from trl_agents._utils.fingerprints import fingerprint, options_checksum
+from trl_agents._utils.hashing import checksum
+from trl_agents._utils.references import name_of, unwrapped
 from trl_agents.credit.lookup import label_of
-from trl_agents.envs.mix import Source
+from trl_agents.envs.mix import Mix, suite_code
 from trl_agents.models.head import transformers_model
+from trl_agents.objectives.base import Objective
 from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.rollout.judges import Judges
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.hindsight_config import HINDSIGHT_OPTIONS
+from trl_agents.trainers.options import declaration_of
+from trl_agents.trainers.parts import Parts
 from trl_agents.trainers.run.files import has_optimizer_state
-from trl_agents.trainers.run.identity import Identity
+from trl_agents.trainers.run.identity import Identity, saved_settings, settings_with
 from trl_agents.trainers.run.model_card import ModelCard
+from trl_agents.trainers.run.origin import Origin, StartingWeights
 from trl_agents.trainers.task_sampling import HalfSolvedSampler
-from trl_agents.trainers.tasks import tasks_checksum
+from trl_agents.trainers.tasks import describe_tasks, tasks_checksum
 
-# Inherited settings that change what is learnt, beside those in a run's identity.
-_ALSO_COMPARED = (
-    *("epsilon", "epsilon_high", "delta", "use_bias_correction_kl", "max_grad_norm", "max_completion_length"),
-    *("entropy_coef_delta", "entropy_coef_min", "entropy_coef_max", "max_steps", "num_train_epochs"),
-    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "chat_template_kwargs", "use_vllm", "bf16", "fp16"),
-)
-# Of those, these follow the length of a run, its hardware or its rewards.
-_ROUTINE = ("max_steps", "num_train_epochs", "use_vllm", "bf16", "fp16", "entropy_coef_delta", "entropy_coef_max")
+
+@dataclass(frozen=True)
+class Method:
+    """A trainer's method, and the title and citation of its paper, if it has one."""
+
+    name: str
+    paper: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,105 +56,117 @@ class History:
         return cls(best["rollouts"], best["steps"], earlier + later)
 
 
-@dataclass
 class RunRecord:
-    """
+    """Everything here is a safe setting, a name or a checksum.
+
     Attributes:
-        objectives: Their names.
-        custom_parts: The names of the trainer's arguments that are code, and that an `Agent` needs again.
+        tasks: The trainer's `train_dataset`.
         warm_start: What the model was taught before reinforcement learning, in words, if it was.
-        base_model: The name of the model that the first of a chain of runs started from.
-        keeps_plain_defaults: The run was begun by release 792a64c, which chose no defaults.
+        has_own_base: The model is an adapter whose base model has to be saved with it, since no files hold that.
     """
 
-    method: str
-    paper: Mapping[str, str]
-    args: AgentConfig
-    source: Source
-    model: Any
-    tasks: Any
-    objectives: Sequence[str]
-    custom_parts: Mapping[str, str]
-    warm_start: str | None
-    base_model: str | None
-    keeps_plain_defaults: bool = False
-    parts: dict[str, Any] = field(default_factory=dict)
-    fingerprints: dict[str, str] = field(default_factory=dict)
-    _checksum: tuple[Any, str] = (None, "")
+    def __init__(
+        self,
+        method: Method,
+        args: AgentConfig,
+        model: Any,
+        tasks: Dataset,
+        *,
+        parts: Parts,
+        objectives: Sequence[Objective],
+        judges: Judges | None,
+        origin: Origin,
+        weights: StartingWeights,
+    ) -> None:
+        self._method = method
+        self._args = args
+        self._model = model
+        self.tasks = tasks
+        self._parts = parts
+        self._objectives = objectives
+        self._judges = judges
+        self._weights = weights
+        self.warm_start: str | None = origin.agent_file.get("warm_start")
+        is_in_reach = weights.are_in_files and not args.loading_options.get("subfolder")
+        self.has_own_base = isinstance(model, PeftModel) and not is_in_reach
+        self._base_name = Path(model.config.name_or_path).name
+        # These two are of the model that the first of a chain of runs started from, and of the way from there.
+        self._base_model = origin.agent_file.get("base_model") or self._base_name
+        self._start_model = self._checksum_of_start(origin)
+        self._checksummed_tasks: tuple[Dataset | None, str] = (None, "")
 
-    def describe_parts(self, objectives: Sequence[Any], task_sampler: object, judges: Judges | None) -> None:
-        """Note what else of the trainer's arguments tells this run from another."""
-        weights = [float(objective.weight) for objective in objectives]
-        sampler = (
-            repr(task_sampler)
-            if isinstance(task_sampler, HalfSolvedSampler)
-            else task_sampler and name_of(task_sampler)
-        )
-        self.parts = {"task_sampler": sampler, "objective_weights": None if weights == [1] else weights}
-        if judges:
-            self.parts["reward_funcs"] = dict(zip(judges.names, judges.weights, strict=True))
+        environments = parts.environments
+        factories = list(environments.factories.values()) if isinstance(environments, Mix) else environments
+        self._fingerprints: dict[str, str] = {}
+        self._options: dict[str, str] = {}
+        self.note_code("environment_factory", None if suite_code(environments) else parts.tools or factories)
+        self.note_code("credit_method", getattr(getattr(args, "credit_method", None), "function", None))
+        for name in ("prompt_builder", "action_parser", "task_sampler", "reward_funcs", "objectives"):
+            self.note_code(name, getattr(parts, name))
 
-    def note_code(self, **parts: object) -> None:
-        """Note the trainer's arguments that are functions or objects, so that other ones show on resuming."""
-        for name, part in parts.items():
-            listed = part if isinstance(part, list | tuple) else [part] * (part is not None)
-            self.fingerprints[name] = ", ".join(map(fingerprint, listed))
+    def note_code(self, name: str, part: object) -> None:
+        """Note an argument that is a function, an object or a list of those, so that another one shows on resuming."""
+        listed = [one for one in (part if isinstance(part, list | tuple) else [part]) if one is not None]
+        self._fingerprints[name] = ", ".join(map(fingerprint, listed))
+        self._options[name] = checksum([self._fingerprints[name], *map(options_checksum, listed)])[:8]
 
     def take_up(self, saved: Mapping[str, Any]) -> None:
-        """Take over a checkpoint's origin, and what was chosen for the settings that are unset."""
-        self.keeps_plain_defaults = "chosen" not in saved
-        vars(self).update({name: saved[name] for name in ("warm_start", "base_model") if name in saved})
-        plain = self.args.open_defaults()
-        chosen = saved.get("chosen", plain)
-        self.args.choose(**{name: chosen[name] for name in plain.keys() & chosen.keys()})
+        """Take over a checkpoint's origin, and its values for the settings that are unset."""
+        self.warm_start = saved.get("warm_start", self.warm_start)
+        self._base_model = saved.get("base_model", self._base_model)
+        self._start_model = saved.get("start_model", self._start_model)
+        values = saved_settings(saved)
+        self._args.fill_unset(**{name: values.get(name, plain) for name, plain in self._args.fallbacks().items()})
 
     def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
         """Return what will differ from the checkpoint's run, in words. Raise if it is another run's."""
-        changes = self._identity().changes_since(checkpoint, saved)
+        changes = self._identity().changes_since(checkpoint, saved, self._args, self._base_name)
         if saved.get("tasks", self._tasks_checksum()) != self._tasks_checksum():
             raise ValueError(
                 f"`train_dataset` has other tasks, or another order, than {checkpoint} was trained with, so that is "
                 "another run's. Keep them, or start a new run with the checkpoint as its `model`."
             )
-        told = " ".join(changes)
-        for name, now in self._details().items():
-            if (old := saved.get("details", {}).get(name, now)) != now and f"`{name}`" not in told:
-                is_edited = name in self.fingerprints and old.partition(" ")[0] == now.partition(" ")[0]
-                how = "has other code or options" if is_edited else f"was {old or None} and is now {now or None}"
-                changes.append(f"`{name}` {how}")
-        changes += [
-            f"its file {name} is missing" for name in saved.get("files", ()) if not (checkpoint / name).exists()
-        ]
-        afresh = "the optimizer starts afresh, since its state was not saved"
-        return changes if has_optimizer_state(checkpoint) else [*changes, afresh]
+        for name in saved.get("files", ()):
+            if not (checkpoint / name).exists():
+                changes.append(f"its file {name} is missing")
+        if not has_optimizer_state(checkpoint):
+            changes.append("the optimizer starts afresh, since its state was not saved")
+        return changes
 
     def agent_file(self, mode: Mode, history: History, autocasts: bool) -> dict[str, Any]:
         """Return the content of `agent_config.json`."""
-        args = self.args
+        args = self._args
         precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
         return {
             "rollouts": history.rollouts,
             "steps": history.steps,
             "seed": args.seed,
             **vars(mode.settings),
-            **self.custom_parts,
+            **self._parts.for_the_agent,
             "eos_token_ids": sorted(mode.chat.stop_ids),
-            "architecture": type(transformers_model(self.model)).__name__,
-            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "architecture": type(transformers_model(self._model)).__name__,
+            "dtype": str(self._model.dtype).removeprefix("torch."),
             "autocast": precision if autocasts else None,
             "warm_start": self.warm_start,
-            "base_model": self._base_model(),
-            **({} if self.keeps_plain_defaults else {"chosen": self._chosen()}),
+            "base_model": self._base_model,
+            "start_model": self._start_model,
+            "has_own_base": self.has_own_base,
+            "chosen": self._chosen(),
             **vars(self._identity()),
             "tasks": self._tasks_checksum(),
-            "details": self._details(),
         }
 
-    def description(self) -> dict[str, Any]:
+    def description(self, eval_dataset: Dataset | Mapping[str, Dataset] | None) -> dict[str, Any]:
         """Return what `trl-agents report` tells runs apart by."""
-        args, identity = self.args, self._identity()
-        settings = {"model": self._base_model(), **identity.run, **identity.settings}
-        settings |= {name: getattr(args, name) for name in _ALSO_COMPARED} | {**self.custom_parts}
+        args = self._args
+        identity = self._identity()
+        settings = {"model": self._base_model, **identity.run, **identity.settings, **self._parts.for_the_agent}
+        # `start_model` stands for it, and does not depend on the seed.
+        settings.pop("base_weights", None)
+        settings["start_model"] = self._start_model
+        settings["train_dataset_checksum"] = self._tasks_checksum()
+        settings["eval_dataset"] = _describe_eval_dataset(eval_dataset)
+        settings |= {f"{name}_code": self._options[name] for name, value in identity.details.items() if value}
         return {
             "run_name": args.run_name if args.run_name != args.output_dir else None,
             "warm_start": self.warm_start,
@@ -159,46 +176,89 @@ class RunRecord:
     def card(
         self, history: History, repository: str, name: str | None, dataset: str | None, tags: Iterable[str]
     ) -> ModelCard:
-        base = self.model.config.name_or_path
-        method, paper = self.method, self.paper
-        if (credit := getattr(self.args, "credit_method", "shadow")) != "shadow":
-            method, paper = label_of(credit), {}
-            tags = [method.lower() if tag == self.method.lower() else tag for tag in tags]
+        base = self._model.config.name_or_path
+        is_on_the_hub = base and not Path(base).exists() and not self.has_own_base
+        method = self._method
+        credit_method = getattr(self._args, "credit_method", "shadow")
+        if credit_method != "shadow":
+            method = Method(label_of(credit_method))
         return ModelCard(
             name=name or repository.rpartition("/")[2],
             repository=repository,
-            method=method,
-            paper=paper,
-            base_model=base if base and not Path(base).exists() else None,
+            method=method.name,
+            paper=method.paper,
+            base_model=base if is_on_the_hub else None,
             dataset=dataset,
-            is_adapter=isinstance(self.model, PeftModel),
-            source=self.source,
+            is_adapter=isinstance(self._model, PeftModel),
+            source=self._parts.environments,
             settings=self._identity().settings,
-            objectives=self.objectives,
+            objectives=[objective.name for objective in self._objectives],
             steps=history.steps,
             rollouts=history.rollouts,
             log_history=history.log,
-            tags=list(dict.fromkeys(tags)),
-            custom_parts=self.custom_parts,
+            tags=list(dict.fromkeys(["trl", "trl-agents", method.name.lower(), *tags])),
+            custom_parts=self._parts.for_the_agent,
             warm_start=self.warm_start,
         )
 
     def _identity(self) -> Identity:
-        identity = Identity.of(self.method, self.model, self.args, self.source, self.tasks, self.objectives)
-        return replace(identity, settings={**identity.settings, **self.parts})
+        args = self._args
+        parts = self._parts
+        names = [objective.name for objective in self._objectives]
+        run = {
+            "method": self._method.name,
+            "objectives": ", ".join(names),
+            "environment": suite_code(parts.environments),
+            "train_dataset": describe_tasks(self.tasks),
+            "peft_config": None,
+            **settings_with(args, "refuse"),
+            # Which of the two is the default depends on the versions and the hardware.
+            "optim": args.optim.removesuffix("_fused"),
+        }
+        if isinstance(self._model, PeftModel):
+            run["peft_config"] = _describe_adapter(self._model.active_peft_config)
+            run["base_weights"] = self._weights.checksum
 
-    def _details(self) -> dict[str, Any]:
-        """What else changes what is learnt, as it reads after a trip through JSON."""
-        inherited = {name: getattr(self.args, name) for name in _ALSO_COMPARED if name not in _ROUTINE}
-        return json.loads(json.dumps(inherited, default=str)) | self.fingerprints
+        unused = {"optim", *(() if "hindsight" in names else HINDSIGHT_OPTIONS)}
+        settings = settings_with(args, "refuse", "tell", "ignore")
+        settings = {name: value for name, value in settings.items() if name not in unused}
+        settings["environment_factory"] = name_of(unwrapped(parts.environments))
+        settings["task_sampler"] = parts.task_sampler and name_of(parts.task_sampler)
+        if isinstance(parts.task_sampler, HalfSolvedSampler):
+            settings["task_sampler"] = repr(parts.task_sampler)
+        weights = [float(objective.weight) for objective in self._objectives]
+        settings["objective_weights"] = None if weights == [1] else weights
+        if self._judges:
+            settings["reward_funcs"] = dict(zip(self._judges.names, self._judges.weights, strict=True))
+        return Identity(run, settings, self._fingerprints)
+
+    def _checksum_of_start(self, origin: Origin) -> str:
+        """The same for starting models that differ only in a seed."""
+        if "run" in origin.agent_file:
+            return origin.checksum()
+        if self._model.config.name_or_path:
+            return self._weights.checksum
+        # Its weights are random.
+        return checksum(str(getattr(one, "ds_shape", one.shape)) for one in self._model.parameters())
 
     def _tasks_checksum(self) -> str:
-        if self._checksum[0] is not self.tasks:
-            self._checksum = self.tasks, tasks_checksum(self.tasks)
-        return self._checksum[1]
-
-    def _base_model(self) -> str:
-        return self.base_model or Path(self.model.config.name_or_path).name
+        if self._checksummed_tasks[0] is not self.tasks:
+            self._checksummed_tasks = (self.tasks, tasks_checksum(self.tasks))
+        return self._checksummed_tasks[1]
 
     def _chosen(self) -> dict[str, Any]:
-        return {name: value for name, value in self.args.chosen.items() if self.args.left_unset(name)}
+        """The values that the trainer chose for this model and these tasks."""
+        args = self._args
+        names = [one.name for one in fields(args) if declaration_of(one).is_chosen and not args.is_given(one.name)]
+        return {name: getattr(args, name) for name in names}
+
+
+def _describe_adapter(config: Any) -> str:
+    sizes = [f"{name}={getattr(config, name)}" for name in ("r", "lora_alpha") if hasattr(config, name)]
+    return f"{type(config).__name__}({', '.join(sizes)})"
+
+
+def _describe_eval_dataset(tasks: Dataset | Mapping[str, Dataset] | None) -> str | None:
+    if isinstance(tasks, Mapping):
+        return ", ".join(f"{name}: {_describe_eval_dataset(part)}" for name, part in tasks.items())
+    return None if tasks is None else f"{len(tasks)} tasks ({tasks_checksum(tasks)})"

@@ -19,7 +19,16 @@ class StopSignals:
         self._may_break_off = False
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def handled(self) -> Iterator[None]:
+        """Listen for the signals. Once one has stopped the block, let it have its usual effect."""
+        try:
+            with self._listening():
+                yield
+        except Interrupted as stop:
+            _pass_on(stop.args[0])
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
         """Only the main thread gets signals. One that the process ignores stays ignored."""
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         in_main = threading.current_thread() is threading.main_thread()
@@ -79,8 +88,11 @@ class StopSignals:
             raise Interrupted(number)
 
 
-def pass_on(number: int) -> NoReturn:
+def _pass_on(number: int) -> NoReturn:
     """Let the signal have the effect that it would have had, but with Python's own clean-up."""
-    if callable(handler := signal.getsignal(number)):
+    handler = signal.getsignal(number)
+    if handler is signal.default_int_handler:
+        raise KeyboardInterrupt from None
+    if callable(handler):
         handler(number, None)
-    raise SystemExit(128 + number)
+    raise SystemExit(128 + number) from None

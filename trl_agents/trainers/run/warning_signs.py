@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import is_peft_model
 from torch import nn
 
@@ -13,8 +12,8 @@ from trl_agents._utils.notices import Notices, quoted
 from trl_agents.episodes import Episode, Step, is_rewarded
 from trl_agents.policy.settings import CUSTOM_PARTS
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.inherited_options import idle_options
 from trl_agents.trainers.run.files import free_gigabytes
+from trl_agents.trainers.sources import Batch
 
 _NEARLY_ALL = 0.9
 
@@ -25,22 +24,11 @@ def look_at_origin(notices: Notices, origin: Mapping[str, Any], custom_parts: Ma
             notices.give(f"The model was trained with its own `{name}`, {origin[name]}, and this trainer has none.")
 
 
-def look_at_set_up(
-    notices: Notices, model: nn.Module, args: AgentConfig, has_master_weights: bool, most_steps: int
-) -> None:
-    for warning in idle_options(args):
-        notices.give(warning)
+def look_at_set_up(notices: Notices, model: nn.Module, args: AgentConfig, most_steps: int) -> None:
     if args.warmup_steps >= max(most_steps, 2):
         notices.give("warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps.")
     sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]
     trained = sum(size for size, p in sizes if p.requires_grad)
-    rounded = sum(size for size, p in sizes if p.requires_grad and p.dtype == torch.bfloat16)
-    if rounded > trained / 2 and args.learning_rate < 1e-5 and not has_master_weights:
-        notices.give(
-            "rounding",
-            f"The trained weights are in bf16, which rounds most updates away at a `learning_rate` of "
-            f"{args.learning_rate:g}. Load them in float32, and set `bf16=True` for mixed precision.",
-        )
     whole = not is_peft_model(model)
     saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or whole)
     # Adam keeps two numbers for each trained weight.
@@ -51,17 +39,11 @@ def look_at_set_up(
         )
 
 
-def look_at_rollout(
-    notices: Notices,
-    episodes: Sequence[Episode],
-    metrics: Mapping[str, float],
-    args: AgentConfig,
-    model: Any,
-    needs_rewards: bool,
-) -> None:
+def look_at_rollout(notices: Notices, batch: Batch, args: AgentConfig, needs_rewards: bool) -> None:
     """The signs that all methods share."""
+    episodes = batch.episodes
     steps = [step for episode in episodes for step in episode.steps]
-    if sign := _past_the_context(steps, model):
+    if sign := _past_the_context(steps, batch.backend.model):
         notices.give("context", sign)
     if args.action_mode != "choose":
         unlisted = _unlisted(steps) if args.action_mode == "generate" else None
@@ -72,7 +54,7 @@ def look_at_rollout(
         # Replies that cannot be used have their own warnings, which name the cause.
         if not notices.given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
             notices.give("stuck", sign)
-        notices.watch("unrewarded", _unrewarded(episodes, metrics, args), episodes)
+        notices.watch("unrewarded", _unrewarded(episodes, batch.metrics, args), episodes)
 
 
 def _past_the_context(steps: Sequence[Step], model: Any) -> str | None:
@@ -125,7 +107,7 @@ def _stuck(episodes: Sequence[Episode], args: AgentConfig) -> str | None:
         members
         for members in groups.values()
         if len(members) > 1
-        and not any(one.success for one in members)
+        and all(one.success is False for one in members)
         and len({tuple(step.action for step in one.steps) for one in members}) == 1
     ]
     if len(stuck) <= len(groups) / 2:

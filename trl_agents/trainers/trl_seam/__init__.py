@@ -2,9 +2,11 @@
 
 `GRPOTrainer` keeps what it does well: loading models, PEFT, the reference model, distributed set-up, logging,
 checkpoints and the Hub. Its batching assumes one completion for each prompt, so that part is bypassed.
+
+Each of these extends the one before by one job: `loading`, `loop`, `checkpoints`, `saving`, `hub`.
 """
 
-from trl_agents.trainers.trl_seam.seam import GRPOSeam, changed
-from trl_agents.trainers.trl_seam.uploads import surviving_upload_errors
+from trl_agents.trainers.trl_seam.hub import HubSeam as TRLSeam
+from trl_agents.trainers.trl_seam.hub import surviving_upload_errors
 
-__all__ = ["GRPOSeam", "changed", "surviving_upload_errors"]
+__all__ = ["TRLSeam", "surviving_upload_errors"]

@@ -1,0 +1,54 @@
+"""Telling a model's weights from others by the first row of each tensor, which any training changes."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+from trl_agents._utils.files import hub_options
+from trl_agents._utils.hashing import checksum
+
+# Each tensor's shape and first row.
+Samples = list[tuple[tuple[int, ...], Tensor]]
+
+
+def samples_in_memory(weights: Iterable[Tensor]) -> Samples:
+    return [(tuple(one.shape), _first_row(one, one.ndim).detach().cpu()) for one in weights if not one.is_meta]
+
+
+def samples_in_files(name: str, options: Mapping[str, Any]) -> Samples:
+    """Of a model in a folder or in the Hub's cache. There are none if it is in neither."""
+    try:
+        config = cached_file(name, "config.json", **hub_options(options) | {"local_files_only": True})
+    except (OSError, ValueError):
+        return []
+    samples = []
+    for path in sorted(Path(config).parent.glob("model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in file.offset_keys():
+                shape = tuple(file.get_slice(key).get_shape())
+                stored = file.get_slice(key) if len(shape) > 1 else file.get_tensor(key)
+                samples.append((shape, _first_row(stored, len(shape)).clone()))
+    return samples
+
+
+def were_loaded_from(in_memory: Samples, in_files: Samples) -> bool:
+    """Tensors are paired by shape, since loading can rename them. One that loading has fused has no partner."""
+    rows_by_shape: dict[tuple[int, ...], list[Tensor]] = {}
+    for shape, row in in_files:
+        rows_by_shape.setdefault(shape, []).append(row)
+    paired = [(row, rows_by_shape[shape]) for shape, row in in_memory if shape in rows_by_shape]
+    return bool(paired) and all(any(torch.equal(row, one.to(row.dtype)) for one in stored) for row, stored in paired)
+
+
+def checksum_of(samples: Samples) -> str:
+    """The same for weights in float32 and in bf16, in any order, and whether or not tied ones are repeated."""
+    return checksum(sorted({row.bfloat16().float().numpy().tobytes() for _, row in samples}))
+
+
+def _first_row(tensor: Any, dimensions: int) -> Tensor:
+    return tensor[:1] if dimensions > 1 else tensor

@@ -1,0 +1,61 @@
+"""What a resumed recipe takes from its checkpoint, whatever the preset or the cards would now choose."""
+
+import ast
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from trl_agents.credit.lookup import METHODS
+from trl_agents.policy.settings import AGENT_FILE, read_agent_file
+from trl_agents.trainers.options import declaration_of, declared_fallbacks
+from trl_agents.trainers.run.identity import saved_settings
+from trl_agents.trainers.safe_settings import has_placeholder
+
+# A run has one of the two, whichever the preset has.
+_SIZES_OF_AN_UPDATE = ("updates_per_rollout", "samples_per_update")
+
+
+def trained_weights(checkpoint: Path, kind: str) -> dict[str, Any]:
+    """The flags that say which weights are trained. `kind` is the preset's name."""
+    adapter = checkpoint / "adapter_config.json"
+    if not adapter.exists():
+        return {"use_peft": False} if kind == "gpu" else {}
+    flags = {"lora_target_modules": json.loads(adapter.read_bytes()).get("target_modules")}
+    if kind == "gpu":
+        flags["use_peft"] = True
+        flags["dtype"] = read_agent_file(checkpoint / AGENT_FILE).get("dtype", "float32")
+    return flags
+
+
+def kept_settings(checkpoint: Path, classes: Sequence[type], preset: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint's values where they differ from the preset's, for what decides how the run learns."""
+    saved = read_agent_file(checkpoint / AGENT_FILE)
+    settings = saved_settings(saved)
+    if settings.get("credit_method") not in METHODS:
+        # Code that only a file names is never run.
+        settings.pop("credit_method", None)
+    of_the_suite = _keywords(saved.get("run", {}).get("environment"))
+    kept = {}
+    for config_class in classes:
+        # A setting that is newer than the checkpoint's release had its fallback there.
+        settings = declared_fallbacks(config_class) | settings
+        for setting in fields(config_class):
+            name = setting.name
+            current = preset.get(name, setting.default)
+            if declaration_of(setting).role.on_resume in ("refuse", "tell"):
+                value = settings.get(name, current)
+                is_kept = (name in preset or name in _SIZES_OF_AN_UPDATE) and not has_placeholder(value)
+            else:
+                value = of_the_suite.get(name, current)
+                is_kept = type(value) is type(current)
+            if is_kept and value != current:
+                kept[name] = value
+    return kept
+
+
+def _keywords(suite_code: str | None) -> dict[str, Any]:
+    """Those of a built-in suite, as in "WebShop.demo(reward='score')". A recipe's flags have the same names."""
+    keywords = [node for node in ast.walk(ast.parse(suite_code or "")) if isinstance(node, ast.keyword)]
+    return {str(node.arg): node.value.value for node in keywords if isinstance(node.value, ast.Constant)}

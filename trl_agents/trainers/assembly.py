@@ -1,0 +1,190 @@
+"""Putting a trainer together: what is checked and resolved before the model is loaded, and what is chosen after."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import PeftModel
+
+from trl_agents._utils.notices import Notices
+from trl_agents._utils.ranks import on_first_rank
+from trl_agents.envs.mix import Functions
+from trl_agents.envs.suite import with_expert
+from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, thaw
+from trl_agents.models.loading import tokenizer_in
+from trl_agents.objectives.base import Objective
+from trl_agents.objectives.hindsight import hindsight_among
+from trl_agents.objectives.update import check_objectives
+from trl_agents.policy.modes import make_mode
+from trl_agents.policy.tool_formats import explain_plain_tools
+from trl_agents.rollout.judges import Judges
+from trl_agents.trainers import preflight, resolution
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.calibration import calibrate
+from trl_agents.trainers.live_settings import needs_reference
+from trl_agents.trainers.parts import Parts
+from trl_agents.trainers.player import Player
+from trl_agents.trainers.run import warning_signs
+from trl_agents.trainers.run.origin import Origin, StartingWeights
+from trl_agents.trainers.run.record import Method, RunRecord
+from trl_agents.trainers.run.run import Run
+from trl_agents.trainers.run.stopping import StopSignals
+from trl_agents.trainers.sources import EpisodeSource
+from trl_agents.trainers.tasks import HeldOutCheck, check_tasks
+from trl_agents.trainers.trl_seam import TRLSeam
+
+
+class Assembly:
+    """Making one checks all that needs no weights, which take minutes to load. Its methods are then called in order.
+
+    Attributes:
+        args: The trainer's copy of the config.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        config: AgentConfig,
+        train_dataset: Any,
+        eval_dataset: Dataset | Mapping[str, Dataset] | None,
+        parts: Parts,
+        source: EpisodeSource,
+        peft_config: Any,
+        notices: Notices,
+    ) -> None:
+        self._model = str(model) if isinstance(model, Path) else model
+        self._parts = parts
+        self._source = source
+        self._peft_config = peft_config
+        self._notices = notices
+        self.args = config.copy_for_a_trainer()
+        self.args.check()
+        self._judges = Judges.of(parts.reward_funcs, self.args.reward_weights, self.args.success_reward)
+        preflight.check_arguments(self._model, self.args, parts, peft_config)
+        resolution.choose_best_metric(self.args)
+        preflight.check_evaluation(self.args, parts, eval_dataset)
+        check_tasks("train_dataset", train_dataset, parts.environments)
+        held_out = [] if eval_dataset is None else [eval_dataset]
+        if isinstance(eval_dataset, Mapping):
+            held_out = list(eval_dataset.values())
+        for tasks in held_out:
+            check_tasks("eval_dataset", tasks, parts.environments)
+
+        self._origin = Origin.of(self._model, self.args.loading_options)
+        warning_signs.look_at_origin(notices, self._origin.agent_file, parts.for_the_agent)
+        self._evidence = resolution.Evidence(
+            task_count=len(train_dataset),
+            origin=self._origin.agent_file,
+            prompt_builder=parts.prompt_builder,
+            action_parser=parts.action_parser,
+            has_functions=isinstance(parts.environments, Functions),
+            suggested=source.suggested,
+        )
+        resolution.resolve(self.args, self._evidence)
+
+        learnt_elsewhere = source.task_keys | self._origin.trained_tasks
+        self._check_held_out = HeldOutCheck(train_dataset, learnt_elsewhere, parts.environments, notices)
+        for tasks in held_out:
+            self._check_held_out(tasks)
+
+    def model_arguments(self, objectives: Sequence[Objective], processing_class: Any) -> dict[str, Any]:
+        """Return the arguments with which the seam loads the model."""
+        check_objectives(objectives)
+        self._objectives = objectives
+        model = preflight.checked_model(self._model, self._origin.agent_file, processing_class, self.args)
+        self._is_loaded_by_name = isinstance(model, str)
+        if not self._is_loaded_by_name:
+            thaw(model)
+        # A warm start's adapter is trained further.
+        keeps_its_adapter = isinstance(model, PeftModel) and self._origin.agent_file.get("warm_start")
+        return {
+            "model": model,
+            "args": self.args,
+            "processing_class": processing_class or preflight.processor_stand_in(model, self.args),
+            "peft_config": None if keeps_its_adapter else self._peft_config,
+            "needs_reference": needs_reference(objectives),
+        }
+
+    def make_player(self, seam: TRLSeam, signals: StopSignals) -> Player:
+        parts = self._parts
+        wants_expert = any(objective.wants_expert for objective in self._objectives)
+        tokenizer = tokenizer_in(seam.processing_class)
+        return Player(
+            self.args,
+            with_expert(parts.environments) if wants_expert else parts.environments,
+            self._judges,
+            signals,
+            check_held_out=self._check_held_out,
+            make_mode=partial(
+                make_mode,
+                tokenizer,
+                seam.eos_token_ids,
+                prompt_builder=parts.prompt_builder,
+                action_parser=parts.action_parser,
+            ),
+            gathered_model=seam.gathered_model,
+            autocast=seam.accelerator.autocast,
+            vllm_generation=seam.vllm_generation if self.args.use_vllm else None,
+            # Hindsight compares the old log-probabilities with a teacher's, so vLLM's will not do.
+            rescores_all=hindsight_among(self._objectives) is not None,
+            shows_bars=seam.shows_bars,
+        )
+
+    def choose_for_the_model(self, seam: TRLSeam, player: Player, supervised: bool) -> None:
+        """Choose the unset settings that depend on the model, and say which they are."""
+        args = self.args
+        # An optimizer that the user or DeepSpeed's config brings has its learning rate already.
+        if seam.optimizer is None and "optimizer" not in seam.deepspeed_config:
+            resolution.choose_what_is_trained(args, seam.model, supervised)
+        names = resolution.settings_to_try(args, self._evidence)
+        if names:
+            episodes = self._source.trial_episodes(player, seam.train_dataset, args)
+            is_warm = supervised or bool(self._origin.agent_file.get("warm_start"))
+            with player.model_backend() as backend:
+                chosen = on_first_rank(lambda: calibrate(backend, player.make_mode, episodes, args, names, is_warm))
+            args.fill_unset(**chosen)
+        apply_choices(args, seam.model, player)
+
+        choices = resolution.describe_choices(args)
+        if choices:
+            self._notices.tell(choices)
+        if args.action_mode == "tool" and not player.mode.chat.tools.stop:
+            self._notices.tell(explain_plain_tools(player.mode.chat.template))
+        if player.vllm and not player.vllm.caches_prefixes():
+            self._notices.give("vLLM runs without prefix caching, so each prompt is computed in full. Turn it on.")
+
+    def make_run(self, seam: TRLSeam, method: Method) -> Run:
+        weights = StartingWeights.of(
+            seam.model, self.args.loading_options, self._is_loaded_by_name, seam.gathered_model
+        )
+        record = RunRecord(
+            method,
+            self.args,
+            seam.model,
+            seam.train_dataset,
+            parts=self._parts,
+            objectives=self._objectives,
+            judges=self._judges,
+            origin=self._origin,
+            weights=weights,
+        )
+        return Run(
+            self.args,
+            record,
+            seam.progress,
+            source=self._source,
+            objectives=self._objectives,
+            origin=self._origin,
+            notices=self._notices,
+        )
+
+
+def apply_choices(args: AgentConfig, model: Any, player: Player) -> None:
+    """Make the trained layers and the prompts follow the settings that have been chosen."""
+    thaw(model)
+    freeze_non_text_towers(model)
+    if args.trainable_layers:
+        freeze_all_but_last_layers(model, args.trainable_layers)
+    player.mode = player.make_mode(args.acting_settings())

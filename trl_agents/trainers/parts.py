@@ -1,0 +1,42 @@
+"""The trainer's arguments that are code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trl_agents._utils.references import name_of
+from trl_agents.envs.mix import Factories, Functions, Source, as_source
+from trl_agents.objectives.base import Objective
+from trl_agents.policy.parsing import ActionParser
+from trl_agents.policy.prompts import PromptBuilder
+from trl_agents.policy.settings import CUSTOM_PARTS
+from trl_agents.trainers.task_sampling import TaskSampler
+
+
+@dataclass(frozen=True)
+class Parts:
+    """As `AgentTrainer` takes them. `environments` is made from `environment_factory` or from `tools`."""
+
+    environments: Source
+    tools: Sequence[Callable] | None
+    reward_funcs: Any
+    objectives: Sequence[Objective]
+    task_sampler: TaskSampler | None
+    prompt_builder: PromptBuilder | None
+    action_parser: ActionParser | None
+
+    @property
+    def for_the_agent(self) -> dict[str, str]:
+        """The names of those that an `Agent` must be given again."""
+        return {name: name_of(getattr(self, name)) for name in CUSTOM_PARTS if getattr(self, name)}
+
+
+def checked_environments(environment_factory: Factories | None, tools: Any, has_rewards: bool) -> Source:
+    if environment_factory is None and tools is None:
+        raise TypeError("Pass an `environment_factory`, or `tools`.")
+    if environment_factory is not None and tools is not None:
+        raise ValueError("Both `tools` and `environment_factory` are set. Make the tools methods of a tool class.")
+    environments = as_source(tools if environment_factory is None else environment_factory)
+    if isinstance(environments, Functions) and not has_rewards:
+        raise ValueError("Plain functions give no reward. Pass `reward_funcs` too.")
+    return environments

@@ -1,0 +1,171 @@
+"""Playing episodes with the model that is being trained."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from datasets import Dataset
+
+from trl_agents._utils.bars import bar
+from trl_agents.envs.mix import Source
+from trl_agents.episodes import Episode
+from trl_agents.models.runner import ModelRunner
+from trl_agents.policy.backends.transformers import TransformersBackend
+from trl_agents.policy.backends.vllm import VLLMBackend
+from trl_agents.policy.modes.base import Mode
+from trl_agents.policy.protocol import Policy
+from trl_agents.policy.settings import CONFIG_NAMES, ActingSettings
+from trl_agents.rollout.judges import Judges
+from trl_agents.rollout.loop import Assignment, evaluation_assignments
+from trl_agents.rollout.metrics import episode_metrics
+from trl_agents.rollout.play import play
+from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.rollout.worker_pool import make_pool
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.stopping import StopSignals
+
+
+class Player:
+    """Holds the environments, the reward functions and the back ends, and plays under the settings in `args`.
+
+    Args:
+        check_held_out: Called with each set of evaluation tasks.
+        make_mode: Makes the prompts and the policy for some acting settings.
+        gathered_model: Gives a context with the model's weights in one piece.
+        autocast: Gives the context of mixed precision.
+        vllm_generation: TRL's connection to vLLM, if that writes the replies.
+        rescores_all: The trainer scores each of vLLM's replies again, however small the drift is.
+        shows_bars: Tells whether progress bars are wanted now.
+    """
+
+    def __init__(
+        self,
+        args: AgentConfig,
+        environments: Source,
+        judges: Judges | None,
+        signals: StopSignals,
+        *,
+        check_held_out: Callable[[Dataset], None],
+        make_mode: Callable[[ActingSettings], Mode],
+        gathered_model: Callable[[], AbstractContextManager],
+        autocast: Callable[[], AbstractContextManager],
+        vllm_generation: Any,
+        rescores_all: bool,
+        shows_bars: Callable[[], bool],
+    ) -> None:
+        self._args = args
+        self._environments = environments
+        self._judges = judges
+        self._signals = signals
+        self._gathered_model = gathered_model
+        self._autocast = autocast
+        self._shows_bars = shows_bars
+        self._check_held_out = check_held_out
+        self.rescores_all = rescores_all
+        self.make_mode = make_mode
+        self.mode = make_mode(args.acting_settings())
+        self.vllm = VLLMBackend(vllm_generation, signals.check) if vllm_generation else None
+        self._runner_settings = _runner_settings(args)
+        self.runner = ModelRunner(**self._runner_settings)
+        self._pool_settings = _pool_settings(args)
+        self.pool = make_pool(environments, **self._pool_settings)
+
+    def follow_settings(self) -> None:
+        """Rebuild the parts whose settings have been changed on `args`."""
+        if self._runner_settings != _runner_settings(self._args):
+            self._runner_settings = _runner_settings(self._args)
+            self.runner = ModelRunner(**self._runner_settings)
+        if self._pool_settings != _pool_settings(self._args):
+            self.pool.close()
+            self._pool_settings = _pool_settings(self._args)
+            self.pool = make_pool(self._environments, **self._pool_settings)
+
+    def refuse_changed_prompts(self) -> None:
+        """Evaluation follows a change of the acting settings. A run has to keep those that it began with."""
+        made = vars(self.mode.settings)
+        for name, value in vars(self._args.acting_settings()).items():
+            if value != made[name]:
+                name = CONFIG_NAMES.get(name, name)
+                raise ValueError(
+                    f"`{name}` has been changed since the trainer was made. Make a new one to train with it."
+                )
+
+    @contextmanager
+    def model_backend(self) -> Iterator[TransformersBackend]:
+        """The present weights as a back end. Under ZeRO-3 they are gathered, so all ranks must enter together."""
+        with self._gathered_model() as model:
+            yield TransformersBackend(model, self.runner, self._args.per_device_eval_batch_size, self._autocast)
+
+    def examine_model(self) -> None:
+        """Find out which shortcuts the model can take, unless playing has. A resumed run may begin with an update."""
+        if not self.runner.is_examined:
+            with self._gathered_model() as model:
+                TransformersBackend(model, self.runner, autocast=self._autocast)
+
+    def play(
+        self,
+        policy: AbstractContextManager[Policy],
+        assignments: Sequence[Assignment],
+        stopwatch: Stopwatch | None = None,
+        *,
+        out_of: int | None = None,
+        label: str = "playing",
+        trial_steps: int | None = None,
+    ) -> list[Episode]:
+        """Return the episodes that were played to their end.
+
+        Args:
+            out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
+            trial_steps: Cut the episodes off after at most so many steps, and call no reward functions.
+        """
+        args = self._args
+        settings = args.acting_settings()
+        if trial_steps:
+            settings = replace(settings, max_episode_steps=min(args.max_episode_steps, trial_steps))
+        with bar(label, len(assignments), "episodes", self._shows_bars()) as progress:
+            played = play(
+                policy,
+                self.pool,
+                assignments,
+                settings,
+                at_once=args.episodes_at_once,
+                max_dropped_rate=args.max_dropped_rate,
+                overlap=args.overlap_environments,
+                judges=None if trial_steps else self._judges,
+                out_of=out_of,
+                stopwatch=stopwatch,
+                # vLLM's back end looks for a signal between its calls.
+                interruptible=nullcontext if self.vllm else self._signals.breakable,
+                tick=progress.update,
+            )
+        return played.episodes
+
+    def evaluate(self, tasks: Dataset, label: str) -> tuple[list[Episode], dict[str, float]]:
+        """Play each task at `eval_temperature`, always with the same seeds. Return the episodes and their metrics."""
+        self._check_held_out(tasks)
+        args = self._args
+        settings = args.acting_settings()
+        mode = self.mode if settings == self.mode.settings else self.make_mode(settings)
+        assignments = evaluation_assignments(tasks, args.num_generations_eval or 1, args.seed)
+        stopwatch = Stopwatch()
+        with stopwatch("evaluation"), self.vllm.loaded() if self.vllm else self.model_backend() as backend:
+            episodes = self.play(mode.evaluation_policy(backend), assignments, label=label)
+        runtime = stopwatch.metrics()["time/evaluation"]
+        return episodes, episode_metrics(episodes, len(assignments)) | {"runtime": runtime}
+
+    def close(self) -> None:
+        """Close the environments. Playing again makes new ones."""
+        self.pool.close()
+
+
+def _runner_settings(args: AgentConfig) -> dict[str, Any]:
+    return {"max_packed_tokens": args.max_packed_tokens, "share_prefixes": args.share_prefixes}
+
+
+def _pool_settings(args: AgentConfig) -> dict[str, Any]:
+    return {
+        "workers": args.environment_workers,
+        "timeout": args.environment_timeout,
+        "overlap": args.overlap_environments,
+    }

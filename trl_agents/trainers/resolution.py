@@ -1,0 +1,132 @@
+"""From the user's config to `trainer.args`: a copy in which the settings that were left unset have values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from trl_agents._utils.files import local_path
+from trl_agents.models.freezing import freeze_all_but_last_layers
+from trl_agents.policy.prompts import labels_actions
+from trl_agents.trainers import defaults
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.hindsight_config import HindsightConfig
+from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
+
+# A model that one of our trainers saved keeps these. It keeps those of its chat format if its action mode stays.
+_OF_THE_PROMPT = ("action_mode", "history_length", "prompt_style", "history")
+_OF_THE_CHAT_FORMAT = ("stop_strings", "reasoning_markers", "answer_prefix", "end_of_turn")
+_ANNOUNCED = (
+    *("action_mode", "history_length", "tasks_per_rollout", "num_generations", "trainable_layers", "learning_rate"),
+    *("temperature", "entropy_target"),
+)
+_SCHEDULES_THAT_WATCH_A_METRIC = ("reduce_lr_on_plateau", "greedy")
+_LOWER_IS_BETTER = ("episode_length", "malformed_rate", "mean_length", "ended/failure", "step_limit", "truncated")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known before the model is loaded.
+
+    Attributes:
+        origin: The `agent_config.json` that an earlier trainer saved with the model, if any.
+        has_functions: The environment is a list of functions.
+        suggested: Defaults inferred from the demonstrations.
+    """
+
+    task_count: int
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    prompt_builder: object = None
+    action_parser: object = None
+    has_functions: bool = False
+    suggested: Mapping[str, Any] = field(default_factory=dict)
+
+
+def resolve(args: AgentConfig, evidence: Evidence) -> None:
+    """Give every unset setting of a trainer's copy a value. Some are improved on once the model is loaded."""
+    args.output_dir = str(local_path(args.output_dir))
+    vars(args).update(args.hardware_defaults())
+    args.fill_unset(**args.fallbacks())
+    _choose_how_to_act(args, evidence)
+    if isinstance(args, PolicyGradientConfig):
+        args.fill_unset(use_adaptive_entropy=args.holds_entropy)
+        if args.use_cpu and "tasks_per_rollout" in args.chosen:
+            args.fill_unset(tasks_per_rollout=args.tasks_per_rollout // defaults.FEWER_TASKS_ON_A_CPU)
+        epochs = defaults.LEAST_ROLLOUTS * args.tasks_per_rollout / evidence.task_count
+        args.fill_unset(num_train_epochs=max(args.num_train_epochs, epochs))
+    args.check()
+
+
+def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
+    """The names of the unset settings that are chosen in a trial of the model."""
+    # A prompt builder is written for the settings that it was tried with.
+    is_settled = evidence.prompt_builder or evidence.origin
+    names = set()
+    if not (is_settled or args.history == "transcript"):
+        names.add("history_length")
+    if isinstance(args, PolicyGradientConfig):
+        names.add("temperature")
+        if not (is_settled or _writes_replies(args, evidence) or _has_action_target(args)):
+            names.add("action_mode")
+    names = {name for name in names if not args.is_given(name)}
+    if args.use_adaptive_entropy:
+        names.add("entropy_target")
+    return names
+
+
+def choose_what_is_trained(args: AgentConfig, model: nn.Module, supervised: bool) -> None:
+    """Choose the layers to train and then the learning rate, where those are unset."""
+    if args.use_cpu and not args.is_given("learning_rate"):
+        args.fill_unset(trainable_layers=defaults.layers_on_a_cpu(model))
+    if args.trainable_layers:
+        freeze_all_but_last_layers(model, args.trainable_layers)
+    args.fill_unset(learning_rate=defaults.learning_rate(model, supervised))
+
+
+def describe_choices(args: AgentConfig) -> str | None:
+    """The main settings for which the trainer has chosen something other than the fallback."""
+    fallbacks = args.fallbacks()
+    names = [name for name in _ANNOUNCED if name in args.chosen and args.chosen[name] != fallbacks[name]]
+    listed = ", ".join(f"{name}={args.chosen[name]!r}" for name in names)
+    return f"Chosen for this model and these tasks: {listed}." if names else None
+
+
+def _choose_how_to_act(args: AgentConfig, evidence: Evidence) -> None:
+    origin = evidence.origin
+    inherited = {name: origin[name] for name in _OF_THE_PROMPT if name in origin}
+    if not (evidence.prompt_builder or evidence.action_parser or args.is_given("history_length")):
+        inherited |= evidence.suggested
+    args.fill_unset(**inherited)
+    if _writes_replies(args, evidence):
+        has_tools = evidence.has_functions or inherited.get("action_mode") == "tool"
+        args.fill_unset(action_mode="tool" if has_tools and not evidence.action_parser else "generate")
+    if args.action_mode == origin.get("action_mode"):
+        args.fill_unset(**{name: origin[name] for name in _OF_THE_CHAT_FORMAT if origin.get(name) is not None})
+    elif args.action_mode == "tool" and not args.is_given("history_length"):
+        args.fill_unset(history="transcript")
+    if labels_actions(evidence.prompt_builder) or _has_action_target(args):
+        args.fill_unset(action_mode="choose")
+
+
+def _writes_replies(args: AgentConfig, evidence: Evidence) -> bool:
+    """Whether there is a sign that the model is meant to write its replies."""
+    settings = args.use_vllm or args.is_given("stop_strings") or args.is_given("max_completion_length")
+    return bool(settings or evidence.action_parser or evidence.has_functions)
+
+
+def _has_action_target(args: AgentConfig) -> bool:
+    """Whether RICOL's target is set, which only "choose" has."""
+    return isinstance(args, HindsightConfig) and (args.is_given("alpha") or args.departs_from_default("target"))
+
+
+def choose_best_metric(args: AgentConfig) -> None:
+    """`Trainer` would go by the evaluation loss, and there is none."""
+    watches_a_metric = args.lr_scheduler_type in _SCHEDULES_THAT_WATCH_A_METRIC
+    if args.load_best_model_at_end or args.save_strategy == "best" or watches_a_metric:
+        args.fill_unset(metric_for_best_model="success_rate")
+    if args.metric_for_best_model:
+        args.fill_unset(greater_is_better=not args.metric_for_best_model.endswith(_LOWER_IS_BETTER))
+    if watches_a_metric:
+        mode = "max" if args.greater_is_better else "min"
+        args.lr_scheduler_kwargs = {"mode": mode, **(args.lr_scheduler_kwargs or {})}

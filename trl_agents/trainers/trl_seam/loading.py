@@ -1,0 +1,123 @@
+"""`GRPOTrainer`'s set-up, with the reference model, the precision and the DeepSpeed config that episodes need."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from accelerate.state import AcceleratorState
+from accelerate.utils import is_peft_model
+from transformers import PreTrainedModel
+from trl import GRPOTrainer
+from trl.models import prepare_deepspeed
+
+from trl_agents._utils.hardware import is_sharded
+from trl_agents.models.adapters import add_reference_adapter
+from trl_agents.models.freezing import train_in_float32
+from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.trl_seam import sharding, weights
+
+logger = logging.getLogger(__name__)
+
+
+class LoadingSeam(GRPOTrainer):
+    """Loads the model and sets up the accelerator. With `needs_reference`, it keeps a frozen copy of the starting
+    model, unless an adapter can be turned off."""
+
+    def __init__(
+        self, model: Any, args: AgentConfig, *, needs_reference: bool, peft_config: Any, **kwargs: Any
+    ) -> None:
+        if args.n_gpu > 1:
+            logger.warning(
+                f"This process uses one of its {args.n_gpu} GPUs. For all, start it with `accelerate launch`."
+            )
+            args._n_gpu = 1
+        if args.deepspeed_plugin and AcceleratorState._shared_state:
+            # An earlier trainer, such as a warm start's, has left its own DeepSpeed set-up in force.
+            AcceleratorState._reset_state()
+            args.deepspeed_plugin.set_deepspeed_weakref()
+
+        is_loaded = not isinstance(model, str)
+        frozen = None
+        trl_keeps_reference = needs_reference
+        if needs_reference and is_loaded and is_peft_model(model) and model.active_adapter != "default":
+            # TRL would look for an adapter called "default" to copy.
+            add_reference_adapter(model)
+            trl_keeps_reference = False
+        elif needs_reference and is_loaded and not (peft_config or is_peft_model(model) or is_sharded(model)):
+            # TRL reloads the reference from the model's path, where a model that was changed in memory is not.
+            frozen = weights.frozen_copy(model)
+            trl_keeps_reference = False
+        # TRL's default would spread the model over all the GPUs that it sees.
+        placement = {"device_map": args.device} if not is_loaded and args.device.type == "cuda" else {}
+        with overriding(
+            args,
+            # TRL keeps a reference only for a KL term.
+            beta=float(trl_keeps_reference),
+            reward_weights=None,
+            # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
+            steps_per_generation=-(-args.episodes_at_once // args.per_device_train_batch_size),
+            model_init_kwargs=placement | (args.model_init_kwargs or {}) or None,
+        ):
+            # PEFT writes the model's name and layers into its config.
+            super().__init__(model, _no_reward_function, args, peft_config=copy.deepcopy(peft_config), **kwargs)
+        self.beta = args.beta
+        if frozen is not None and self.is_deepspeed_enabled:
+            self.ref_model = prepare_deepspeed(frozen, self.accelerator)
+        elif frozen is not None:
+            self.ref_model = self.accelerator.prepare_model(frozen, evaluation_mode=True)
+
+        if self.is_fsdp_enabled:
+            raise ValueError("FSDP is not supported: ranks play episodes of uneven length. Use DeepSpeed ZeRO-3.")
+        if args.gradient_accumulation_steps != 1:
+            raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise ValueError("`model` has no weights to train. Load an adapter with `is_trainable=True`.")
+        if args.disable_dropout:
+            weights.disable_functional_dropout(self.model)
+        if self.is_deepspeed_enabled:
+            # DeepSpeed keeps float32 copies of what it trains.
+            sharding.complete_deepspeed_config(
+                self.deepspeed_config, self.model, args.optim, self.ref_model, args.gradient_checkpointing
+            )
+        else:
+            train_in_float32(self.model, self.ref_model, autocasts=self.accelerator.native_amp)
+
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        """Empty without DeepSpeed."""
+        return self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
+
+    @contextmanager
+    def gathered_model(self) -> Iterator[PreTrainedModel]:
+        """The model with its weights in one piece, for as many forward passes as this rank happens to need."""
+        gathering: AbstractContextManager = nullcontext()
+        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
+            # DeepSpeed has not taken the model over yet, and `Trainer` leaves its placement to DeepSpeed.
+            if not getattr(self.model, "is_quantized", False):
+                self.model.to(self.accelerator.device)
+            if is_sharded(self.model):
+                import deepspeed
+
+                gathering = deepspeed.zero.GatheredParameters(list(self.model.parameters()))
+        elif is_sharded(self.model):
+            gathering = weights.outside_zero3(self.model_wrapped)
+        with gathering:
+            yield self.model
+
+
+@contextmanager
+def overriding(args: AgentConfig, **values: Any) -> Iterator[None]:
+    """For one call of a parent's method that takes its options from `self.args` alone. That is the trainer's copy."""
+    before = {name: getattr(args, name) for name in values}
+    vars(args).update(values)
+    try:
+        yield
+    finally:
+        vars(args).update(before)
+
+
+def _no_reward_function(**_: Any) -> list[float]:
+    """`GRPOTrainer` insists on a reward function. Nothing calls it."""
+    raise AssertionError("agent trainers take their rewards from environments")

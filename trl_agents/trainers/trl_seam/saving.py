@@ -1,0 +1,92 @@
+"""A saved model's folder: the weights, the acting settings, the card and, for some adapters, the base model."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from typing_extensions import override
+
+from trl_agents._utils.files import local_path
+from trl_agents.models.adapters import BASE_FOLDER, copy_named_adapter, name_the_base, save_base, without_pefts_card
+from trl_agents.policy.settings import INCOMPLETE
+from trl_agents.trainers.player import Player
+from trl_agents.trainers.run import files
+from trl_agents.trainers.run.record import History
+from trl_agents.trainers.trl_seam.checkpoints import CheckpointSeam
+
+
+class SavingSeam(CheckpointSeam):
+    player: Player
+    uses_expert: bool
+    _shared_base: Path | None = None
+
+    @override
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model or adapter, its tokenizer, its card and its acting settings, in `output_dir` or the run's."""
+        args = self.args
+        folder = local_path(output_dir or args.output_dir)
+        if self.is_deepspeed_enabled and self.model_wrapped is self.model:
+            raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
+        # `_save_checkpoint` manages a checkpoint's INCOMPLETE marker.
+        is_checkpoint = _internal_call and folder.name == f"checkpoint-{self.state.global_step}"
+        is_adapter = isinstance(self.model, PeftModel)
+        if not is_checkpoint:
+            files.on_saving_ranks(args, files.begin_saving, folder, bool(self.state.global_step), is_adapter)
+        with nullcontext() if is_checkpoint else files.naming_write_errors(folder):
+            if self.run.record.has_own_base:
+                self._save_base(folder, is_checkpoint)
+            elif is_adapter:
+                name_the_base(self.model, revision=args.loading_options.get("revision"))
+            with without_pefts_card(self.model):
+                super().save_model(str(folder), _internal_call=True)
+        if args.should_save:
+            copy_named_adapter(self.model, folder)
+            self.run.save_with_model(folder, self.agent_file())
+            self.create_model_card(folder=folder)
+            if not is_checkpoint:
+                (folder / INCOMPLETE).unlink()
+
+    def save_locally(self, output_dir: str | None = None) -> None:
+        """`save_model` without the upload."""
+        self.save_model(output_dir, _internal_call=True)
+
+    @override
+    def create_model_card(
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        *,
+        folder: Path | None = None,
+    ) -> None:
+        """Write the card, with the latest figures that were measured, into `folder` or else the run's.
+
+        It is README.md, or MODEL_CARD.md where a README.md is there that someone else wrote or edited. `model_name`,
+        `dataset_name` and `tags` are as in TRL.
+        """
+        if not self.is_world_process_zero():
+            return
+        repository = self.hub_model_id or self.args.hub_model_id or self.run.folder.name
+        tags = [tags] if isinstance(tags, str) else list(tags or ())
+        if self.uses_expert:
+            tags.insert(0, "trained-with-expert-feedback")
+        card = self.run.record.card(self._history(), repository, model_name, dataset_name, tags)
+        card.write(folder or self.run.folder)
+
+    def agent_file(self) -> dict[str, Any]:
+        """The content of `agent_config.json` for the present weights."""
+        return self.run.record.agent_file(self.player.mode, self._history(), self.accelerator.native_amp)
+
+    def _history(self) -> History:
+        return History.of(self.state, self.progress.rollouts, self.best_loaded_at)
+
+    def _save_base(self, folder: Path, is_checkpoint: bool) -> None:
+        """A run's checkpoints share one copy, in the run's folder. All ranks must call this."""
+        base = (folder.parent if is_checkpoint else folder) / BASE_FOLDER
+        if base != self._shared_base:
+            with self.gathered_model() as model:
+                files.on_saving_ranks(self.args, save_base, model, self.processing_class, base)
+        if is_checkpoint:
+            self._shared_base = base
+        name_the_base(self.model, own_base=base)
