@@ -19,26 +19,26 @@ TASKS = [{"task_id": number, "code": f"00{number}", "note": 'a, "b"\nc;é'} for 
 SAVERS = {
     "tasks.parquet": pd.DataFrame.to_parquet,
     "tasks.csv": pd.DataFrame.to_csv,
-    "excel.csv": lambda frame, path: frame.to_csv(path, index=False, encoding="utf-8-sig", lineterminator="\r\n"),
-    "tasks.tsv": lambda frame, path: frame.to_csv(path, sep="\t"),
-    "records.json": lambda frame, path: frame.to_json(path, orient="records"),
+    "excel.csv": lambda frame, path: frame.to_csv(
+        path, sep=";", index=False, encoding="utf-8-sig", lineterminator="\r\n"
+    ),
+    "tasks.tsv": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-16"),
+    **{
+        f"{orient}.json": lambda frame, path, orient=orient: frame.to_json(path, orient=orient)
+        for orient in ("columns", "index", "records", "split", "table")
+    },
+    "lists.json": lambda frame, path: path.write_text(json.dumps(frame.to_dict("list"))),
     "lines.json": lambda frame, path: frame.to_json(path, orient="records", lines=True),
 }
 FRAME = pd.DataFrame(TASKS)
-UNNAMED = FRAME.drop(columns="task_id")
 NOT_READ = [
-    ("tasks.csv", FRAME.to_csv(sep=";").encode(), "separated by commas"),
-    ("tasks.csv", b"height;rate\n1;2\n", "separated by commas"),
-    ("tasks.tsv", b"height,rate\n1,2\n", "by tabs in a .tsv file"),
-    ("tasks.tsv", FRAME.to_csv(sep="\t").encode("utf-16"), "Save it as UTF-8"),
     ("tasks.csv", FRAME.to_csv().encode("cp1252"), "Save it as UTF-8"),
     ("tasks.csv", b"My tasks,\nheight,rate\n1,2\n", "no name for column 2"),
     ("tasks.csv", b"height,height\n1,2\n", "two columns named 'height'"),
     *(
         ("tasks.json", text.encode(), "could be one task or a table")
         for text in (
-            *(UNNAMED.to_json(orient=orient) for orient in ("columns", "index", "split", "table")),
-            json.dumps(FRAME.to_dict("list")),
+            json.dumps({"easy": {"height": 1}, "hard": {"height": 9}}),
             json.dumps({"prompt": ["One?", "Two?"]}),
             json.dumps({"version": 1, "tasks": TASKS}),
         )
@@ -87,7 +87,7 @@ def test_a_log_that_pandas_saved_gets_the_same_credit(tmp_path, name):
             load_rollouts(tmp_path / name)
         frame.assign(**{n: frame[n].map(json.dumps) for n in ("actions", "next_actions")}).to_csv(tmp_path / name)
     else:
-        frame.to_json(tmp_path / name, orient="records")
+        frame.to_json(tmp_path / name)
     assert assign_credit(load_rollouts(tmp_path / name))["advantage"][:] == assign_credit(rows)["advantage"][:]
 
 

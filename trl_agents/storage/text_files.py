@@ -18,6 +18,7 @@ LINE_SUFFIXES = (".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 _LISTS = ("actions", "next_actions")
 _MAY_BE_EMPTY = ("observation", "action")
+_DELIMITERS = ",;\t"
 _LONGEST_CELL = 2**31 - 1
 _TABLE_ADVICE = 'Save a table as a list of rows or as JSON Lines, as pandas does with `orient="records"`.'
 
@@ -25,13 +26,14 @@ Placed = Iterator[tuple[str, Any]]
 
 
 def text_rows(path: Path, are_tasks: bool) -> Placed:
-    """JSON is one list of rows, one row, or a row on each line. No object is ever taken apart into several rows."""
+    """JSON is a list of rows, a row on each line, a table as pandas or `datasets` writes one, or else one row."""
+    content = path.read_bytes()
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise _not_utf8(path, str(error)) from None
-    if "\0" in text[:4]:
-        raise _not_utf8(path, "it has null bytes, as UTF-16 does")
+        raise ValueError(
+            f'{path} is neither Parquet nor text in UTF-8 ({error}). Save it as UTF-8, which Excel calls "CSV UTF-8".'
+        ) from None
     suffix = path.suffix.lower()
     if suffix in CSV_SUFFIXES:
         return _csv_rows(text, path)
@@ -40,19 +42,33 @@ def text_rows(path: Path, are_tasks: bool) -> Placed:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         return _json_lines(text, path, error)
-    if isinstance(document, list):
-        return ((f"{path}, row {number}", row) for number, row in enumerate(document))
-    if suffix in LINE_SUFFIXES:
+    if isinstance(document, dict) and suffix in LINE_SUFFIXES:
         return iter([(f"{path}, line 1", document)])
+    rows = _table_rows(document) if isinstance(document, dict) else document
+    if isinstance(rows, list):
+        return ((f"{path}, row {number}", row) for number, row in enumerate(rows))
     if are_tasks and isinstance(document, dict):
         _check_lone_task(document, path)
     return iter([(f"{path} (read as one row, since it is no list of rows)", document)])
 
 
-def _not_utf8(path: Path, cause: str) -> ValueError:
-    return ValueError(
-        f'{path} is neither Parquet nor text in UTF-8 ({cause}). Save it as UTF-8, which Excel calls "CSV UTF-8".'
-    )
+def _table_rows(document: dict[str, Any]) -> list[Any] | None:
+    """The rows of an object that can only be a table: pandas' own forms, or columns with one that a row has once."""
+    values = list(document.values())
+    are_all_objects = bool(values) and all(isinstance(value, dict) and value for value in values)
+    has_key_column = any(isinstance(document.get(name), list | dict) for name in ("task_id", "action"))
+    match document:
+        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
+            return [dict(zip(names, row, strict=False)) for row in rows]
+        case {"schema": {"primaryKey": ["index"]}, "data": list(rows)}:
+            return [{name: value for name, value in row.items() if name != "index"} for row in rows]
+    if are_all_objects and all(map(str.isdecimal, document)):
+        return values
+    if are_all_objects and (has_key_column or all(label.isdecimal() for value in values for label in value)):
+        return [{name: column.get(label) for name, column in document.items()} for label in values[0]]
+    if has_key_column and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    return None
 
 
 def _json_lines(text: str, path: Path, error_of_whole: json.JSONDecodeError) -> Placed:
@@ -80,11 +96,10 @@ def _check_lone_task(task: dict[str, Any], path: Path) -> None:
         return
     lists = [value for value in task.values() if isinstance(value, list) and value]
     has_rows = any(isinstance(value[0], dict) and not chat_in(value) for value in lists)
-    is_frame = {"columns", "data"} <= task.keys()
     is_keyed = bool(task) and all(isinstance(value, dict) for value in task.values())
     has_many_names = isinstance(task.get("task_id"), list | dict)
     has_many_prompts = isinstance(task.get("prompt"), list) and not chat_in(task["prompt"])
-    if has_rows or is_frame or is_keyed or has_many_names or has_many_prompts:
+    if has_rows or is_keyed or has_many_names or has_many_prompts:
         raise ValueError(
             f"{path} holds one JSON object, which could be one task or a table of tasks. {_TABLE_ADVICE} Put one task "
             "in a list too."
@@ -95,18 +110,21 @@ def _check_lone_task(task: dict[str, Any], path: Path) -> None:
 
 def _csv_rows(text: str, path: Path) -> Placed:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-    advice = "Cells must be separated by commas in a .csv file, and by tabs in a .tsv file."
-    reader = csv.reader(io.StringIO(text.lstrip("\ufeff"), newline=""), delimiter=delimiter, strict=True)
+    text = text.lstrip("\ufeff")
+    header = text.lstrip("\r\n").partition("\n")[0]
+    has_columns = not set(header).isdisjoint(_DELIMITERS)
+    try:
+        delimiter = csv.Sniffer().sniff(header, _DELIMITERS).delimiter if has_columns else ","
+    except csv.Error:
+        raise ValueError(f"{path} has the header {header!r:.60}. Separate its cells by commas or by tabs.") from None
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
         lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}, is not valid CSV ({error}). {advice}") from None
+        raise ValueError(f"{path}, line {reader.line_num}, is not valid CSV ({error}).") from None
     if not lines:
         return
     names = [name.strip() for name in lines.pop(0)[1]]
-    if len(names) == 1 and set(names[0]) & set(",;\t|"):
-        raise ValueError(f"{path} has the header {names[0]!r:.60}, which is one cell. {advice}")
     for line, cells in lines:
         if len(cells) != len(names):
             raise ValueError(
