@@ -73,7 +73,7 @@ def learn(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]
         "cpu_seconds": round(cpu_seconds),
         "threads": torch.get_num_threads(),
         "seed": options.seed,
-        "chosen": config.chosen,
+        "chosen": trainer.args.chosen,
     }
 
 

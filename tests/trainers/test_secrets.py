@@ -43,6 +43,11 @@ class Paid(Objective):
         return -batch.logps.sum()
 
 
+@dataclass
+class OwnConfig(ShadowConfig):
+    judge_key: str = ""
+
+
 class Tracker(TrainerCallback):
     """Prints what the integrations of transformers send to their servers."""
 
@@ -144,10 +149,6 @@ def test_a_run_keeps_every_secret(hub, stub, tmp_path, saved_model, capfd, caplo
 
 
 def test_a_text_is_shown_and_saved_only_if_its_setting_is_listed_as_safe(tmp_path):
-    @dataclass
-    class OwnConfig(ShadowConfig):
-        judge_key: str = ""
-
     config = OwnConfig(str(tmp_path))
     for setting in fields(config):
         if setting.name not in (*safe_settings._SAFE_SETTINGS, "parallelism_config"):

@@ -3,7 +3,6 @@
 import gzip
 import json
 import logging
-import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from trl_agents._utils.files import check_whole, write_json
@@ -85,12 +85,12 @@ def naming_write_errors(folder: Path) -> Iterator[None]:
     """torch and safetensors report a full disk in errors of their own, without the path."""
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except (OSError, RuntimeError, SafetensorError) as error:
-        if isinstance(error, RuntimeError) and not re.search("unexpected pos|write failed|No space", str(error)):
-            raise
         raise OSError(
-            f"Could not write {folder}, whose disk has {free_gigabytes(folder):.2f} GB free ({error}). Make "
-            "room, and resume: any earlier checkpoint is intact. `save_total_limit` bounds their number."
+            f"Could not write {folder}, whose disk has {free_gigabytes(folder):.2f} GB free ({error}). Any "
+            "earlier checkpoint is intact and can be resumed. `save_total_limit` bounds their number."
         ) from error
 
 
