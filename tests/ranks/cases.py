@@ -32,6 +32,7 @@ CASES = {
         action_mode="generate", updates_per_rollout=None, samples_per_update=1, max_steps=2
     ),
     "last-layer-two-rollouts": dict(trainable_layers=1, updates_per_rollout=1, max_rollouts=2),
+    "trained-twice": dict(updates_per_rollout=1, gradient_checkpointing=True),
     "two-passes": dict(updates_per_rollout=1, num_iterations=2),
     "ricol": dict(learning_rate=1.0),
     "ricol-start": dict(learning_rate=1.0, teacher="start", updates_per_rollout=1, max_rollouts=2),
@@ -79,6 +80,8 @@ def run_case(folder, case, model, **changes):
     trainer = build(folder / case, case, model, **changes)
     logged, before = trainer.evaluate(metric_key_prefix="before"), whole_weights(trainer)
     trainer.train()
+    if case == "trained-twice":
+        trainer.train()
     trainer.save_model()
     logged |= trainer.state.log_history[1] | trainer.evaluate()
     return trainer, whole_weights(trainer) - before, {name: logged.get(name, 0) for name in METRICS}

@@ -12,7 +12,7 @@ MOST_WEIGHTS_KEPT_WHOLE = 2 * 10**9
 
 
 def complete_deepspeed_config(
-    config: dict[str, Any], model: nn.Module, optim: str, reference: Any = None, checkpointing: bool = True
+    config: dict[str, Any], model: nn.Module, optim: str, reference: Any, checkpointing: bool
 ) -> None:
     """Fill in entries that the user left out, and cut ZeRO-3's work on the host. DeepSpeed has not taken `model` yet.
 
@@ -42,6 +42,15 @@ def complete_deepspeed_config(
         add_hooks(reference)
     if not checkpointing:
         _keep_a_small_model_whole(zero, model, reference)
+
+
+def unwrapped_for_a_new_engine(model: nn.Module) -> nn.Module:
+    """`Trainer.train` destroys the engine of an earlier call, and builds another only around a bare model."""
+    for module in model.modules():
+        # ZeRO-3 makes these once for a module, and they would go on calling the old engine.
+        vars(module).pop("pre_bwd_fn", None)
+        vars(module).pop("post_bwd_fn", None)
+    return model
 
 
 def _keep_a_small_model_whole(zero: dict[str, Any], model: nn.Module, reference: Any) -> None:

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 @contextmanager
-def outside_zero3(engine: Any, *_: Any) -> Iterator[None]:
+def outside_zero3(engine: Any) -> Iterator[None]:
     """Gather the weights and silence DeepSpeed's hooks, so that each rank can make as many forward passes as it needs.
 
     TRL's `unwrap_model_for_generation` registers new hooks afterwards, which discards DeepSpeed's trace of the
