@@ -72,7 +72,7 @@ def send_small_updates(folder, kind):
     train_at_the_presets_rate(trainer.model)
     changes = adapter_changes(trainer.model)
     nearest = {name: (before[name] + change).bfloat16() for name, change in changes.items()}
-    with trainer.vllm.loaded():
+    with trainer.player.vllm.loaded():
         shares = {"ours": share_that_arrived(changes, before, dict(served.named_parameters()))}
     shares["nearest"] = share_that_arrived(changes, before, nearest)
     Path(folder).mkdir(exist_ok=True)
@@ -93,11 +93,11 @@ def main(folder, kind, server=None):
     lora = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if "lora" in kind else None
     options = dict(environment_factory=Corridor, action_parser=scrambling_parser, peft_config=lora)
     trainer = ShadowTrainer(MODEL, config, corridor_tasks(), **options)
-    vllm, chat = trainer.vllm, trainer.mode.chat
+    vllm, chat = trainer.player.vllm, trainer.player.mode.chat
 
     def ask(text):
         prompt = chat.encode_prompt([{"role": "user", "content": "Repeat it."}])[1] + chat.encode_reply(text)[:-1]
-        with vllm.loaded(), vllm.sampler(trainer.mode.limits(0.0)) as sampler:
+        with vllm.loaded(), vllm.sampler(trainer.player.mode.limits(0.0)) as sampler:
             sampler.add(0, prompt, 0)
             while not (ended := sampler.advance()):
                 pass

@@ -43,7 +43,7 @@ def build(options, recipe, preset, suite, parser=None, baseline=False, **changes
     )
     trainer.remove_callback(PrinterCallback)
     # The start-up check is made once in a run, and is no part of a rollout.
-    with trainer.model_backend() as backend, backend.sampler(ReplyLimits(1.0, 1, bool)):
+    with trainer.player.model_backend() as backend, backend.sampler(ReplyLimits(1.0, 1, bool)):
         return use_baseline(trainer) if baseline else trainer
 
 
@@ -55,7 +55,7 @@ def best_size(trainer, queries, training):
             return 1
         batch, start = queries[:size], time.perf_counter()
         with torch.set_grad_enabled(training):
-            scores = trainer.runner.score(trainer.model, batch)
+            scores = trainer.player.runner.score(trainer.model, batch)
         if training:
             sum(result.logps.sum() for result in scores).backward()
             trainer.model.zero_grad()
@@ -89,7 +89,7 @@ def shadow_update(options):
     trainer = build(options, "shadow_alfworld", "PAPER", suite, max_packed_tokens=2048)
     assignments = assign_tasks(trainer.train_dataset, trainer.progress.plan.task_rows(0), 8, seed=0)
     episodes = EpisodeLoop(LocalPool(suite), 50, 2).play(assignments, random_policy).episodes
-    prompts = [trainer.mode.prompter(step.situation).ids for episode in episodes for step in episode.steps]
+    prompts = [trainer.player.mode.prompter(step.situation).ids for episode in episodes for step in episode.steps]
     tokens = range(20, min(trainer.model.config.vocab_size, 20_000))
     draws = [Response(Query(prompt, (tuple(rng.choices(tokens, k=100)),)), 0, (-12.0,) * 100) for prompt in prompts]
     samples = [Sample(draw, 100, {"advantage": rng.gauss()}) for draw in draws]
@@ -168,8 +168,8 @@ def generate_rollout(options):
         for assignment in assignments:
             suite().reset(**assignment.task)
         use_reply_lengths(trainer, 10, 200)
-        with measured(trainer.model) as cost, trainer.model_backend() as backend:
-            episodes = trainer.play(trainer.mode.policy(backend, 1.0), assignments)
+        with measured(trainer.model) as cost, trainer.player.model_backend() as backend:
+            episodes = trainer.player.play(trainer.player.mode.policy(backend, 1.0), assignments)
             replies.append([step.decision.response.query.replies[0] for episode in episodes for step in episode.steps])
         return cost
 

@@ -18,17 +18,17 @@ def uneven_environments(options):
 
     def play(policy, overlap, steps=30):
         trainer.args.overlap_environments, trainer.args.max_episode_steps = overlap, steps
-        with trainer.model_backend() as backend:
+        with trainer.player.model_backend() as backend:
             start = time.perf_counter()
-            episodes = trainer.play(policy(backend), assignments)
+            episodes = trainer.player.play(policy(backend), assignments)
         played = [[(step.decision.completion, step.action) for step in episode.steps] for episode in episodes]
         return time.perf_counter() - start, played
 
     policies = {
         "a random policy": lambda _: nullcontext(random_policy),
-        "a tiny model that writes 5 to 20 tokens": lambda backend: trainer.mode.policy(backend, 1.0),
+        "a tiny model that writes 5 to 20 tokens": lambda backend: trainer.player.mode.policy(backend, 1.0),
     }
-    with closing(make_pool(SleepyRooms, workers=16)) as trainer.pool:
+    with closing(make_pool(SleepyRooms, workers=16)) as trainer.player.pool:
         for name, policy in policies.items():
             # This starts the workers.
             play(policy, False, steps=1)

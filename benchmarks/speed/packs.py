@@ -42,35 +42,8 @@ def best_times(works, repeats):
     return list(map(min, times))
 
 
-def prepare_as_first_released(queries, cached):
-    """The steps of release 792a64c, up to the boolean mask that it sent to the GPU."""
-    tokens, parents, depths, children = [], [], [], {}
-
-    def add(sequence, parent=-1):
-        path = []
-        for token in sequence:
-            node = children.setdefault((parent, token), len(tokens))
-            if node == len(tokens):
-                tokens.append(token)
-                parents.append(parent)
-                depths.append(0 if parent == -1 else depths[parent] + 1)
-            path.append(parent := node)
-        return path
-
-    for query in queries:
-        end = add(query.prompt)[-1]
-        for reply in query.replies:
-            add(reply[:-1], end)
-    fresh, mask = list(range(cached, len(tokens))), np.eye(len(tokens), dtype=np.bool_)
-    for node, parent in enumerate(parents):
-        if parent != -1:
-            mask[node, :node] = mask[parent, :node]
-    visible = torch.from_numpy(mask[fresh][:, [*range(cached), *fresh]] if cached else mask)
-    return torch.tensor([[tokens[node] for node in fresh]]), torch.tensor([[depths[node] for node in fresh]]), visible
-
-
 def prepare(queries, cached):
-    """Up to FlexAttention's table of blocks, which the first release still had to make on the GPU."""
+    """Up to FlexAttention's table of blocks."""
     tree = PrefixTree()
     kept = np.unique([node for query in queries for node in tree.add_query(query)]).tolist()
     slots = np.full(len(tree), ABSENT)
@@ -85,16 +58,14 @@ def pack_preparation(options):
     """the host's work for a pack of 8,192 tokens: 26 prompts that share 392 tokens, each with 300 of its own"""
     queries = queries_of(26, 392, 200, 101)
     for label, cached in (("while playing, with the shared part cached", 392), ("in an update", 0)):
-        ours, first = best_times([partial(way, queries, cached) for way in (prepare, prepare_as_first_released)], 9)
-        print(f"  {label}: {ours * 1e3:.1f} ms, at 792a64c {first * 1e3:.0f} ms: {first / ours:.1f} times as fast")
+        (seconds,) = best_times([partial(prepare, queries, cached)], 9)
+        print(f"  {label}: {seconds * 1e3:.1f} ms")
     for count in (26, 53, 108):
-        peaks = []
-        for way in (prepare, prepare_as_first_released):
-            tracemalloc.start()
-            way(queries_of(count, 392, 200, 101), 392)
-            peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
-            tracemalloc.stop()
-        print(f"  {392 + 300 * count:,} tokens: peak {peaks[0]:.1f} MB, at 792a64c {peaks[1]:.0f} MB")
+        tracemalloc.start()
+        prepare(queries_of(count, 392, 200, 101), 392)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print(f"  {392 + 300 * count:,} tokens: peak {peak / 1e6:.1f} MB")
 
 
 WORKLOADS = {

@@ -39,7 +39,7 @@ def test_small_updates_of_an_adapter_reach_a_sampler_in_bf16(tmp_path):
         trainer = make_trainer(tmp_path, {"model": base, "peft_config": lora}, **VLLM)
         train_at_the_presets_rate(trainer.model)
         trained = weights(trainer.model)
-        with trainer.vllm.loaded():
+        with trainer.player.vllm.loaded():
             pass
     changes = adapter_changes(trainer.model)
     nearest = {name: (before[name] + change).bfloat16() for name, change in changes.items()}
