@@ -21,7 +21,8 @@ from trl_agents.models.scoring import by_query
 
 def use_baseline(trainer: Any) -> Any:
     """Make a trainer compute as TRL would. It plays the same episodes, and makes the same updates."""
-    trainer.runner, trainer.args.overlap_environments = BaselineRunner(trainer), False
+    trainer.runner = BaselineRunner(trainer)
+    trainer.args.overlap_environments = False
     for model in filter(None, (trainer.model, trainer.ref_model)):
         # TRL builds the temperature into the model's output layer.
         temperature = trainer.mode.token_temperature(trainer.args.temperature)
@@ -96,7 +97,8 @@ def sample_with_generate(
     del inputs["position_ids"]
     # The model's own defaults, such as a repetition penalty, would change the distribution that is trained.
     holder = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
-    own_config, holder.generation_config = holder.generation_config, GenerationConfig()
+    own_config = holder.generation_config
+    holder.generation_config = GenerationConfig()
     try:
         holder.generate(
             **inputs,

@@ -12,7 +12,8 @@ class Rooms:
     """Random words. A task has standing text and 30 actions, and each action leads to a room of its own."""
 
     def reset(self, seed, standing, observed):
-        self.seed, self.observed = seed, observed
+        self.seed = seed
+        self.observed = observed
         self.actions = [self._words(f"action {n}", 4) for n in range(30)]
         return TimeStep(self._words("start", observed), self.actions, goal=self._words("goal", standing))
 

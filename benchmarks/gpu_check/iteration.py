@@ -149,7 +149,8 @@ def steps_in_time() -> int:
 
 
 def with_vllm(steps: int) -> dict:
-    random_model(CONFIG).save_pretrained(folder := tempfile.mkdtemp())
+    folder = tempfile.mkdtemp()
+    random_model(CONFIG).save_pretrained(folder)
     word_tokenizer(CONFIG.vocab_size).save_pretrained(folder)
     if ON_GPU:
         gc.collect()

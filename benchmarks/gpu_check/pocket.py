@@ -12,7 +12,8 @@ from trl_agents.pocket import pocket_model, webshop_prompt
 
 LEAST_GAIN = 0.4
 
-shop, (model, tokenizer) = WebShop.demo(), pocket_model(webshop_prompt.words, 0)
+shop = WebShop.demo()
+(model, tokenizer) = pocket_model(webshop_prompt.words, 0)
 half = "fp16" if ON_GPU and not has_bf16() else "bf16"
 settings = dict(output_dir=tempfile.mkdtemp(), use_cpu=not ON_GPU, max_rollouts=30, save_strategy="no")
 config = ShadowConfig(**preset("shadow_webshop", "POCKET") | settings | {half: True, "disable_tqdm": True})
@@ -21,7 +22,8 @@ trainer = ShadowTrainer(model, config, shop.tasks("train"), shop.tasks("validati
 trainer.remove_callback(PrinterCallback)
 before = trainer.evaluate()["eval_success_rate"]
 trainer.train()
-after, shares = trainer.evaluate()["eval_success_rate"], trainer.runner.shortcuts.share_prefixes
+after = trainer.evaluate()["eval_success_rate"]
+shares = trainer.runner.shortcuts.share_prefixes
 finish(
     "passed" if after >= before + LEAST_GAIN and shares else "failed",
     f"Held-out success went from {before:.2f} to {after:.2f} in {config.max_rollouts} rollouts, in {half}. It has to "

@@ -78,7 +78,8 @@ def on_every_rank(work: Callable[[], Item]) -> list[Item]:
 
     They raise `Interrupted` only if all do, so that they can go on to write a checkpoint together.
     """
-    result, interruption = None, None
+    result = None
+    interruption = None
     try:
         result = work()
     except BrokenMeeting:

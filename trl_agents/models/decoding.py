@@ -69,10 +69,16 @@ class ContinuousSampler:
         max_packed_tokens: int,
         capture: Callable[[Step], Step] | None = None,
     ) -> None:
-        self._model, self._limits, self._batch_size, self._prefixes = model, limits, batch_size, prefixes
-        self._packing, self._capture = Packing(batch_size, max_packed_tokens), capture
-        self._keyword, weight = cache_keyword(model), next(model.parameters())
-        self._dtype, self._device = weight.dtype, weight.device
+        self._model = model
+        self._limits = limits
+        self._batch_size = batch_size
+        self._prefixes = prefixes
+        self._packing = Packing(batch_size, max_packed_tokens)
+        self._capture = capture
+        self._keyword = cache_keyword(model)
+        weight = next(model.parameters())
+        self._dtype = weight.dtype
+        self._device = weight.device
         self._waiting: deque[_Reply] = deque()
         self._rows: list[_Reply | None] = []
         # For each layer, its keys and its values as [rows, heads, length, head size].
@@ -90,7 +96,8 @@ class ContinuousSampler:
     def advance(self) -> dict[Hashable, Response]:
         """Draw one token of each running reply, and return those that it ends."""
         self._admit()
-        if not (replies := self._close_gaps()):
+        replies = self._close_gaps()
+        if not replies:
             return {}
         inputs = [[(one.tokens or one.prompt)[-1], one.position, one.seed, len(one.tokens)] for one in replies]
         step, rows = self._step_for(len(replies), max(one.position for one in replies) + 1)
@@ -116,7 +123,8 @@ class ContinuousSampler:
         self._rows += [None] * (running + count - len(self._rows))
         rows_of: dict[TokenIds, list[int]] = {}
         for row in [row for row, reply in enumerate(self._rows) if reply is None][:count]:
-            self._rows[row] = reply = self._waiting.popleft()
+            reply = self._waiting.popleft()
+            self._rows[row] = reply
             # The last token is fed by the first step, whose logits it gives. A lone one leaves nothing to compute.
             rows_of.setdefault(reply.prompt[:-1] or reply.prompt, []).append(row)
 
@@ -146,7 +154,8 @@ class ContinuousSampler:
         """The buffers change their place only here, which makes the captured steps useless."""
         self._layers = self._layers or [[one[:0, :, :0] for one in layer] for layer in self._prefixes.layers]
         has_rows, _, has_length, _ = self._layers[0][0].shape
-        more_rows, more_length = self._padded_rows(rows) - has_rows, _padded_length(length) - has_length
+        more_rows = self._padded_rows(rows) - has_rows
+        more_length = _padded_length(length) - has_length
         if more_rows > 0 or more_length > 0:
             self._replays.clear()
             for layer in self._layers:
@@ -155,8 +164,10 @@ class ContinuousSampler:
     def _close_gaps(self) -> list[_Reply]:
         """The last replies move into the free rows, so that a step need not compute those."""
         while None in self._rows:
-            if (last := self._rows.pop()) is not None:
-                gap, source = self._rows.index(None), len(self._rows)
+            last = self._rows.pop()
+            if last is not None:
+                gap = self._rows.index(None)
+                source = len(self._rows)
                 self._rows[gap] = last
                 for buffer in (one for layer in self._layers for one in layer):
                     buffer[gap, :, : last.position] = buffer[source, :, : last.position]
@@ -174,7 +185,8 @@ class ContinuousSampler:
         assert self._capture is not None
         step: Step = partial(self._step, *shape)
         try:
-            step = self._replays[shape] = self._capture(step)
+            step = self._capture(step)
+            self._replays[shape] = step
         except RuntimeError as error:
             logger.warning(f"CUDA graphs are not used ({str(error)[:200]}). Replies are the same, but take longer.")
             self._capture = None
@@ -183,9 +195,11 @@ class ContinuousSampler:
     def _step(self, rows: int, length: int) -> Tensor:
         """Return [rows, 2]: the drawn token and its log-probability. Nothing in here waits for the device."""
         tokens, positions, seeds, counts = self._inputs[:rows].unbind(1)
-        everyone, past = torch.arange(rows, device=self._device), DynamicCache()
+        everyone = torch.arange(rows, device=self._device)
+        past = DynamicCache()
         past.layers = [_Rows(k[:rows, :, :length], v[:rows, :, :length], everyone, positions) for k, v in self._layers]
-        places, own = torch.arange(length, device=self._device), positions[:, None, None, None]
+        places = torch.arange(length, device=self._device)
+        own = positions[:, None, None, None]
 
         def mask(window: Window | None) -> Tensor:
             hidden = (places > own) | (places < window.floor(own)) if window else places > own
@@ -211,7 +225,9 @@ class _Rows(DynamicLayer):
 
     def __init__(self, keys: Tensor, values: Tensor, rows: Tensor, positions: Tensor) -> None:
         super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, True
+        self.keys = keys
+        self.values = values
+        self.is_initialized = True
         self._where = rows, slice(None), positions
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk: 64 MB in fp32. A GPU needs several hundred rows at a time to be kept busy.
-MAX_LOGITS, MAX_LOGITS_ON_A_GPU = 2**24, 2**26
+MAX_LOGITS = 2**24
+MAX_LOGITS_ON_A_GPU = 2**26
 
 
 def read_out(
@@ -32,10 +33,8 @@ def read_out(
         entropies = -(logps.exp() * logps).sum(-1) if with_entropy else logps.new_zeros(len(logps))
         return torch.stack([logps[rows, targets], entropies[rows]], dim=1)
 
-    size, order = (
-        max((MAX_LOGITS if states.is_cpu else MAX_LOGITS_ON_A_GPU) // vocabulary, 1),
-        rows.argsort(stable=True),
-    )
+    size = max((MAX_LOGITS if states.is_cpu else MAX_LOGITS_ON_A_GPU) // vocabulary, 1)
+    order = rows.argsort(stable=True)
     parts = states.split(size)
     counts = torch.bincount(rows // size, minlength=len(parts)).tolist()
     results: list[Tensor] = []

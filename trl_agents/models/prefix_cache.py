@@ -41,7 +41,8 @@ class PrefixCache:
 
     def load(self, slots: NDArray) -> DynamicCache:
         """A transformers cache that holds these slots, in this order."""
-        past, index = DynamicCache(), torch.from_numpy(slots)
+        past = DynamicCache()
+        index = torch.from_numpy(slots)
         for number, (keys, values) in enumerate(self.layers if len(slots) else ()):
             index = index.to(keys.device)
             past.update(keys.index_select(2, index), values.index_select(2, index), number)
@@ -54,7 +55,8 @@ class PrefixCache:
         start = len(self._tree)
         index = torch.from_numpy(np.flatnonzero(_slots_of(tree, predicting, self._tree.add)[order] >= start))
         for number, layer in enumerate(past.layers):
-            states, index = (layer.keys, layer.values), index.to(layer.keys.device)
+            states = (layer.keys, layer.values)
+            index = index.to(layer.keys.device)
             if number == len(self.layers):
                 # Under autocast the keys come in fp32, and attention rounds them to the values' precision.
                 self.layers.append([state[:, :, :0].to(layer.values.dtype) for state in states])

@@ -39,10 +39,14 @@ class PrefixTree:
     def match(self, tokens: Sequence[int], parent: int = ROOT) -> list[int]:
         """Return the nodes of as much of a sequence as lies below `parent`."""
         path: list[int] = []
-        while (done := len(path)) < len(tokens):
-            node, token = parent + 1, tokens[done]
+        while len(path) < len(tokens):
+            done = len(path)
+            node = parent + 1
+            token = tokens[done]
             goes_on = parent != ROOT and node < self._run_ends[parent] and self.tokens[node] == token
-            if not goes_on and (node := self._branches.get((parent, token), ROOT)) == ROOT:
+            if not goes_on:
+                node = self._branches.get((parent, token), ROOT)
+            if node == ROOT:
                 break
             run = self.tokens[node : min(self._run_ends[node], node + len(tokens) - done)]
             length = next(compress(count(), map(ne, run, tokens[done : done + len(run)])), len(run))
@@ -53,8 +57,10 @@ class PrefixTree:
     def add(self, tokens: Sequence[int], parent: int = ROOT) -> list[int]:
         """Add a sequence below `parent`, and return its nodes."""
         path = self.match(tokens, parent)
-        if rest := tokens[len(path) :]:
-            parent, start = path[-1] if path else parent, len(self.tokens)
+        rest = tokens[len(path) :]
+        if rest:
+            parent = path[-1] if path else parent
+            start = len(self.tokens)
             depth = 0 if parent == ROOT else self.depths[parent] + 1
             self._branches[parent, rest[0]] = start
             self.tokens += rest
@@ -80,12 +86,14 @@ class PrefixTree:
         """
         runs = self.runs()
         # The last entry is the root's.
-        hanging, sizes = np.zeros(len(self) + 1, np.int64), np.empty(len(self), np.int64)
+        hanging = np.zeros(len(self) + 1, np.int64)
+        sizes = np.empty(len(self), np.int64)
         for parent, start, end in reversed(runs):
             sizes[start:end] = (hanging[start:end] + 1)[::-1].cumsum()[::-1]
             hanging[parent] += sizes[start]
         # A run is numbered in one go, and what hangs from a node comes at the end of that node's span.
-        starts, free = np.empty_like(sizes), np.zeros_like(hanging)
+        starts = np.empty_like(sizes)
+        free = np.zeros_like(hanging)
         for parent, start, end in runs:
             starts[start:end] = free[parent] + np.arange(end - start)
             free[parent] += sizes[start]
@@ -121,7 +129,8 @@ class Packing:
         return self.border is not None and len(query.prompt) + max(map(len, query.replies)) - 1 > self.border
 
     def cut(self, queries: Iterable[Query]) -> Iterator[Sequence[Query]]:
-        tree, members = PrefixTree(), list[Query]()
+        tree = PrefixTree()
+        members = list[Query]()
         for query in self.ordered(queries):
             if self.share_prefixes:
                 tree.add_query(query)
@@ -129,7 +138,8 @@ class Packing:
             is_full = len(members) == self.max_queries or tokens > self.max_tokens
             if members and (is_full or self._is_long(query) != self._is_long(members[-1])):
                 yield members
-                tree, members = PrefixTree(), []
+                tree = PrefixTree()
+                members = []
                 tree.add_query(query)
             members.append(query)
         if members:

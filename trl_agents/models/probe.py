@@ -16,7 +16,8 @@ from trl_agents.models.scoring import score, score_after_prompt
 
 logger = logging.getLogger(__name__)
 
-_STEM, _WINDOW = tuple(range(20, 32)), 7
+_STEM = tuple(range(20, 32))
+_WINDOW = 7
 _QUERIES = [Query(_STEM + tuple(range(start, start + 9)), ((5, 6, 7), (5, 8), (9,))) for start in (33, 43, 53)]
 _REJECTIONS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
 
@@ -30,7 +31,8 @@ class Shortcuts(NamedTuple):
 def probe(model: PreTrainedModel) -> Shortcuts:
     """What the model can take. If it cannot take a prefix tree, say so."""
     with narrowed(model.config, _WINDOW):
-        if not (reason := _ruled_out(model) or _disagreement(model, chunk_head=False)):
+        reason = _ruled_out(model) or _disagreement(model, chunk_head=False)
+        if not reason:
             return Shortcuts(True, _returns_bare_logits(model) and not _disagreement(model, chunk_head=True))
     logger.warning(f"Prefixes are not shared in updates, because {reason}. Results are the same, but take longer.")
     return Shortcuts()
@@ -58,7 +60,8 @@ def can_share_a_prompt(model: PreTrainedModel) -> bool:
 
 
 def _disagreement(model: PreTrainedModel, chunk_head: bool) -> str | None:
-    plain, cache = score(model, _QUERIES, share_prefixes=False), PrefixCache(capacity=256)
+    plain = score(model, _QUERIES, share_prefixes=False)
+    cache = PrefixCache(capacity=256)
     try:
         packed = [
             s

@@ -41,7 +41,7 @@ def masks_for(config: Any, length: int, make: Callable[[Window | None], Tensor])
 def narrowed(config: Any, size: int) -> Iterator[None]:
     """A window shows only in sequences longer than itself, so a short trial needs a narrow one."""
     config = config.get_text_config()
-    before = {name: value for name in _SIZES.values() if (value := vars(config).get(name))}
+    before = {name: vars(config)[name] for name in _SIZES.values() if vars(config).get(name)}
     vars(config).update(dict.fromkeys(before, size))
     try:
         yield

@@ -27,9 +27,11 @@ class ReferenceModel:
     def score(self, queries: Sequence[Query], temperature: float) -> list[Scores]:
         """One forward pass. Under ZeRO-3, all ranks have to make it together."""
         if self.frozen is None:
-            model, start = self.policy, use_adapter(self.policy, "ref" if "ref" in self.policy.peft_config else None)
+            model = self.policy
+            start = use_adapter(self.policy, "ref" if "ref" in self.policy.peft_config else None)
         else:
             self.frozen.eval()
-            model, start = self.frozen, nullcontext()
+            model = self.frozen
+            start = nullcontext()
         with start, self.autocast(), attention_for_any_shape():
             return self.runner.score(model, queries, temperature)

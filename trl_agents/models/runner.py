@@ -28,7 +28,8 @@ class ModelRunner:
     """
 
     def __init__(self, max_packed_tokens: int = 2048, share_prefixes: bool = True) -> None:
-        self.max_packed_tokens, self._merge_equal = max_packed_tokens, share_prefixes
+        self.max_packed_tokens = max_packed_tokens
+        self._merge_equal = share_prefixes
         self.shortcuts: Shortcuts | None = None if share_prefixes else Shortcuts()
         self._can_refill: bool | None = None
         self._can_share_a_prompt: bool | None = None if share_prefixes else False
@@ -37,7 +38,8 @@ class ModelRunner:
 
     def examine(self, model: nn.Module) -> Shortcuts:
         """Find out, once, which short cuts the model can take. That needs its weights in one piece."""
-        self.is_examined, self._border = True, rope_border(transformers_model(model).config)
+        self.is_examined = True
+        self._border = rope_border(transformers_model(model).config)
         if self.shortcuts is None:
             self.shortcuts = probe(model)
         return self.shortcuts
@@ -53,7 +55,8 @@ class ModelRunner:
         # With LongRoPE, the keys of a prefix depend on the length of what follows it.
         if not self.examine(model).share_prefixes or self._border:
             return None
-        config, weight = transformers_model(model).config, next(model.parameters())
+        config = transformers_model(model).config
+        weight = next(model.parameters())
         size = 2 if torch.is_autocast_enabled(weight.device.type) else weight.element_size()
         return PrefixCache(cache_capacity(config, size, self.max_packed_tokens, device_memory(weight.device)))
 
@@ -68,7 +71,8 @@ class ModelRunner:
     ) -> list[Scores]:
         """Score the queries in one forward pass."""
         assert self.shortcuts is not None
-        tree, chunk_head = self.shortcuts.share_prefixes, self.shortcuts.chunk_head
+        tree = self.shortcuts.share_prefixes
+        chunk_head = self.shortcuts.chunk_head
         return score(model, queries, tree, temperature, with_entropy, cache, chunk_head, with_states)
 
     def shares_only_prompts(self, model: nn.Module) -> bool:

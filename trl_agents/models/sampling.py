@@ -60,7 +60,9 @@ class BatchSampler:
         batch_size: int | None = None,
         kind: Callable[[int], Hashable] = bool,
     ) -> None:
-        self._sample, self._batch_size, self._kind = sample, batch_size, kind
+        self._sample = sample
+        self._batch_size = batch_size
+        self._kind = kind
         self._waiting: list[tuple[Hashable, TokenIds, int]] = []
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
@@ -68,8 +70,10 @@ class BatchSampler:
 
     def advance(self) -> dict[Hashable, Response]:
         # This order keeps padding low and like prompts together.
-        waiting, self._waiting = sorted(self._waiting, key=lambda one: (len(one[1]), one[1])), []
-        size, replies = self._batch_size or len(waiting) or 1, dict[Hashable, Response]()
+        waiting = sorted(self._waiting, key=lambda one: (len(one[1]), one[1]))
+        self._waiting = []
+        size = self._batch_size or len(waiting) or 1
+        replies = dict[Hashable, Response]()
         for alike in (list(some) for _, some in groupby(waiting, lambda one: self._kind(len(one[1])))):
             for start in range(0, len(alike), size):
                 keys, prompts, seeds = zip(*alike[start : start + size], strict=True)
@@ -159,7 +163,9 @@ def sample_replies(
     replies leave the batch."""
     device = next(model.parameters()).device
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    inputs, past, keyword = left_padded(list(distinct), device), None, cache_keyword(model)
+    inputs = left_padded(list(distinct), device)
+    past = None
+    keyword = cache_keyword(model)
     tokens: list[list[int]] = [[] for _ in prompts]
     logps: list[list[float]] = [[] for _ in prompts]
     live = list(range(len(prompts)))
@@ -175,7 +181,8 @@ def sample_replies(
             tokens[i].append(int(token))
 
         going = [k for k, i in enumerate(live) if len(tokens[i]) < max_tokens and not is_complete(tokens[i])]
-        sources, past = [rows[k] for k in going], output[keyword]
+        sources = [rows[k] for k in going]
+        past = output[keyword]
         if going and sources != list(range(len(output.logits))):
             past.reorder_cache(torch.tensor(sources, device=device))
         inputs = {
@@ -183,7 +190,8 @@ def sample_replies(
             "attention_mask": nn.functional.pad(inputs["attention_mask"][sources], (0, 1), value=1),
             "position_ids": inputs["position_ids"][sources, -1:] + 1,
         }
-        live, rows = [live[k] for k in going], list(range(len(going)))
+        live = [live[k] for k in going]
+        rows = list(range(len(going)))
 
     return [
         Response(Query(prompt, (tuple(reply),)), 0, tuple(reply_logps))

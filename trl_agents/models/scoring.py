@@ -65,12 +65,14 @@ def score(
     targets = torch.tensor([token for query in queries for reply in query.replies for token in reply], device=device)
     reading = {"targets": targets, "temperature": temperature, "with_entropy": with_entropy}
 
-    tree, head = PrefixTree(), plain_head(model) if chunk_head else None
+    tree = PrefixTree()
+    head = plain_head(model) if chunk_head else None
     predictors = [node for query in queries for node in tree.add_query(query)] if share_prefixes else []
     kept, places = np.unique(predictors, return_inverse=True)
     fresh = int((cache.find(tree, kept.tolist()) == ABSENT).sum()) if cache else len(tree)
     if share_prefixes and _is_worth_sharing(model, fresh, queries):
-        run, width = partial(run_tree, model, tree, kept.tolist(), cache), len(kept)
+        run = partial(run_tree, model, tree, kept.tolist(), cache)
+        width = len(kept)
     else:
         lengths = [len(reply) for query in queries for reply in query.replies]
         width = max(lengths)
@@ -96,14 +98,16 @@ def score(
 @torch.no_grad()
 def score_after_prompt(model: nn.Module, query: Query, temperature: float, most_rows: int = 64) -> Scores:
     """For a model that takes no tree: the prompt is computed once, and its cache is copied for each reply."""
-    device, keyword = next(model.parameters()).device, cache_keyword(model)
+    device = next(model.parameters()).device
+    keyword = cache_keyword(model)
     first = forward(model, **left_padded([query.prompt], device), use_cache=True, logits_to_keep=1)
     logps = []
     for replies in (query.replies[at : at + most_rows] for at in range(0, len(query.replies), most_rows)):
         # Padding comes last, where it changes nothing before it.
         width = max(2, *map(len, replies))
         ids = torch.tensor([reply + (0,) * (width - len(reply)) for reply in replies], device=device)
-        (past := copy.deepcopy(first[keyword])).reorder_cache(torch.zeros_like(ids[:, 0]))
+        past = copy.deepcopy(first[keyword])
+        past.reorder_cache(torch.zeros_like(ids[:, 0]))
         positions = torch.arange(width - 1, device=device).expand(len(ids), -1) + len(query.prompt)
         later = forward(model, input_ids=ids[:, :-1], position_ids=positions, use_cache=True, **{keyword: past}).logits
         for row, reply in enumerate(replies):
@@ -133,7 +137,8 @@ def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cach
     slots = cache.find(tree, predicting) if cache else np.full(len(tree), ABSENT)
     if not (slots == ABSENT).any():
         return torch.empty(0)
-    weight, past = next(model.parameters()), cache and cache.load(slots[slots != ABSENT])
+    weight = next(model.parameters())
+    past = cache and cache.load(slots[slots != ABSENT])
     inputs, order = tree_inputs(tree, slots, predicting, weight.dtype, weight.device, transformers_model(model).config)
     output = forward(model, **inputs, use_cache=cache is not None, **({cache_keyword(model): past} if cache else {}))
     if cache:
@@ -151,7 +156,8 @@ def tree_inputs(
 ) -> tuple[dict[str, Any], NDArray]:
     """Return the inputs of a pass over the nodes that have no slot, and the order of all nodes among the keys."""
     fresh = np.flatnonzero(slots == ABSENT)
-    order, depths = np.concatenate([np.flatnonzero(slots != ABSENT), fresh]), np.array(tree.depths)
+    order = np.concatenate([np.flatnonzero(slots != ABSENT), fresh])
+    depths = np.array(tree.depths)
     numbers = {
         "input_ids": np.array(tree.tokens)[None, fresh],
         "position_ids": depths[None, fresh],

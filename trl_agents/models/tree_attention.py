@@ -94,8 +94,12 @@ class _Layout:
         device: torch.device,
         window: tuple[NDArray, NDArray] | None = None,
     ) -> None:
-        self._starts, self._ends, self._places = starts, ends, starts[len(starts) - queries :]
-        self._dtype, self._device, self._window = dtype, device, window
+        self._starts = starts
+        self._ends = ends
+        self._places = starts[len(starts) - queries :]
+        self._dtype = dtype
+        self._device = device
+        self._window = window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         kind = query.device, value.dtype, query.shape[1], query.shape[-1]
@@ -142,7 +146,8 @@ class _Layout:
         places = np.pad(self._places, (0, -len(self._places) % _FLEX_BLOCK), mode="edge")
         touched, full = np.empty((2, len(places) // _FLEX_BLOCK, len(starts) // _FLEX_BLOCK), dtype=bool)
         for row, block in enumerate(places.reshape(-1, _FLEX_BLOCK)):
-            low, high = block.min(), block.max()
+            low = block.min()
+            high = block.max()
             touched[row] = ((starts <= high) & (ends > low)).reshape(-1, _FLEX_BLOCK).any(1)
             full[row] = ((starts <= low) & (ends > high)).reshape(-1, _FLEX_BLOCK).all(1)
         lists = [one for table in (touched & ~full, full) for one in (table.sum(1), np.argsort(~table, kind="stable"))]
@@ -175,7 +180,8 @@ class _Layout:
         return blocks
 
     def _runs(self) -> Iterator[tuple[int, int, bool]]:
-        places, ends = self._places, self._ends[len(self._ends) - len(self._places) :]
+        places = self._places
+        ends = self._ends[len(self._ends) - len(self._places) :]
         # A token's parent comes before it, so if the token just before is an ancestor, it is the parent.
         branches = np.flatnonzero((places[1:] < places[:-1]) | (places[1:] >= ends[:-1])) + 1
         chains = [
@@ -224,7 +230,8 @@ def _flex_works(device: torch.device, dtype: torch.dtype, heads: int, head_size:
                     3, 1, len(tree), heads, head_size, generator=generator, device=device, dtype=dtype
                 )
                 # Laid out and scaled as in a model.
-                inputs, scale = states.requires_grad_().transpose(2, 3), head_size**-0.5
+                inputs = states.requires_grad_().transpose(2, 3)
+                scale = head_size**-0.5
                 outputs = layout.with_flex(_compiled_flex(), *inputs, scale=scale), layout.in_blocks(*inputs)
                 results = [(output, *torch.autograd.grad(output.square().sum(), states)) for output in outputs]
                 torch.testing.assert_close(*results, atol=0.2, rtol=0.05)

@@ -86,10 +86,13 @@ def micro_batches(update: Sequence[Sample], packing: Packing, rank: int = 0, ran
         [[(query, samples_of(query)) for query in queries] for queries in packing.cut(share)]
         for share in _even_shares(packing.ordered(sample.response.query for sample in computed), ranks, packing)
     ]
-    passes, own = max(map(len, shares)), shares[rank]
+    passes = max(map(len, shares))
+    own = shares[rank]
     # Halving a pass costs one more copy of a prefix, where filler costs a whole prompt.
-    while own and len(own) < passes and len(largest := max(own, key=len)) > 1:
-        at, half = own.index(largest), len(largest) // 2
+    while len(own) < passes and any(len(pairs) > 1 for pairs in own):
+        largest = max(own, key=len)
+        at = own.index(largest)
+        half = len(largest) // 2
         own[at : at + 1] = largest[:half], largest[half:]
     batches = [MicroBatch([q for q, _ in pairs], [s for _, s in pairs], ranks) for pairs in own]
     cheapest = min(by_query, key=lambda query: len(query.prompt))
@@ -100,7 +103,8 @@ def _even_shares(ordered: list[Query], ranks: int, packing: Packing) -> list[lis
     """Runs of like queries, one for each rank, that have about the same number of tokens to compute."""
     if ranks == 1:
         return [ordered]
-    tree, ends = PrefixTree(), [0]
+    tree = PrefixTree()
+    ends = [0]
     for query in ordered:
         tree.add_query(query)
         ends.append(len(tree) if packing.share_prefixes else ends[-1] + padded_size([query]))

@@ -70,8 +70,12 @@ class Update:
         temperature: float,
         reference: ReferenceModel,
     ) -> None:
-        self._mode, self._temperature, self._reference = mode, temperature, reference
-        self._objectives, self._units, self._computed = objectives, Counter[int](), Counter[int]()
+        self._mode = mode
+        self._temperature = temperature
+        self._reference = reference
+        self._objectives = objectives
+        self._units = Counter[int]()
+        self._computed = Counter[int]()
         for sample in samples:
             self._units[sample.objective] += sample.units
         self._present = {number: one for number, one in enumerate(objectives) if self._units[number]}
@@ -90,7 +94,8 @@ class Update:
 
         total = 0 * scores[0].logps.sum()
         for number, objective in self._present.items() if batch.weight else ():
-            if scored := self._scored(number, batch, scores, references):
+            scored = self._scored(number, batch, scores, references)
+            if scored:
                 terms = _terms(objective, objective.loss(scored))
                 _check_is_a_sum(objective, scored, terms["loss"])
                 total = total + terms["loss"] * (objective.weight * batch.weight / self._units[number])

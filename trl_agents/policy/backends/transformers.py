@@ -29,8 +29,12 @@ class TransformersBackend:
         batch_size: int = 64,
         autocast: Callable[[], AbstractContextManager] = nullcontext,
     ) -> None:
-        self.model, self._runner, self._batch_size, self._autocast = model, runner, batch_size, autocast
-        self._is_active, self._known = False, dict[tuple[Query, float], Scores]()
+        self.model = model
+        self._runner = runner
+        self._batch_size = batch_size
+        self._autocast = autocast
+        self._is_active = False
+        self._known = dict[tuple[Query, float], Scores]()
         with self.active():
             self._cache = runner.new_cache(model)
 
@@ -49,7 +53,8 @@ class TransformersBackend:
 
     def score(self, queries: Sequence[Query], temperature: float = 1.0, with_states: bool = False) -> list[Scores]:
         """Return each query's token log-probabilities, on the CPU, from as many passes as it takes."""
-        packing, known = self._runner.packing(self._batch_size), {} if with_states else self._known
+        packing = self._runner.packing(self._batch_size)
+        known = {} if with_states else self._known
         needed = [query for query in queries if not (packing.merge_equal and (query, temperature) in known)]
         with self.active():
             several = {query for query in needed if len(query.replies) > 1 and not with_states}

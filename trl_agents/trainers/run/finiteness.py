@@ -25,7 +25,8 @@ def check_loss(loss: float, terms: Mapping[str, float], step: int) -> None:
 
 def check_gradients(model: nn.Module, step: int) -> None:
     """They must have been averaged over the ranks, and not yet clipped, which would spread a NaN to all of them."""
-    if name := _last_broken({name: p.grad for name, p in model.named_parameters() if p.grad is not None}):
+    name = _last_broken({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+    if name:
         raise FloatingPointError(f"The gradient of {name} is not finite at step {step}, or its norm is not. {_ADVICE}")
 
 
@@ -38,7 +39,8 @@ def check_deepspeed_step(engine: Any, step: int) -> None:
 def check_weights(model: nn.Module, step: int) -> None:
     """After an update. Under ZeRO-3, each rank looks at its own shards."""
     own = {name: getattr(p, "ds_tensor", p) for name, p in model.named_parameters() if p.requires_grad}
-    if name := next(filter(None, gather(_last_broken(own))), None):
+    name = next(filter(None, gather(_last_broken(own))), None)
+    if name:
         raise FloatingPointError(f"A gradient or the optimizer left {name} not finite at step {step}. {_ADVICE}")
 
 
