@@ -21,23 +21,23 @@ from trl_agents.models.scoring import by_query
 
 def use_baseline(trainer: Any) -> Any:
     """Make a trainer compute as TRL would. It plays the same episodes, and makes the same updates."""
-    trainer.runner = BaselineRunner(trainer)
+    trainer.player.runner = BaselineRunner(trainer)
     trainer.args.overlap_environments = False
     for model in filter(None, (trainer.model, trainer.ref_model)):
         # TRL builds the temperature into the model's output layer.
-        temperature = trainer.mode.token_temperature(trainer.args.temperature)
+        temperature = trainer.player.mode.token_temperature(trainer.args.temperature)
         add_fused_lm_head(trainer.accelerator.unwrap_model(model), temperature, outputs=("log_probs", "entropy"))
     return trainer
 
 
 def use_reply_lengths(trainer: Any, shortest: int, longest: int) -> Any:
     """End each reply at a length that is spread evenly, by a hash of its start. An untrained model keeps no format."""
-    limits = trainer.mode.limits
+    limits = trainer.player.mode.limits
 
     def is_complete(tokens: Sequence[int]) -> bool:
         return len(tokens) >= shortest + zlib.crc32(repr(list(tokens[:shortest])).encode()) % (longest - shortest + 1)
 
-    trainer.mode.limits = lambda temperature: replace(limits(temperature), is_complete=is_complete)
+    trainer.player.mode.limits = lambda temperature: replace(limits(temperature), is_complete=is_complete)
     return trainer
 
 

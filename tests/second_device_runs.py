@@ -52,7 +52,7 @@ def run(make_trainer, folder):
     return {
         "on the device": all(weight.device == DEVICE for weight in trainer.model.parameters()),
         "learnt": not torch.equal(before, tiny.weights(trainer.model).cpu()),
-        "shortcuts": all(trainer.runner.shortcuts),
+        "shortcuts": all(trainer.player.runner.shortcuts),
     }
 
 

@@ -40,7 +40,7 @@ def test_packing_gives_the_plain_update(tmp_path, mode):
         before = weights(trainer.model).cpu()
         trainer.train()
         changes.append(weights(trainer.model).cpu() - before)
-        assert trainer.runner.shortcuts.share_prefixes == shared
+        assert trainer.player.runner.shortcuts.share_prefixes == shared
     assert (changes[0] - changes[1]).norm() < 1e-2 * changes[1].norm()
 
 

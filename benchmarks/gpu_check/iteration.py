@@ -90,9 +90,9 @@ def iterate(prepare=lambda trainer: trainer, model=None, **settings) -> dict[str
     )
     gc.collect()
     trainer = rooms_trainer(model or random_model(CONFIG, dtype), CONFIG.vocab_size, 300, 50, adapter, **settings)
-    trainer = prepare(trainer if trainer.vllm else use_reply_lengths(trainer, SHORTEST, LONGEST))
+    trainer = prepare(trainer if trainer.player.vllm else use_reply_lengths(trainer, SHORTEST, LONGEST))
     work = Counter()
-    phase = ["rescoring" if trainer.vllm else "acting"]
+    phase = ["rescoring" if trainer.player.vllm else "acting"]
     compute_gradients = trainer.compute_gradients
 
     def updating(*arguments):
@@ -120,7 +120,8 @@ def iterate(prepare=lambda trainer: trainer, model=None, **settings) -> dict[str
     seconds["all"] = total
     work["all"] = sum(work.values())
     print(
-        f"{lines[0]['environment_steps']:.0f} steps, {trainer.runner.shortcuts}, {seconds}, {dict(work)}", flush=True
+        f"{lines[0]['environment_steps']:.0f} steps, {trainer.player.runner.shortcuts}, {seconds}, {dict(work)}",
+        flush=True,
     )
     assert all(0 < line["grad_norm"] < float("inf") for line in lines) or trainer.args.fp16
     weights = Shape.of(CONFIG).parameters

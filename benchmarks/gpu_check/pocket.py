@@ -23,7 +23,7 @@ trainer.remove_callback(PrinterCallback)
 before = trainer.evaluate()["eval_success_rate"]
 trainer.train()
 after = trainer.evaluate()["eval_success_rate"]
-shares = trainer.runner.shortcuts.share_prefixes
+shares = trainer.player.runner.shortcuts.share_prefixes
 finish(
     "passed" if after >= before + LEAST_GAIN and shares else "failed",
     f"Held-out success went from {before:.2f} to {after:.2f} in {config.max_rollouts} rollouts, in {half}. It has to "

@@ -57,7 +57,7 @@ def test_the_table_of_families(family, tmp_path):
     settings = SMALL | dict(action_mode="tool", max_completion_length=3, num_generations=2, entropy_coef=1.0)
     settings |= dict(tasks_per_rollout=1)
     assert_reloads(tmp_path / "lora", trainer := make_trainer(tmp_path / "lora", base | lora | tools, **settings))
-    calls = "its own" if trainer.mode.chat.tools.stop else "tags"
+    calls = "its own" if trainer.player.mode.chat.tools.stop else "tags"
 
     kind, template, _ = FAMILIES[family]
     row = f"| {family} | `{kind}` | yes | yes | {shares} | {calls if template else 'tags †'} |"

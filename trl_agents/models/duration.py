@@ -6,7 +6,7 @@ The GPU's rates are shares of its data sheet's, and are not measured. `make gpu-
 import math
 from dataclasses import dataclass
 
-from trl_agents.models.memory import Shape, Workload
+from trl_agents.models.memory import Shape, Workload, is_fetched
 
 # Operations a second in a pass over many tokens: a third of the peak, since much is not a matrix product.
 _OPERATIONS_PER_SECOND = 330e12
@@ -59,6 +59,6 @@ def rollout_seconds(shape: Shape, work: Workload, traffic: Traffic) -> dict[str,
     # A backward pass costs two forward passes, or one where the weights are frozen.
     forwards = (2 if work.lora_rank else 3) + work.checkpointing + 3 * work.value_model
     on_gpu = tokens * token_seconds * (forwards * traffic.iterations + work.reference)
-    layer_seconds = _HOST_SECONDS_PER_SHARDED_LAYER if work.zero_stage == 3 else _HOST_SECONDS_PER_LAYER
+    layer_seconds = _HOST_SECONDS_PER_SHARDED_LAYER if is_fetched(shape, work) else _HOST_SECONDS_PER_LAYER
     on_host = tokens / work.max_packed_tokens * traffic.iterations * layers * layer_seconds
     return {"playing": playing, "updating": max(on_gpu, on_host)}

@@ -13,6 +13,8 @@ from trl_agents.models.packed_weights import MOST_BYTES
 from trl_agents.models.reach import windows_of
 
 GB = 1e9
+# Up to this many weights, fetching them takes the host longer than the GPU computes, and a copy is at most 4 GB.
+MOST_WEIGHTS_KEPT_WHOLE = 2 * 10**9
 _CACHED_PACKS = 16
 # The prefix cache's share of a card. Without one it has this many bytes.
 _CACHE_SHARE = 0.05
@@ -196,8 +198,10 @@ def _held(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
         weights += (4 - sizes.weight) * trained
     weight_share = _state_share(work) if work.zero_stage == 3 else 1
     buffered = trained * _state_share(work) + 2 * min(trained, _BUCKET)
+    copies = 1 + bool(work.reference and not work.lora_rank)
     return {
         "weights": weights * weight_share,
+        "gathered copies": copies * loaded if is_kept_whole(shape, work) else 0,
         # Adam's two moments, and DeepSpeed's own fp32 copy.
         "optimizer": trained * (12 if work.zero_stage else 8) * _state_share(work),
         "reference": loaded * weight_share if work.reference and not work.lora_rank else 0,
@@ -214,7 +218,7 @@ def _scoring(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
     capacity = cache_capacity(config, sizes.number, work.max_packed_tokens, work.card)
     in_a_layer = 3 * (config.hidden_size + _inner_size(config)) * sizes.number
     return {
-        "gathered copy": shape.parameters * sizes.weight if work.zero_stage == 3 else 0,
+        "gathered copy": shape.parameters * sizes.weight if is_fetched(shape, work) else 0,
         "half-precision copy": sizes.casts,
         "prefix cache": min(capacity, 2 * work.steps * work.longest) * token_bytes,
         "activations": sizes.tokens * (token_bytes + in_a_layer) + 2 * sizes.logits,
@@ -232,11 +236,22 @@ def _updating(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
     gathered = min(shape.parameters, _LIVE_WEIGHTS) if work.checkpointing else shape.parameters
     return {
         "gradients": 4 * sizes.trained * _state_share(work) + 6 * shape.parameters * work.value_model,
-        "gathered layers": gathered * sizes.weight if work.zero_stage == 3 else 0,
+        "gathered layers": gathered * sizes.weight if is_fetched(shape, work) else 0,
         "half-precision copy": sizes.casts,
         "activations": sizes.tokens * (saved + 2 * _inner_size(config) * sizes.number),
         "logits": 5 * sizes.logits + head_gradient,
     }
+
+
+def is_kept_whole(shape: Shape, work: Workload) -> bool:
+    """Whether ZeRO-3 keeps the policy and the reference gathered, as the trainers have it do for a small model."""
+    has_room = not (work.checkpointing or work.offload)
+    return work.zero_stage == 3 and has_room and shape.parameters <= MOST_WEIGHTS_KEPT_WHOLE
+
+
+def is_fetched(shape: Shape, work: Workload) -> bool:
+    """Whether each pass has to fetch the weights from the other ranks."""
+    return work.zero_stage == 3 and not is_kept_whole(shape, work)
 
 
 def _state_share(work: Workload) -> float:
