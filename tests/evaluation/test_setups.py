@@ -52,6 +52,13 @@ def with_tool(value):
     return [look]
 
 
+def with_a_map(value):
+    rooms = [{"name": value} for _ in range(9)]
+    for room in rooms:
+        room["doors"] = list(rooms)
+    return partial(Remote, rooms)
+
+
 def with_global(value):
     globals()["LEVEL"] = value
     return lambda: Remote(LEVEL)
@@ -65,6 +72,7 @@ FACTORIES = {
     "a closure": lambda value: lambda: Remote(value),
     "a dict in a closure": lambda value: (lambda options: lambda: Remote(options))({"headers": [value]}),
     "a default": lambda value: lambda key=value: Remote(key),
+    "dicts that hold each other": with_a_map,
     "a global": with_global,
     "an object": Factory,
     "a method": lambda value: Factory(value).make,

@@ -35,7 +35,8 @@ def held_values(name: str, part: object) -> dict[str, str]:
 class _Walk:
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = defaultdict(list)
-        self._entered: dict[int, object] = {}
+        # By id, with the value itself, which keeps that id from being used again.
+        self._seen: dict[int, tuple[object, str]] = {}
 
     def note(self, name: str, value: Any, depth: int) -> None:
         text = self._text(name, value, depth + 1)
@@ -47,6 +48,14 @@ class _Walk:
             return repr(value)
         if depth > _DEEPEST:
             return type(value).__name__
+        if id(value) not in self._seen:
+            # The name of its type stands for it within itself, and where it cannot be read.
+            self._seen[id(value)] = value, type(value).__name__
+            with suppress(Exception):
+                self._seen[id(value)] = value, self._read(name, value, depth)
+        return self._seen[id(value)][1]
+
+    def _read(self, name: str, value: Any, depth: int) -> str:
         text_of = partial(self._text, name, depth=depth + 1)
         if hasattr(type(value), "tolist"):
             return text_of(value.tolist())
@@ -64,10 +73,8 @@ class _Walk:
             return text_of([value.func, value.args])
         if isinstance(value, MethodType):
             return text_of([value.__func__, value.__self__])
-        if id(value) not in self._entered:
-            self._entered[id(value)] = value
-            for variable, inner in _variables(value):
-                self.note(f"{name}.{variable}", inner, depth)
+        for variable, inner in _variables(value):
+            self.note(f"{name}.{variable}", inner, depth)
         return _identity(value)
 
 
