@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from tests.tiny import make_quick_trainer
 from tests.worlds import Corridor, Silent, corridor_tasks
-from trl_agents import TimeStep, collect_episodes
+from trl_agents import Agent, TimeStep, collect_episodes
 from trl_agents._utils.hashing import task_key
 from trl_agents.cli import main
 from trl_agents.evaluation import Evaluation, compare, evaluate
@@ -63,7 +63,7 @@ def test_a_judged_model_never_gets_a_false_zero_without_its_judges(judged):
     for options in ({}, {"reward_funcs": right}, {"success_reward": 4}):
         with pytest.raises(ValueError, match="`reward_funcs` right, brief"):
             evaluate(judged, Silent, TASKS, "out", **options)
-    result = evaluate(judged, Silent, TASKS, "out", reward_funcs=[])
+    result = evaluate(Agent.from_pretrained(judged), Silent, TASKS, "out", reward_funcs=[])
     assert (result.success.value, result.reward.value) == (None, None) and "right, brief" in str(result)
     assert set(collect_episodes(judged, Silent, TASKS)["success"]) == {None}
 

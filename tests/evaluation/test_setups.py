@@ -1,5 +1,6 @@
 """What an evaluation records: enough to tell it from any other, and no secret."""
 
+import itertools
 import json
 import traceback
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.worlds import Corridor, Silent, corridor_tasks
+from trl_agents._utils.fingerprints import options_checksum
 from trl_agents.cli import main
 from trl_agents.evaluation import Endpoint, Evaluation, compare, evaluate
 from trl_agents.reflection import EndpointCritic
@@ -95,6 +97,18 @@ def test_a_value_tells_environments_apart_and_is_neither_saved_nor_shown(kind):
     comparison = str(compare(first, run(FACTORIES[kind](f"{SECRET}5"), output_dir="other")))
     assert "other arguments or values" in comparison
     assert SECRET not in f"{first!r} {refusal.value} {comparison} {written('out')}"
+
+
+def test_huge_and_unreadable_values_are_borne():
+    class Broken(dict):
+        def items(self):
+            raise RuntimeError
+
+    def holding(number):
+        huge = np.broadcast_to(number, 10**11)
+        return options_checksum(partial(Remote, huge, Broken(), itertools.count(), dict.fromkeys(range(10**5))))
+
+    assert holding(1) == holding(1) != holding(2)
 
 
 def test_two_lambdas_of_one_line_are_told_apart():

@@ -60,7 +60,7 @@ def test_log_completions_shows_episodes_once_a_rollout(tmp_path, capsys, monkeyp
     monkeypatch.setattr(trl.trainer.grpo_trainer, "trackio", tracker := Mock(), raising=False)
     trainer = make_trainer(tmp_path, log_completions=True, max_rollouts=2)
     trainer.args.report_to.append("trackio")
-    trainer._set_once["report_to"] = repr(trainer.args.report_to)
+    trainer._settings._fixed["report_to"] = repr(trainer.args.report_to)
     trainer.train()
     tables = [call.kwargs["dataframe"] for call in tracker.Table.call_args_list]
     assert len(tables) == 2 == capsys.readouterr().out.count("Completion") and len(tables[0]) == 8

@@ -144,7 +144,9 @@ def test_top_k_holds_in_evaluation_and_not_in_training(tmp_path):
 def test_the_best_model_is_not_picked_by_a_success_that_nothing_reports(tmp_path):
     options = {"environment_factory": None, "tools": [abs], "reward_funcs": len, "eval_dataset": abacus_tasks([7])}
     with pytest.raises(ValueError, match="Set `success_reward`"):
-        tool_trainer(tmp_path, options, eval_strategy="steps", save_strategy="best")
+        tool_trainer(
+            tmp_path, options, eval_strategy="steps", save_strategy="best", metric_for_best_model="success_rate"
+        )
 
 
 @pytest.mark.parametrize("reply, mode", [(tagged(SIX), "tool"), ("Action: add 6", "generate")])

@@ -4,10 +4,11 @@ import inspect
 import json
 import re
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -15,7 +16,11 @@ from typing import Any
 from trl_agents._utils.hashing import checksum
 
 _SCALARS = (str, bytes, int, float, type(None))
+# Limits on the work, since a global variable may be a whole data set. A larger container is sampled.
 _DEEPEST = 16
+_MOST_ITEMS = 10_000
+_MOST_VALUES = 200_000
+_MOST_CHARACTERS = 100_000
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 Variables = Iterator[tuple[str, Any]]
@@ -35,6 +40,7 @@ def held_values(name: str, part: object) -> dict[str, str]:
 class _Walk:
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = defaultdict(list)
+        self._count = 0
         # By id, with the value itself, which keeps that id from being used again.
         self._seen: dict[int, tuple[object, str]] = {}
 
@@ -44,9 +50,12 @@ class _Walk:
 
     def _text(self, name: str, value: Any, depth: int) -> str:
         """What stands for the value itself. Its variables are noted under names of their own."""
+        self._count += 1
+        if isinstance(value, str | bytes):
+            return f"{len(value)} {value[:: len(value) // _MOST_CHARACTERS + 1]!r}"
         if isinstance(value, _SCALARS):
             return repr(value)
-        if depth > _DEEPEST:
+        if depth > _DEEPEST or self._count > _MOST_VALUES:
             return type(value).__name__
         if id(value) not in self._seen:
             # The name of its type stands for it within itself, and where it cannot be read.
@@ -57,16 +66,19 @@ class _Walk:
 
     def _read(self, name: str, value: Any, depth: int) -> str:
         text_of = partial(self._text, name, depth=depth + 1)
-        if hasattr(type(value), "tolist"):
-            return text_of(value.tolist())
-        if hasattr(type(value), "to_numpy"):
-            return text_of(value.to_numpy())
+        if hasattr(type(value), "iloc"):
+            return text_of([value.shape, value.iloc[:: _stride(len(value))].to_numpy()])
+        if hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
+            elements = value.reshape(-1)
+            return text_of([tuple(value.shape), elements[:: _stride(len(elements))].tolist()])
         if isinstance(value, Mapping):
-            return checksum(sorted(json.dumps([text_of(key), text_of(inner)]) for key, inner in value.items()))
+            items = (json.dumps([text_of(key), text_of(inner)]) for key, inner in islice(value.items(), _MOST_ITEMS))
+            return checksum([str(len(value)), *sorted(items)])
         if isinstance(value, Set):
-            return checksum(sorted(map(text_of, value)))
-        if isinstance(value, list | tuple):
-            return checksum(map(text_of, value))
+            # Its order differs from process to process, so there is no sample to take.
+            return checksum(sorted(map(text_of, value))) if len(value) <= _MOST_ITEMS else f"{len(value)} items"
+        if isinstance(value, list | tuple | deque):
+            return checksum([str(len(value)), *map(text_of, islice(value, 0, None, _stride(len(value))))])
         if isinstance(value, partial):
             for keyword, argument in value.keywords.items():
                 self.note(f"{name}.{keyword}", argument, depth)
@@ -76,6 +88,10 @@ class _Walk:
         for variable, inner in _variables(value):
             self.note(f"{name}.{variable}", inner, depth)
         return _identity(value)
+
+
+def _stride(length: int) -> int:
+    return length // _MOST_ITEMS + 1
 
 
 def _identity(value: Any) -> str:

@@ -19,7 +19,6 @@ from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder
 from trl_agents.policy.protocol import Policy, random_policy
 from trl_agents.policy.served import decide_by_endpoint
 from trl_agents.policy.settings import (
-    AGENT_FILE,
     CUSTOM_PARTS,
     DEFAULT_SEED,
     ActingSettings,
@@ -138,7 +137,7 @@ def _local(
         _refuse(given, _OF_LOADING, "an Agent, which is loaded already")
         agent = model
         name = model.model.name_or_path
-        location = (name, {}) if name and Path(name, AGENT_FILE).is_file() else None
+        location = model.loaded_from
         saved = find_agent_file(*location) if location else {}
     elif isinstance(model, str | Path):
         options = given.get("model_init_kwargs") or {}

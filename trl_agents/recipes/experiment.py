@@ -22,6 +22,7 @@ from trl_agents.rollout.metrics import episode_metrics, outcome_metrics, outcome
 from trl_agents.rollout.play import play
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.trainers.agent_trainer import AgentTrainer
+from trl_agents.trainers.run.files import on_saving_ranks
 from trl_agents.trainers.tasks import tasks_checksum
 from trl_agents.trainers.trl_seam import surviving_upload_errors
 
@@ -73,7 +74,7 @@ def train_and_report(
         say(f"Playing {len(test_tasks)} held-out tasks before training.")
         stages = {"random": _random_baseline(trainer, test_tasks)}
         stages["before"] = _measure(trainer, test_tasks, "test_before")[0]
-        trainer.on_saving_ranks(write_json, record, stages | {"tasks": which})
+        on_saving_ranks(args, write_json, record, stages | {"tasks": which})
     trainer.train()
     # Saved first, so that nothing that goes wrong later can cost the model.
     trainer.save_locally()
@@ -155,11 +156,10 @@ def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
     assignments = assign_tasks(tasks, range(min(len(tasks), count)), 1, derive_seed(args.seed, "pace"))
     settings = replace(args.acting_settings(), max_episode_steps=min(args.max_episode_steps, steps))
     stopwatch = Stopwatch()
-    with closing(trainer.pool), trainer.model_backend() as backend:
-        policy = trainer.mode.policy(backend, args.temperature)
-        episodes = play(
-            policy, trainer.pool, assignments, settings, max_dropped_rate=1.0, stopwatch=stopwatch
-        ).episodes
+    player = trainer.player
+    with closing(player.pool), player.model_backend() as backend:
+        policy = player.mode.policy(backend, args.temperature)
+        episodes = play(policy, player.pool, assignments, settings, max_dropped_rate=1.0, stopwatch=stopwatch).episodes
     pace = stopwatch.metrics().get("time/acting", 0.0) / sum(len(episode.steps) for episode in episodes)
     rollouts = trainer.progress.plan.rollouts or args.max_steps / (args.updates_per_rollout or 4)
     seconds = pace * args.max_episode_steps * (passes * rollouts * args.tasks_per_rollout + 2 * test_count)
@@ -187,6 +187,6 @@ def _measure(trainer: AgentTrainer, tasks: Dataset, prefix: str) -> tuple[dict[s
 def _random_baseline(trainer: AgentTrainer, tasks: Dataset) -> dict[str, float]:
     seed = derive_seed(trainer.args.seed, "random policy")
     assignments = assign_tasks(tasks, range(len(tasks)), _RANDOM_EPISODES_PER_TASK, seed)
-    with closing(trainer.pool):
-        episodes = trainer.play(nullcontext(random_policy), assignments, label="random policy")
+    with closing(trainer.player.pool):
+        episodes = trainer.player.play(nullcontext(random_policy), assignments, label="random policy")
     return episode_metrics(episodes, len(assignments))
