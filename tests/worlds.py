@@ -19,7 +19,7 @@ class Corridor:
 
     def reset(self, length, **_):
         self.length, self.position = length, 0
-        return self._look(goal=f"walk {length} rooms", rules="A corridor.", success=False)
+        return self._look(goal=f"walk {length} rooms", rules="A corridor.")
 
     def step(self, action):
         self.position = max(0, self.position + {"go right": 1, "go": -1}.get(action, 0))

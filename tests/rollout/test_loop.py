@@ -83,9 +83,9 @@ def test_environments_are_reused_and_closed():
 
 def test_metrics_say_how_and_why_episodes_ended():
     cut = play(always("go"), [1], returning(TimeStep("cut", truncated=True, success=False)))
-    metrics = episode_metrics(
-        play(always("go right"), [2]) + play(always("give up"), [2]) + play(always(""), [2]) + cut
-    )
+    # Without an action the corridor is never asked, and it is `rollout.play` that takes its silence for a failure.
+    idle = [episode.with_success(False) for episode in play(always(""), [2])]
+    metrics = episode_metrics(play(always("go right"), [2]) + play(always("give up"), [2]) + idle + cut)
     assert metrics == {
         **dict.fromkeys(["ended/success", "ended/failure", "ended/step_limit", "ended/truncated"], 0.25),
         **{"success_rate": 0.25, "reward": 0.25, "score": 0.25, "episode_length": 2, "malformed_rate": 0.5},
