@@ -187,7 +187,9 @@ def test_a_run_with_an_optimizer_of_ones_own_is_resumed(tmp_path):
         options = {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer))}
         return make_trainer(tmp_path, options, max_rollouts=rollouts, save_strategy="steps")
 
-    with_own_optimizer(1).train()
+    first = with_own_optimizer(1)
+    first.train()
+    assert first.args.learning_rate == 1e-4
     assert with_own_optimizer(2).train(resume_from_checkpoint=True).global_step == 8
 
 

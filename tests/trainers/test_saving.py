@@ -70,15 +70,18 @@ def test_an_adapters_own_base_goes_to_the_hub_with_it(hub, tmp_path, saved_model
 
 
 def test_a_run_is_resumed_on_the_base_that_it_saved(tmp_path, saved_model):
+    run = tmp_path / "run"
+
     def on(model, rollouts):
-        return make_trainer(tmp_path, {"model": model, "peft_config": LORA}, max_rollouts=rollouts, **SAVING)
+        return make_trainer(run, {"model": model, "peft_config": LORA}, max_rollouts=rollouts, **SAVING)
 
     on(changed_in_memory(saved_model), 1).train()
     with pytest.raises(ValueError, match=r"which are in .*base_model"):
         on(saved_model, 2).train(resume_from_checkpoint=True)
-    trainer = on(tmp_path / "base_model", 2)
+    trainer = on(run / "base_model", 2)
     trainer.train(resume_from_checkpoint=True)
-    assert gap(trainer.model, Agent.from_pretrained(tmp_path / "checkpoint-8").model) < 1e-5
+    shutil.move(run, tmp_path / "moved")
+    assert gap(trainer.model, Agent.from_pretrained(tmp_path / "moved/checkpoint-8").model) < 1e-5
 
 
 def test_a_base_in_a_folder_is_found_from_anywhere_and_refused_once_it_is_overwritten(

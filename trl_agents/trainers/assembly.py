@@ -135,9 +135,12 @@ class Assembly:
     def choose_for_the_model(self, seam: TRLSeam, player: Player, supervised: bool) -> None:
         """Choose the unset settings that depend on the model, and say which they are."""
         args = self.args
-        # An optimizer that the user or DeepSpeed's config brings has its learning rate already.
-        if seam.optimizer is None and "optimizer" not in seam.deepspeed_config:
+        if seam.optimizer is None:
             resolution.choose_what_is_trained(args, seam.model, supervised)
+            seam.pass_learning_rate_to_deepspeed()
+        else:
+            group = seam.optimizer.param_groups[0]
+            args.fill_unset(learning_rate=float(group.get("initial_lr", group["lr"])))
         names = resolution.settings_to_try(args, self._evidence)
         if names:
             episodes = self._source.trial_episodes(player, seam.train_dataset, args)

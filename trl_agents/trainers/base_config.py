@@ -33,14 +33,14 @@ class BaseConfig(GRPOConfig):
 
     def __init_subclass__(cls) -> None:
         # Otherwise `dataclass` writes one that shows every value.
-        cls.__repr__ = BaseConfig.__repr__  # type: ignore[assignment]
+        cls.__repr__ = BaseConfig.__repr__  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         self.chosen: dict[str, Any] = {}
         for setting in fields(self):
             if getattr(self, setting.name) is None and setting.name not in _NONE_IS_A_VALUE:
-                has_factory = setting.default_factory is not MISSING
-                setattr(self, setting.name, setting.default_factory() if has_factory else setting.default)  # type: ignore[misc]
+                factory = setting.default_factory
+                setattr(self, setting.name, setting.default if factory is MISSING else factory())
         # TRL takes booleans for these two as well.
         self.scale_rewards: Any = {"True": "group", "False": "none"}.get(str(self.scale_rewards), self.scale_rewards)
         self.check()
@@ -49,9 +49,9 @@ class BaseConfig(GRPOConfig):
         fallbacks = {name: value for name, value in self.fallbacks().items() if getattr(self, name) is None}
         stand_ins = fallbacks | self.hardware_defaults() | _SIZES_FOR_TRL
         given = {name: getattr(self, name) for name in (*stand_ins, *_DERIVED)}
-        vars(self).update(stand_ins)
+        self.__dict__.update(stand_ins)
         super().__post_init__()
-        vars(self).update(given, pad_to_multiple_of=None)
+        self.__dict__.update(given, pad_to_multiple_of=None)
 
     def check(self) -> None:
         """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
@@ -120,13 +120,15 @@ class BaseConfig(GRPOConfig):
     def to_dict(self) -> dict[str, Any]:
         """A user's config can be made again from this. A trainer's copy, which trackers get, has safe settings."""
         shown = copy.copy(self)
-        vars(shown).update(_copied(self.safe_settings() if self._belongs_to_a_trainer else self.exported_settings()))
+        shown.__dict__.update(
+            _copied(self.safe_settings() if self._belongs_to_a_trainer else self.exported_settings())
+        )
         return GRPOConfig.to_dict(shown) | {"hub_token": None}
 
     def __getstate__(self) -> dict[str, Any]:
         """`Trainer` pickles its arguments into every saved model, and uploads them."""
         if not self._belongs_to_a_trainer:
-            return vars(self)
+            return self.__dict__
         # The other attributes are dropped. DeepSpeed's, for one, hold its whole config.
         derived = {name: vars(self)[name] for name in _SAFE_ATTRIBUTES if name in vars(self)}
         return (
@@ -137,12 +139,12 @@ class BaseConfig(GRPOConfig):
 
     def __copy__(self) -> Self:
         clone = object.__new__(type(self))
-        vars(clone).update(vars(self))
+        clone.__dict__.update(vars(self))
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = copy.copy(self)
-        vars(clone).update(copy.deepcopy(vars(self), memo))
+        clone.__dict__.update(copy.deepcopy(vars(self), memo))
         return clone
 
     def __repr__(self) -> str:

@@ -46,7 +46,7 @@ class Evidence:
 def resolve(args: AgentConfig, evidence: Evidence) -> None:
     """Give every unset setting of a trainer's copy a value. Some are improved on once the model is loaded."""
     args.output_dir = str(local_path(args.output_dir))
-    vars(args).update(args.hardware_defaults())
+    args.__dict__.update(args.hardware_defaults())
     args.fill_unset(**args.fallbacks())
     _choose_how_to_act(args, evidence)
     if isinstance(args, PolicyGradientConfig):

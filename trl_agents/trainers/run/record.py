@@ -13,6 +13,7 @@ from trl_agents._utils.hashing import checksum
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents.credit.lookup import label_of
 from trl_agents.envs.mix import Mix, suite_code
+from trl_agents.models.adapters import BASE_FOLDER
 from trl_agents.models.head import transformers_model
 from trl_agents.objectives.base import Objective
 from trl_agents.policy.modes.base import Mode
@@ -87,9 +88,10 @@ class RunRecord:
         self._judges = judges
         self._weights = weights
         self.warm_start: str | None = origin.agent_file.get("warm_start")
-        is_in_reach = weights.are_in_files and not args.loading_options.get("subfolder")
-        self.has_own_base = isinstance(model, PeftModel) and not is_in_reach
         self._base_name = Path(model.config.name_or_path).name
+        # An adapter's config cannot name a subfolder, and a base that came with an adapter stays with it.
+        can_be_named = not args.loading_options.get("subfolder") and self._base_name != BASE_FOLDER
+        self.has_own_base = isinstance(model, PeftModel) and not (weights.are_in_files and can_be_named)
         # These two are of the model that the first of a chain of runs started from, and of the way from there.
         self._base_model = origin.agent_file.get("base_model") or self._base_name
         self._start_model = self._checksum_of_start(origin)

@@ -78,16 +78,21 @@ class LoadingSeam(GRPOTrainer):
             weights.disable_functional_dropout(self.model)
         if self.is_deepspeed_enabled:
             # DeepSpeed keeps float32 copies of what it trains.
+            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             sharding.complete_deepspeed_config(
-                self.deepspeed_config, self.model, args.optim, self.ref_model, args.gradient_checkpointing
+                config, self.model, args.optim, self.ref_model, args.gradient_checkpointing
             )
         else:
             train_in_float32(self.model, self.ref_model, autocasts=self.accelerator.native_amp)
 
-    @property
-    def deepspeed_config(self) -> dict[str, Any]:
-        """Empty without DeepSpeed."""
-        return self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
+    def pass_learning_rate_to_deepspeed(self) -> None:
+        """Where DeepSpeed's config says "auto", transformers has filled in a rate before the trainer chose one."""
+        if not self.is_deepspeed_enabled or self.args.is_given("learning_rate"):
+            return
+        config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+        for part, name in (("optimizer", "lr"), ("scheduler", "warmup_max_lr")):
+            if name in config.get(part, {}).get("params", {}):
+                config[part]["params"][name] = self.args.learning_rate
 
     @contextmanager
     def gathered_model(self) -> Iterator[PreTrainedModel]:
@@ -111,11 +116,11 @@ class LoadingSeam(GRPOTrainer):
 def overriding(args: AgentConfig, **values: Any) -> Iterator[None]:
     """For one call of a parent's method that takes its options from `self.args` alone. That is the trainer's copy."""
     before = {name: getattr(args, name) for name in values}
-    vars(args).update(values)
+    args.__dict__.update(values)
     try:
         yield
     finally:
-        vars(args).update(before)
+        args.__dict__.update(before)
 
 
 def _no_reward_function(**_: Any) -> list[float]:

@@ -84,7 +84,8 @@ class SavingSeam(CheckpointSeam):
     def _save_base(self, folder: Path, is_checkpoint: bool) -> None:
         """A run's checkpoints share one copy, in the run's folder. All ranks must call this."""
         base = (folder.parent if is_checkpoint else folder) / BASE_FOLDER
-        if base != self._shared_base:
+        is_its_source = base.resolve() == Path(self.model.config.name_or_path).resolve()
+        if base != self._shared_base and not is_its_source:
             with self.gathered_model() as model:
                 files.on_saving_ranks(self.args, save_base, model, self.processing_class, base)
         if is_checkpoint:
