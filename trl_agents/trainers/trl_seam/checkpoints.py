@@ -23,7 +23,7 @@ from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.trainers.run import files
 from trl_agents.trainers.run.files import on_saving_ranks
 from trl_agents.trainers.run.run import Run
-from trl_agents.trainers.trl_seam import weights
+from trl_agents.trainers.trl_seam import sharding, weights
 from trl_agents.trainers.trl_seam.loading import overriding
 from trl_agents.trainers.trl_seam.loop import LoopSeam
 
@@ -44,6 +44,8 @@ class CheckpointSeam(LoopSeam):
     def train_from(self, checkpoint: Path | None, **kwargs: Any) -> TrainOutput:
         self._resumed_from = str(checkpoint) if checkpoint else None
         self.best_loaded_at = None
+        if self.is_deepspeed_enabled:
+            self.model_wrapped = sharding.unwrapped_for_a_new_engine(self.model)
         try:
             with overriding(self.args, eval_on_start=self.args.eval_on_start or self.progress.owes_evaluation):
                 return super().train(self._resumed_from, **kwargs)
