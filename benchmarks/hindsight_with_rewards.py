@@ -57,7 +57,7 @@ def run(options: argparse.Namespace, name: str, seed: int, **changes: Any) -> di
     path = options.results / "-".join([name, *(f"{k}={v:g}" for k, v in changes.items()), f"seed{seed}.json"])
     if not path.exists():
         trainer_class, group = (RICOLTrainer, 1) if name == "ricol" else (ShadowTrainer, 4)
-        preset = runpy.run_path(str(PROJECT / f"recipes/{trainer_class.method_name.lower()}_babyai.py"))["CPU"]
+        preset = runpy.run_path(str(PROJECT / f"recipes/{trainer_class.method.name.lower()}_babyai.py"))["CPU"]
         settings = {f.name: preset[f.name] for f in fields(trainer_class.config_class) if f.name in preset}
         settings |= dict(tasks_per_rollout=16 // group, num_generations=group, updates_per_rollout=2, seed=seed)
         settings |= dict(max_rollouts=1000, logging_steps=1, save_strategy="no", disable_tqdm=True, bf16=options.bf16)

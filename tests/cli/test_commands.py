@@ -73,7 +73,8 @@ def test_with_a_gpu_the_defaults_are_the_papers(monkeypatch, capsys):
         False,
         "success",
     )
-    assert (config.action_mode, config.gae_lambda, config.dca_weight, config.gamma) == ("generate", 0, 30, 0.95)
+    assert (config.action_mode, config.gae_lambda, config.dca_weight) == ("generate", 0, 30)
+    assert config.credit_settings().gamma == 0.95
     assert (config.samples_per_update, config.max_rollouts, config.beta, config.history_length) == (64, 150, 0.01, 2)
     assert capsys.readouterr().out == ""
     _, config, model = parse("--use_peft")
@@ -89,7 +90,7 @@ def test_there_is_a_config_for_each_row_of_the_papers_tables():
         _, config, model = parse_recipe(classes, script["PAPER"], script["CPU"], ["--config", str(path)])
         assert (config.max_rollouts, config.action_mode) == (150, "generate")
         unscaled = config.credit_method in ("shadow", "gigpo", "rloo") or path.match("webshop_*_hgpo.yaml")
-        assert (config.scale_rewards == "group") != unscaled
+        assert (config.credit_settings().scale_rewards == "group") != unscaled
         shadow = config.gae_lambda, config.dca_weight, config.separate_states
         method = shadow if config.credit_method == "shadow" else config.credit_method
         found.add((environment, model.model_name_or_path.split("-")[1], method))

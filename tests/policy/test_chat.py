@@ -91,8 +91,8 @@ def test_control_tokens_braces_and_tags_stay_text_in_all_that_is_trained_on(tmp_
 
     options, queries = {"environment_factory": Tricky}, []
     trainer = make_ricol_trainer(tmp_path, lambda requests: [TRICKS] * len(requests), options, max_episode_steps=2)
-    score = trainer.runner.score
-    trainer.runner.score = lambda model, batch, *args, **more: (
+    score = trainer.player.runner.score
+    trainer.player.runner.score = lambda model, batch, *args, **more: (
         queries.extend(batch) or score(model, batch, *args, **more)
     )
     trainer.train()

@@ -49,7 +49,9 @@ def test_a_tokens_advantage_is_what_the_feedback_adds_to_its_log_probability(tmp
         if row["feedback"]:
             query = step.decision.response.query
             plain = logps(query.prompt, *query.replies)
-            informed = logps(trainer.mode.prompter.with_feedback(step.situation, row["feedback"]).ids, *query.replies)
+            informed = logps(
+                trainer.player.mode.prompter.with_feedback(step.situation, row["feedback"]).ids, *query.replies
+            )
             assert row["token_advantages"] == pytest.approx((informed - plain).tolist(), abs=1e-4)
             losses.append(-(informed - plain).detach() * plain)
     torch.cat(losses).mean().backward()

@@ -91,7 +91,7 @@ def test_the_expert_labels_the_states_that_the_policy_comes_to(tmp_path):
 
 
 def samples_of(trainer, rows):
-    rollout = Rollout(episodes_of(rows), 0, trainer.args, trainer.mode, None, None)
+    rollout = Rollout(episodes_of(rows), 0, trainer.args, trainer.player.mode, None, None)
     return trainer.objectives[0].prepare(rollout).samples
 
 
@@ -101,7 +101,7 @@ def test_a_models_own_replies_are_kept_and_malformed_ones_are_not(tmp_path, demo
     rows[0]["completion"], rows[1]["completion"] = own, "<action>go right</action>"
     trainer = make_imitation_trainer(tmp_path, rows, action_mode="generate")
     samples = samples_of(trainer, rows)
-    replies = [trainer.mode.chat.decode_reply(sample.response.query.replies[0]) for sample in samples]
+    replies = [trainer.player.mode.chat.decode_reply(sample.response.query.replies[0]) for sample in samples]
     assert replies == [own, "<think>I choose go right.</think><action>go right</action>"]
 
 
@@ -117,7 +117,7 @@ def test_tags_that_the_chat_template_writes_are_not_taught_again(tmp_path, openi
     rows = collect_episodes("expert", GuidedCorridor, corridor_tasks([1]))
     trainer = make_imitation_trainer(tmp_path, rows, {"processing_class": tokenizer}, action_mode="generate")
     (sample,) = samples_of(trainer, rows)
-    assert trainer.mode.chat.decode_reply(sample.response.query.replies[0]) == reply
+    assert trainer.player.mode.chat.decode_reply(sample.response.query.replies[0]) == reply
 
 
 def test_demonstrations_longer_than_the_step_limit_are_learnt_whole(tmp_path):

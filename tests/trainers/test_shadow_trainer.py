@@ -119,7 +119,7 @@ def test_trainable_layers_leaves_the_rest_alone(tmp_path, checkpointing):
 def test_bf16_autocast_trains(tmp_path):
     trainer = make_trainer(tmp_path, bf16=True, learning_rate=1e-3, beta=0.1)
     assert 0 < weight_change(trainer).norm() < float("inf")
-    assert trainer.runner.shortcuts.share_prefixes
+    assert trainer.player.runner.shortcuts.share_prefixes
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):

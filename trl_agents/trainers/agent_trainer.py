@@ -274,15 +274,3 @@ class AgentTrainer(TRLSeam):
 
     def _reference(self) -> ReferenceModel:
         return ReferenceModel(self.ref_model, self.model, self.player.runner, self.accelerator.autocast)
-
-    def __setattr__(self, name: str, value: Any) -> None:  # TEMPORARY
-        object.__setattr__(self.player if name in ("runner", "pool") else self, name, value)
-
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY
-        if name in ("mode", "runner", "pool", "vllm", "play", "model_backend"):
-            return getattr(self.player, name)
-        if name == "on_saving_ranks":
-            from trl_agents.trainers.run.files import on_saving_ranks
-
-            return partial(on_saving_ranks, self.args)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
