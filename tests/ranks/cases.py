@@ -84,7 +84,9 @@ def run_case(folder, case, model, **changes):
         trainer.train()
     trainer.save_model()
     logged |= trainer.state.log_history[1] | trainer.evaluate()
-    return trainer, whole_weights(trainer) - before, {name: logged.get(name, 0) for name in METRICS}
+    after = whole_weights(trainer)
+    # In bf16, ZeRO-2 rounds the weights when training begins, which is no part of the update.
+    return trainer, after - before.to(after.dtype), {name: logged.get(name, 0) for name in METRICS}
 
 
 def check_engine(trainer, kind):

@@ -7,8 +7,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.models.utils import add_hooks, remove_hooks
 
-# Up to this many weights, fetching them takes the host longer than the GPU computes, and a copy is at most 4 GB.
-MOST_WEIGHTS_KEPT_WHOLE = 2 * 10**9
+from trl_agents.models.memory import MOST_WEIGHTS_KEPT_WHOLE
 
 
 def complete_deepspeed_config(
