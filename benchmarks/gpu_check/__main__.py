@@ -43,12 +43,14 @@ FALLBACK = re.compile(
     "|vLLM's log-probabilities differ|vLLM runs without prefix caching).*"
 )
 OFFLINE = dict(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+LOOPBACK = dict(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
+VLLM_ON_A_CPU = dict(VLLM_TARGET_DEVICE="cpu", TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
 
 
-def run_process(command: list[str], log: Path) -> str | None:
+def run_process(command: list[str], log: Path, own_variables: dict[str, str]) -> str | None:
     """Return how it ended, if that was badly."""
     paths = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
-    variables = os.environ | OFFLINE | {"PYTHONPATH": paths}
+    variables = os.environ | OFFLINE | LOOPBACK | own_variables | {"PYTHONPATH": paths}
     with log.open("w") as output:
         process = subprocess.Popen(command, process_group=0, cwd=PROJECT, env=variables, stdout=output, stderr=output)
         try:
@@ -72,7 +74,8 @@ def run_part(name: str, size: str, folder: Path) -> str:
     log = folder / f"{name}.log"
     result.unlink(missing_ok=True)
     start = time.perf_counter()
-    ending = run_process([sys.executable, "-m", f"benchmarks.gpu_check.{module}", size, str(result), *arguments], log)
+    command = [sys.executable, "-m", f"benchmarks.gpu_check.{module}", size, str(result), *arguments]
+    ending = run_process(command, log, VLLM_ON_A_CPU if "vllm" in arguments and not torch.cuda.device_count() else {})
     text = log.read_text(errors="replace")
     found = json.loads(result.read_text()) if result.exists() else {"text": ""}
     problems = sorted(set(FALLBACK.findall(text))) if name != "tests" else []

@@ -25,6 +25,8 @@ from benchmarks.gpu_check.parts import (
     finish,
     free_port,
     is_tiny,
+    prepare_deepspeed,
+    prepare_vllm,
     random_model,
     rooms_trainer,
     small_config,
@@ -150,6 +152,7 @@ def steps_in_time() -> int:
 
 
 def with_vllm(steps: int) -> dict:
+    prepare_vllm()
     folder = tempfile.mkdtemp()
     random_model(CONFIG).save_pretrained(folder)
     word_tokenizer(CONFIG.vocab_size).save_pretrained(folder)
@@ -162,13 +165,9 @@ def with_vllm(steps: int) -> dict:
 
 
 def with_deepspeed() -> dict:
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
-    if not ON_GPU:
-        import deepspeed.ops
-
-        # Its optional extension for CPUs takes minutes to build.
-        deepspeed.ops.__compatible_ops__ = {}
+    prepare_deepspeed()
     config = dict(zero_optimization={"stage": 3}, bf16={"enabled": "auto"}, fp16={"enabled": "auto"})
     config |= dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
     # The second rollout is played by a model that DeepSpeed has stepped.

@@ -40,6 +40,24 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def prepare_deepspeed() -> None:
+    if not ON_GPU:
+        import deepspeed.ops
+
+        # Its optional extension for CPUs takes minutes to build.
+        deepspeed.ops.__compatible_ops__ = {}
+
+
+def prepare_vllm() -> None:
+    """For a rehearsal with vLLM's CPU build."""
+    if not ON_GPU:
+        from vllm.model_executor.layers import utils
+
+        from tests.vllm_run import keep_weights_as_they_are
+
+        utils.dispatch_cpu_unquantized_gemm = keep_weights_as_they_are
+
+
 def preset(recipe: str, name: str) -> dict:
     """Those of a preset's settings that belong to the trainer."""
     settings = runpy.run_path(str(PROJECT / f"recipes/{recipe}.py"))[name]

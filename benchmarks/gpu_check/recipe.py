@@ -53,7 +53,6 @@ TINY_FLAGS = {
     "prompt_style": "brief",
     "learning_rate": 1e-2,
 }
-VLLM_ON_A_CPU = {"VLLM_TARGET_DEVICE": "cpu", "TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def byte_tokenizer(size: int) -> PreTrainedTokenizerFast:
@@ -79,7 +78,7 @@ def save_random_model(folder: Path) -> None:
 
 def launch(model: Path, output: Path, use_vllm: bool, ranks: int) -> None:
     flags = FLAGS | {"model_name_or_path": model, "output_dir": output}
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+    variables = dict(os.environ)
     if is_tiny():
         flags |= TINY_FLAGS
     # On a GPU the recipe has to choose vLLM by itself, and its share of the memory.
@@ -87,7 +86,6 @@ def launch(model: Path, output: Path, use_vllm: bool, ranks: int) -> None:
         flags["use_vllm"] = False
     elif not ON_GPU:
         flags |= {"use_vllm": True, "vllm_gpu_memory_utilization": 0.1, "vllm_max_model_length": 1280}
-        variables |= VLLM_ON_A_CPU
     if not ON_GPU:
         flags |= {"use_cpu": True, "bf16": True}
         variables["DS_ACCELERATOR"] = "cpu"

@@ -2,15 +2,11 @@
 
 import json
 import runpy
-from contextlib import ExitStack
-from importlib.util import find_spec
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
-import deepspeed.ops
-import torch
-
-from benchmarks.gpu_check.parts import ON_GPU, PROJECT
+from benchmarks.gpu_check.parts import PROJECT, prepare_deepspeed, prepare_vllm
 from trl_agents.recipes import train_and_report
 
 
@@ -29,18 +25,8 @@ def train_and_sample(trainer, tasks, *arguments, **options):
         Path(trainer.args.output_dir, "sampled.json").write_text(json.dumps(seen))
 
 
-def keep_weights_as_they_are(layer, remove_weight):
-    layer.cpu_linear = torch.nn.functional.linear
-
-
-with ExitStack() as stack:
-    stack.enter_context(patch("trl_agents.recipes.train_and_report", train_and_sample))
-    if not ON_GPU:
-        # DeepSpeed's optional extension for CPUs takes minutes to build.
-        deepspeed.ops.__compatible_ops__ = {}
-    if not ON_GPU and find_spec("vllm"):
-        # vLLM's CPU back end repacks weights as it loads them, and could then take no new ones.
-        stack.enter_context(
-            patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", keep_weights_as_they_are)
-        )
+prepare_deepspeed()
+if "--use_vllm=True" in sys.argv:
+    prepare_vllm()
+with patch("trl_agents.recipes.train_and_report", train_and_sample):
     runpy.run_path(str(PROJECT / "recipes/shadow_webshop.py"), run_name="__main__")
