@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 from tests.ranks.launching import ON_GPU
+from tests.ranks.own_base import check_own_base
 from tests.ranks.zero_defaults import change_zero_defaults
 from tests.tiny import (
     PLAIN_SGD,
@@ -151,9 +152,10 @@ if __name__ == "__main__":
                 assert {parameter.ds_persist for parameter in one.parameters()} == {is_whole}
         if torch.distributed.get_rank() == 1:
             torch.save((change, metrics), Path(folder, case, "result.pt"))
-    if kind == "zero3":
-        count_gatherings(Path(folder), model)
     for case in IN_BF16 if set(IN_BF16) <= set(cases) else ():
         run_in_bf16(Path(folder, "bf16"), case, model, kind)
+    if kind == "zero3":
+        count_gatherings(Path(folder), model)
+        check_own_base(Path(folder, "own-base"))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
