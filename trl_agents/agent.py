@@ -29,6 +29,7 @@ from trl_agents.policy.backends.vllm import VLLMBackend
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.modes import make_mode
 from trl_agents.policy.modes.base import Mode
+from trl_agents.policy.origin import Origin
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.policy.protocol import Policy
@@ -87,7 +88,6 @@ class Agent:
         self.use_vllm, self._vllm_share = use_vllm, vllm_gpu_memory_utilization
         self._vllm: VLLMBackend | None = None
         self.loaded_from: tuple[str, Mapping[str, Any]] | None = None
-        self._was_judged = False
         self._runner, self._autocast = ModelRunner(), autocast
         self._episodes = -1
         self.reset()
@@ -143,12 +143,12 @@ class Agent:
             model = load_adapter(str(path), saved, options) if is_adapter else load_model(path, options)
         if saved.get("eos_token_ids"):
             model.generation_config.eos_token_id = saved["eos_token_ids"]
+        Origin.of(str(path), options).attach_to(model)
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
         agent = cls(
             model, tokenizer, **parts, **vars(ActingSettings().updated(saved).updated(settings)) | kept | settings
         )
         agent.loaded_from = (str(path), options)
-        agent._was_judged = bool(saved.get("settings", {}).get("reward_funcs"))
         return agent
 
     def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
@@ -166,7 +166,8 @@ class Agent:
         assignments = evaluation_assignments(rows, 1, self.seed)
         source = as_source(environment_factory)
         # Without its reward functions, a lack of reward says nothing of success.
-        needs_judges = self._was_judged or isinstance(source, Functions)
+        trained_with = Origin.of(self.model, {}).agent_file.get("settings", {})
+        needs_judges = bool(trained_with.get("reward_funcs")) or isinstance(source, Functions)
         with closing(make_pool(source)) as pool:
             played = play(self.acting(), pool, assignments, self.settings, alone=True, infer_failures=not needs_judges)
         return played.episodes

@@ -44,11 +44,22 @@ def test_success_ranks_checkpoints_and_then_the_reward(tmp_path, rewards, succes
     assert (tmp_path / f"checkpoint-{best}").is_dir()
 
 
-def test_a_success_that_is_asked_for_and_unknown_stops_the_run_with_a_checkpoint(tmp_path):
-    trainer = make_quick_trainer(tmp_path, scripted([{"reward": 1}]), metric_for_best_model="success_rate", **BEST)
-    with pytest.raises(ValueError, match="`metric_for_best_model` is 'success_rate', but evaluation gave only"):
-        trainer.train()
-    assert (tmp_path / "checkpoint-1").is_dir()
+@pytest.mark.parametrize("metric", [None, "success_rate"])
+def test_a_first_win_beats_any_reward_from_when_success_was_unknown(tmp_path, metric):
+    endings = [{"reward": 5}, {"reward": 1, "success": True}, {"reward": 7}]
+    trainer = make_quick_trainer(tmp_path, scripted(endings), metric_for_best_model=metric, **BEST)
+    trainer.train()
+    assert trainer.state.best_global_step == 2
+
+
+@pytest.mark.parametrize("metric", [None, "reward"])
+def test_a_checkpoint_gains_nothing_by_crashing_on_hard_tasks(tmp_path, metric):
+    crash = {"unknown": "field"}
+    endings = [{"reward": 0.9}, {"reward": 0.9}, {"reward": 1}, crash, {"reward": 0.5}, {"reward": 0.5}]
+    parts = scripted(endings) | {"eval_dataset": corridor_tasks([9, 9])}
+    trainer = make_quick_trainer(tmp_path, parts, metric_for_best_model=metric, **BEST)
+    trainer.train()
+    assert trainer.state.best_global_step == 1
 
 
 @pytest.mark.parametrize(("metric", "mode"), [("reward", "max"), ("episode_length", "min"), ("malformed_rate", "min")])

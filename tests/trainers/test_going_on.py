@@ -1,6 +1,7 @@
 """What makes a run the same run, and `train` on one that has been trained."""
 
 import os
+import re
 import shutil
 from functools import partial
 
@@ -156,11 +157,12 @@ def test_evaluations_outside_train_stay_in_the_progress_file(tmp_path):
     trainer.train()
     trainer.evaluate()
     trainer.evaluate(corridor_tasks([3]))
+    trainer.evaluate(trainer.train_dataset)
     make_quick_trainer(tmp_path, max_rollouts=2, **SAVING).train(resume_from_checkpoint=True)
-    lines = [
-        (line["rollouts"], line.get("evaluation", "")[:15]) for line in read_progress(tmp_path / PROGRESS_FILE)[1]
-    ]
-    assert lines == [(0, "eval"), (1, ""), (1, "eval"), (1, "eval on 1 tasks"), (2, "")]
+    lines = read_progress(tmp_path / PROGRESS_FILE)[1]
+    assert [line["rollouts"] for line in lines] == [0, 1, 1, 1, 1, 2]
+    names = [re.sub(r" \([0-9a-f]{16}\)", "", line["evaluation"]) for line in lines if "evaluation" in line]
+    assert names == ["eval", "eval", "eval on 1 tasks", "eval on 3 tasks (not held out)"]
 
 
 def test_a_resumed_recipe_keeps_its_figures_from_before_training(tmp_path):

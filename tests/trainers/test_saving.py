@@ -98,6 +98,45 @@ def test_a_base_in_a_folder_is_found_from_anywhere_and_refused_once_it_is_overwr
         Agent.from_pretrained(".")
 
 
+@pytest.mark.parametrize("adapter", [None, LORA], ids=["trained", "adapted"])
+def test_a_trainer_does_not_save_a_model_that_another_has_changed(tmp_path, saved_model, adapter):
+    warm = make_imitation_trainer(tmp_path / "warm", None, {"model": saved_model})
+    warm.train()
+    later = make_trainer(tmp_path / "later", {"model": warm.model, "peft_config": adapter})
+    if not adapter:
+        warm.save_model()
+        later.train()
+    with pytest.raises(ValueError, match="Another trainer has trained this one's model or added an adapter"):
+        warm.save_model()
+    later.save_model()
+
+
+@pytest.mark.parametrize("how", ["from_pretrained", "Agent", "merged"])
+def test_a_model_object_keeps_its_warm_start(tmp_path, saved_model, how):
+    parts = {"model": saved_model, "peft_config": None if how == "from_pretrained" else LORA}
+    warm = make_imitation_trainer(tmp_path / "warm", None, parts)
+    warm.train()
+    warm.save_model()
+    if how == "merged":
+        model = warm.model.merge_and_unload().requires_grad_()
+    elif how == "Agent":
+        model = Agent.from_pretrained(tmp_path / "warm").model.requires_grad_()
+    else:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "warm")
+    assert make_trainer(tmp_path / "later", {"model": model}).warm_start == warm.warm_start
+
+
+def test_an_adapter_is_not_resumed_on_other_layers(tmp_path, saved_model):
+    def on(layer):
+        return make_trainer(
+            tmp_path, {"model": saved_model, "peft_config": LoraConfig(target_modules=[layer])}, **SAVING
+        )
+
+    on("q_proj").train()
+    with pytest.raises(ValueError, match=r"`adapted_layers` is 'v_proj .* was trained with 'q_proj"):
+        on("v_proj").train(resume_from_checkpoint=True)
+
+
 def test_an_adapter_and_a_whole_model_do_not_share_a_folder(tmp_path, saved_model):
     whole = make_trainer(tmp_path / "whole")
     adapter = make_trainer(tmp_path / "adapter", {"model": saved_model, "peft_config": LORA})

@@ -266,10 +266,11 @@ class AgentTrainer(TRLSeam):
         """
         if not self.is_in_train:
             self._settings.follow()
+        is_held_out = self.player.check_held_out(tasks)
         with nullcontext() if self.is_in_train else closing(self.player):
             episodes, figures = self.player.evaluate(tasks, prefix)
         if name:
-            self.run.add_evaluation(figures, name)
+            self.run.add_evaluation(figures, name if is_held_out else f"{name} (not held out)")
         return episodes, self.log_evaluation(figures, prefix)
 
     def _reference(self) -> ReferenceModel:

@@ -18,6 +18,7 @@ from trl_agents.objectives.base import Objective
 from trl_agents.objectives.hindsight import hindsight_among
 from trl_agents.objectives.update import check_objectives
 from trl_agents.policy.modes import make_mode
+from trl_agents.policy.origin import Origin
 from trl_agents.policy.tool_formats import explain_plain_tools
 from trl_agents.rollout.judges import Judges
 from trl_agents.trainers import preflight, resolution
@@ -27,9 +28,9 @@ from trl_agents.trainers.live_settings import needs_reference
 from trl_agents.trainers.parts import Parts
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.run import warning_signs
-from trl_agents.trainers.run.origin import Origin, StartingWeights
 from trl_agents.trainers.run.record import Method, RunRecord
 from trl_agents.trainers.run.run import Run
+from trl_agents.trainers.run.starting_weights import StartingWeights
 from trl_agents.trainers.run.stopping import StopSignals
 from trl_agents.trainers.sources import EpisodeSource
 from trl_agents.trainers.tasks import HeldOutCheck, check_tasks

@@ -30,7 +30,7 @@ class Player:
     """Holds the environments, the reward functions and the back ends, and plays under the settings in `args`.
 
     Args:
-        check_held_out: Called with each set of evaluation tasks.
+        check_held_out: Checks a set of evaluation tasks, and returns whether they are held out.
         make_mode: Makes the prompts and the policy for some acting settings.
         gathered_model: Gives a context with the model's weights in one piece.
         autocast: Gives the context of mixed precision.
@@ -46,7 +46,7 @@ class Player:
         judges: Judges | None,
         signals: StopSignals,
         *,
-        check_held_out: Callable[[Dataset], None],
+        check_held_out: Callable[[Dataset], bool],
         make_mode: Callable[[ActingSettings], Mode],
         gathered_model: Callable[[], AbstractContextManager],
         autocast: Callable[[], AbstractContextManager],
@@ -61,7 +61,7 @@ class Player:
         self._gathered_model = gathered_model
         self._autocast = autocast
         self._shows_bars = shows_bars
-        self._check_held_out = check_held_out
+        self.check_held_out = check_held_out
         self.rescores_all = rescores_all
         self.make_mode = make_mode
         self.mode = make_mode(args.acting_settings())
@@ -143,7 +143,6 @@ class Player:
 
     def evaluate(self, tasks: Dataset, label: str) -> tuple[list[Episode], dict[str, float]]:
         """Play each task at `eval_temperature`, always with the same seeds. Return the episodes and their metrics."""
-        self._check_held_out(tasks)
         args = self._args
         settings = args.acting_settings()
         mode = self.mode if settings == self.mode.settings else self.make_mode(settings)

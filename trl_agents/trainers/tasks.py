@@ -38,21 +38,23 @@ class HeldOutCheck:
         self._learnt_elsewhere = learnt_elsewhere
         self._source = source
         self._notices = notices
-        self._checked: list[Dataset] = []
+        self._checked: list[tuple[Dataset, bool]] = []
 
-    def __call__(self, tasks: Dataset) -> None:
+    def __call__(self, tasks: Dataset) -> bool:
+        """Return whether the tasks are held out."""
         check_tasks("eval_dataset", tasks, self._source)
-        if any(tasks is one for one in self._checked):
-            return
-        self._checked.append(tasks)
-        self._warn(count_shared(self._train, tasks), tasks, "are in `train_dataset` too")
+        for checked, is_held_out in self._checked:
+            if tasks is checked:
+                return is_held_out
+        counts = {"are in `train_dataset` too": count_shared(self._train, tasks)}
         if self._learnt_elsewhere:
             learnt = sum(task_key(task) in self._learnt_elsewhere for task in tasks)
-            self._warn(learnt, tasks, "are in the demonstrations or in an earlier run of this model")
-
-    def _warn(self, count: int, tasks: Dataset, where: str) -> None:
-        if count:
-            self._notices.give(f"{count} of {len(tasks)} evaluation tasks {where}, so they are not held out.")
+            counts["are in the demonstrations or in an earlier run of this model"] = learnt
+        for where, count in counts.items():
+            if count:
+                self._notices.give(f"{count} of {len(tasks)} evaluation tasks {where}, so they are not held out.")
+        self._checked.append((tasks, not any(counts.values())))
+        return not any(counts.values())
 
 
 def evaluation_sets(own: Any, asked: Any, prefix: str) -> Iterator[tuple[str, Dataset, str]]:

@@ -17,6 +17,7 @@ from trl_agents.models.adapters import BASE_FOLDER
 from trl_agents.models.head import transformers_model
 from trl_agents.objectives.base import Objective
 from trl_agents.policy.modes.base import Mode
+from trl_agents.policy.origin import Origin
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.rollout.judges import Judges
 from trl_agents.trainers.agent_config import AgentConfig
@@ -26,7 +27,7 @@ from trl_agents.trainers.parts import Parts
 from trl_agents.trainers.run.files import has_optimizer_state
 from trl_agents.trainers.run.identity import Identity, saved_settings, settings_with
 from trl_agents.trainers.run.model_card import ModelCard
-from trl_agents.trainers.run.origin import Origin, StartingWeights
+from trl_agents.trainers.run.starting_weights import StartingWeights
 from trl_agents.trainers.task_sampling import HalfSolvedSampler
 from trl_agents.trainers.tasks import describe_tasks, tasks_checksum
 
@@ -95,6 +96,7 @@ class RunRecord:
         # These two are of the model that the first of a chain of runs started from, and of the way from there.
         self._base_model = origin.agent_file.get("base_model") or self._base_name
         self._start_model = self._checksum_of_start(origin)
+        self._adapted_layers = _describe_trained_layers(model)
         self._checksummed_tasks: tuple[Dataset | None, str] = (None, "")
 
         environments = parts.environments
@@ -219,6 +221,7 @@ class RunRecord:
         }
         if isinstance(self._model, PeftModel):
             run["peft_config"] = _describe_adapter(self._model.active_peft_config)
+            run["adapted_layers"] = self._adapted_layers
             run["base_weights"] = self._weights.checksum
 
         unused = {"optim", *(() if "hindsight" in names else HINDSIGHT_OPTIONS)}
@@ -258,6 +261,13 @@ class RunRecord:
 def _describe_adapter(config: Any) -> str:
     sizes = [f"{name}={getattr(config, name)}" for name in ("r", "lora_alpha") if hasattr(config, name)]
     return f"{type(config).__name__}({', '.join(sizes)})"
+
+
+def _describe_trained_layers(model: Any) -> str:
+    """The kinds of layer, such as "q_proj", and a checksum that also tells which of them, and how they are adapted."""
+    names = sorted(name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    kinds = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in names if ".lora_" in name})
+    return f"{', '.join(kinds)} ({checksum(names)[:8]})"
 
 
 def _describe_eval_dataset(tasks: Dataset | Mapping[str, Dataset] | None) -> str | None:

@@ -14,14 +14,14 @@ from trl_agents._utils.hashing import task_key
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import on_first_rank
 from trl_agents.objectives.base import Objective, RolloutData
+from trl_agents.policy.origin import Origin, read_trained_tasks
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file, write_agent_file
 from trl_agents.rollout.stopwatch import Stopwatch
-from trl_agents.storage.format import rollout_path, write_episodes
+from trl_agents.storage.format import TRAINED_TASKS_FILE, rollout_path, write_episodes
 from trl_agents.storage.progress import PROGRESS_FILE, ProgressLog, read_progress
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run import files, restarts, warning_signs
 from trl_agents.trainers.run.files import Position, on_saving_ranks
-from trl_agents.trainers.run.origin import TRAINED_TASKS_FILE, Origin, read_trained_tasks
 from trl_agents.trainers.run.plan import RunPlan
 from trl_agents.trainers.run.progress import RolloutProgress
 from trl_agents.trainers.run.record import RunRecord

@@ -44,6 +44,7 @@ class CheckpointSeam(LoopSeam):
     def train_from(self, checkpoint: Path | None, **kwargs: Any) -> TrainOutput:
         self._resumed_from = str(checkpoint) if checkpoint else None
         self.best_loaded_at = None
+        self.take_the_model()
         if self.is_deepspeed_enabled:
             self.model_wrapped = sharding.unwrapped_for_a_new_engine(self.model)
         try:
@@ -142,7 +143,7 @@ class CheckpointSeam(LoopSeam):
 
         def check_best_metric() -> None:
             name = self.args.metric_for_best_model
-            if name and _logged_name(name) not in metrics:
+            if name and not name.endswith("success_rate") and _logged_name(name) not in metrics:
                 raise ValueError(
                     f"`metric_for_best_model` is {name!r}, but evaluation gave only {', '.join(metrics)}."
                 )
@@ -159,18 +160,20 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _determine_best_metric(self, metrics: Mapping[str, float], trial: Any) -> bool:
-        """Success is often the same in several evaluations, such as 0 or 1. The reward then decides."""
-        state = self.state
-        name = _logged_name(self.args.metric_for_best_model or "")
-        lines = [line for line in state.log_history if line["step"] == state.best_global_step and name in line]
-        if lines:
-            best = lines[0]
-            # `best_metric` may be a success, from before it turned out that nothing measures one.
-            state.best_metric = best[name]
-            reward = name.removesuffix("success_rate") + "reward"
-            if metrics[name] == best[name] and metrics.get(reward, -math.inf) > best.get(reward, -math.inf):
-                state.best_metric = None
-        return super()._determine_best_metric(metrics, trial)
+        """Success is often unknown, or the same in several evaluations, such as 0 or 1. The reward then decides."""
+        args = self.args
+        name = _logged_name(args.metric_for_best_model or "")
+        if not (args.greater_is_better and name.endswith(("success_rate", "reward"))):
+            return super()._determine_best_metric(metrics, trial)
+        prefix = name.removesuffix("success_rate").removesuffix("reward")
+        by_success = name.endswith("success_rate") or not args.is_given("metric_for_best_model")
+        of_best_step = [line for line in self.state.log_history if line["step"] == self.state.best_global_step]
+        best = next((line for line in of_best_step if f"{prefix}episodes" in line), None)
+        if best:
+            if _rank(metrics, prefix, by_success) <= _rank(best, prefix, by_success):
+                return False
+            self.state.best_metric = None
+        return super()._determine_best_metric({name: 0.0, **metrics}, trial)
 
     @override
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -216,6 +219,15 @@ class CheckpointSeam(LoopSeam):
             old = read_agent_file(Path(checkpoint, AGENT_FILE))["settings"]["learning_rate"]
             if old and old != self.args.learning_rate:
                 weights.change_learning_rate(self.optimizer, self.lr_scheduler, old, self.args.learning_rate)
+
+
+def _rank(metrics: Mapping[str, float], prefix: str, by_success: bool) -> tuple[float, float]:
+    """A crashed episode has no reward, and must not help by that: it counts as 0, or as twice a negative mean."""
+    success = metrics.get(f"{prefix}success_rate", 0.0) if by_success else 0.0
+    reward = metrics.get(f"{prefix}reward")
+    if reward is None:
+        return success, -math.inf
+    return success, reward - abs(reward) * metrics.get(f"{prefix}dropped_rate", 0.0)
 
 
 def _logged_name(metric: str) -> str:

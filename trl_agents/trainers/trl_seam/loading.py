@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -15,10 +16,13 @@ from trl.models import prepare_deepspeed
 from trl_agents._utils.hardware import is_sharded
 from trl_agents.models.adapters import add_reference_adapter
 from trl_agents.models.freezing import train_in_float32
+from trl_agents.models.head import transformers_model
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.trl_seam import sharding, weights
 
 logger = logging.getLogger(__name__)
+
+_CLAIM = "_trl_agents_last_changed_by"
 
 
 class LoadingSeam(GRPOTrainer):
@@ -74,6 +78,10 @@ class LoadingSeam(GRPOTrainer):
             raise ValueError("Gradient accumulation is derived. Remove it from accelerate's and DeepSpeed's configs.")
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise ValueError("`model` has no weights to train. Load an adapter with `is_trainable=True`.")
+        self._claim = getattr(self.model, _CLAIM, None)
+        if peft_config:
+            # The adapter has been added to the model in place.
+            self.take_the_model()
         if args.disable_dropout:
             weights.disable_functional_dropout(self.model)
         if self.is_deepspeed_enabled:
@@ -84,6 +92,15 @@ class LoadingSeam(GRPOTrainer):
             )
         else:
             train_in_float32(self.model, self.ref_model, autocasts=self.accelerator.native_amp)
+
+    def take_the_model(self) -> None:
+        """Mark the model as changed by this trainer. It is shared with any earlier one, as `warm.model` is."""
+        self._claim = uuid.uuid4().hex
+        setattr(transformers_model(self.model), _CLAIM, self._claim)
+
+    def has_lost_the_model(self) -> bool:
+        """Whether another trainer has changed the model since this one last did, or was made."""
+        return getattr(self.model, _CLAIM, None) != self._claim
 
     def pass_learning_rate_to_deepspeed(self) -> None:
         """Where DeepSpeed's config says "auto", transformers has filled in a rate before the trainer chose one."""

@@ -98,9 +98,9 @@ class LoopSeam(LoadingSeam):
     def log_evaluation(self, figures: Mapping[str, float], prefix: str) -> dict[str, float]:
         """Log and show an evaluation, and tell the callbacks. Return its figures under their logged names."""
         metrics = {f"{prefix}_{name}": value for name, value in figures.items()}
-        if self.is_in_train and self.args.metric_for_best_model and "success_rate" not in figures:
-            # Nothing measures success, so checkpoints are ranked by their reward.
-            self.args.fill_unset(metric_for_best_model="reward")
+        if self.is_in_train and self.args.metric_for_best_model:
+            # Schedules and callbacks that watch this metric need one that is there.
+            self.args.fill_unset(metric_for_best_model="success_rate" if "success_rate" in figures else "reward")
         # TRL goes by the model's mode to decide whether the training metrics belong in this line.
         with evaluation_mode(self.model):
             self.log(dict(metrics))

@@ -28,6 +28,11 @@ class SavingSeam(CheckpointSeam):
         folder = local_path(output_dir or args.output_dir)
         if self.is_deepspeed_enabled and self.model_wrapped is self.model:
             raise ValueError("Under DeepSpeed, a model can be saved only once `train` has begun.")
+        if self.has_lost_the_model():
+            raise ValueError(
+                "Another trainer has trained this one's model or added an adapter to it, so these are no longer this "
+                "run's weights. Save a model before passing it on. The other trainer can save it as it is now."
+            )
         # `_save_checkpoint` manages a checkpoint's INCOMPLETE marker.
         is_checkpoint = _internal_call and folder.name == f"checkpoint-{self.state.global_step}"
         is_adapter = isinstance(self.model, PeftModel)
