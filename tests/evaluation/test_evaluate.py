@@ -1,6 +1,7 @@
 import json
 from collections import Counter
 from dataclasses import astuple, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,16 +111,19 @@ def test_a_folder_is_never_shared_with_another_evaluation(tmp_path, saved_model)
     assert Evaluation.load("out") == before
 
 
+class Interrupted(Treacherous):
+    def reset(self, trouble=None, **task):
+        return super().reset(None if Path("outage is over").exists() else trouble, **task)
+
+
 def test_an_episode_that_crashed_is_played_again_by_the_next_call():
     troubled_tasks(None, "reset", None).to_json("tasks.jsonl")
-    flags = ["eval", "tests.worlds:Treacherous", "--policy", "random", "--tasks", "tasks.jsonl", "--output_dir", "out"]
+    flags = ["eval", f"{__name__}:Interrupted", "--policy", "random", "--tasks", "tasks.jsonl", "--output_dir", "out"]
     with pytest.raises(SystemExit, match="1"):
         main(flags)
     assert [one.task_id for one in Evaluation.load("out").results] == ["task-0", "task-2"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Treacherous, "reset", Corridor.reset)
-        patch.setattr(Treacherous, "step", Corridor.step)
-        main(flags)
+    Path("outage is over").touch()
+    main(flags)
     assert (Evaluation.load("out").missing, Evaluation.load("out").crashed) == (0, [])
 
 

@@ -20,8 +20,9 @@ def fingerprint(part: object) -> str:
 
 
 def options_checksum(part: object) -> str:
-    """Return one checksum of all the values that it holds, which may include its state."""
-    return checksum([json.dumps(held_values("part", part), sort_keys=True)])
+    """Return one checksum of its code and options, which is the same for the seeds of one experiment."""
+    values = {name: value for name, value in held_values("part", part).items() if not name.lower().endswith(".seed")}
+    return checksum([json.dumps(values, sort_keys=True)])
 
 
 def source_checksum(parts: Iterable[object]) -> str | None:

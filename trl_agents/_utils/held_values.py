@@ -1,19 +1,17 @@
 """Checksums of the values that a user's function, class or object holds. The values may be secret."""
 
-import inspect
 import json
 import re
-import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from trl_agents._utils.hashing import checksum
+from trl_agents._utils.options import NAMESPACES, Options, is_from_a_library, methods_of
 
 _SCALARS = (str, bytes, int, float, type(None))
 # Limits on the work, since a global variable may be a whole data set. A larger container is sampled.
@@ -23,22 +21,20 @@ _MOST_VALUES = 200_000
 _MOST_CHARACTERS = 100_000
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
-Variables = Iterator[tuple[str, Any]]
-
 
 def held_values(name: str, part: object) -> dict[str, str]:
-    """Return a checksum for `part` and for each variable that it reaches, under names such as "NAME.level".
-
-    Those are a partial's arguments, an object's or a class's attributes, and a function's defaults, closure and
-    global variables. A library's objects count by their `repr` and their plain public attributes.
-    """
-    walk = _Walk()
+    """Return a checksum for `part` and for each of the `Options` that it reaches, under names such as "NAME.level"."""
+    options = Options()
+    # The first walk shows `options` all the code, so that in the second it knows which variables are state.
+    _Walk(options).note(name, part, depth=0)
+    walk = _Walk(options)
     walk.note(name, part, depth=0)
     return {variable: checksum(texts) for variable, texts in walk.texts.items()}
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self.texts: dict[str, list[str]] = defaultdict(list)
         self._count = 0
         # By id, with the value itself, which keeps that id from being used again.
@@ -85,7 +81,7 @@ class _Walk:
             return text_of([value.func, value.args])
         if isinstance(value, MethodType):
             return text_of([value.__func__, value.__self__])
-        for variable, inner in _variables(value):
+        for variable, inner in self._options.of(value):
             self.note(f"{name}.{variable}", inner, depth)
         return _identity(value)
 
@@ -97,11 +93,13 @@ def _stride(length: int) -> int:
 def _identity(value: Any) -> str:
     if isinstance(value, FunctionType):
         # Lambdas share a name, and may share a line.
-        code = "" if _is_from_a_library(value) else _code_text(value.__code__)
+        code = "" if is_from_a_library(value) else _code_text(value.__code__)
         return value.__qualname__ + code
     if isinstance(value, type):
-        return value.__qualname__
-    if _is_from_a_library(type(value)):
+        return checksum([value.__qualname__, *map(_identity, methods_of(value))])
+    if isinstance(value, NAMESPACES):
+        return "namespace"
+    if is_from_a_library(type(value)):
         return _ADDRESS.sub("", repr(value))
     return type(value).__qualname__
 
@@ -114,84 +112,3 @@ def _code_text(code: CodeType) -> str:
 def _constant_text(constant: object) -> str:
     """A set's order differs from process to process."""
     return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
-
-
-def _variables(value: Any) -> Variables:
-    if isinstance(value, FunctionType):
-        yield from _of_function(value)
-    elif isinstance(value, type):
-        yield from _of_class(value)
-    elif not inspect.ismodule(value):
-        yield from _of_object(value)
-
-
-def _of_function(function: FunctionType) -> Variables:
-    code = function.__code__
-    positional = code.co_varnames[: code.co_argcount]
-    defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
-    defaults |= function.__kwdefaults__ or {}
-    yield from ((name, value) for name, value in defaults.items() if value is not None)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        # A variable that has not been assigned yet has an empty cell.
-        with suppress(ValueError):
-            yield name, cell.cell_contents
-    if _is_from_a_library(function):
-        return
-    for name in sorted(_names_in(code) & function.__globals__.keys()):
-        value = function.__globals__[name]
-        is_imported = isinstance(value, type | FunctionType) and value.__name__ == name and _is_from_a_library(value)
-        if not (is_imported or inspect.ismodule(value) or name.startswith("__")):
-            yield name, value
-
-
-def _names_in(code: CodeType) -> set[str]:
-    nested = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*nested)
-
-
-def _of_class(kind: type) -> Variables:
-    """Its attributes, and the variables of its methods. Methods share most of theirs."""
-    found = {}
-    for base in (base for base in kind.__mro__ if not _is_from_a_library(base)):
-        for name, member in vars(base).items():
-            member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-            if isinstance(member, FunctionType):
-                found.update({(variable, id(value)): value for variable, value in _of_function(member)})
-            elif not name.startswith("__"):
-                found[name, id(member)] = member
-    for (name, _), value in found.items():
-        if name != "__class__":
-            yield name, value
-
-
-def _of_object(value: Any) -> Variables:
-    kind = type(value)
-    attributes = dict(getattr(value, "__dict__", {}))
-    for slot in _slots(kind):
-        attributes[slot] = getattr(value, slot, None)
-    if kind.__module__.startswith("trl_agents."):
-        # Ours have a `repr` with their options, and hold caches beside those.
-        return
-    if not _is_from_a_library(kind):
-        yield "__class__", kind
-    is_model = hasattr(kind, "forward")
-    is_open = not is_model and (callable(value) or not _is_from_a_library(kind))
-    for name, inner in attributes.items():
-        # `_fingerprint` is the checksum that a `datasets.Dataset` keeps of itself.
-        is_public = not name.startswith("_") or name == "_fingerprint"
-        if is_open or (is_public and isinstance(inner, _SCALARS)):
-            yield name, inner
-
-
-def _slots(kind: type) -> Sequence[str]:
-    if _is_from_a_library(kind):
-        return ()
-    return [name for name, _ in inspect.getmembers_static(kind, inspect.ismemberdescriptor) if "__" not in name]
-
-
-def _is_from_a_library(definition: type | FunctionType) -> bool:
-    module = definition.__module__ or ""
-    package = module.partition(".")[0]
-    folders = Path(getattr(sys.modules.get(module), "__file__", None) or "").parts
-    is_installed = "site-packages" in folders or "dist-packages" in folders
-    return is_installed or package == "trl_agents" or package in sys.stdlib_module_names
