@@ -5,6 +5,8 @@ import traceback
 
 _ADDRESS = re.compile(r"(?<=://)\S+")
 _USER_AND_PASSWORD = re.compile(r"^(?:[^/:]*:.*|[^/]*)@")
+# The frames of an exception group have a margin.
+_FRAME = re.compile(r'[ |]+File "')
 _QUERY_VALUE = re.compile(r"([?&][^=&]+=)[^&'\"]+")
 
 
@@ -17,8 +19,8 @@ def without_credentials(text: str) -> str:
     return _ADDRESS.sub(masked, text)
 
 
-def traceback_text(error: BaseException, with_source: bool = True) -> str:
+def traceback_text(error: BaseException) -> str:
+    """Files, line numbers and messages. The source lines are left out, since a key may be written in one."""
     parts = traceback.format_exception(error)
-    if not with_source:
-        parts = [part.partition("\n")[0] + "\n" if part.startswith("  File ") else part for part in parts]
+    parts = [part.partition("\n")[0] + "\n" if _FRAME.match(part) else part for part in parts]
     return without_credentials("".join(parts))

@@ -59,7 +59,6 @@ class EnvironmentRunner:
         self._in_use = {} if in_use is None else in_use
         self._call = Caller(patience={} if patience is None else patience)
         self._environments: dict[int, tuple[Any, Environment]] = {}
-        self._is_making = False
 
     def __call__(self, request: Request) -> Outcome:
         return finish(self.answer(request))
@@ -81,8 +80,7 @@ class EnvironmentRunner:
             raise
         except (Exception, SystemExit) as error:
             summary = without_credentials(f"raised {type(error).__name__}: {error}")
-            # The source line of a factory shows its arguments, which may include a key.
-            fault = Fault(summary, traceback_text(error, with_source=not self._is_making))
+            fault = Fault(summary, traceback_text(error))
         else:
             if isinstance(request, Reset) and (self._now.terminated or self._now.truncated):
                 # A generated task can happen to start at its goal.
@@ -104,9 +102,7 @@ class EnvironmentRunner:
 
     def _reset(self, factory: EnvironmentFactory, task: Mapping[str, Any]) -> Work[TimeStep]:
         if id(factory) not in self._environments:
-            self._is_making = True
             yield from self._make(factory)
-        self._is_making = False
         made, self._environment = self._environments[id(factory)]
         self._name = type(made).__name__
         # The episodes of a group share a row, so an environment that edits its task must get a copy.
