@@ -91,7 +91,7 @@ def test_plain_functions_without_judges_have_neither_success_nor_reward():
     assert (result.success.value, result.reward.value) == (None, None)
 
 
-@pytest.mark.parametrize(("pays", "rate"), [([0, 0], 0), ([1, 2], 0.5)])
+@pytest.mark.parametrize(("pays", "rate"), [([0, 0], 0), ([1, 2], 0.5), ([-1, 2], 0.5), ([-1, -1], None)])
 def test_an_environment_that_reports_only_wins_has_a_true_rate_in_any_batches(pays, rate):
     class Terse(Silent):
         def step(self, action):
@@ -124,9 +124,32 @@ def test_tasks_are_held_out_or_not_by_their_content(judged):
     def trained_on(folder, tasks):
         return evaluate(judged, Silent, tasks, folder, reward_funcs=[]).setup["tasks_trained_on"]
 
-    numbered_alike = [{"task_id": 0, "pay": 3}, {"task_id": 1, "pay": 2, "split": "test", "hint": None}]
+    numbered_alike = [{"task_id": 0, "pay": 3}, {"task_id": 1, "pay": 2, "split": "test", "task_type": "a"}]
     (judged / "trained_tasks.json").unlink(missing_ok=True)
     assert trained_on("by its rollouts", numbered_alike) == 1
     (judged / "trained_tasks.json").write_text(json.dumps(list(map(task_key, TASKS[:3]))))
     assert trained_on("by its list", TASKS) == 3
+    assert task_key({"task_id": "a", "task_type": "easy", "hint": None}) == task_key({"task_id": "a"})
     assert task_key({"task_id": 0, "split": "train"}) != task_key({"task_id": 0, "split": "test"})
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+def test_no_figure_of_unscored_episodes_depends_on_the_batch(batch_size):
+    def not_applicable(episodes):
+        return [None] * len(episodes)
+
+    tasks = [{"task_id": n, "pay": pay} for n, pay in enumerate([1, 1, 0, 0])]
+    options = dict(reward_funcs=not_applicable, success_reward=1, batch_size=batch_size)
+    result = evaluate("random", Silent, tasks, "out", **options)
+    assert (result.success.value, result.reward.value) == (0.5, 0.5)
+
+
+def test_a_model_in_memory_brings_its_judges_and_its_trained_tasks():
+    parts = {"environment_factory": Silent, "reward_funcs": right, "train_dataset": Dataset.from_list(TASKS[:2])}
+    trainer = make_quick_trainer("run", parts, success_reward=1.0)
+    trainer.train()
+    agent = Agent(trainer.model, trainer.processing_class, action_mode="choose")
+    with pytest.raises(ValueError, match="`reward_funcs` right"):
+        evaluate(agent, Silent, TASKS, "out")
+    result = evaluate(agent, Silent, TASKS, "out", reward_funcs=right)
+    assert (result.success.value, result.setup["tasks_trained_on"]) == (1, 2)

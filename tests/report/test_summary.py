@@ -154,3 +154,29 @@ def test_users_text_stays_text_in_the_table_and_the_plot(tmp_path):
     assert len(result.groups) == 2 and str(result).replace("\n", "").isprintable()
     result.plot(tmp_path / "curves.svg")
     assert "_main" in minidom.parse(str(tmp_path / "curves.svg")).toxml()
+
+
+def add_evaluation(folder, name, rollouts, **figures):
+    line = {"evaluation": name, "rollouts": rollouts, "environment_steps": 0, "seconds": 0.0, **figures}
+    with (folder / "progress.jsonl").open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def test_trained_tasks_and_results_of_an_earlier_model_are_not_held_out_after(tmp_path):
+    folder = tmp_path / "run"
+    write_run(folder, 0, [0.1, 0.2])
+    (folder / "results.json").write_text(json.dumps({"success_before": 0.3, "success_after": 0.4, "rollouts": 1}))
+    add_evaluation(folder, "eval on 2 tasks (12ab) (not held out)", 2, success_rate=1.0)
+    assert report(folder).groups["SHADOW"][0].held_out == ({"success_rate": 0.3}, None)
+    add_evaluation(folder, "eval", 2, success_rate=0.7)
+    assert rows_of(report(folder))["SHADOW"][2] == "0.70"
+
+
+def test_success_was_zero_before_the_first_win_of_an_environment_that_reports_only_wins(tmp_path):
+    folder = tmp_path / "run"
+    write_run(folder, 0, [None, 0.5])
+    progress = folder / "progress.jsonl"
+    progress.write_text(progress.read_text().replace(', "success_rate": null', ""))
+    add_evaluation(folder, "eval", 0)
+    add_evaluation(folder, "eval", 2, success_rate=0.7)
+    assert rows_of(report(folder))["SHADOW"][1:4] == ["0.00", "0.70", "0.25"]

@@ -46,12 +46,13 @@ def advantages(episodes, method, **settings):
     return list(assign_credit(rows, method, **settings)["advantage"])
 
 
-def test_an_environment_that_never_reports_success_has_no_success_rate():
-    episodes = played(Silent, [{"pay": 1}])
+@pytest.mark.parametrize("pay", [1, -0.01])
+def test_an_environment_that_never_reports_success_has_no_success_rate(pay):
+    episodes = played(Silent, [{"pay": pay}])
     metrics = episode_metrics(episodes, assigned=8)
     assert {(one.success, one.ending) for one in episodes} == {(None, "finished")}
     assert not {"success_rate", "ended/failure"} & metrics.keys()
-    assert (metrics["reward"], metrics["dropped_episodes"]) == (1, 4)
+    assert (metrics["reward"], metrics["dropped_episodes"]) == (pay, 4)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_an_unscored_episode_is_in_no_baseline_and_gets_no_advantage(method):
     assert advantages(episodes, method) == [0, *advantages(episodes[1:], method)]
     assert any(advantages(episodes, method))
     metrics = episode_metrics(episodes)
-    assert [metrics[name] for name in ("reward", "success_rate", "unscored_episodes")] == [4 / 3, 1 / 3, 1]
+    assert [metrics[name] for name in ("reward", "success_rate", "unscored_episodes")] == [4 / 3, 1 / 4, 1]
 
 
 def test_a_score_that_one_of_two_judges_leaves_out_is_neither_a_gain_nor_a_loss():
@@ -131,6 +132,25 @@ def test_dynamic_sampling_sees_through_rounding_and_missing_scores(tmp_path):
     trainer.train()
     assert trainer.state.log_history[0]["dynamic_sampling/replaced_groups"] == 2
     assert set(load_rollouts(tmp_path)["advantage"]) == {0}
+
+
+def test_a_key_in_the_source_of_a_judge_or_an_environment_is_in_no_traceback(caplog):
+    def ask(api_key):
+        raise KeyError("no such model")
+
+    class Asking(Silent):
+        def step(self, action):
+            try:
+                return super().step(action) if self.pay else ask(api_key="sk-MADE-UP")
+            except KeyError as error:
+                raise ExceptionGroup("all failed", [error]) from None
+
+    def judge(episodes):
+        return [episode.index or ask(api_key="sk-MADE-UP") for episode in episodes]
+
+    assert len(played(Asking, [{"pay": 0}, {"pay": 1}], judges=judge)) == 3
+    assert "MADE-UP" not in caplog.text
+    assert all(text in caplog.text for text in (f'{__file__}", line', "in judge", "in step", "no such model"))
 
 
 @pytest.mark.parametrize("is_async", [False, True])

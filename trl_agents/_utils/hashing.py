@@ -31,11 +31,13 @@ def concealed(value: object) -> str | None:
 
 
 def task_key(row: Mapping[str, Any]) -> str:
-    """Identify a task by its content, whichever split lists it.
+    """Identify a task by its content, whichever `split` and `task_type` it is listed under.
 
     None values are left out, since a `Dataset` fills in None for the columns that only other rows have.
     """
     content = _without_none(row)
+    if content.keys() - {"task_type", "split"}:
+        content.pop("task_type", None)
     # Where a row is only a number in its split, the split is part of what the task is.
     if content.keys() - {"task_id", "split"}:
         content.pop("split", None)

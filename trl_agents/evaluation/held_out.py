@@ -1,37 +1,22 @@
 """Whether a model has been trained on the tasks that it is evaluated on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
-from trl_agents._utils.files import hub_options
 from trl_agents._utils.hashing import task_key
 from trl_agents._utils.texts import task_name
 from trl_agents.evaluation.tasks import Tasks
 from trl_agents.policy.settings import find_agent_file
-from trl_agents.storage.format import ROLLOUT_FOLDER, TRAINED_TASKS_FILE
+from trl_agents.storage.format import ROLLOUT_FOLDER
 from trl_agents.storage.sources import read_parquet
 
 
-def count_trained_on(model: str, model_init_kwargs: Mapping[str, Any], tasks: Tasks) -> int | None:
+def count_trained_on(trained_tasks: Set[str], folder: Path | None, tasks: Tasks) -> int | None:
     """How many of the tasks the model or its predecessors trained on or imitated. None if that cannot be told."""
-    from transformers.utils import cached_file
-
-    path = cached_file(
-        model,
-        TRAINED_TASKS_FILE,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-        **hub_options(model_init_kwargs),
-    )
-    if path is None:
-        return _count_in_rollouts(Path(model, model_init_kwargs.get("subfolder") or ""), tasks)
-    try:
-        trained = set(json.loads(Path(path).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error}). It must be a JSON list of checksums.") from None
-    return sum(task_key(task) in trained for task in tasks)
+    if trained_tasks:
+        return sum(task_key(task) in trained_tasks for task in tasks)
+    return _count_in_rollouts(folder, tasks) if folder else None
 
 
 def _count_in_rollouts(model: Path, tasks: Tasks) -> int | None:

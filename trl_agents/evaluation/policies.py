@@ -14,6 +14,7 @@ from trl_agents._utils.references import name_of
 from trl_agents.episodes import Episode
 from trl_agents.evaluation.prompting import PROMPTINGS, parts_of, reflection_prompt
 from trl_agents.policy.backends.endpoint import Endpoint
+from trl_agents.policy.origin import Origin
 from trl_agents.policy.parsing import ActionParser, parse_action
 from trl_agents.policy.prompts import PROMPT_STYLES, PromptBuilder
 from trl_agents.policy.protocol import Policy, random_policy
@@ -23,7 +24,6 @@ from trl_agents.policy.settings import (
     DEFAULT_SEED,
     ActingSettings,
     check_vllm_mode,
-    find_agent_file,
 )
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ class EvaluatedPolicy:
         reflecting: Gives the policy whose replies are Reflexion's notes.
         code: Its prompt builder and its parser, by the names of those arguments.
         checksums: Of further values that tell it from others.
-        location: The name or path of a model's files, and the `model_init_kwargs` that find them.
+        folder: Where a model's files would be, if they are on this machine.
+        trained_tasks: The `task_key` of each task that a model is known to have trained on.
         trained_with: The settings that are saved with a trained model.
     """
 
@@ -62,7 +63,8 @@ class EvaluatedPolicy:
     is_expert: bool = False
     code: Mapping[str, object] = field(default_factory=dict)
     checksums: Mapping[str, str] = field(default_factory=dict)
-    location: tuple[str, Mapping[str, Any]] | None = field(default=None, repr=False)
+    folder: Path | None = None
+    trained_tasks: frozenset[str] = field(default=frozenset(), repr=False)
     trained_with: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
@@ -132,21 +134,20 @@ def _local(
     from trl_agents.agent import Agent
     from trl_agents.policy.modes import make_mode
 
-    location: tuple[str, Mapping[str, Any]] | None
     if isinstance(model, Agent):
         _refuse(given, _OF_LOADING, "an Agent, which is loaded already")
         agent = model
         name = model.model.name_or_path
-        location = model.loaded_from
-        saved = find_agent_file(*location) if location else {}
+        path, options = model.loaded_from or (name, {})
+        origin = Origin.of(model.model, options)
     elif isinstance(model, str | Path):
         options = given.get("model_init_kwargs") or {}
         name = str(model)
-        location = name, options
+        path = name
         own = [given.get(part) for part in CUSTOM_PARTS] if prompting == "default" else parts_of(prompting)
-        saved = find_agent_file(model, options)
-        unsaved: Mapping[str, Any] = {} if saved else limits
-        if not saved and given.get("action_mode"):
+        origin = Origin.of(name, options)
+        unsaved: Mapping[str, Any] = {} if origin.agent_file else limits
+        if not origin.agent_file and given.get("action_mode"):
             unsaved = {**unsaved, "action_mode": given["action_mode"]}
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, own, strict=True))
         vllm = {option: given[option] for option in _OF_VLLM if option in given}
@@ -170,6 +171,7 @@ def _local(
         mode = make_mode(agent.tokenizer, own_mode.chat.stop_ids, settings, builder, parser)
         return partial(agent.acting, mode, batch_size)
 
+    saved = origin.agent_file
     facts = {
         "policy": name,
         "weights": _weights_checksum(agent.model),
@@ -186,7 +188,8 @@ def _local(
         reflecting=acting_with(reflection_prompt),
         seed=agent.seed,
         code={"prompt_builder": builder, "action_parser": parser},
-        location=location,
+        folder=Path(path, options.get("subfolder") or "") if path else None,
+        trained_tasks=origin.trained_tasks,
         trained_with=saved.get("settings", {}),
     )
 

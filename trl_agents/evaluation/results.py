@@ -23,7 +23,7 @@ CRASH_FILE = "crashes.json"
 FORMAT_VERSION = 1
 _COLUMNS = [
     *("group", "episode", "task_id", "task_type", "task_row", "seed", "attempt"),
-    *("success", "score", "reward", "reward_known", "well_formed"),
+    *("success", "score", "reward", "environment_reward", "judgements", "reward_known", "well_formed"),
 ]
 # The columns of the SHADOW paper's Table 1, in its order.
 _ALFWORLD_LABELS = {
@@ -272,6 +272,7 @@ def _read_results(folder: Path, setup: Mapping[str, Any]) -> list[TaskResult]:
         for row in read_parquet(path, _COLUMNS).to_pylist():
             by_episode[row["group"], row["episode"]].append(row)
     episodes = [rows for _, rows in sorted(by_episode.items())]
+    _settle_unscored(episodes)
     lacks_judges = bool(_absent_reward_funcs(setup)) and not setup.get("reward_funcs")
     # Then all of the reward came from the functions that are missing.
     is_unpaid = lacks_judges and not any(row["reward"] for rows in episodes for row in rows)
@@ -279,7 +280,7 @@ def _read_results(folder: Path, setup: Mapping[str, Any]) -> list[TaskResult]:
     evidence = SuccessEvidence()
     for rows in episodes:
         is_judged = lacks_judges or bool(setup.get("reward_funcs")) or not _is_reward_known(rows[0])
-        evidence.note(_environment(rows[0]), rows[0]["success"], is_judged or any(row["reward"] > 0 for row in rows))
+        evidence.note(_environment(rows[0]), rows[0]["success"], is_judged or any(row["reward"] for row in rows))
 
     results = {}
     for rows in episodes:
@@ -299,6 +300,21 @@ def _read_results(folder: Path, setup: Mapping[str, Any]) -> list[TaskResult]:
             attempts=first["attempt"] + 1,
         )
     return list(results.values())
+
+
+def _settle_unscored(episodes: Sequence[Sequence[dict[str, Any]]]) -> None:
+    """Set `reward_known` by the rule of `Judges.conclude`, which saw only one batch at a time."""
+    judged = [rows for rows in episodes if rows[0].get("judgements")]
+    # The judges' rewards are in the last step, beside the environment's.
+    paid = (rows for rows in judged if rows[-1]["environment_reward"] or any(row["reward"] for row in rows[:-1]))
+    paying = {_environment(rows[0]) for rows in paid}
+    scored_groups = {rows[0]["group"] for rows in judged if _is_scored(rows[0])}
+    for first in (rows[0] for rows in judged if not _is_scored(rows[0])):
+        first["reward_known"] = first["group"] not in scored_groups and _environment(first) in paying
+
+
+def _is_scored(row: Mapping[str, Any]) -> bool:
+    return any(score is not None for score in json.loads(row["judgements"]).values())
 
 
 def _is_reward_known(row: Mapping[str, Any]) -> bool:

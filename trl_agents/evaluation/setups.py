@@ -54,7 +54,7 @@ def describe_setup(
         "data": _data_version(source, tasks),
         "tasks": len(tasks),
         "tasks_checksum": checksum(map(row_checksum, tasks)),
-        "tasks_trained_on": count_trained_on(*evaluated.location, tasks) if evaluated.location else None,
+        "tasks_trained_on": count_trained_on(evaluated.trained_tasks, evaluated.folder, tasks),
         "packages": packages,
     }
     # As it will be when it is read back.

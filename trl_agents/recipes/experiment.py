@@ -82,6 +82,9 @@ def train_and_report(
     others: dict[str, dict[str, float]] = {}
     by_type = {}
     stages["after"], by_type["test"] = _measure(trainer, test_tasks, "test_after")
+    if "success_rate" in stages["after"]:
+        # An environment that reports only wins had an unknown success until its first.
+        stages = {stage: {"success_rate": 0.0, **metrics} for stage, metrics in stages.items()}
     for name, tasks in (other_tests or {}).items():
         others[name], by_type[name] = _measure(trainer, tasks, name)
     trainer.create_model_card()

@@ -23,6 +23,7 @@ _INCIDENTAL = {
     *("seed", "data_seed", "max_packed_tokens", "share_prefixes", "save_rollouts"),
     *("environment_workers", "environment_timeout", "overlap_environments"),
 }
+_NOT_HELD_OUT = " (not held out)"
 _RECIPE_NAMES = {"success_rate": "success", "reward": "reward"}
 _ADDED_SETTINGS = {
     "history": "auto",
@@ -57,14 +58,25 @@ class Run:
 
         They are those of a recipe's test, or else of the trainer's evaluations of one set of tasks.
         """
-        if "success_after" in self.results:
-            return self._of_recipe("before"), self._of_recipe("after")
+        if self._goes_by_recipe():
+            return self._of_recipe("before"), self._of_recipe("after") if self._recipe_is_current() else None
         return self._ends_of(self._evaluation_name())
 
     @property
     def held_out_tasks(self) -> str | None:
         """What tells the tasks of `held_out` from others."""
+        if "success_after" in self.results and not self._goes_by_recipe():
+            return self._evaluation_name()
         return self.test_tasks or self._evaluation_name()
+
+    def _goes_by_recipe(self) -> bool:
+        if "success_after" not in self.results:
+            return False
+        return self._recipe_is_current() or self._ends_of(self._evaluation_name())[1] is None
+
+    def _recipe_is_current(self) -> bool:
+        """Training may have gone on since results.json was written."""
+        return self.results.get("rollouts") in (None, self.rollouts[-1]["rollouts"])
 
     def _of_recipe(self, stage: str) -> dict[str, Any] | None:
         if f"success_{stage}" not in self.results:
@@ -75,7 +87,7 @@ class Run:
 
     def _evaluation_name(self) -> str | None:
         """The first of those that were run at the most ends of training."""
-        names = [line["evaluation"] for line in self.evaluations]
+        names = [line["evaluation"] for line in self.evaluations if not line["evaluation"].endswith(_NOT_HELD_OUT)]
         return min(dict.fromkeys(names), key=lambda name: self._ends_of(name).count(None), default=None)
 
     def _ends_of(self, name: str | None) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
@@ -169,6 +181,7 @@ def _read_run(folder: Path) -> Run:
         about, lines = read_progress(folder / PROGRESS_FILE)
     else:
         about, lines = _describe_by_checkpoint(folder), []
+    lines = _with_early_failures(lines)
     rollouts = [line for line in lines if not line.get("evaluation")]
     # A run of release 792a64c has no such lines, and one that was resumed from there lacks the first.
     if rollouts[0]["rollouts"] > 1 if rollouts else (folder / ROLLOUT_FOLDER).is_dir():
@@ -184,6 +197,18 @@ def _read_run(folder: Path) -> Run:
         results=_results(folder / "results.json"),
         test_tasks=_results(folder / "before_training.json").get("tasks"),
     )
+
+
+def _with_early_failures(lines: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """An environment that reports only wins has an unknown success until its first, which shows that it was 0."""
+    first_known: dict[str | None, int] = {}
+    for place, line in enumerate(lines):
+        if "success_rate" in line:
+            first_known.setdefault(line.get("evaluation"), place)
+    return [
+        {**line, "success_rate": 0.0} if place < first_known.get(line.get("evaluation"), 0) else line
+        for place, line in enumerate(lines)
+    ]
 
 
 def _describe_by_checkpoint(folder: Path) -> dict[str, Any]:

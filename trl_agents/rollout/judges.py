@@ -101,7 +101,8 @@ class Judges:
         """Given the judged episodes of all ranks, decide what a None stands for, and which episodes succeeded.
 
         An episode that no function scored has no known reward. The exception is a task to which no function applies,
-        in an environment that pays rewards of its own: its episodes can be compared by those.
+        in an environment that pays rewards of its own: its episodes can be compared by those. An evaluation
+        decides that again, on all of its parts together.
         """
         paying = {environment_of(one.task) for one in episodes if any(step.own_reward for step in one.steps)}
         group_means = self._group_means(episodes)
@@ -127,10 +128,12 @@ class Judges:
         return {group: {name: fmean(some) for name, some in by_name.items()} for group, by_name in scores.items()}
 
     def _with_success(self, episode: Episode) -> Episode:
+        """An episode that nothing measured is not solved, since leaving it out would raise the success rate."""
         if self.success_reward is None:
             return episode
-        success = reaches(episode.total_reward, self.success_reward) if episode.reward_known else None
-        return episode.with_success(success)
+        is_scored = not self.names or any(score is not None for score in episode.rewards.values())
+        is_measured = is_scored or any(step.own_reward for step in episode.steps)
+        return episode.with_success(is_measured and reaches(episode.total_reward, self.success_reward))
 
     def _column(self, episodes: Sequence[Episode], function: RewardFunc, name: str, answer: Any) -> list[Verdict]:
         def failed() -> bool:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from trl_agents._utils.ranks import joined, on_every_rank, own_share
 from trl_agents.envs.mix import environment_of
-from trl_agents.episodes import Episode, is_rewarded
+from trl_agents.episodes import Episode
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.drops import Dropped, check_drops
@@ -101,7 +101,8 @@ def play(
 
 def _with_failures(episodes: Sequence[Episode], evidence: SuccessEvidence, is_judged: bool) -> list[Episode]:
     for episode in episodes:
-        evidence.note(environment_of(episode.task), episode.success, is_judged or is_rewarded([episode]))
+        is_rewarded = is_judged or any(step.reward for step in episode.steps)
+        evidence.note(environment_of(episode.task), episode.success, is_rewarded)
     settled = []
     for episode in episodes:
         has_failed = episode.success is None and evidence.silence_is_failure(environment_of(episode.task))
