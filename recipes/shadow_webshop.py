@@ -24,6 +24,7 @@ COMMON = dict(output_dir="outputs/shadow_webshop", lr_scheduler_type="constant",
 PAPER = COMMON | dict(
     model_name_or_path="Qwen/Qwen2.5-1.5B-Instruct",
     action_mode="generate",
+    state_matching="exact",
     history_length=2,
     temperature=1.0,
     tasks_per_rollout=16,

@@ -279,6 +279,11 @@ class Episode:
             return None
 
     @property
+    def observations(self) -> list[str]:
+        """Of each step, and the one after the last."""
+        return [*(step.observation for step in self.steps), self.steps[-1].next_observation]
+
+    @property
     def total_reward(self) -> float:
         """The sum of the steps' rewards."""
         return sum(step.reward for step in self.steps)
@@ -287,6 +292,14 @@ class Episode:
         """Return a copy with this `success`, and the `ending` that goes with it."""
         ending = terminal_ending(success) if self.steps[-1].terminated else self.ending
         return replace(self, success=success, ending=ending)
+
+    def with_state_keys(self, keys: Sequence[str]) -> "Episode":
+        """Return a copy with a key for each state and for the one after the last step. A state's own key stays."""
+        steps = [
+            replace(step, state_key=step.state_key or key, next_state_key=step.next_state_key or next_key)
+            for step, key, next_key in zip(self.steps, keys, keys[1:], strict=False)
+        ]
+        return replace(self, steps=tuple(steps))
 
     def with_imputed_reward(self) -> "Episode":
         """Return the episode as credit sees it, with `imputed_reward` added to the reward of its last step."""

@@ -63,8 +63,8 @@ def test_crbc_goes_by_success_and_only_without_that_column_by_the_return():
 
 def test_each_method_has_its_authors_defaults_unless_they_are_set(tmp_path):
     def settings(**given):
-        config = ShadowConfig(str(tmp_path), **given)
-        return config.gamma, config.step_advantage_weight, config.scale_rewards
+        used = ShadowConfig(str(tmp_path), **given).credit_settings()
+        return used.gamma, used.step_advantage_weight, used.scale_rewards
 
     assert replace(ShadowConfig(str(tmp_path)), credit_method="crbc").credit_settings().gamma == 0.98
     assert settings() == (0.95, 1, "none")

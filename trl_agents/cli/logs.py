@@ -49,6 +49,9 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _NUMBERS.items():
         credit.add_argument(f"--{name}", type=float, help=text)
     credit.add_argument("--separate_states", type=str.lower, choices=("true", "false"), help="DIS (true)")
+    credit.add_argument(
+        "--state_matching", choices=("exact", "learned"), help="'learned' leaves noise out of observations (exact)"
+    )
     credit.add_argument("--scale_rewards", choices=("none", "group"), help="divide by the standard deviation (none)")
 
 
@@ -65,6 +68,6 @@ def log_options(options: argparse.Namespace) -> dict[str, Any]:
 
 def credit_options(options: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
-    settings = {name: getattr(options, name) for name in (*_NUMBERS, "method", "scale_rewards")}
+    settings = {name: getattr(options, name) for name in (*_NUMBERS, "method", "scale_rewards", "state_matching")}
     settings["separate_states"] = options.separate_states and options.separate_states == "true"
     return (options.credit_options or {}) | {name: value for name, value in settings.items() if value is not None}

@@ -9,12 +9,13 @@ import numpy as np
 from datasets import Dataset
 
 from trl_agents.credit.lookup import TERMS, call_method, find_method, label_of, make_settings, settings_over
+from trl_agents.credit.noise import Noise
 from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
 from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
-from trl_agents.storage.tables import listed_rows, rows_by_group, table_of
+from trl_agents.storage.tables import listed_rows, rows_by, table_of
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,11 @@ class CreditTable:
 def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> CreditTable:
     """Give credit group by group. The result keeps the order of `episodes`.
 
-    An episode without a known reward is not shown to the method, and gets only the format penalty.
+    An episode without a known reward is not shown to the method, and gets only the format penalty. Noise is learnt
+    from all the groups together.
     """
+    if settings.state_matching == "learned":
+        episodes = Noise(episodes).keyed(episodes)
     groups: dict[int | str, list[Episode]] = defaultdict(list)
     positions: dict[int | str, list[int]] = defaultdict(list)
     total = 0
@@ -83,6 +87,7 @@ def assign_credit(
     scale_rewards: str | None = None,
     step_advantage_weight: float | None = None,
     format_penalty: float = 0.1,
+    state_matching: str = "exact",
     **options: Any,
 ) -> Dataset:
     """Compute `value`, `step_advantage`, `episode_advantage` and `advantage` for logged episodes.
@@ -100,6 +105,8 @@ def assign_credit(
             default "none", or "group" for HGPO and GraphGPO.
         step_advantage_weight: The weight of the step term in `advantage`. By default 1, or 5 for CRBC.
         format_penalty: Taken off the `advantage` of rows whose `well_formed` is false.
+        state_matching: "exact" compares observations as they are. "learned" first finds their noise, such as
+            clocks and ids, from the episodes of each `rollout`, or of the whole log if it has no such column.
         options: The method's own settings.
 
     Returns:
@@ -114,6 +121,7 @@ def assign_credit(
         scale_rewards=scale_rewards,
         step_advantage_weight=step_advantage_weight,
         format_penalty=format_penalty,
+        state_matching=state_matching,
         options=options,
     )
     return with_credit(rollouts, settings)
@@ -122,7 +130,8 @@ def assign_credit(
 def with_credit(rollouts: Dataset | Iterable[Row], settings: CreditSettings) -> Dataset:
     rows = rollouts if isinstance(rollouts, Dataset) else listed_rows(rollouts)
     columns = {name: np.zeros(len(rows)) for name in CREDIT_COLUMNS}
-    for numbers, some in rows_by_group(rows):
+    # Noise is learnt from a whole rollout. Otherwise only one group at a time has to be in memory.
+    for numbers, some in rows_by(rows, "rollout" if settings.state_matching == "learned" else "group"):
         episodes, order = episodes_for(settings, some)
         for name, column in credit_episodes(episodes, settings).columns.items():
             columns[name][np.array(numbers)[order]] = column

@@ -25,6 +25,7 @@ class CreditSettings:
         scale_rewards: "group" asks for advantages that are divided by their standard deviation, "none" does not.
         step_advantage_weight: What the caller multiplies the step term by.
         format_penalty: What the caller takes off the advantage of a malformed reply.
+        state_matching: With "learned", states come with a `state_key` that leaves out their noise. "exact" adds none.
         options: The method's own settings, from `credit_options`.
     """
 
@@ -37,9 +38,11 @@ class CreditSettings:
     step_advantage_weight: float = 1.0
     format_penalty: float = 0.1
     options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    state_matching: str = "exact"
 
     def __post_init__(self) -> None:
         check_choice("scale_rewards", self.scale_rewards, ("none", "group"))
+        check_choice("state_matching", self.state_matching, ("exact", "learned"))
         check_choice("separate_states", self.separate_states, (True, False))
         for name in ("gamma", "gae_lambda"):
             check_range(name, getattr(self, name), 0, 1)
@@ -53,6 +56,8 @@ class CreditSettings:
         checksum is kept, among the "withheld_options".
         """
         stored = {name: value for name, value in vars(self).items() if name != "options"}
+        if self.state_matching == "exact":
+            del stored["state_matching"]
         numbers = {name: value for name, value in self.options.items() if isinstance(value, Real | None)}
         withheld = {name: concealed(value) for name, value in self.options.items() if name not in numbers}
         if numbers:

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from trl_agents._utils.ranks import shared
+from trl_agents._utils.rounding import are_equal
 from trl_agents.credit.assign import credit_episodes
-from trl_agents.episodes import comparable, is_rewarded
+from trl_agents.episodes import Episode, comparable, is_rewarded
 from trl_agents.models.scoring import Scores
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
 from trl_agents.objectives.entropy import EntropyController
@@ -115,7 +117,19 @@ class GroupPolicyGradient(PolicyGradient):
         # A lack of any reward has a warning of its own.
         rollout.notices.watch("flat", sign if np.allclose(terms, 0) and is_rewarded(episodes) else None, episodes)
         metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
+        has_step_term = credit.columns["step_advantage"][_in_groups_that_differ(episodes)] != 0
+        if has_step_term.size:
+            metrics["credit/step_credit_rate"] = float(has_step_term.mean())
         return RolloutData((), credit.columns, metrics, settings.to_dict())
+
+
+def _in_groups_that_differ(episodes: Sequence[Episode]) -> list[bool]:
+    """For each step, whether its episode has a known reward, in a group whose returns are not all equal."""
+    returns = defaultdict(list)
+    for episode in comparable(episodes):
+        returns[episode.group].append(episode.total_reward)
+    differ = {group for group, some in returns.items() if not are_equal(some)}
+    return [episode.reward_known and episode.group in differ for episode in episodes for _ in episode.steps]
 
 
 def clipped_terms(batch: ScoredBatch, advantages: Tensor, args: Any) -> dict[str, Tensor]:

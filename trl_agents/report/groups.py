@@ -1,7 +1,7 @@
 """One group of episodes, as the page's script reads it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any
 
@@ -11,6 +11,7 @@ from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.histories import build_trie, states_of
 from trl_agents.credit.lookup import METHODS, label_of, settings_over
 from trl_agents.credit.methods import compared_states, discounted_returns
+from trl_agents.credit.noise import Noise
 from trl_agents.credit.protocol import CreditSettings
 from trl_agents.credit.shadow import times_m
 from trl_agents.episodes import Episode, comparable
@@ -70,15 +71,18 @@ def methods_to_show(settings: CreditSettings, stored: str | None) -> list[Method
     return shown
 
 
-def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method) -> dict[str, Any]:
-    """`main` is the method that the stored advantages are checked against."""
+def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method, noise: Noise) -> dict[str, Any]:
+    """`main` is the method that the stored advantages are checked against, and `noise` that of the group's rollout."""
     places = [f"A row of group {rows[0]['group']!r}"] * len(rows)
     episodes, order = episodes_from_rows(Rows(rows, places), whole=True)
+    episodes = noise.keyed(episodes)
     rows, texts, shadow = [rows[number] for number in order], _Texts(), methods[0].settings
     assert shadow is not None
     trained_on = all(isinstance(row.get("advantage"), float) for row in rows)
     stored = {name: np.array([_number(row.get(name)) for row in rows]) for name in CREDIT_COLUMNS}
-    credit = [credit_episodes(episodes, one.settings).columns if one.settings else stored for one in methods]
+    # The episodes have their keys already.
+    exact = [one.settings and replace(one.settings, state_matching="exact") for one in methods]
+    credit = [credit_episodes(episodes, settings).columns if settings else stored for settings in exact]
     figures = np.array([[columns[name] for name in CREDIT_COLUMNS] for columns in credit]).transpose(2, 0, 1)
     steps = [
         place | _step_texts(row, texts) | sums | {"credit": _rounded(figure)}

@@ -4,7 +4,7 @@ import html
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -18,9 +18,11 @@ from trl_agents._utils.checks import check_range
 from trl_agents._utils.files import write_text
 from trl_agents.credit.assign import settings_to_recompute
 from trl_agents.credit.lookup import METHODS
+from trl_agents.credit.noise import Noise
 from trl_agents.report.curves import episode_curves, headline_results, logged_curves
 from trl_agents.report.groups import PROBABILITIES, group_data, methods_to_show
 from trl_agents.report.selection import GroupSummary, by_priority, summarise_episodes, summarise_groups, wanted
+from trl_agents.storage.rows import Rows, episodes_from_rows
 from trl_agents.storage.sources import own_files, stored_credit_settings
 from trl_agents.storage.tables import load_rollouts
 
@@ -86,7 +88,19 @@ def view(
     episodes = summarise_episodes(steps)
     summaries = summarise_groups(episodes)
     candidates = wanted(summaries, rollouts, [groups] if isinstance(groups, str | int) else groups)
-    shown = _fit(steps, candidates, partial(group_data, methods=methods, main=main), max_megabytes)
+
+    @cache
+    def noise_of(rollout: int | None) -> Noise:
+        if settings.state_matching == "exact":
+            return Noise(())
+        together = pds.field("group").isin([one.group for one in summaries if one.rollout == rollout])
+        return Noise(episodes_from_rows(Rows(steps.to_table(filter=together).to_pylist()))[0])
+
+    def describe(summary: GroupSummary) -> dict[str, Any]:
+        rows = steps.to_table(filter=pds.field("group") == summary.group).to_pylist()
+        return group_data(rows, methods, main, noise_of(summary.rollout))
+
+    shown = _fit(candidates, describe, max_megabytes)
 
     kept = [summary for summary in summaries if summary in shown]
     notes = []
@@ -130,12 +144,11 @@ def _open(path: str | Path, columns: Mapping[str, str] | None, split: str | None
 
 
 def _fit(
-    steps: pds.Dataset, candidates: Sequence[GroupSummary], describe: Callable[[list[Any]], Any], megabytes: float
+    candidates: Sequence[GroupSummary], describe: Callable[[GroupSummary], Any], megabytes: float
 ) -> dict[GroupSummary, str]:
     room, shown, misfits = megabytes * 1e6 - _FRAME_BYTES, {}, []
     for summary in by_priority(candidates):
-        rows = steps.to_table(filter=pds.field("group") == summary.group).to_pylist()
-        text = _as_json(describe(rows))
+        text = _as_json(describe(summary))
         if (size := len(text.encode()) + _ENTRY_BYTES) <= room:
             room, shown[summary] = room - size, text
         else:

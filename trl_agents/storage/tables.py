@@ -72,15 +72,26 @@ def listed_rows(rollouts: Dataset | Iterable[Row]) -> list[Row]:
     return rows
 
 
-def rows_by_group(rollouts: Dataset | Sequence[Row]) -> Iterator[tuple[list[int], Rows]]:
-    """Each group's row numbers and rows. Of a Dataset, only one group at a time is in memory."""
-    if not (isinstance(rollouts, Dataset) and "group" in rollouts.column_names and len(rollouts)):
-        yield list(range(len(rows := listed_rows(rollouts)))), Rows(rows)
+def rows_by(rollouts: Dataset | Sequence[Row], column: str) -> Iterator[tuple[list[int], Rows]]:
+    """The row numbers and rows of each "group" or "rollout". Of a Dataset, only one at a time is in memory.
+
+    A group is never split: it belongs to the rollout of its first row. Without that column, all are one rollout.
+    """
+    if isinstance(rollouts, Dataset) and "group" in rollouts.column_names and len(rollouts):
+        rollouts = rollouts.with_format("arrow")
+        labels = rollouts.select_columns(sorted({"group", column} & set(rollouts.column_names)))[:].to_pylist()
+    else:
+        rollouts = listed_rows(rollouts)
+        labels = rollouts
+    part_of_group: dict[str, str] = {}
+    parts = defaultdict(list)
+    for number, row in enumerate(labels):
+        parts[part_of_group.setdefault(str(row.get("group")), str(row.get(column)))].append(number)
+    if not isinstance(rollouts, Dataset):
+        for numbers in parts.values() if column == "rollout" else [list(range(len(rollouts)))]:
+            yield numbers, Rows([rollouts[number] for number in numbers], [f"Row {number}" for number in numbers])
         return
-    rollouts, groups = rollouts.with_format("arrow"), defaultdict(list)
-    for number, group in enumerate(rollouts.select_columns("group")[:]["group"].to_pylist()):
-        groups[str(group)].append(number)
-    for numbers in groups.values():
+    for numbers in parts.values():
         is_a_run = numbers[-1] - numbers[0] < len(numbers)
         table = rollouts[numbers[0] : numbers[-1] + 1] if is_a_run else rollouts[numbers]
         yield numbers, Rows(table.to_pylist(), [f"Row {number}" for number in numbers])

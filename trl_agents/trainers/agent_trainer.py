@@ -63,6 +63,7 @@ class AgentTrainer(TRLSeam):
         peft_config: Trains an adapter, such as LoRA, in place of the whole model.
         prompt_builder: From a `Situation` to a string or a list of chat messages.
         action_parser: From a reply and the admissible actions to a `ParsedAction`, an action or None.
+        state_key: From an observation to the text that credit compares in its place, where the environment gives none.
 
     Attributes:
         uses_expert: A critic draws on the environment's expert.
@@ -91,6 +92,7 @@ class AgentTrainer(TRLSeam):
         peft_config: PeftConfig | None = None,
         prompt_builder: PromptBuilder | None = None,
         action_parser: ActionParser | None = None,
+        state_key: Callable[[str], str] | None = None,
     ) -> None:
         config = self.config_class(f"outputs/{self.method.name.lower()}") if args is None else args
         if not isinstance(config, self.config_class):
@@ -103,6 +105,7 @@ class AgentTrainer(TRLSeam):
             task_sampler=task_sampler,
             prompt_builder=prompt_builder,
             action_parser=action_parser,
+            state_key=state_key,
         )
         self.notices = Notices()
         self.signals = StopSignals()
@@ -132,6 +135,9 @@ class AgentTrainer(TRLSeam):
         """Return the objectives that this class of trainer always has, for its settings `args`."""
         refuse_unused_options(args, POLICY_GRADIENT_OPTIONS, "The loss is that of `objectives` alone.")
         return []
+
+    def revise_choices(self, episodes: Sequence[Episode]) -> None:
+        """Called with each rollout's episodes, for unset settings that only those can decide."""
 
     @property
     def warm_start(self) -> str | None:
@@ -209,6 +215,7 @@ class AgentTrainer(TRLSeam):
             if not self.supervised:
                 needs_rewards = any(one.needs_rewards for one in self.objectives) and not self.uses_expert
                 warning_signs.look_at_rollout(self.notices, batch, self.args, needs_rewards)
+            self.revise_choices(batch.episodes)
             rollout = Rollout(
                 batch.episodes,
                 number,

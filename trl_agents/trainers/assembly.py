@@ -117,6 +117,7 @@ class Assembly:
             with_expert(parts.environments) if wants_expert else parts.environments,
             self._judges,
             signals,
+            state_key=parts.state_key,
             check_held_out=self._check_held_out,
             make_mode=partial(
                 make_mode,

@@ -24,6 +24,7 @@ class Parts:
     task_sampler: TaskSampler | None
     prompt_builder: PromptBuilder | None
     action_parser: ActionParser | None
+    state_key: Callable[[str], str] | None
 
     @property
     def for_the_agent(self) -> dict[str, str]:

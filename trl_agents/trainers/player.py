@@ -8,6 +8,8 @@ from typing import Any
 from datasets import Dataset
 
 from trl_agents._utils.bars import bar
+from trl_agents._utils.ranks import joined, on_every_rank, own_share
+from trl_agents._utils.texts import storable
 from trl_agents.envs.mix import Source
 from trl_agents.episodes import Episode
 from trl_agents.models.runner import ModelRunner
@@ -30,6 +32,7 @@ class Player:
     """Holds the environments, the reward functions and the back ends, and plays under the settings in `args`.
 
     Args:
+        state_key: Gives the episodes' states their keys.
         check_held_out: Checks a set of evaluation tasks, and returns whether they are held out.
         make_mode: Makes the prompts and the policy for some acting settings.
         gathered_model: Gives a context with the model's weights in one piece.
@@ -46,6 +49,7 @@ class Player:
         judges: Judges | None,
         signals: StopSignals,
         *,
+        state_key: Callable[[str], str] | None,
         check_held_out: Callable[[Dataset], bool],
         make_mode: Callable[[ActingSettings], Mode],
         gathered_model: Callable[[], AbstractContextManager],
@@ -61,6 +65,7 @@ class Player:
         self._gathered_model = gathered_model
         self._autocast = autocast
         self._shows_bars = shows_bars
+        self._state_key = state_key
         self.check_held_out = check_held_out
         self.rescores_all = rescores_all
         self.make_mode = make_mode
@@ -139,7 +144,10 @@ class Player:
                 interruptible=nullcontext if self.vllm else self._signals.breakable,
                 tick=progress.update,
             )
-        return played.episodes
+        state_key = self._state_key
+        if state_key is None:
+            return played.episodes
+        return joined(on_every_rank(lambda: [_with_keys(one, state_key) for one in own_share(played.episodes)]))
 
     def evaluate(self, tasks: Dataset, label: str) -> tuple[list[Episode], dict[str, float]]:
         """Play each task at `eval_temperature`, always with the same seeds. Return the episodes and their metrics."""
@@ -156,6 +164,15 @@ class Player:
     def close(self) -> None:
         """Close the environments. Playing again makes new ones."""
         self.pool.close()
+
+
+def _with_keys(episode: Episode, state_key: Callable[[str], str]) -> Episode:
+    keys = [state_key(observation) for observation in episode.observations]
+    for key in keys:
+        if not isinstance(key, str):
+            raise ValueError(f"`state_key` returned a {type(key).__name__}. Return a string.")
+    # An empty key would count as none.
+    return episode.with_state_keys([storable(key) or " " for key in keys])
 
 
 def _runner_settings(args: AgentConfig) -> dict[str, Any]:

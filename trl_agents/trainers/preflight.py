@@ -25,6 +25,8 @@ from trl_agents.trainers.run.files import nearest_existing
 def check_arguments(model: Any, args: AgentConfig, parts: Parts, peft_config: Any) -> None:
     if isinstance(parts.task_sampler, type) or not (parts.task_sampler is None or callable(parts.task_sampler)):
         raise TypeError(f"`task_sampler` is {name_of(parts.task_sampler)}. Pass a function, or `HalfSolvedSampler()`.")
+    if not (parts.state_key is None or callable(parts.state_key)):
+        raise TypeError(f"`state_key` is a {type(parts.state_key).__name__}. Pass a function of the observation.")
     if parts.action_parser and args.is_given("action_mode") and args.action_mode == "choose":
         raise ValueError('`action_parser` is set, but with `action_mode="choose"` there is no reply to parse.')
     if parts.prompt_builder and args.departs_from_default("prompt_style"):

@@ -21,7 +21,7 @@ _PROMPT_SETTINGS = {
 }
 # These hold one of a few known words.
 _CHOICES = {
-    *("scale_rewards", "target", "teacher", "critic_scope", "metric_for_best_model", "report_to"),
+    *("scale_rewards", "target", "teacher", "critic_scope", "state_matching", "metric_for_best_model", "report_to"),
     *("optim", "lr_scheduler_type", "eval_strategy", "logging_strategy", "save_strategy", "hub_strategy"),
     *("log_level", "log_level_replica", "ddp_backend", "torch_compile_backend", "torch_compile_mode"),
     *("vllm_mode", "vllm_model_impl", "vllm_importance_sampling_mode", "accelerator_config", "debug"),

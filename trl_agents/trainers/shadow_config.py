@@ -37,6 +37,11 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         6.0, "K in the paper: the extra weight of states that were reached by the same history. 0 turns it off."
     )
     separate_states: bool = option(True, "Keep look-alike states apart when they behave differently (DIS).")
+    state_matching: str | Unset = chosen_option(
+        "exact",
+        "'exact' compares observations as they are, as in the paper. 'learned' leaves out their noise, such as clocks "
+        "and ids. If unset, 'learned' from the first rollout that shows noise.",
+    )
     step_advantage_weight: float | Unset = option(None, "The weight of the step term. If unset, 1, or 5 for 'crbc'.")
     dynamic_sampling: bool = option(False, "Play a new task in the place of a group whose returns are all equal.")
     max_sampling_rounds: int = option(10, "With dynamic sampling, the most tasks that are tried for one group.")
@@ -93,6 +98,6 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
 
     def credit_settings(self) -> CreditSettings:
         """Return what the credit method is called with."""
-        names = ("gae_lambda", "dca_weight", "separate_states", "format_penalty", *_BY_METHOD)
+        names = ("gae_lambda", "dca_weight", "separate_states", "format_penalty", "state_matching", *_BY_METHOD)
         given = {name: getattr(self, name) for name in names}
         return make_settings(self.credit_method, options=self.credit_options, **given)

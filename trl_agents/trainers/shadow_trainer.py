@@ -1,7 +1,10 @@
 """SHADOW: a clipped policy gradient on credit from states that look alike and behave alike."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from trl_agents.credit.noise import Noise
+from trl_agents.episodes import Episode
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.hindsight import Hindsight, check_critic
 from trl_agents.objectives.policy_gradient import GroupPolicyGradient
@@ -38,6 +41,14 @@ class ShadowTrainer(AgentTrainer):
             check_critic(critic, model, kwargs.get("prompt_builder"))
         self._first_critic = critic
         super().__init__(model, *args, **kwargs)
+
+    def revise_choices(self, episodes: Sequence[Episode]) -> None:
+        if self.args.state_matching == "exact" and not self.args.is_given("state_matching") and Noise(episodes):
+            self.args.fill_unset(state_matching="learned")
+            self.notices.tell(
+                "The same task and actions gave different texts, as with a clock or a request id. So states are now "
+                "compared without that noise: state_matching='learned'."
+            )
 
     def own_objectives(self, args: ShadowConfig) -> list[Objective]:
         if self._first_critic is None:

@@ -105,7 +105,7 @@ class RunRecord:
         self._options: dict[str, str] = {}
         self.note_code("environment_factory", None if suite_code(environments) else parts.tools or factories)
         self.note_code("credit_method", getattr(getattr(args, "credit_method", None), "function", None))
-        for name in ("prompt_builder", "action_parser", "task_sampler", "reward_funcs", "objectives"):
+        for name in ("prompt_builder", "action_parser", "state_key", "task_sampler", "reward_funcs", "objectives"):
             self.note_code(name, getattr(parts, name))
 
     def note_code(self, name: str, part: object) -> None:
