@@ -55,7 +55,7 @@ def cabinets(write, rng, failing=0.0):
 
         def step(self, action):
             if rng.random() < failing:
-                return TimeStep("Error 503: try again", ["next", "back", "open"], state_key="error")
+                return TimeStep(f"Error 503 after {rng.uniform(2, 9):.2f}s", ["next", "back", "open"], state_key="error")
             self.place = (self.place + {"next": 1, "back": -1, "open": 0}[action]) % 4
             won = action == "open" and self.place == self.prize
             return self.look(reward=float(won), terminated=won)

@@ -15,7 +15,7 @@ from trl_agents.credit.outline import TIME, Item, Listing, is_word, outline, wor
 from trl_agents.episodes import Episode
 
 # Where something stands in a text, from the most exact description to the most general.
-Place = tuple[Hashable, ...]
+Place = tuple[Any, ...]
 _MASK = "\0"
 # A word of this length that has a digit is an id. Shorter ones may be counts, which chance can change for real.
 _ID_LENGTH = 6
@@ -25,6 +25,7 @@ _RATE_OF_NUMBERS = 0.6
 _RATE_BY_FORM_ALONE = 0.9
 _FEWEST_COMPARISONS = 3
 _RATE_OF_ORDERS = 0.25
+_LATENCY = re.compile(r"[\d.]+ms|\d+\.\d+s")
 
 
 class _Seen(NamedTuple):
@@ -152,6 +153,9 @@ class Noise:
         # A name that two episodes always share is real, also beside noise or in a list that moves it about.
         if self._names.rate((word,), _FEWEST_COMPARISONS) == 0:
             return word
+        # A tool's error is seldom seen by two episodes together, so a latency is noise unless it was seen to repeat.
+        if _LATENCY.fullmatch(word) or _LATENCY.fullmatch(f"{word}{place[0][1]}"):
+            return word if self._words.rate(place) == 0 else _MASK
         if not (len(word) >= _ID_LENGTH or TIME.fullmatch(word)):
             is_noise = (self._words.rate(place, _FEWEST_COMPARISONS) or 0) >= _RATE_OF_NUMBERS
             return _MASK if is_noise else word
@@ -256,7 +260,7 @@ def _place_of(word: str, label: tuple[str, ...], unit: str) -> Place:
     return (label, unit, kind), (label[-1:], unit, kind), (label[-1:], unit, None if is_named else kind)
 
 
-def _word_before(place: Any) -> str:
+def _word_before(place: Place) -> str:
     return "".join(place[-1][0])
 
 
