@@ -12,9 +12,11 @@ from statistics import fmean
 
 import numpy as np
 
-from benchmarks.noisy_states import first_set, second_set, third_set
+from benchmarks.noisy_states import first_set, fourth_set, second_set, third_set
 from trl_agents import collect_episodes
 from trl_agents.credit import assign_credit
+
+ENVIRONMENTS = first_set.ENVIRONMENTS | second_set.ENVIRONMENTS | third_set.ENVIRONMENTS | fourth_set.ENVIRONMENTS
 
 
 def compare(environment: Callable, groups: int, seed: int) -> dict[str, float]:
@@ -38,7 +40,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     print("| environment | correlation, mean and least | steps with credit: exact | learnt | own keys |")
-    for name, environment in (first_set.ENVIRONMENTS | second_set.ENVIRONMENTS | third_set.ENVIRONMENTS).items():
+    for name, environment in ENVIRONMENTS.items():
         runs = [compare(environment, options.groups, seed) for seed in range(options.seeds)]
         correlations = [run["correlation"] for run in runs]
         shares = " | ".join(f"{fmean(run[way] for run in runs):.2f}" for way in ("exact", "learnt", "own"))
