@@ -196,7 +196,7 @@ def test_a_run_without_success_says_unknown_everywhere(tmp_path, capsys):
 
 def test_a_sampler_that_needs_success_says_so(tmp_path):
     parts = {"environment_factory": Silent, "task_sampler": HalfSolvedSampler(), "reward_funcs": giving(1, 2, 3, 4)}
-    with pytest.raises(ValueError, match="`HalfSolvedSampler` goes by success"):
+    with pytest.warns(match="`HalfSolvedSampler` goes by success"):
         make_quick_trainer(tmp_path, parts, max_rollouts=2).train()
 
 

@@ -14,6 +14,7 @@ from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, load_rollouts
 from trl_agents.evaluation import evaluate
 from trl_agents.recipes import train_and_report
+from trl_agents.report.runs import find_runs
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 
 PLAIN = dict(learning_rate=1e-3, lr_scheduler_type="constant", updates_per_rollout=2)
@@ -202,3 +203,22 @@ def test_a_baselines_card_names_the_baseline(tmp_path):
     make_quick_trainer(tmp_path, credit_method="grpo").save_model()
     card = (tmp_path / "README.md").read_text()
     assert "with GRPO," in card and "SHADOW" not in card and "\n- grpo\n" in card
+
+
+def test_a_recipe_on_trained_tasks_reports_nothing_as_held_out(tmp_path, capsys):
+    trainer = make_quick_trainer(tmp_path, **PLAIN)
+    assert train_and_report(trainer, trainer.train_dataset)["held_out"] is False
+    assert "On 3 tasks, NOT HELD OUT" in capsys.readouterr().out
+    assert find_runs([tmp_path])[0].held_out == (None, None)
+
+
+def test_an_environments_seed_does_not_split_an_experiment_but_its_options_do(tmp_path):
+    def factory(seed, level):
+        return Corridor()
+
+    def settings(number, **options):
+        parts = {"environment_factory": partial(factory, **options)}
+        make_quick_trainer(tmp_path / str(number), parts, seed=number, **PLAIN).train()
+        return find_runs([tmp_path / str(number)])[0].settings["environment_factory_code"]
+
+    assert settings(1, seed=1, level=1) == settings(2, seed=2, level=1) != settings(3, seed=1, level=2)

@@ -62,6 +62,8 @@ def train_and_report(
         if trainer.is_world_process_zero():
             print(printable(text), flush=True)
 
+    is_held_out = trainer.player.check_held_out(test_tasks)
+    described = f"{len(test_tasks)} {'held-out tasks' if is_held_out else 'tasks, NOT HELD OUT'}"
     # A trainer that has been trained goes on, and has nothing to check against its own folder.
     is_resumed = bool(trainer.state.global_step or trainer.check_start()[0])
     record, which = Path(args.output_dir, _BEFORE), tasks_checksum(test_tasks)
@@ -71,7 +73,7 @@ def train_and_report(
     if stages.pop("tasks", None) != which:
         if not is_resumed and (warning := _too_long(trainer, len(test_tasks))):
             say(warning)
-        say(f"Playing {len(test_tasks)} held-out tasks before training.")
+        say(f"Before training: playing {described}.")
         stages = {"random": _random_baseline(trainer, test_tasks)}
         stages["before"] = _measure(trainer, test_tasks, "test_before")[0]
         on_saving_ranks(args, write_json, record, stages | {"tasks": which})
@@ -97,6 +99,7 @@ def train_and_report(
         **({"success_after_by_type": by_type} if any(by_type.values()) else {}),
         "warm_start": trainer.warm_start,
         "test_tasks": len(test_tasks),
+        "held_out": is_held_out,
         "rollouts": trainer.progress.rollouts,
         "seed": args.seed,
         "seconds": round(time.perf_counter() - started, 1),
@@ -107,7 +110,7 @@ def train_and_report(
 
     rows = {label: stages[stage] for stage, label in _STAGES.items()}
     rows |= {f"after, {name}": metrics for name, metrics in others.items()}
-    say(_table(f"On {len(test_tasks)} held-out tasks", rows))
+    say(_table(f"On {described}", rows))
     for kind in by_type["test"]:
         figures = (f"{_shown(rates[kind])} ({name})" for name, rates in by_type.items() if kind in rates)
         say(f"    {kind}: {', '.join(figures)}")

@@ -82,7 +82,8 @@ def headline_results(run: Path, episodes: Sequence[Mapping[str, Any]]) -> list[t
         stages = [(label, results.get(f"{name}_{stage}")) for stage, label in _STAGES.items()]
         measured = [(label, value) for label, value in stages if _is_number(value)]
         if measured:
-            found.append((f"Held-out {name}", measured))
+            title = f"Held-out {name}" if results.get("held_out", True) else f"{name.capitalize()} on trained tasks"
+            found.append((title, measured))
         elif len(overall) == 1 and _HEADLINES[name] in overall[0]:
             found.append((name.capitalize(), [("on average", overall[0][_HEADLINES[name]])]))
     return found

@@ -238,6 +238,8 @@ def _results(path: Path) -> dict[str, Any]:
     figures = [f"{name}_{stage}" for name in _RECIPE_NAMES.values() for stage in ("before", "after")]
     try:
         results = {**json.loads(path.read_bytes())}
+        if not results.get("held_out", True):
+            return {}
         return results | {name: float(results[name]) for name in figures if results.get(name) is not None}
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error}).") from None

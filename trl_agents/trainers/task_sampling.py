@@ -2,6 +2,7 @@
 
 import json
 import random
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -68,8 +69,11 @@ class HalfSolvedSampler:
 
     def __call__(self, tasks: Dataset, results: Sequence[TaskResult], count: int, rng: random.Random) -> list[int]:
         if results and all(result.successes is None for result in results):
-            raise ValueError(
-                "`HalfSolvedSampler` goes by success, which the environment does not report. Set `success_reward`."
+            # No error: an environment that reports only wins has an unknown success until its first.
+            warnings.warn(
+                "`HalfSolvedSampler` goes by success, which has not been reported, so it draws evenly. If the "
+                "environment never reports it, set `success_reward`.",
+                stacklevel=1,
             )
         successes = np.zeros(len(tasks))
         episodes = np.zeros(len(tasks))

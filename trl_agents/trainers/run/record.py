@@ -112,7 +112,7 @@ class RunRecord:
         """Note an argument that is a function, an object or a list of those, so that another one shows on resuming."""
         listed = [one for one in (part if isinstance(part, list | tuple) else [part]) if one is not None]
         self._fingerprints[name] = ", ".join(map(fingerprint, listed))
-        self._options[name] = checksum([self._fingerprints[name], *map(options_checksum, listed)])[:8]
+        self._options[name] = checksum(map(options_checksum, listed))[:8]
 
     def take_up(self, saved: Mapping[str, Any]) -> None:
         """Take over a checkpoint's origin, and its values for the settings that are unset."""
