@@ -7,16 +7,19 @@ Random play, in groups of 8. The noise is learnt from one rollout of so many gro
 
 import argparse
 import random
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 import numpy as np
+from datasets import Dataset
 
-from benchmarks.noisy_states import first_set, fourth_set, second_set, third_set
-from trl_agents import collect_episodes
+from benchmarks.noisy_states import fifth_set, first_set, fourth_set, second_set, third_set
+from trl_agents import collect_episodes, episodes_from_rollouts
 from trl_agents.credit import assign_credit
+from trl_agents.credit.noise import Noise
 
-ENVIRONMENTS = first_set.ENVIRONMENTS | second_set.ENVIRONMENTS | third_set.ENVIRONMENTS | fourth_set.ENVIRONMENTS
+SETS = (first_set, second_set, third_set, fourth_set, fifth_set)
 
 
 def compare(environment: Callable, groups: int, seed: int) -> dict[str, float]:
@@ -31,7 +34,21 @@ def compare(environment: Callable, groups: int, seed: int) -> dict[str, float]:
     exact = np.array(assign_credit(bare)["step_advantage"])
     learnt = np.array(assign_credit(bare, state_matching="learned")["step_advantage"])
     shares = {name: float((one != 0).mean()) for name, one in dict(exact=exact, learnt=learnt, own=own).items()}
-    return {"correlation": float(np.corrcoef(own, learnt)[0, 1]), **shares}
+    return {"correlation": float(np.corrcoef(own, learnt)[0, 1]), "merged": merged(bare, rows["state_key"]), **shares}
+
+
+def merged(bare: Dataset, own_keys: Sequence[str]) -> int:
+    """Return how many learnt keys stand for several of the environment's own, within a group."""
+    episodes = episodes_from_rollouts(bare)
+    learnt = [
+        (one.group, step.state_key or step.observation)
+        for one in Noise(episodes).keyed(episodes)
+        for step in one.steps
+    ]
+    meanings = defaultdict(set)
+    for key, own in zip(learnt, own_keys, strict=True):
+        meanings[key].add(own)
+    return sum(len(some) > 1 for some in meanings.values())
 
 
 def main() -> None:
@@ -39,12 +56,15 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=16)
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
-    print("| environment | correlation, mean and least | steps with credit: exact | learnt | own keys |")
-    for name, environment in ENVIRONMENTS.items():
+    print(
+        "| environment | correlation, mean and least | steps with credit: exact | learnt | own keys | wrongly merged |"
+    )
+    for name, environment in (pair for one in SETS for pair in one.ENVIRONMENTS.items()):
         runs = [compare(environment, options.groups, seed) for seed in range(options.seeds)]
         correlations = [run["correlation"] for run in runs]
         shares = " | ".join(f"{fmean(run[way] for run in runs):.2f}" for way in ("exact", "learnt", "own"))
-        print(f"| {name} | {fmean(correlations):.3f}, {min(correlations):.3f} | {shares} |", flush=True)
+        wrong = sum(run["merged"] for run in runs)
+        print(f"| {name} | {fmean(correlations):.3f}, {min(correlations):.3f} | {shares} | {wrong} |", flush=True)
 
 
 if __name__ == "__main__":

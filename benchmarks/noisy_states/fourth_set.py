@@ -107,7 +107,7 @@ class PipettingRig(_Tool):
         self.reagent = task.choice(["PBS", "Tris-HCl", "master mix"])
         first, second = task.choice([("A1", "A2"), ("B3", "B4"), ("C7", "D7")])
         self.volumes = {first: 0, second: 0}
-        self.target = dict(zip(self.volumes, task.choice([(50, 25), (25, 50), (75, 25), (25, 75)])))
+        self.target = dict(zip(self.volumes, task.choice([(50, 25), (25, 50), (75, 25), (25, 75)]), strict=False))
         self.actions = [f"dispense {amount} uL into {well}" for well in self.volumes for amount in (25, 50)]
         self.actions += [f"empty {well}" for well in self.volumes]
         return f"Leave exactly {self.target[first]} uL in well {first} and {self.target[second]} uL in well {second}."
@@ -185,7 +185,9 @@ class MailRelay(_Tool):
         messages = [f"warning: {error}; request dropped"] if error else []
         messages.append(f"relay={self.relay}.example:25, delay={self.rng.lognormvariate(-1, 1):.2g}")
         messages += self.shuffled(self.queues())
-        return "\n".join(f"{self.tick(0, 0.6):%b %d %H:%M:%S} mail01 queuectl[{pid}]: {request}: {m}" for m in messages)
+        return "\n".join(
+            f"{self.tick(0, 0.6):%b %d %H:%M:%S} mail01 queuectl[{pid}]: {request}: {m}" for m in messages
+        )
 
 
 ENVIRONMENTS = {"wifi_controller": WifiController, "pipetting_rig": PipettingRig, "mail_relay": MailRelay}

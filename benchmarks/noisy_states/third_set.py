@@ -36,7 +36,7 @@ class NoisyTool:
 class Telescope(NoisyTool):
     """An observatory's JSON-RPC service. Choose the filter and open the shutter before frames run out."""
 
-    FILTERS = ["Ha", "OIII", "SII"]
+    FILTERS = ("Ha", "OIII", "SII")
 
     def build(self, task):
         self.target = f"NGC {task.choice([281, 2237, 6888, 6960, 7000])}"
@@ -106,7 +106,9 @@ class ColdStore(NoisyTool):
         lines.append("UNIT        SETPOINT   DOSES   STATUS   RTT")
         for n, value in self.shuffled(self.setpoints.items()):
             status = "ok" if 2 <= value <= 8 else "ALARM"
-            lines.append(f"cabinet {n}   {value:>4.1f} C     {self.stock[n]:<8}{status:<9}{self.rng.randint(6, 140)}ms")
+            lines.append(
+                f"cabinet {n}   {value:>4.1f} C     {self.stock[n]:<8}{status:<9}{self.rng.randint(6, 140)}ms"
+            )
         lines.append(f"({len(self.setpoints)} units polled in {self.rng.uniform(0.42, 0.95):.3f} sec)")
         return "\n".join(lines), (failed, sorted(self.setpoints.items()), sorted(self.stock.items()))
 

@@ -26,11 +26,22 @@ def shuffled(rng, items):
 NOISES = {
     "a clock": lambda rng, n: f"[12:{rng.randrange(60):02d}:{rng.randrange(60):02d}] You are at cabinet {n}.",
     "a date": lambda rng, n: f"Date: Tue, 05 Mar 2024 10:00:{rng.randrange(60):02d} GMT\ncabinet {n}",
+    "a date after a clock": lambda rng, n: (
+        f"10:00:{rng.randrange(60):02d} UTC {rng.choice(['Wed Apr', 'Thu May'])} 05 2024\ncabinet {n}"
+    ),
+    "an id of letters on each line": lambda rng, n: "{0}: cabinet {1}\n{0}: ready".format(
+        "".join(rng.choices("bcdfghjk", k=10)), n
+    ),
+    "words beside a clock": lambda rng, n: (
+        f"10:00:{rng.randrange(60):02d} {['GET', 'PUT', 'Marker 1', 'Marker 2'][n]}"
+    ),
     "an id": lambda rng, n: f"cabinet {n} (request {uuid.UUID(int=rng.getrandbits(128))})",
     "a short id": lambda rng, n: f"trace={rng.getrandbits(24):06x} cabinet={n}",
     "a latency": lambda rng, n: f"cabinet {n}, took {rng.randrange(5, 400)} ms",
     "a list": lambda rng, n: f"At cabinet {n}. You see: {', '.join(shuffled(rng, THINGS))}.",
-    "a label with a comma": lambda rng, n: f"scan, shelf {n}: {', '.join(shuffled(rng, ['P-1 x3', 'P-2 x4', 'Q7 x1']))}",
+    "a label with a comma": lambda rng, n: (
+        f"scan, shelf {n}: {', '.join(shuffled(rng, ['P-1 x3', 'P-2 x4', 'Q7 x1']))}"
+    ),
     "a name beside a clock": lambda rng, n: f"[{rng.random():.6f}] [cabinet-{n}] ready",
     "lines": lambda rng, n: "\n".join([f"In cabinet {n}:", *(f"- {one}" for one in shuffled(rng, THINGS))]),
     "bullets among lines that keep their order": lambda rng, n: "\n".join(
@@ -55,7 +66,9 @@ def cabinets(write, rng, failing=0.0):
 
         def step(self, action):
             if rng.random() < failing:
-                return TimeStep(f"Error 503 after {rng.uniform(2, 9):.2f}s", ["next", "back", "open"], state_key="error")
+                return TimeStep(
+                    f"Error 503 after {rng.uniform(2, 9):.2f}s", ["next", "back", "open"], state_key="error"
+                )
             self.place = (self.place + {"next": 1, "back": -1, "open": 0}[action]) % 4
             won = action == "open" and self.place == self.prize
             return self.look(reward=float(won), terminated=won)
@@ -118,7 +131,9 @@ SUITES = {
 def test_the_built_in_suites_have_no_noise(reference_data, name):
     suite = SUITES[name](reference_data)
     tasks = suite.tasks("train").select(range(4))
-    episodes = episodes_from_rollouts(collect_episodes("random", suite, tasks, episodes_per_task=16, max_episode_steps=15))
+    episodes = episodes_from_rollouts(
+        collect_episodes("random", suite, tasks, episodes_per_task=16, max_episode_steps=15)
+    )
     assert len(episodes) == 64 and Noise(episodes).keyed(episodes) == episodes
 
 

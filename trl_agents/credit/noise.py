@@ -64,7 +64,8 @@ class Noise:
         self._has_noise = False
         if not _has_differences(episodes):
             return
-        self._counts = Counter(word for one in episodes for seen in _observations(one) for word in words_in(seen.text))
+        # In how many episodes each word is seen.
+        self._counts = Counter(word for one in episodes for word in set(words_in("\n".join(one.observations))))
         pairs = list(self._comparable_pairs(episodes))
         for first, second in pairs:
             self._compare_words(first, second)
@@ -162,7 +163,7 @@ class Noise:
         rate = self._words.rate(place)
         if rate is not None:
             return _MASK if rate >= _RATE_OF_IDS else word
-        # No two episodes came to such a place together. A word that is seen only once may be known by its form.
+        # No two episodes came to such a place together. A word that only one has seen may be known by its form.
         is_fresh = self._counts[word] == 1 and _has_digit(word)
         return _MASK if is_fresh and (self._forms.rate((_form(word),)) or 0) >= _RATE_BY_FORM_ALONE else word
 
@@ -243,7 +244,7 @@ def _has_differences(episodes: Sequence[Episode]) -> bool:
 
 def _named_things(episodes: Sequence[Episode]) -> dict[int | str, frozenset[str]]:
     """For each group, the words and pairs of words in its actions. What can be acted on is no noise."""
-    actions = defaultdict(set)
+    actions: dict[int | str, set[str]] = defaultdict(set)
     for episode in episodes:
         actions[episode.group].update(action for step in episode.steps for action in (step.action, *step.actions))
     named = {}

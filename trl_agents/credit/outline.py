@@ -4,11 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-_WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? +"
-_DATE = rf"\d+[-/.]\d+[-/.]\d+|\d\d?[ /-]{_MONTH}(?:[ /-]\d{{4}})?|{_MONTH} +\d\d?(?:,? \d{{4}})?"
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:tember)?|Oct(?:ober)?"
+    r"|(?:Nov|Dec)(?:ember)?)"
+)
+_WEEKDAY = r"(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?,? +"
+_DATE_IN_DIGITS = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
+_DATE = rf"{_DATE_IN_DIGITS}|\d\d?[ /-]{_MONTH}(?:[ /-]\d{{4}})?|{_MONTH} +\d\d?(?:,? \d{{4}})?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm]\b|Z| ?[+-]\d\d:?\d\d)?"
-TIME = re.compile(rf"\b(?:{_WEEKDAY})?(?:(?:{_DATE})[T:, ]+)?{_CLOCK}")
+_ZONE = r" (?:UTC|GMT|[ECMP][SD]T|CES?T|[BIJ]ST)\b(?: \d{4}\b)?"
+_DAY = rf"(?:{_WEEKDAY})?(?:{_DATE})|{_WEEKDAY}"
+TIME = re.compile(rf"\b(?:(?:{_DAY})(?: at |[T:, ]*))?{_CLOCK}(?:{_ZONE})?(?:(?: on |,? )(?:{_DAY})\b)?")
 # An id or a decimal number is one word, and so is a date with its time.
 _WORD = re.compile(rf"{TIME.pattern}|\w+(?:[-.]\w+|(?<=\d),\d{{3}}\b)*")
 # A line of symbols and single characters is a row of a map or a board, in which every space counts.
