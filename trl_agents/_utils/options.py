@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -23,14 +23,15 @@ class Options:
     """Finds the options of functions, classes and objects, and remembers what their code reads and assigns.
 
     Options are defaults, constructor arguments, and what code reads from its global, closure and class variables.
-    State is whatever that code assigns, and any mutable container or library object in such a variable. Of a
-    container, only the items that are read by name count, and the literal that the source gives it.
+    State is whatever that code assigns, a container that it changes or that a class holds, and a library's object. Of
+    such a container, only the items that are read by name count, and the literal that the source gives it.
     """
 
     def __init__(self) -> None:
         self._attributes_read: set[str] = set()
         # The id of a dict of globals, a closure's cell or an object, with the name that is assigned there.
         self._assigned: set[tuple[int, str]] = set()
+        self._changed_containers: set[int] = set()
 
     def of(self, value: Any) -> Variables:
         if isinstance(value, FunctionType):
@@ -55,6 +56,8 @@ class Options:
         self._attributes_read |= attributes_read(code) if is_users else set()
         for use in dict.fromkeys(uses_in(code)):
             name = use.path[0]
+            # A library's containers are its caches and registries.
+            use = replace(use, changes_items=use.changes_items or not is_users)
             if name in cells and name != "__class__":
                 # A variable that has not been assigned yet has an empty cell.
                 with suppress(ValueError):
@@ -66,6 +69,7 @@ class Options:
     def _of_use(self, use: Use, owner: Any, value: Any, module: str) -> Variables:
         """Follow the path from the variable's `value` for as long as it leads through data."""
         path = list(use.path[:1])
+        self._changed_containers.update([id(value)] if use.changes_items else [])
         for key in use.path[1:]:
             if self._is_assigned(owner, path[-1]):
                 return
@@ -76,12 +80,18 @@ class Options:
             owner = vars(value) if inspect.ismodule(value) else value
             value = inner
             path.append(key)
+            self._changed_containers.update([id(value)] if use.changes_items else [])
         if use.is_assigned:
             self._assigned.add((id(owner), path[-1]))
         if self._is_assigned(owner, path[-1]):
             return
-        if use.is_unpacked and isinstance(value, Mapping):
-            yield from ((".".join([*path, key]), inner) for key, inner in value.items())
+        # An item that is read by name and is missing is no use of the whole.
+        is_whole = all(hasattr(value, key) for key in use.path[len(path) :][:1])
+        is_data = is_whole and isinstance(value, list | dict | set) and id(value) not in self._changed_containers
+        if isinstance(value, Mapping) and (use.is_unpacked or (is_data and "seed" in value)):
+            yield from ((".".join([*path, str(key)]), inner) for key, inner in value.items())
+        elif is_data:
+            yield ".".join(path), value
         else:
             yield from _unless_state(".".join(path), value, module)
 

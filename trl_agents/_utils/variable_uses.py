@@ -3,14 +3,19 @@
 import ast
 import dis
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from types import CodeType
 
 _OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
 _OF_CLOSURES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CHANGING_METHODS = {
+    *("append", "extend", "insert", "add", "update", "setdefault"),
+    *("pop", "popitem", "remove", "discard", "clear", "sort", "reverse"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Use:
     path: tuple[str, ...]
     is_assigned: bool = False
     is_unpacked: bool = False
+    changes_items: bool = False
 
 
 def uses_in(code: CodeType) -> Iterator[Use]:
@@ -29,7 +35,8 @@ def uses_in(code: CodeType) -> Iterator[Use]:
             if one.opname.startswith("STORE"):
                 yield Use((one.argval,), is_assigned=True)
             else:
-                yield _followed((one.argval,), instructions, place + 1)
+                use = _followed((one.argval,), instructions, place + 1)
+                yield replace(use, changes_items=_changes_items(instructions, place + 1))
 
 
 def attributes_read(code: CodeType) -> set[str]:
@@ -82,6 +89,20 @@ def _followed(path: tuple[str, ...], instructions: Sequence[dis.Instruction], pl
     if first.opname == "COPY" and second.opname == "LOAD_ATTR":
         return Use((*path, second.argval), is_assigned=True)
     return Use(path, is_unpacked=first.opname == "DICT_MERGE")
+
+
+def _changes_items(instructions: Sequence[dis.Instruction], place: int) -> bool:
+    """Whether the value just loaded, or a part of it, is changed as in `cache[key] = 1` or `log.append(1)`."""
+    above = 0
+    for one in islice(instructions, place, None):
+        if above == 1 and one.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY"):
+            return True
+        if above == 0 and one.opname in _ATTRIBUTE_LOADS and one.argval in _CHANGING_METHODS:
+            return True
+        above += dis.stack_effect(one.opcode, one.arg, jump=False)
+        if above < 0:
+            break
+    return False
 
 
 def _is_text(instruction: dis.Instruction) -> bool:
