@@ -385,7 +385,7 @@ def test_the_legend_says_what_is_shown(show, tmp_path):
 
 
 def test_a_recipes_page_has_its_held_out_success_and_score(show, tmp_path):
-    results = train_and_report(make_trainer(tmp_path), corridor_tasks([1, 2]))
+    results = train_and_report(make_trainer(tmp_path), corridor_tasks([4, 5]))
     tab = show(view(tmp_path).html)
     for name, text in zip(("success", "score"), tab.locator("#results span").all_text_contents(), strict=True):
         assert text.startswith(f"Held-out {name}") and text.endswith(f"{results[f'{name}_after']:.2f} after")

@@ -139,9 +139,10 @@ def _figures(stages: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
 def _table(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
     has_score = any("score" in metrics for metrics in rows.values())
     columns = {"success": "success_rate", **({"score": "score"} if has_score else {}), "reward": "reward"}
-    lines = ["", f"{title:<23}" + "".join(f"{column:>8}" for column in columns)]
+    width = max(len(title), 23)
+    lines = ["", f"{title:<{width}}" + "".join(f"{column:>8}" for column in columns)]
     for label, metrics in rows.items():
-        line = f"  {label:<21}" + "".join(f"{_shown(metrics.get(name)):>8}" for name in columns.values())
+        line = f"  {label:<{width - 2}}" + "".join(f"{_shown(metrics.get(name)):>8}" for name in columns.values())
         if metrics.get("dropped_episodes"):
             line += f"  ({metrics['dropped_episodes']:g} episodes crashed, and count as not solved)"
         lines.append(line)
