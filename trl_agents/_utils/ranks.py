@@ -49,6 +49,17 @@ def join_launched_ranks() -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
+def leave_gloo_at_exit() -> None:
+    """Gloo's threads abort a finished run if they free a tensor while Python shuts down.
+
+    NCCL is left alone: a rank that has failed would wait there for the others.
+    """
+    if rank_and_count()[1] > 1:
+        dist = sys.modules["torch.distributed"]
+        if dist.get_backend() == "gloo":
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
     """This rank's part of some work. Parts are contiguous, so that a group's like prompts meet on one rank."""
     rank, ranks = rank_and_count()

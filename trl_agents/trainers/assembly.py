@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import PeftModel
 
 from trl_agents._utils.notices import Notices
-from trl_agents._utils.ranks import on_first_rank
+from trl_agents._utils.ranks import leave_gloo_at_exit, on_first_rank
 from trl_agents.envs.mix import Functions
 from trl_agents.envs.suite import with_expert
 from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, thaw
@@ -161,6 +161,7 @@ class Assembly:
             self._notices.give("vLLM runs without prefix caching, so each prompt is computed in full. Turn it on.")
 
     def make_run(self, seam: TRLSeam, method: Method) -> Run:
+        leave_gloo_at_exit()
         weights = StartingWeights.of(
             seam.model, self.args.loading_options, self._is_loaded_by_name, seam.gathered_model
         )
