@@ -118,7 +118,7 @@ def test_vllm_gets_a_cache_for_usual_lengths_and_leaves_a_margin(dry_run, monkey
 
 
 def test_a_large_card_gets_faster_updates_unless_the_user_has_chosen(on_cards):
-    checkpointing = next(name for name in planning._CHECKPOINTING if hasattr(ShadowConfig, name))
+    checkpointing = next(name for name in planning.CHECKPOINTING_OPTIONS if hasattr(ShadowConfig, name))
 
     def update_settings(*arguments):
         config, _ = on_cards(*arguments)

@@ -42,6 +42,10 @@ Request = Reset | Act
 Outcome = TimeStep | Fault
 
 
+def fault_of(error: BaseException) -> Fault:
+    return Fault(without_credentials(f"raised {type(error).__name__}: {error}"), traceback_text(error))
+
+
 class EnvironmentRunner:
     """Answers requests with a `TimeStep`, or with a `Fault` if the environment raised.
 
@@ -79,8 +83,7 @@ class EnvironmentRunner:
         except ContractError:
             raise
         except (Exception, SystemExit) as error:
-            summary = without_credentials(f"raised {type(error).__name__}: {error}")
-            fault = Fault(summary, traceback_text(error))
+            fault = fault_of(error)
         else:
             if isinstance(request, Reset) and (self._now.terminated or self._now.truncated):
                 # A generated task can happen to start at its goal.

@@ -21,6 +21,7 @@ from trl_agents.models.duration import Traffic, rollout_seconds
 from trl_agents.models.memory import GB, Estimate, Shape, Workload, device_memory, estimate, vllm_bytes
 from trl_agents.models.shapes import SHAPES, config_of
 from trl_agents.policy.settings import find_agent_file
+from trl_agents.trainers.base_config import CHECKPOINTING_OPTIONS
 
 Settings = Mapping[str, Any]
 
@@ -43,8 +44,6 @@ _FASTER_UPDATES = ((2, False), (1.5, False), (1, False), (0.75, False), (2, True
 _TOKENS_PER_SAMPLE = 256
 # With these, a pass keeps more than is estimated, so no room is spent on speed.
 _UNESTIMATED = ("load_in_8bit", "load_in_4bit", "use_dora", "lora_modules_to_save", "separate_value_model")
-# transformers 5.23 renamed the option.
-_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
 @dataclass(frozen=True)
@@ -195,7 +194,7 @@ def workload(settings: Settings, cards: Cards | None) -> Workload:
     half = bool(settings["bf16"] or settings["fp16"])
     bits = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
     colocated = settings["use_vllm"] and settings["vllm_mode"] == "colocate"
-    flags = [settings.get(name) for name in _CHECKPOINTING]
+    flags = [settings.get(name) for name in CHECKPOINTING_OPTIONS]
     reply = settings["max_completion_length"] if writes else _TOKENS_OF_ALL_ACTIONS
     work = Workload(
         weight_bytes=bits / 8 if bits else 4 if settings.get("dtype", "float32") == "float32" else 2,
@@ -303,10 +302,10 @@ def _with_faster_updates(plan: Plan, given: Settings) -> Plan:
     attends_with_sdpa = settings.get("attn_implementation") in (None, "sdpa")
     if not (plan.shape.is_plain and attends_with_sdpa) or any(map(settings.get, _UNESTIMATED)):
         return plan
-    checkpointing = next(name for name in _CHECKPOINTING if name in settings)
+    checkpointing = next(name for name in CHECKPOINTING_OPTIONS if name in settings)
     for multiple, recomputes in _FASTER_UPDATES:
         changes: dict[str, Any] = {}
-        if not recomputes and given.keys().isdisjoint(_CHECKPOINTING):
+        if not recomputes and given.keys().isdisjoint(CHECKPOINTING_OPTIONS):
             changes[checkpointing] = False
         if "max_packed_tokens" not in given:
             tokens = round(multiple * settings["max_packed_tokens"])

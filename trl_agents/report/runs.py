@@ -13,7 +13,7 @@ from trl_agents.credit.lookup import label_of
 from trl_agents.policy.settings import AGENT_FILE, ActingSettings, read_agent_file
 from trl_agents.rollout.metrics import Outcome, outcome_metrics
 from trl_agents.storage.format import ROLLOUT_FOLDER
-from trl_agents.storage.progress import PROGRESS_FILE, read_progress
+from trl_agents.storage.progress import NOT_HELD_OUT, PROGRESS_FILE, read_progress
 from trl_agents.storage.sources import data_files, read_parquet
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ _INCIDENTAL = {
     *("seed", "data_seed", "max_packed_tokens", "share_prefixes", "save_rollouts"),
     *("environment_workers", "environment_timeout", "overlap_environments"),
 }
-_NOT_HELD_OUT = " (not held out)"
 _RECIPE_NAMES = {"success_rate": "success", "reward": "reward"}
 _ADDED_SETTINGS = {
     "history": "auto",
@@ -87,7 +86,7 @@ class Run:
 
     def _evaluation_name(self) -> str | None:
         """The first of those that were run at the most ends of training."""
-        names = [line["evaluation"] for line in self.evaluations if not line["evaluation"].endswith(_NOT_HELD_OUT)]
+        names = [line["evaluation"] for line in self.evaluations if not line["evaluation"].endswith(NOT_HELD_OUT)]
         return min(dict.fromkeys(names), key=lambda name: self._ends_of(name).count(None), default=None)
 
     def _ends_of(self, name: str | None) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:

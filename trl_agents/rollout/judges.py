@@ -16,9 +16,8 @@ from trl_agents._utils.checks import check_range
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.rounding import reaches
 from trl_agents.envs.adapters.awaiting import Awaiter
-from trl_agents.envs.error_texts import traceback_text, without_credentials
 from trl_agents.envs.mix import environment_of
-from trl_agents.envs.runner import Fault
+from trl_agents.envs.runner import Fault, fault_of
 from trl_agents.envs.slow_calls import WatchedCall
 from trl_agents.episodes import Episode
 from trl_agents.rollout.drops import Dropped, log_drop
@@ -169,14 +168,14 @@ def _answers(calls: Sequence[tuple[RewardFunc, Sequence[Episode]]]) -> list[Any]
                 # A generator does its work, and may fail, only when it is read.
                 return list(answer) if isinstance(answer, Iterator) else answer
         except _FAILURES as error:
-            return _fault(error)
+            return fault_of(error)
 
     async def settled(function: RewardFunc, answer: Any) -> Any:
         try:
             with _watched(function):
                 return await answer if inspect.isawaitable(answer) else answer
         except _FAILURES as error:
-            return _fault(error)
+            return fault_of(error)
 
     async def together(answers: Sequence[tuple[RewardFunc, Any]]) -> list[Any]:
         return await asyncio.gather(*(settled(function, answer) for function, answer in answers))
@@ -230,7 +229,3 @@ def _numbers(answer: Any) -> list[float] | None:
         return [math.nan if value is None else float(value) for value in values]
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-def _fault(error: BaseException) -> Fault:
-    return Fault(without_credentials(f"raised {type(error).__name__}: {error}"), traceback_text(error))

@@ -11,6 +11,8 @@ from trl_agents._utils.files import write_text
 
 PROGRESS_FILE = "progress.jsonl"
 FORMAT_VERSION = 1
+# Ends the name of an evaluation on tasks that were trained on.
+NOT_HELD_OUT = " (not held out)"
 _KEPT = ("success_rate", "reward", "score", "episodes", "dropped_episodes", "unscored_episodes")
 
 

@@ -25,6 +25,7 @@ from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.rollout.judges import RewardFunc
 from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.storage.progress import NOT_HELD_OUT
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.assembly import Assembly, apply_choices
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
@@ -277,7 +278,7 @@ class AgentTrainer(TRLSeam):
         with nullcontext() if self.is_in_train else closing(self.player):
             episodes, figures = self.player.evaluate(tasks, prefix)
         if name:
-            self.run.add_evaluation(figures, name if is_held_out else f"{name} (not held out)")
+            self.run.add_evaluation(figures, name if is_held_out else name + NOT_HELD_OUT)
         return episodes, self.log_evaluation(figures, prefix)
 
     def _reference(self) -> ReferenceModel:

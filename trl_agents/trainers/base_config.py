@@ -11,7 +11,7 @@ from trl_agents.trainers.options import declared_fallbacks
 from trl_agents.trainers.safe_settings import refuse_placeholder, safe_setting
 
 # transformers 5.23 renamed this option.
-_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
+CHECKPOINTING_OPTIONS = ("activation_checkpointing", "gradient_checkpointing")
 # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks these instead.
 _SIZES_FOR_TRL = {"num_generations": 2, "num_generations_eval": 1, "steps_per_generation": 2}
 # Here None means "no limit", and not the default.
@@ -72,7 +72,7 @@ class BaseConfig(GRPOConfig):
         defaults: dict[str, Any] = {"use_cpu": on_cpu}
         if self.bf16 is None:
             defaults["bf16"] = not (on_cpu or self.fp16) and has_bf16()
-        names = [name for name in _CHECKPOINTING if hasattr(self, name)]
+        names = [name for name in CHECKPOINTING_OPTIONS if hasattr(self, name)]
         if all(getattr(self, name) is None for name in names):
             defaults |= dict.fromkeys(names, not on_cpu)
         return defaults
