@@ -181,7 +181,7 @@ class Agent:
     def act(self, time_step: TimeStep) -> str:
         """Return the action for `time_step`, in a loop of your own. It is "" if the reply had none: then ask again."""
         now = checked(time_step, "The environment")
-        self._first = self._first or now
+        self._first = (self._first or now).updated_by(now)
         shown = self.settings.history_length, self.settings.action_mode, self.settings.history
         situation = Situation.of(self._first, now, self._history, *shown)
         with self.acting() as policy:

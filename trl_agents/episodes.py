@@ -1,7 +1,7 @@
 """The vocabulary: what environments, policies, credit and trainers hand to each other."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,6 +11,7 @@ Messages = Sequence[Mapping[str, Any]]
 # JSON schemas, as `apply_chat_template` takes them.
 Tools = Sequence[Mapping[str, Any]]
 Ending = Literal["success", "failure", "finished", "step_limit", "truncated"]
+ChatSource = Literal["prompt_style", "prompt_builder", "outside"]
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,14 @@ class TimeStep:
         success: The task is solved. If an environment never sets it, success is unknown.
         score: The benchmark's own graded score, if it has one.
         goal: The task in words. Set by `reset`.
-        rules: The environment's standing instructions. Set by `reset`.
+        rules: The environment's standing instructions. They hold until a later step gives others.
         free_form: Actions outside `actions` are accepted too.
         state_key: Compared in place of a noisy observation when states are grouped.
         privileged: Text for a critic. The policy never sees it.
         expert_action: What an expert would do here, for a critic. The policy never sees it.
-        tools: For `action_mode="tool"`: functions, or their JSON schemas. Set by `reset`.
+        tools: For `action_mode="tool"`: functions, or their JSON schemas. They hold until a later step gives others.
+        messages: For `action_mode="tool"`: the chat messages that the model sees in the place of the observation, and
+            after `reset` in the place of the goal too. The observation still tells states apart.
     """
 
     observation: str
@@ -48,7 +51,30 @@ class TimeStep:
     state_key: str | None = None
     privileged: str | None = None
     expert_action: str | None = None
-    tools: Sequence[Any] = field(default=(), hash=False)
+    tools: Sequence[Any] | None = field(default=None, hash=False)
+    messages: Messages = field(default=(), hash=False)
+
+    def updated_by(self, later: "TimeStep") -> "TimeStep":
+        """Return this first time step of an episode, with any new rules and tools that a `later` one brings."""
+        first = self
+        if later.rules and later.rules != first.rules:
+            messages = tuple(message for message in first.messages if message["role"] not in ("system", "developer"))
+            first = replace(first, rules=later.rules, messages=messages)
+        if later.tools is not None and later.tools != first.tools:
+            first = replace(first, tools=later.tools)
+        return first
+
+
+class Chat(NamedTuple):
+    """The messages and tools that a model was given at one step, before any chat template.
+
+    Attributes:
+        source: What wrote them. "outside" is a log or another program, whose chats are imitated as they are.
+    """
+
+    messages: Messages
+    tools: Tools
+    source: ChatSource
 
 
 class Turn(NamedTuple):
@@ -61,12 +87,25 @@ class Turn(NamedTuple):
     reply: str
     remark: str = ""
     tokens: TokenIds | None = None
+    messages: Messages = ()
+    message: Mapping[str, Any] | None = None
+    is_from_outside: bool = False
 
     @classmethod
     def of(cls, state: "TimeStep | Step", decision: "Decision") -> "Turn":
-        tokens = response.query.replies[response.chosen] if (response := decision.response) else None
-        reply = decision.action, decision.completion, decision.remark
-        return cls(state.observation, tuple(state.actions), state.free_form, *reply, tokens)
+        response = decision.response
+        return cls(
+            observation=state.observation,
+            actions=tuple(state.actions),
+            free_form=state.free_form,
+            action=decision.action,
+            reply=decision.completion,
+            remark=decision.remark,
+            tokens=response.query.replies[response.chosen] if response else None,
+            messages=state.messages,
+            message=decision.message,
+            is_from_outside=decision.is_from_outside,
+        )
 
 
 @dataclass(frozen=True)
@@ -74,14 +113,17 @@ class Situation:
     """All that the policy may know at one step. A prompt builder turns it into a prompt.
 
     Attributes:
-        goal, rules: As `reset` gave them.
-        observation, actions, free_form: Of the present `TimeStep`.
+        goal: As `reset` gave it.
+        rules: Those that hold now.
+        observation, actions, free_form, messages: Of the present `TimeStep`.
         history: Earlier (observation, action) pairs, oldest first. The action is "" where a reply had none.
         action_mode: "generate", "choose" or "tool", which ask for different replies.
         replies: The model's whole reply at each step of `history`.
         tools: Their JSON schemas, in "tool".
         is_chat: The prompt is to have a turn for each step, as in "tool" and with `history="transcript"`.
         turns: If so, the steps of `history` in full.
+        opening: The `messages` that `reset` gave.
+        step: How many steps came before. Situations that differ only in this are equal.
     """
 
     goal: str
@@ -94,7 +136,10 @@ class Situation:
     replies: tuple[str, ...] = ()
     tools: Tools = field(default=(), hash=False)
     is_chat: bool = False
-    turns: tuple[Turn, ...] = ()
+    turns: tuple[Turn, ...] = field(default=(), hash=False)
+    messages: Messages = field(default=(), hash=False)
+    opening: Messages = field(default=(), hash=False)
+    step: int = field(default=0, compare=False)
 
     @classmethod
     def of(
@@ -106,7 +151,7 @@ class Situation:
         action_mode: str,
         history: str = "window",
     ) -> "Situation":
-        """In an episode that began with `first`, and has come to `now` by way of `past`."""
+        """In an episode that began with `first`, which is `updated_by` all since, and has come to `now` by `past`."""
         recent = tuple(past if history == "transcript" else past[max(len(past) - history_length, 0) :])
         is_chat = history == "transcript" or action_mode == "tool"
         return cls(
@@ -118,9 +163,12 @@ class Situation:
             free_form=now.free_form,
             action_mode=action_mode,
             replies=tuple(turn.reply for turn in recent),
-            tools=first.tools if action_mode == "tool" else (),
+            tools=(first.tools or ()) if action_mode == "tool" else (),
             is_chat=is_chat,
             turns=recent if is_chat else (),
+            messages=now.messages,
+            opening=first.messages,
+            step=len(past),
         )
 
     def without_oldest(self, count: int) -> "Situation":
@@ -171,7 +219,9 @@ class Decision:
 
     Attributes:
         random: A random action was put in the place of the policy's.
-        remark: In "tool", what the reply said beside its calls or its answer, with any thought in `<think>` tags.
+        remark: What the reply said beside its calls or its answer, in rollouts that were stored without `message`.
+        chat: The `messages` and `tools` that the model was given. None for an expert's or a random action.
+        message: In "tool" and in a logged chat, the reply with its `content`, its `tool_calls` and its reasoning.
     """
 
     action: str
@@ -182,6 +232,18 @@ class Decision:
     response: Response | None = None
     random: bool = False
     remark: str = ""
+    chat: Chat | None = field(default=None, hash=False)
+    message: Mapping[str, Any] | None = field(default=None, hash=False)
+
+    @property
+    def completion_message(self) -> Mapping[str, Any]:
+        """The message that the model wrote, in any mode."""
+        return self.message or {"role": "assistant", "content": self.completion}
+
+    @property
+    def is_from_outside(self) -> bool:
+        """Whether a log or another program wrote its prompt."""
+        return self.chat is not None and self.chat.source == "outside"
 
 
 @dataclass(frozen=True)
@@ -190,10 +252,13 @@ class Step:
 
     Attributes:
         observation, actions, free_form, state_key, privileged, expert_action: Of the `TimeStep` in which it was taken.
-        decision: The policy's `action`, whether the reply was `well_formed`, and the `prompt` and `completion` texts.
+        messages: Of that one too.
+        rules, tools: Those that held there.
+        decision: The policy's `action`, whether the reply was `well_formed`, the `prompt` and `completion` texts,
+            the `chat` that the model was given, and its `completion_message`.
         reward, terminated: Of the `TimeStep` that it led to. The last step's reward includes that of `reward_funcs`.
         environment_reward: If it does, the environment's alone.
-        next_observation, next_actions, next_state_key: Of that one too.
+        next_observation, next_actions, next_state_key, next_messages: Of that one too.
         truncated: The environment or `max_episode_steps` cut the episode off here.
         situation: What the policy was shown. It is not stored, and `Episode.situations` makes it again.
         next_known: False where a log does not say what an episode's last step led to.
@@ -215,6 +280,10 @@ class Step:
     next_known: bool = True
     free_form: bool = False
     environment_reward: float | None = None
+    rules: str = ""
+    tools: Tools = field(default=(), hash=False)
+    messages: Messages = field(default=(), hash=False)
+    next_messages: Messages = field(default=(), hash=False)
 
     @property
     def own_reward(self) -> float:
@@ -311,9 +380,34 @@ class Episode:
 
     def situations(self, history_length: int, action_mode: str, history: str = "window") -> list[Situation]:
         """Return what a policy with this `history_length`, `action_mode` and `history` is shown at each step."""
-        first, past = TimeStep("", goal=self.goal, rules=self.rules, tools=self.tools), [s.turn for s in self.steps]
-        states = (TimeStep(step.observation, step.actions, free_form=step.free_form) for step in self.steps)
-        return [Situation.of(first, s, past[:t], history_length, action_mode, history) for t, s in enumerate(states)]
+        if action_mode == "tool" and all(step.decision.is_from_outside for step in self.steps):
+            return list(self._outside_situations(history_length, history))
+        first = TimeStep("", goal=self.goal, rules=self.rules, tools=self.tools, messages=self.steps[0].messages)
+        past: list[Turn] = []
+        situations = []
+        for step in self.steps:
+            now = TimeStep(step.observation, step.actions, free_form=step.free_form, messages=step.messages)
+            first = first.updated_by(replace(now, rules=step.rules, tools=step.tools))
+            situations.append(Situation.of(first, now, past, history_length, action_mode, history))
+            past.append(step.turn)
+        return situations
+
+    def _outside_situations(self, history_length: int, history: str) -> Iterator[Situation]:
+        """Each step gets the chat that it was given. One that does not go on from the last step's begins anew."""
+        past: list[Turn] = []
+        so_far: Messages = ()
+        for step in self.steps:
+            assert step.decision.chat is not None
+            given, tools, _ = step.decision.chat
+            if not so_far or tuple(given[: len(so_far)]) != so_far:
+                opening = given
+                past = []
+                so_far = ()
+            now = TimeStep(step.observation, messages=given[len(so_far) :])
+            first = TimeStep("", tools=tools, messages=opening)
+            yield Situation.of(first, now, past, history_length, "tool", history)
+            past.append(Turn.of(now, step.decision))
+            so_far = (*given, step.decision.completion_message)
 
 
 def terminal_ending(success: bool | None) -> Ending:

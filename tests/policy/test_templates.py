@@ -98,7 +98,7 @@ def test_a_tool_call_is_read_back_and_its_result_is_shown(name):
     mode = mode_of(name, action_mode="tool", history="transcript")
     situation = replace(FORK, action_mode="tool", is_chat=True, tools=(get_json_schema(walk),))
     call = '{"name": "walk", "arguments": {"miles": 3, "way": "left"}}'
-    (tokens,) = mode.demonstration(situation, Decision(call), "").query.replies
+    (tokens,) = mode.demonstration(situation, mode.prompter(situation), Decision(call), "").query.replies
     decision = decide(mode, situation, tokens)
     assert decision.action == call and decision.well_formed and "Walk some way." in decision.prompt
 
@@ -106,7 +106,7 @@ def test_a_tool_call_is_read_back_and_its_result_is_shown(name):
     later = replace(situation, observation="You are home.", turns=(turn,))
     prompt = mode.prompter(later)
     assert prompt.text.startswith(decision.prompt + decision.completion) and "You are home." in prompt.text
-    (tokens,) = mode.demonstration(later, Decision('{"answer": "Home"}'), "").query.replies
+    (tokens,) = mode.demonstration(later, mode.prompter(later), Decision('{"answer": "Home"}'), "").query.replies
     assert decide(mode, later, tokens).action == '{"answer": "Home"}'
 
 

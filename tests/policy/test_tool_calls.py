@@ -78,14 +78,14 @@ def test_a_long_logged_chat_keeps_its_question(action_mode):
 
 def test_an_answer_with_a_name_is_not_learnt_as_a_call():
     mode = mode_of("qwen2_5")
-    (reply,) = mode.demonstration(START, Decision('{"name": "Ada"}'), "").query.replies
+    (reply,) = mode.demonstration(START, mode.prompter(START), Decision('{"name": "Ada"}'), "").query.replies
     assert mode.chat.decode_reply(reply) == '{"name": "Ada"}'
 
 
 @pytest.mark.parametrize("template, is_learnt", [("qwen2_5", True), ("llama3_1", False), ("gptoss", False)])
 def test_two_calls_are_skipped_where_the_template_writes_one(template, is_learnt):
     mode, both = mode_of(template, max_prompt_length=9000), f"[{CALL}, {CALL}]"
-    assert bool(mode.demonstration(START, Decision(both), "")) == is_learnt
+    assert bool(mode.demonstration(START, mode.prompter(START), Decision(both), "")) == is_learnt
     after = replace(START, observation='["clay", "water!"]', turns=(Turn(NO_CALL_YET, (), True, both, both),))
     assert "water!" in mode.prompter(after).text
 

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_the_expert_labels_the_states_that_the_policy_comes_to(tmp_path):
 
 
 def samples_of(trainer, rows):
-    rollout = Rollout(episodes_of(rows), 0, trainer.args, trainer.player.mode, None, None)
+    rollout = Rollout(episodes_of(rows), 0, trainer.args, trainer.player.mode, Mock(model=trainer.model), None)
     return trainer.objectives[0].prepare(rollout).samples
 
 

@@ -5,7 +5,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, get_type_hints
 
 
 def import_object(reference: str) -> Any:
@@ -47,3 +47,11 @@ class NamedFunction(str):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+def type_hints(function: Any) -> dict[str, Any]:
+    """Empty if one of them cannot be resolved."""
+    try:
+        return get_type_hints(unwrapped(function))
+    except (NameError, TypeError):
+        return {}

@@ -16,10 +16,11 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from datasets import Dataset
+    from datasets import Dataset, Features, Json, List, Value
 
     from trl_agents._utils.files import replacing
-    from trl_agents.policy.exporting import conversation_of
+    from trl_agents._utils.messages import as_json, is_masked
+    from trl_agents.policy.exporting import conversations_of
     from trl_agents.storage.tables import check_output, episodes_from_rollouts, load_rollouts, save_as_json
 
     output = options.output.expanduser()
@@ -35,11 +36,24 @@ def run(options: argparse.Namespace) -> None:
         kept = [episode for episode in episodes if episode.reward_known and episode.total_reward > 0]
     if not kept:
         raise ValueError(f"None of the {len(episodes)} episodes succeeded, so there is nothing to write.")
-    rows = [conversation_of(episode, is_logged_chat="format_version" not in rollouts.column_names) for episode in kept]
+    is_foreign = "format_version" not in rollouts.column_names
+    rows = [row for episode in kept for row in conversations_of(episode, is_foreign)]
     if output.suffix.lower() == ".parquet":
+        # As structs, each call would get all other calls' arguments, as nulls.
+        features = Features(
+            messages=List(Json()), tools=List(Json()), task_id=Value("string"), reward=Value("float64")
+        )
+        texts = [{name: row[name] and list(map(as_json, row[name])) for name in ("messages", "tools")} for row in rows]
         with replacing(output) as partial:
-            # Otherwise each call would get all other calls' arguments, as nulls.
-            Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(partial)
+            Dataset.from_list([row | text for row, text in zip(rows, texts, strict=True)], features).to_parquet(
+                partial
+            )
     else:
         save_as_json(rows, output)
-    print(f"Wrote {output}: {len(kept)} of {len(episodes)} episodes.")
+    split = f", as {len(rows)} conversations" if len(rows) != len(kept) else ""
+    print(f"Wrote {output}: {len(kept)} of {len(episodes)} episodes{split}.")
+    masked = sum(one["role"] == "assistant" and is_masked(one) for row in rows for one in row["messages"])
+    if masked:
+        print(
+            f"{masked:,} replies are masked, as by `weight: 0`. ImitationTrainer skips those, and SFTTrainer does not."
+        )

@@ -1,5 +1,6 @@
 """What the trainers ask of an environment."""
 
+import json
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,9 +8,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
+from trl_agents._utils.messages import as_json
 from trl_agents._utils.texts import MOST_ACTIONS, MOST_CHARACTERS, storable
 from trl_agents.envs.tool_schemas import schema_of
-from trl_agents.episodes import TimeStep
+from trl_agents.episodes import Messages, TimeStep
+from trl_agents.storage.chats.messages import read_messages
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
 SUCCESS_REWARD = 10.0
@@ -83,7 +86,9 @@ def checked(result: object, source: str) -> TimeStep:
     fields |= {name: bool(getattr(result, name)) for name in _FLAGS} | {"state_key": fields.get("state_key") or None}
     if result.success is None:
         fields["success"] = None
-    if result.tools:
+    if result.messages:
+        fields["messages"] = _checked_messages(result.messages, source)
+    if result.tools is not None:
         try:
             fields["tools"] = tuple(map(schema_of, result.tools))
         except (TypeError, ValueError) as error:
@@ -92,6 +97,17 @@ def checked(result: object, source: str) -> TimeStep:
     return TimeStep(
         actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
     )
+
+
+def _checked_messages(messages: object, source: str) -> Messages:
+    try:
+        text = as_json(read_messages(messages))
+    except ValueError as error:
+        raise ContractError(f"{source} returned `messages` that cannot be used: {error}") from None
+    # A copy, since the environment may go on changing its own list.
+    copied = tuple(json.loads(text))
+    _check_sizes({"messages": max((message["content"] for message in copied), key=len, default="")}, (), source)
+    return copied
 
 
 def _check_sizes(texts: Mapping[str, object], actions: Sequence[object], source: str) -> None:

@@ -135,7 +135,7 @@ class EnvironmentRunner:
         return after
 
     def _idle(self) -> TimeStep:
-        return replace(self._now, reward=0.0)
+        return replace(self._now, reward=0.0, messages=())
 
     def _checked(self, result: object, method: str) -> TimeStep:
         return checked(result, f"{self._name}.{method}, on task {self._call.task_id!r},")

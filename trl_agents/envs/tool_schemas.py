@@ -1,29 +1,79 @@
 """The JSON schema of a tool."""
 
+import dataclasses
+import enum
 import inspect
 import json
+import typing
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from trl_agents._utils.references import name_of, unwrapped
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+from trl_agents._utils.messages import function_schema
+from trl_agents._utils.references import name_of, type_hints, unwrapped
 
 
 def schema_of(tool: Any) -> dict[str, Any]:
-    """Of a function, or of a schema with or without its `{"type": "function"}` around it."""
+    """Of a function, or from a schema in any form that `function_schema` takes."""
     if callable(tool):
         # Each instance of a tool class would have the same docstrings parsed again.
         return json.loads(_described(getattr(tool, "__func__", tool), inspect.ismethod(tool)))
-    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise ValueError(f'a {type(tool).__name__} among them is neither a function nor a JSON schema with a "name".')
-    return {"type": "function", "function": json.loads(json.dumps(function))}
+    return function_schema(tool)
 
 
 @lru_cache(256)
 def _described(function: Callable, is_method: bool) -> str:
     tool = function.__get__(object()) if is_method else function
-    return json.dumps(_by_transformers(tool) or {"type": "function", "function": _from_signature(tool)})
+    schema = _by_transformers(tool) or {"type": "function", "function": _from_signature(tool)}
+    properties = schema["function"]["parameters"]["properties"]
+    for name, adapter in _structured_parameters(function).items():
+        if name in properties:
+            own = adapter.json_schema()
+            properties[name] = _inlined(own, own.get("$defs", {})) | {"description": properties[name]["description"]}
+    return json.dumps(schema)
+
+
+def typed_arguments(tool: Callable, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Make the models, dataclasses and enums that the tool's signature asks for, or raise pydantic's error."""
+    adapters = _structured_parameters(getattr(tool, "__func__", tool))
+    return {
+        name: adapters[name].validate_python(value) if name in adapters else value for name, value in arguments.items()
+    }
+
+
+@lru_cache(256)
+def _structured_parameters(function: Callable) -> dict[str, TypeAdapter]:
+    """The parameters whose types transformers cannot describe, and pydantic can."""
+    adapters = {}
+    for name, hint in type_hints(function).items():
+        if name != "return" and _is_structured(hint):
+            try:
+                adapters[name] = TypeAdapter(hint)
+            except PydanticUserError as error:
+                raise ValueError(f"the type of the argument `{name}` has no JSON schema: {error}") from None
+    return adapters
+
+
+def _is_structured(hint: Any) -> bool:
+    if typing.get_origin(hint) is not None:
+        return any(map(_is_structured, typing.get_args(hint)))
+    return isinstance(hint, type) and (issubclass(hint, BaseModel | enum.Enum) or dataclasses.is_dataclass(hint))
+
+
+def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
+    """Chat templates follow no `$ref`. A type inside itself is only said to be an object."""
+    if isinstance(schema, list):
+        return [_inlined(part, definitions) for part in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    inlined = {key: _inlined(part, definitions) for key, part in schema.items() if key not in ("$ref", "$defs")}
+    if "$ref" not in schema:
+        return inlined
+    others = dict(definitions)
+    referred = others.pop(schema["$ref"].rpartition("/")[2], {"type": "object"})
+    return _inlined(referred, others) | inlined
 
 
 def _by_transformers(tool: Callable) -> dict[str, Any] | None:

@@ -1,11 +1,13 @@
 """The cross-entropy of demonstrated actions, or of an expert's."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
+from trl_agents._utils.messages import has_broken_call, is_masked
 from trl_agents._utils.ranks import shared
-from trl_agents.episodes import Decision, Turn
+from trl_agents.episodes import Decision, Episode, Response, Step, TokenIds, Turn
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
 
 
@@ -18,18 +20,8 @@ class Imitation(Objective):
         self.wants_expert = from_expert
 
     def prepare(self, rollout: Rollout) -> RolloutData:
-        args, mode, samples = rollout.args, rollout.mode, []
-        for episode in rollout.episodes:
-            situations = episode.situations(args.history_length, args.action_mode, args.history)
-            # A log has no tokens, so a chat's earlier turns are the replies that are learnt.
-            turns: list[Turn] = []
-            for situation, step in zip(situations, episode.steps, strict=True):
-                shown = Decision(step.expert_action or "") if self.wants_expert else step.decision
-                situation = replace(situation, turns=tuple(turns[len(turns) - len(situation.turns) :]))
-                response = mode.demonstration(situation, shown, args.reply_template) if shown.action else None
-                if response:
-                    samples.append(rollout.sample(response, idle=mode.is_forced(response)))
-                turns.append(Turn.of(step, replace(step.decision, response=step.decision.response or response)))
+        responses = [response for episode in rollout.episodes for response in self._responses(episode, rollout)]
+        samples = [rollout.sample(response, idle=rollout.mode.is_forced(response)) for response in responses]
         if self.wants_expert and not samples:
             raise shared(
                 ValueError(
@@ -41,3 +33,64 @@ class Imitation(Objective):
 
     def loss(self, batch: ScoredBatch) -> Tensor:
         return -batch.logps.sum()
+
+    def _responses(self, episode: Episode, rollout: Rollout) -> Iterator[Response]:
+        args = rollout.args
+        situations = episode.situations(args.history_length, args.action_mode, args.history)
+        # A log has no tokens, so a chat's earlier turns are the replies that are learnt.
+        turns: list[Turn] = []
+        tokens: TokenIds | None = None
+        for situation, step in zip(situations, steps_before_a_broken_call(episode), strict=False):
+            if situation.turns:
+                latest = situation.turns[-1]
+                turns.append(latest if latest.tokens else latest._replace(tokens=tokens))
+                situation = replace(situation, turns=tuple(turns[-len(situation.turns) :]))
+            tokens = None
+            shown = Decision(step.expert_action or "") if self.wants_expert else step.decision
+            if not shown.action or is_masked(shown.message):
+                continue
+            prompt = rollout.mode.prompter(situation)
+            response = rollout.mode.demonstration(situation, prompt, shown, args.reply_template)
+            if response:
+                tokens = response.query.replies[response.chosen]
+                if not self.wants_expert:
+                    _check_lengths(response, prompt.shortened, rollout)
+                yield response
+
+
+def steps_before_a_broken_call(episode: Episode) -> list[Step]:
+    """No template writes a call whose arguments are no JSON object, either as a reply or in a later prompt."""
+    first = episode.steps[0].decision.chat
+    if first and any(map(has_broken_call, first.messages)):
+        return []
+    steps = []
+    for step in episode.steps:
+        if has_broken_call(step.decision.completion_message):
+            break
+        steps.append(step)
+    return steps
+
+
+def _check_lengths(response: Response, is_shortened: bool, rollout: Rollout) -> None:
+    args = rollout.args
+    if is_shortened:
+        rollout.notices.give(
+            "shortened",
+            f"A demonstration's prompt is longer than `max_prompt_length` ({args.max_prompt_length}), so its reply is "
+            "learnt without the oldest turns or the middle of a message. Raise it.",
+        )
+    length = len(response.query.replies[response.chosen])
+    if rollout.mode.by_token and length > args.max_completion_length:
+        rollout.notices.give(
+            "long demonstration",
+            f"A demonstration's reply takes {length:,} tokens. It is learnt whole, but the agent may write only "
+            f"{args.max_completion_length:,}. Raise `max_completion_length`.",
+        )
+    total = len(response.query.prompt) + length
+    context = getattr(rollout.backend.model.config.get_text_config(), "max_position_embeddings", None)
+    if context and total > context:
+        rollout.notices.give(
+            "context",
+            f"A demonstration's prompt and reply take {total:,} tokens, but the model knows {context:,}. Lower "
+            "`max_prompt_length`, or leave that demonstration out.",
+        )

@@ -8,13 +8,14 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from trl_agents._utils.messages import THOUGHT_KEYS, Message, thought_of
 from trl_agents._utils.texts import storable
 from trl_agents.episodes import Messages, TokenIds, Tools
 from trl_agents.policy.conversation import TOKENS, without_tokens
 from trl_agents.policy.settings import ActingSettings
-from trl_agents.policy.template import ANSWER, ASKED, ChatTemplate
+from trl_agents.policy.template import ANSWER, ASKED, THOUGHT, ChatTemplate
 from trl_agents.policy.tool_formats import OwnTools, PlainTools, tool_format
-from trl_agents.policy.turns import Reasoning, end_of_turn
+from trl_agents.policy.turns import THINK, Reasoning, end_of_turn
 
 _REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 4096
 Encoded = tuple[str, TokenIds]
@@ -65,6 +66,7 @@ class ChatFormat:
         """The same actions are listed again and again, and many situations give the same prompt."""
         self._cached_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self.template.encode(text, as_text=True))
         self._cached_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._whole(list(map(dict, items))))
+        self._cached_decoding = lru_cache(_REMEMBERED_REPLIES)(self._tokenizer.decode)
         self._cached_part = lru_cache(_REMEMBERED_PROMPTS)(lambda make, key: make(*json.loads(key)))
 
     @cached_property
@@ -82,13 +84,13 @@ class ChatFormat:
         parts = [self._cached_part(self._whole, json.dumps([chat[: replies[0]], tools]))]
         for start, end in pairwise([*replies, len(chat)]):
             reply, after = chat[start], chat[start + 1 : end]
-            ids = tuple(messages[start][TOKENS] or self.encode_message(reply, tools))
+            ids = tuple(messages[start][TOKENS] or self._cached_part(self.encode_message, json.dumps([reply, tools])))
             calls = reply.get("tool_calls", [])
             # What comes between two replies begins with the template's own end of the first.
             if ids[-len(self.ending) :] == self.ending and not (calls and self.tools.stop):
                 ids = ids[: -len(self.ending)]
             ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-            parts += [(self._tokenizer.decode(ids), ids), self._cached_part(self._between, json.dumps([calls, after]))]
+            parts += [(self._cached_decoding(ids), ids), self._cached_part(self._between, json.dumps([calls, after]))]
         return "".join(text for text, _ in parts), tuple(token for _, ids in parts for token in ids)
 
     def encode_reply(self, text: str) -> TokenIds:
@@ -110,11 +112,15 @@ class ChatFormat:
 
     def encode_message(self, message: Mapping[str, Any], tools: Tools = ()) -> TokenIds:
         """The reply that gives an assistant's message, with or without tool calls."""
+        thought, content = self._thought_and_content(message)
         if not message.get("tool_calls"):
-            return self.encode_written(self.reasoning.after_opening(message["content"]))
+            return self._encode_answer(thought, content)
+        message = {key: value for key, value in message.items() if key not in THOUGHT_KEYS} | {"content": content}
         if not isinstance(self.tools, OwnTools):
-            return self.encode_message(self.tools.for_template([message], ())[0][0])
+            return self._encode_answer(thought, self.tools.for_template([message], ())[0][0]["content"])
         ends = [{"role": "tool", "name": "", "tool_call_id": message["tool_calls"][0].get("id"), "content": ""}]
+        if thought:
+            message = self._calling_after(thought, message, ends)
         frame, texts = self._frame_of_calls(message, ends, tools)
         return self.template.fill(self.tools.split(frame)[0] + self.tools.stop, texts)[1]
 
@@ -132,8 +138,46 @@ class ChatFormat:
         ids = self.template.encode(text, as_text=True)
         return text if len(ids) <= count else self._tokenizer.decode(ids[-count:]).lstrip("\ufffd")
 
+    def _thought_and_content(self, message: Mapping[str, Any]) -> tuple[str, str]:
+        """A thought in `<think>` tags stays in the content, unless the model has other markers."""
+        content = message["content"]
+        has_other_markers = self.reasoning.markers != THINK
+        if has_other_markers and content.lstrip().startswith(THINK[0]) and THINK[1] in content:
+            thought, _, answer = content.lstrip().removeprefix(THINK[0]).partition(THINK[1])
+            return thought.strip(), answer.lstrip()
+        return thought_of(message), content
+
+    def _encode_answer(self, thought: str, content: str) -> TokenIds:
+        reasoning = self.reasoning
+        if not thought:
+            return self.encode_written(reasoning.after_opening(content))
+        if reasoning.around_thought is None:
+            start, end = THINK if reasoning.opening else reasoning.markers
+            return self.encode_written(reasoning.after_opening(start + thought + end + content))
+        before, between = reasoning.around_thought
+        pieces = [(before, False), (thought.strip("\n"), True), (between, False), (content, True)]
+        if not self.template.controls.search(thought + content):
+            pieces = [("".join(text for text, _ in pieces), False)]
+        return (*(token for text, as_text in pieces for token in self.template.encode(text, as_text)), *self.ending)
+
+    def _calling_after(self, thought: str, message: Message, results: Messages) -> Message:
+        """A message with calls, with the thought where the template has one."""
+        content = message["content"]
+
+        def writes_thought(beside: str) -> bool:
+            trial = message | dict.fromkeys(THOUGHT_KEYS, THOUGHT) | {"content": beside}
+            trial["tool_calls"] = message["tool_calls"][:1]
+            return THOUGHT in self.template.attempt(*self.tools.for_template([ASKED, trial, *results], ()))
+
+        if writes_thought(beside=content):
+            return message | dict.fromkeys(THOUGHT_KEYS, thought)
+        # gpt-oss has room for one text before a call.
+        if content and writes_thought(beside=""):
+            return message | dict.fromkeys(THOUGHT_KEYS, f"{thought}\n\n{content}") | {"content": ""}
+        return message | {"content": THINK[0] + thought + THINK[1] + content}
+
     def _whole(self, messages: Messages, tools: Tools = ()) -> Encoded:
-        if tools or any("tool_calls" in message for message in messages):
+        if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages, tools = self.tools.for_template(messages, tools)
         frame, texts = self.template.frame(messages, tools)
         return self.template.fill(frame + self._prompt_end, texts)
@@ -143,7 +187,7 @@ class ChatFormat:
         if calls and isinstance(self.tools, OwnTools):
             frame, texts = self._frame_of_calls({"role": "assistant", "content": "", "tool_calls": calls}, after, ())
             return self.template.fill(self.tools.split(frame)[1], texts)
-        after = self.tools.for_template(after, ())[0] if calls else after
+        after = self.tools.for_template(after, ())[0] if any(one["role"] == "tool" for one in after) else after
         frame, texts = self.template.frame([ASKED, {"role": "assistant", "content": ANSWER}, *after])
         if ANSWER not in frame:
             raise ValueError('The chat template leaves out the model\'s earlier turns. Use `history="window"`.')

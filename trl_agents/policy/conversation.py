@@ -1,48 +1,76 @@
-"""An episode so far as the turns of a chat: for transcripts, for tool calls, and for export."""
+"""An episode so far as the turns of a chat: for transcripts, for tool calls, for reward functions and for export."""
 
+import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from trl_agents._utils.hashing import checksum
+from trl_agents._utils.messages import SYSTEM_ROLES, Message, in_order_of_calls
 from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, read_calls, split_results
-from trl_agents.episodes import Situation, Tools, Turn
+from trl_agents.episodes import Episode, Messages, Situation, TimeStep, Tools, Turn
 
-Message = dict[str, Any]
+State = Situation | TimeStep | Turn
 # An assistant's message that has this key is put into the prompt as those very tokens, or, if it holds None, as the
 # tokens that the model would have written for it.
-TOKENS = "tokens"
+TOKENS = "sampled token ids"
 # An answer may well be JSON with a "name".
 _JSON_CALL = re.compile(r'[{\[].*"(arguments|parameters|args|input)"\s*:', re.DOTALL)
+# Mistral's templates insist on nine letters or digits.
+_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _NO_ACTION = "Your reply had no action that could be read."
 
 
-def as_turns(situation: Situation, system: str, describe: Callable[[Situation | Turn], str]) -> list[Message]:
+def as_turns(situation: Situation, system: str, describe: Callable[[State], str]) -> list[Message]:
     """Each prompt begins with the one before it. `describe` gives the user's message for a state."""
-    states: list[Situation | Turn] = [*situation.turns, situation]
-    uses_tools, goal = situation.action_mode == "tool", situation.goal
-    first = "\n".join(filter(None, [goal if uses_tools else goal and f"Goal: {goal}", describe(states[0])]))
-    messages: list[Message] = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": first})
-    for number, (turn, after) in enumerate(zip(situation.turns, states[1:], strict=True)):
-        calls = calls_in(turn.action, situation.tools) if uses_tools else []
-        messages.append({**reply_message(turn, calls, number, uses_tools), TOKENS: turn.tokens})
-        if calls:
-            messages += result_messages(calls, after.observation, number)
-        else:
-            messages.append({"role": "user", "content": describe(after) if turn.action else _NO_ACTION})
+    states: list[State] = [*situation.turns, situation]
+    messages = _opening(situation.goal and f"Goal: {situation.goal}", system, describe(states[0]))
+    for turn, after in zip(situation.turns, states[1:], strict=True):
+        messages.append({"role": "assistant", "content": turn.reply or turn.action, TOKENS: turn.tokens})
+        is_answered = turn.action or turn.is_from_outside
+        messages.append({"role": "user", "content": describe(after) if is_answered else _NO_ACTION})
     return messages
 
 
 def tool_prompt(situation: Situation) -> list[Message]:
-    """The tools themselves are the chat template's to show."""
-    rules = situation.rules.partition(TOOLS_IN_WORDS)[0]
-    return as_turns(situation, rules.strip(), lambda state: state.observation * (state.observation != NO_CALL_YET))
+    """The messages of the environment and of the model, as they came. The tools are the chat template's to show."""
+    messages = _tool_opening(situation)
+    first_number = max(situation.step - len(situation.turns), 0)
+    states: list[State] = [*situation.turns, situation]
+    for number, (turn, after) in enumerate(zip(situation.turns, states[1:], strict=True), first_number):
+        reply = reply_message(turn, situation.tools, number)
+        messages.append({**reply, TOKENS: turn.tokens})
+        messages += _messages_after(turn, reply, after)
+    return with_matched_calls(messages)
+
+
+def prompt_and_completion(episode: Episode) -> tuple[list[Message], list[Message]]:
+    """Return an episode as TRL's reward functions get it: the task's messages, and all that followed those.
+
+    The completion ends with the last reply, or with the results of its calls.
+    """
+    steps = episode.steps
+    first = steps[0]
+    prompt = first.messages or (first.decision.chat.messages if first.decision.chat else ())
+    completion: list[Mapping[str, Any]] = []
+    for number, step in enumerate(steps):
+        reply = step.decision.completion_message
+        if not (step.decision.message or step.decision.completion):
+            reply = reply_message(step.turn, step.tools, number)
+        completion.append(reply)
+        if number < len(steps) - 1 or reply.get("tool_calls"):
+            completion += _messages_after(
+                step.turn, reply, TimeStep(step.next_observation, messages=step.next_messages)
+            )
+    prompt = prompt or _opening(episode.goal, episode.rules, first.observation)
+    return copy.deepcopy(list(map(dict, prompt))), copy.deepcopy(list(map(dict, completion)))
 
 
 def calls_in(action: str, tools: Tools) -> list[ToolCall]:
     """With all arguments by name. An answer has none, and nor has a word that is no tool."""
-    known = {(function := tool.get("function", tool))["name"]: function.get("parameters") or {} for tool in tools}
+    functions = [tool.get("function", tool) for tool in tools]
+    known = {function["name"]: function.get("parameters") or {} for function in functions}
     with suppress(ValueError):
         calls = read_calls(action)
         if _JSON_CALL.match(action) or all(call.name in known for call in calls):
@@ -54,10 +82,14 @@ def calls_in(action: str, tools: Tools) -> list[ToolCall]:
     return []
 
 
-def reply_message(turn: Turn, calls: Sequence[ToolCall], number: int, uses_tools: bool) -> Message:
+def reply_message(turn: Turn, tools: Tools, number: int) -> Mapping[str, Any]:
+    """A turn's message in "tool". An expert, or a model in another mode, wrote none, and it is made of the action."""
+    if turn.message:
+        return turn.message
+    calls = calls_in(turn.action, tools)
     if calls:
         return call_message(calls, turn.remark, number)
-    answer = answer_in(turn.action) if uses_tools else None
+    answer = answer_in(turn.action)
     return {"role": "assistant", "content": (turn.reply or turn.action) if answer is None else turn.remark + answer}
 
 
@@ -69,17 +101,77 @@ def call_message(calls: Sequence[ToolCall], text: str = "", number: int = 0) -> 
     return {"role": "assistant", "content": text, "tool_calls": made}
 
 
-def result_messages(calls: Sequence[ToolCall], observation: str, number: int = 0) -> list[Message]:
+def result_messages(calls: Sequence[ToolCall], observation: str) -> list[Message]:
+    return _results(call_message(calls)["tool_calls"], observation)
+
+
+def with_matched_calls(messages: Messages) -> list[Message]:
+    """A chat as any template takes it. Most show no ids, so results follow in the order of their calls."""
+    chat: list[Message] = []
+    place = 0
+    while place < len(messages):
+        message = messages[place]
+        place += 1
+        if not message.get("tool_calls"):
+            chat.append({**message, "role": "system" if message["role"] in SYSTEM_ROLES else message["role"]})
+            continue
+        start = place
+        while place < len(messages) and messages[place]["role"] == "tool":
+            place += 1
+        calls = [{**call, "id": _usable_id(call, number)} for number, call in enumerate(message["tool_calls"])]
+        chat.append({**message, "tool_calls": calls})
+        for number, result in enumerate(in_order_of_calls(message["tool_calls"], messages[start:place])):
+            call = calls[min(number, len(calls) - 1)]
+            chat.append({**result, "name": call["function"]["name"], "tool_call_id": call["id"]})
+    return chat
+
+
+def without_tokens(messages: Messages) -> list[Message]:
+    chat = list(map(dict, messages))
+    for message in chat:
+        message.pop(TOKENS, None)
+    return chat
+
+
+def _opening(goal: str, system: str, seen: str) -> list[Message]:
+    asked = {"role": "user", "content": "\n".join(filter(None, [goal, seen]))}
+    return [{"role": "system", "content": system}, asked] if system else [asked]
+
+
+def _tool_opening(situation: Situation) -> list[Message]:
+    state = situation.turns[0] if situation.turns else situation
+    system = situation.rules.partition(TOOLS_IN_WORDS)[0].strip()
+    seen = "" if state.observation == NO_CALL_YET else state.observation
+    if not situation.opening:
+        return _opening(situation.goal, system, seen)
+    messages = list(map(dict, situation.opening))
+    if system and not any(message["role"] in SYSTEM_ROLES for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    # A window of history begins with a later state, whose call is out of view.
+    if seen and tuple(state.messages[-1:]) != tuple(situation.opening[-1:]):
+        messages[-1]["content"] += f"\n{seen}"
+    return messages
+
+
+def _messages_after(turn: Turn, reply: Mapping[str, Any], after: State) -> list[Message]:
+    if after.messages or turn.is_from_outside:
+        return list(map(dict, after.messages))
+    if reply.get("tool_calls"):
+        return _results(reply["tool_calls"], after.observation)
+    return [{"role": "user", "content": after.observation if turn.action else _NO_ACTION}]
+
+
+def _results(calls: Sequence[Mapping[str, Any]], observation: str) -> list[Message]:
     return [
-        {"role": "tool", "name": call.name, "tool_call_id": _id(number, place), "content": result}
+        {"role": "tool", "name": call["function"]["name"], "tool_call_id": _usable_id(call, place), "content": result}
         for place, (call, result) in enumerate(zip(calls, split_results(observation, len(calls)), strict=True))
     ]
 
 
-def without_tokens(messages: Sequence[Any]) -> list[Message]:
-    return [{name: value for name, value in message.items() if name != TOKENS} for message in messages]
-
-
 def _id(turn: int, place: int) -> str:
-    """Mistral's templates insist on nine letters or digits."""
     return f"c{turn:05d}{place:03d}"
+
+
+def _usable_id(call: Mapping[str, Any], place: int) -> str:
+    own = str(call.get("id"))
+    return own if _CALL_ID.fullmatch(own) else checksum([own, str(place)])[:9]

@@ -1,36 +1,76 @@
-"""A whole episode as one conversation."""
+"""An episode as conversations."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from trl_agents._utils.tool_calls import answer_in
-from trl_agents.episodes import Episode, Situation
-from trl_agents.policy.conversation import calls_in, tool_prompt, without_tokens
+from trl_agents.episodes import Chat, Episode, Messages, Step
+from trl_agents.policy.conversation import calls_in, reply_message, without_tokens
 from trl_agents.policy.prompts import default_prompt
 
 
-def conversation_of(episode: Episode, is_logged_chat: bool) -> dict[str, Any]:
-    """Return a row for `SFTTrainer`, whose messages are those that `history="transcript"` shows.
+def conversations_of(episode: Episode, is_foreign: bool) -> list[dict[str, Any]]:
+    """Return rows for `SFTTrainer`: one, and another wherever a prompt did not go on from the step before.
 
     Args:
-        is_logged_chat: It was not played under our prompts, so nothing of those is added.
+        is_foreign: It was not played under our prompts, so nothing of those is added.
     """
-    steps, last = episode.steps, episode.steps[-1]
-    # In the other modes, a call stands inside the reply's tags, or is the reply.
-    calls = any(calls_in(step.action, ()) or answer_in(step.action) is not None for step in steps)
-    uses_tools = calls and not any("<action>" in step.decision.completion.lower() for step in steps)
-    chooses = all(step.decision.completion in ("", step.action) for step in steps)
-    mode = "tool" if uses_tools or is_logged_chat else "choose" if chooses else "generate"
-    turns = tuple(step.turn for step in steps)
-    end = Situation(
-        episode.goal, last.next_observation, rules=episode.rules, action_mode=mode, is_chat=True, turns=turns
-    )
-    messages = tool_prompt(replace(end, tools=episode.tools)) if mode == "tool" else default_prompt(end)
-    while messages[-1]["role"] != "assistant":
-        messages.pop()
-    return {
-        "messages": without_tokens(messages),
-        "tools": list(episode.tools) if uses_tools and episode.tools else None,
-        "task_id": episode.task_id,
-        "reward": episode.total_reward,
-    }
+    is_recorded = any(step.decision.chat and step.decision.chat.source != "prompt_style" for step in episode.steps)
+    chats = _recorded(episode.steps) if is_recorded else _transcripts(episode, is_foreign)
+    rows: list[dict[str, Any]] = []
+    messages: list[Mapping[str, Any]] = []
+    last: Chat | None = None
+    for chat in chats:
+        known = len(last.messages) if last else 0
+        if last and chat.tools == last.tools and chat.messages[:known] == last.messages:
+            messages += chat.messages[known:]
+        else:
+            messages = _with_only_the_last_reply(chat.messages) if rows else list(chat.messages)
+            tools = list(chat.tools) or None
+            rows.append({"messages": messages, "tools": tools, "task_id": episode.task_id})
+        last = chat
+    if episode.steps[-1].decision.is_from_outside:
+        messages += episode.steps[-1].next_messages
+    return [row | {"reward": episode.total_reward} for row in rows]
+
+
+def _recorded(steps: Sequence[Step]) -> Iterator[Chat]:
+    """Each step's own messages, with its reply."""
+    for step in steps:
+        chat = step.decision.chat
+        if chat:
+            yield chat._replace(messages=(*chat.messages, step.decision.completion_message))
+
+
+def _transcripts(episode: Episode, is_foreign: bool) -> Iterator[Chat]:
+    """What `history="transcript"` shows, up to the first reply and to the last under each set of rules and tools."""
+    steps = episode.steps
+    mode = "tool" if is_foreign else _action_mode(steps)
+    held = [(step.rules, step.tools) for step in steps]
+    for number, situation in enumerate(episode.situations(0, mode, "transcript")):
+        if number and number + 1 < len(steps) and held[number - 1] == held[number] == held[number + 1]:
+            continue
+        turn = steps[number].turn
+        reply: Mapping[str, Any] = {"role": "assistant", "content": turn.reply or turn.action}
+        if mode == "tool":
+            reply = reply_message(turn, situation.tools, number)
+        messages = (*without_tokens(default_prompt(replace(situation, is_chat=True))), reply)
+        yield Chat(messages, situation.tools, "prompt_style")
+
+
+def _action_mode(steps: Sequence[Step]) -> str:
+    """It is not stored. In "generate" and "choose", a call stands inside the reply's tags, or is the reply."""
+    if any(step.decision.message or (step.decision.chat and step.decision.chat.tools) for step in steps):
+        return "tool"
+    has_calls = any(calls_in(step.action, ()) or answer_in(step.action) is not None for step in steps)
+    is_recorded = any(step.decision.chat for step in steps)
+    if has_calls and not is_recorded and not any("<action>" in step.decision.completion.lower() for step in steps):
+        return "tool"
+    return "choose" if all(step.decision.completion in ("", step.action) for step in steps) else "generate"
+
+
+def _with_only_the_last_reply(messages: Messages) -> list[Mapping[str, Any]]:
+    """The earlier replies were written to another prompt, so here they are masked."""
+    earlier = [{**one, "weight": 0} if one["role"] == "assistant" else one for one in messages[:-1]]
+    return [*earlier, messages[-1]]

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
-from trl_agents.episodes import Messages, Situation, TokenIds, Tools, Turn
-from trl_agents.policy.conversation import as_turns, tool_prompt
+from trl_agents._utils.messages import SYSTEM_ROLES
+from trl_agents._utils.tool_calls import NO_CALL_YET
+from trl_agents.episodes import Chat, ChatSource, Messages, Situation, TokenIds, Tools
+from trl_agents.policy.conversation import State, as_turns, tool_prompt, without_tokens
 
 if TYPE_CHECKING:
     from trl_agents.policy.chat import ChatFormat
@@ -27,6 +29,9 @@ _REPLY_FORMATS = {
 _CUT_MARK = " [...] "
 # No real text packs more into a token on average, so a longer prompt need not be tokenized to be too long.
 _MOST_CHARACTERS_A_TOKEN = 32
+# Only for a first guess at how many turns fit. A turn has at least its headers.
+_USUAL_CHARACTERS_A_TOKEN = 4
+_CHARACTERS_AROUND_A_TURN = 32
 
 
 def default_prompt(situation: Situation) -> list[dict[str, str]]:
@@ -41,7 +46,8 @@ def default_prompt(situation: Situation) -> list[dict[str, str]]:
 def brief_prompt(situation: Situation) -> list[dict[str, str]]:
     """The goal, the observation and the last actions alone. Steps on one page then differ in only a few tokens."""
     if situation.action_mode == "tool":
-        return tool_prompt(replace(situation, rules=""))
+        opening = tuple(message for message in situation.opening if message["role"] not in SYSTEM_ROLES)
+        return tool_prompt(replace(situation, rules="", opening=opening))
     if situation.is_chat:
         return as_turns(situation, _REPLY_FORMATS[situation.action_mode], lambda state: state.observation)
     lines = [f"Goal: {situation.goal}"] if situation.goal else []
@@ -53,6 +59,10 @@ def brief_prompt(situation: Situation) -> list[dict[str, str]]:
 
 
 PROMPT_STYLES: dict[str, PromptBuilder] = {"full": default_prompt, "brief": brief_prompt}
+
+
+def source_of(builder: PromptBuilder) -> ChatSource:
+    return "prompt_style" if builder is default_prompt or builder is brief_prompt else "prompt_builder"
 
 
 def labels_actions(builder: object) -> bool:
@@ -74,7 +84,7 @@ def chat_for(situation: Situation, instruction: str, past: Sequence[str]) -> lis
     return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
 
 
-def _describe(state: Situation | Turn, action_mode: str, past: Sequence[str] = ()) -> str:
+def _describe(state: State, action_mode: str, past: Sequence[str] = ()) -> str:
     # Only a model that writes its own action can go beyond the list.
     title = "Suggested actions" if state.free_form and action_mode == "generate" else "Actions"
     separator = "\n" if any("," in action for action in state.actions) else ", "
@@ -120,6 +130,7 @@ class Prompt:
     ids: TokenIds
     messages: Messages
     shortened: bool
+    chat: Chat
 
 
 @dataclass(frozen=True)
@@ -131,35 +142,57 @@ class Prompter:
     max_length: int
 
     def __call__(self, situation: Situation) -> Prompt:
-        return self._fit(situation, shortened=False) or self.shortened(situation)
+        tried = self.likely_to_fit(situation)
+        return self.fitted(situation, tried, self._fit(tried))
+
+    def likely_to_fit(self, situation: Situation) -> Situation:
+        """The situation to try first. It leaves out turns that are far past the limit, so that they cost nothing."""
+        room = _USUAL_CHARACTERS_A_TOKEN * self.max_length
+        for count, turn in enumerate(reversed(situation.turns)):
+            if room < 0:
+                return _with_last_turns(situation, count, _keeps_opening(situation))
+            room -= len(turn.observation) + len(turn.reply) + _CHARACTERS_AROUND_A_TURN
+        return situation
 
     def messages(self, situation: Situation) -> Messages:
         return as_messages(self.builder(situation))
 
-    def encode(self, messages: Messages, tools: Tools, shortened: bool = False) -> Prompt | None:
+    def encode(self, messages: Messages, tools: Tools) -> Prompt | None:
         """Apply the chat template and tokenize. Return None if the prompt is too long."""
         if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
             return None
         text, ids = self.chat.encode_prompt(messages, tools)
-        return Prompt(text, ids, messages, shortened) if len(ids) <= self.max_length else None
+        return self._prompt(text, ids, messages, tools) if len(ids) <= self.max_length else None
 
-    def shortened(self, situation: Situation) -> Prompt:
-        """For a prompt that is too long: drop the oldest history first, then the middle of the observation."""
-        # A result means nothing without its call, and a chat without a goal has its task in its first message.
-        if situation.turns and (situation.action_mode == "tool" or not situation.goal):
-            ways = [_with_opening(situation, dropped) for dropped in range(len(situation.turns))]
-            if prompt := self._first_that_fits(ways):
+    def fitted(self, situation: Situation, tried: Situation, prompt: Prompt | None) -> Prompt:
+        """Go on from the `prompt` of a first try: drop the oldest history, and then the middle of the observation."""
+        if prompt and tried is situation:
+            return prompt
+        total = len(situation.history)
+        keeps_opening = _keeps_opening(situation)
+        least = int(keeps_opening)
+
+        def with_turns(count: int) -> Prompt | None:
+            if count == len(tried.history):
                 return prompt
-        ways = [situation.without_oldest(dropped) for dropped in range(len(situation.history) + 1)]
-        if (prompt := self._first_that_fits(ways)) is None:
-            _, ids = self.chat.encode_prompt(self.messages(_keeping(ways[-1], 0)), situation.tools)
+            return self._fit(_with_last_turns(situation, count, keeps_opening))
+
+        count, best = _most_that_fits(with_turns, least, total, len(tried.history))
+        if best and count == total:
+            return best
+        best = best or self._cut(_with_last_turns(situation, least, keeps_opening))
+        bare = situation.without_oldest(total)
+        if keeps_opening:
+            best = best or self._fit(bare) or self._cut(bare)
+        if best is None:
+            _, ids = self.chat.encode_prompt(self.messages(_keeping(bare, 0)), situation.tools)
             offered = f"{len(situation.tools)} tools" if situation.tools else f"{len(situation.actions)} actions"
             raise ValueError(
                 f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {offered} alone take "
                 f"{len(ids)} tokens. Raise it, with room for an observation of "
                 f"{len(situation.observation):,} characters."
             )
-        return prompt
+        return replace(best, shortened=True)
 
     def labels(self, situation: Situation) -> Sequence[str]:
         """The reply that stands for each action in "choose": the action itself, unless the builder has labels."""
@@ -179,36 +212,85 @@ class Prompter:
         prompt = self(situation)
         *earlier, last = prompt.messages
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
-        return Prompt(*self.chat.encode_prompt(messages, situation.tools), messages, prompt.shortened)
+        text, ids = self.chat.encode_prompt(messages, situation.tools)
+        return replace(self._prompt(text, ids, messages, situation.tools), shortened=prompt.shortened)
 
-    def _first_that_fits(self, ways: Sequence[Situation]) -> Prompt | None:
-        """If none does, the last one with as much of its observation as there is room for."""
-        for dropped, situation in enumerate(ways):
-            if prompt := self._fit(situation, shortened=dropped > 0):
-                return prompt
-        best, fits, too_long = self._fit(_keeping(ways[-1], 0), shortened=True), 0, len(ways[-1].observation)
-        while best and too_long - fits > 1:
-            middle = (fits + too_long) // 2
-            if prompt := self._fit(_keeping(ways[-1], middle), shortened=True):
-                fits, best = middle, prompt
-            else:
-                too_long = middle
-        return best
+    def _cut(self, situation: Situation) -> Prompt | None:
+        """With as much of its observation as there is room for."""
+        messages = [*situation.messages, *(() if situation.goal else situation.opening)]
+        longest = max([len(situation.observation), *(len(message["content"]) for message in messages)])
+        return _most_that_fits(lambda characters: self._fit(_keeping(situation, characters)), 0, longest - 1, 0)[1]
 
-    def _fit(self, situation: Situation, shortened: bool) -> Prompt | None:
-        return self.encode(self.messages(situation), situation.tools, shortened)
+    def _fit(self, situation: Situation) -> Prompt | None:
+        return self.encode(self.messages(situation), situation.tools)
+
+    def _prompt(self, text: str, ids: TokenIds, messages: Messages, tools: Tools) -> Prompt:
+        chat = Chat(tuple(without_tokens(messages)), tools, source_of(self.builder))
+        return Prompt(text, ids, messages, shortened=False, chat=chat)
+
+
+def _most_that_fits(
+    build: Callable[[int], Prompt | None], least: int, most: int, guess: int
+) -> tuple[int, Prompt | None]:
+    """Bisect for the largest size from `least` to `most` that gives a prompt. It is None if none does."""
+    best = None
+    fits = least - 1
+    too_long = most + 1
+    size = guess
+    while too_long - fits > 1:
+        prompt = build(size)
+        if prompt:
+            best = prompt
+            fits = size
+        else:
+            too_long = size
+        # Until a size has failed, the limit is found by doubling, and a size near `most` may never be built.
+        size = min(2 * size + 1, most) if too_long > most else (fits + too_long) // 2
+    return fits, best
 
 
 def _keeping(situation: Situation, characters: int) -> Situation:
-    text, tail = situation.observation, characters // 2
-    observation = text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
-    return replace(situation, observation=observation)
+    """With at most so many characters of what is seen now. A chat without a goal may lose some of its question."""
+
+    def cut(text: str) -> str:
+        tail = characters // 2
+        return text if len(text) <= characters else text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
+
+    def cut_all(messages: Messages) -> Messages:
+        return tuple(
+            message if message["role"] in SYSTEM_ROLES else {**message, "content": cut(message["content"])}
+            for message in messages
+        )
+
+    def cut_state(messages: Messages) -> Messages:
+        is_the_task = situation.goal and messages[-1:] == situation.opening[-1:]
+        return messages if is_the_task else cut_all(messages)
+
+    return replace(
+        situation,
+        observation=situation.observation if situation.observation == NO_CALL_YET else cut(situation.observation),
+        messages=cut_state(situation.messages),
+        opening=situation.opening if situation.goal else cut_all(situation.opening),
+        turns=tuple(turn._replace(messages=cut_state(turn.messages)) for turn in situation.turns),
+    )
 
 
-def _with_opening(situation: Situation, dropped: int) -> Situation:
-    """Without its oldest turns, but with the observation that it began with."""
+def _keeps_opening(situation: Situation) -> bool:
+    """A result means nothing without its call, and a chat without a goal has its task in its first message."""
+    return bool(situation.turns) and (situation.action_mode == "tool" or not situation.goal)
+
+
+def _with_last_turns(situation: Situation, count: int, keeps_opening: bool) -> Situation:
+    """Without its older turns. With `keeps_opening`, it still begins with its first observation."""
+    dropped = len(situation.history) - count
     if not dropped:
         return situation
-    opening, (first, *later) = situation.turns[0].observation, situation.turns[dropped:]
-    seen = opening if situation.action_mode == "tool" else opening + _CUT_MARK + first.observation
-    return replace(situation.without_oldest(dropped), turns=(first._replace(observation=seen), *later))
+    shorter = situation.without_oldest(dropped)
+    if not keeps_opening:
+        return shorter
+    opening = situation.turns[0]
+    first, *later = shorter.turns
+    seen = opening.observation
+    if situation.action_mode != "tool":
+        seen += _CUT_MARK + first.observation
+    return replace(shorter, turns=(first._replace(observation=seen, messages=opening.messages), *later))

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from trl_agents._utils.tool_calls import action_of, answer_action, call_from_json
-from trl_agents.episodes import Decision, Messages, Situation
+from trl_agents.episodes import Chat, Decision, Messages, Situation
 from trl_agents.policy.backends.endpoint import Endpoint, Reply
-from trl_agents.policy.conversation import without_tokens
+from trl_agents.policy.conversation import call_message, without_tokens
 from trl_agents.policy.parsing import ActionParser, read_reply, split_thoughts
-from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text
+from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text, source_of
 from trl_agents.policy.settings import ActingSettings
 
 _DECLINED = "The model refused to answer, which counts as a step without an action."
@@ -48,7 +48,9 @@ def decide_by_endpoint(
                 decision = _read(_up_to_a_stop(reply, settings.stop_strings or ()), asked, parser)
                 if not decision.action and (reply.declined or reply.cut_off):
                     endpoint.warn_once(_DECLINED if reply.declined else _CUT_OFF)
-                decisions[i] = replace(decision, prompt=as_text(chats[i]), prompt_shortened=asked is not situations[i])
+                chat = Chat(tuple(without_tokens(chats[i])), asked.tools, source_of(builder))
+                is_shortened = asked is not situations[i]
+                decisions[i] = replace(decision, prompt=as_text(chats[i]), prompt_shortened=is_shortened, chat=chat)
     return [decisions[i] for i in range(len(situations))]
 
 
@@ -90,5 +92,6 @@ def _read(reply: Reply, situation: Situation, parser: ActionParser) -> Decision:
     # A server without a parser for the model's calls leaves them in the text.
     if reply.cut_off or not (calls or answer) or "<tool_call>" in answer:
         return nothing
-    action, remark = (action_of(calls), text) if calls else (answer_action(answer), "")
-    return Decision(action, completion=completion, remark=remark)
+    if calls:
+        return Decision(action_of(calls), completion=completion, message=call_message(calls, text, situation.step))
+    return Decision(answer_action(answer), completion=completion, message={"role": "assistant", "content": text})

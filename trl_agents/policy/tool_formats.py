@@ -10,7 +10,7 @@ from typing import Any
 
 from trl.chat_template_utils import add_response_schema
 
-from trl_agents._utils.tool_calls import TAGGED_CALL, ToolCall, action_of, call_from_json
+from trl_agents._utils.tool_calls import TAGGED_CALL, ToolCall, call_from_json
 from trl_agents.episodes import Messages, Tools
 from trl_agents.policy.conversation import call_message, result_messages
 from trl_agents.policy.parsing import split_thoughts
@@ -62,9 +62,8 @@ class PlainTools:
         return [call_from_json(json.loads(inner)) for inner in TAGGED_CALL.findall(answer)], text.strip(), thought
 
     def _text(self, message: Mapping[str, Any]) -> str:
-        calls = (
-            f"<tool_call>{action_of([call_from_json(call)])}</tool_call>" for call in message.get("tool_calls", ())
-        )
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = (f"<tool_call>{json.dumps(function, ensure_ascii=False)}</tool_call>" for function in functions)
         return "\n".join(filter(None, [message["content"], *calls]))
 
 
@@ -80,6 +79,7 @@ class OwnTools(PlainTools):
         self._as_json, self._parser = as_json, copy.copy(template.tokenizer)
         if getattr(self._parser, "response_template", None) is None:
             add_response_schema(self._parser)
+        self._parser.response_template = _keeping_spaces(self._parser.response_template)
         chat = [ASKED, call_message([_TRIAL_CALL]), *result_messages([_TRIAL_CALL], FOLLOW_UP)]
         whole = template.frame(*self.for_template(chat, _TRIAL_TOOLS))[0]
         last = template.render(*self.for_template(chat[:2], _TRIAL_TOOLS), prompt=False)
@@ -124,6 +124,20 @@ class OwnTools(PlainTools):
                 raise ValueError(f"<{tag}> is not closed, not opened, or has no call in it.")
         text = self._template.controls.sub("", said).strip()
         return list(map(call_from_json, message.get("tool_calls") or ())), text, thought
+
+
+def _keeping_spaces(response_template: Any) -> Any:
+    """TRL's parsers strip an argument in XML, which takes the indentation off a line of code.
+
+    The chat templates put at most one newline on each side of it.
+    """
+    changed = copy.deepcopy(response_template)
+    for field in changed["fields"].values() if isinstance(changed, dict) else ():
+        options = field.get("content_args", {})
+        if field.get("content") == "xml-inline" and options.get("value_parser") == {"name": "text"}:
+            options["tag_pattern"] = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
+            options["value_parser"] = {"name": "text", "args": {"strip": False}}
+    return changed
 
 
 def tool_format(template: ChatTemplate, reasoning: Reasoning, stops: Collection[str]) -> PlainTools:

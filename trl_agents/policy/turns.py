@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
+from trl_agents._utils.messages import THOUGHT_KEYS
 from trl_agents.policy.template import ANSWER, ASKED, FOLLOW_UP, QUESTION, THOUGHT, ChatTemplate
 
 THINK = ("<think>", "</think>")
@@ -24,6 +25,8 @@ class Reasoning:
         header: The template's text from the end of the user's message to the start of the model's turn.
         opening: The markers that the template then writes on the model's behalf, if any.
         answer_prefix: What lies between the prompt and an answer that is given without any thought.
+        around_thought: What the template writes between the prompt and a message's thought, and between that and
+            its answer. None if it writes no thought there.
     """
 
     markers: tuple[str, str]
@@ -31,6 +34,7 @@ class Reasoning:
     header: str
     opening: str
     answer_prefix: str
+    around_thought: tuple[str, str] | None
 
     @classmethod
     def of(cls, template: ChatTemplate, markers: Sequence[str] | None, answer_prefix: str | None) -> "Reasoning":
@@ -44,7 +48,10 @@ class Reasoning:
         if answer_prefix is None:
             rest = answered[len(prompt) :] if answered.startswith(prompt) else ""
             answer_prefix = end if opening and end not in opening + rest else rest if rest.strip() else ""
-        return cls((start, end), bool(found), header, opening, answer_prefix)
+        before, thought, after = _reasoned_turn(template).partition(THOUGHT)
+        writes_thought = thought and before.startswith(prompt) and ANSWER in after and end not in opening
+        around_thought = (before.removeprefix(prompt), after.partition(ANSWER)[0]) if writes_thought else None
+        return cls((start, end), bool(found), header, opening, answer_prefix, around_thought)
 
     @cached_property
     def _patterns(self) -> list[re.Pattern[str]]:
@@ -83,11 +90,14 @@ def _turn(template: ChatTemplate, messages: list[dict[str, str]]) -> str:
     return template.attempt(messages, prompt=False).rpartition(QUESTION)[2]
 
 
+def _reasoned_turn(template: ChatTemplate) -> str:
+    return _turn(template, [ASKED, _ANSWERED | dict.fromkeys(THOUGHT_KEYS, THOUGHT)])
+
+
 def _markers(template: ChatTemplate, prompt: str, answered: str) -> tuple[str, str] | None:
     if any(tag in template.source for tag in THINK):
         return THINK
-    reasoned = _turn(template, [ASKED, _ANSWERED | dict.fromkeys(("reasoning_content", "thinking"), THOUGHT)])
-    before, _, after = reasoned.partition(THOUGHT)
+    before, _, after = _reasoned_turn(template).partition(THOUGHT)
     shared = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(prompt, answered, before, strict=False))))
     start, end = before[shared:].strip(), after.partition(ANSWER)[0].strip()
     if start and end:

@@ -202,12 +202,15 @@ class _Running:
         """Take in the environment's answer, and say whether the episode goes on."""
         self._reports_success |= time_step.success is not None
         if self._decision is None:
-            if self._loop.action_mode == "tool" and not time_step.tools:
+            if self._loop.action_mode == "tool" and not (time_step.tools or time_step.messages):
                 raise ContractError(_NO_TOOLS)
             rules = "\n".join(filter(None, [time_step.rules, self.assignment.advice]))
             self._first = self._now = replace(time_step, rules=rules)
         else:
             self._advance(self._decision, time_step)
+            if time_step.rules and self.assignment.advice:
+                time_step = replace(time_step, rules=f"{time_step.rules}\n{self.assignment.advice}")
+            self._first = self._first.updated_by(time_step)
         past, loop = [step.turn for step in self._steps], self._loop
         self.situation = Situation.of(
             self._first, self._now, past, loop.history_length, loop.action_mode, loop.history
@@ -234,6 +237,10 @@ class _Running:
                 expert_action=before.expert_action,
                 situation=self.situation,
                 free_form=before.free_form,
+                rules=self._first.rules,
+                tools=self._first.tools or (),
+                messages=before.messages,
+                next_messages=after.messages,
             )
         )
         if after.terminated:
@@ -254,10 +261,10 @@ class _Running:
             steps=tuple(self._steps),
             task_id=assignment.task_id,
             goal=self._first.goal,
-            rules=self._first.rules,
+            rules=self._steps[0].rules,
             success=self._success(),
             score=self._now.score,
             ending=self.ending,
             task=assignment.task,
-            tools=self._first.tools,
+            tools=self._steps[0].tools,
         )

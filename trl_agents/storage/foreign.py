@@ -2,11 +2,16 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trl_agents._utils.checks import check_choice, check_version
 from trl_agents._utils.hashing import checksum
+from trl_agents._utils.messages import WEIGHT_KEYS, as_json, has_broken_call
+from trl_agents.storage.chats import tau2
+from trl_agents.storage.chats.messages import parsed
+from trl_agents.storage.chats.shapes import LoggedChat, chat_in
+from trl_agents.storage.chats.steps import steps_of_chat
 from trl_agents.storage.format import CREDIT_COLUMNS, FORMAT_VERSION
 from trl_agents.storage.rows import (
     COLUMN_TYPES,
@@ -17,7 +22,6 @@ from trl_agents.storage.rows import (
     is_absent,
     rows_by_episode,
 )
-from trl_agents.storage.transcripts import CHAT_COLUMNS, chat_in, steps_of_chat
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +30,8 @@ _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", 
 # Other frameworks may well use these names for something else, and no step is told from another by them.
 _ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
 _ONLY_SHOWN |= {"random_action", "prompt_shortened", "environment_reward"}
-_NAMES_OF_TASKS = ("task_id", "item_id")
+_NAMES_OF_TASKS = ("task_id", "item_id", "example_id")
+_NO_REPLY = "A chat in which no message is the assistant's has no step, and is left out."
 
 
 def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]]:
@@ -71,49 +76,113 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
 
 def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
     """A row with a list of steps, or with a chat and no action of its own, is an episode."""
-    rows, places, guessed = [], [], set[str]()
-    for number, row in enumerate(logged.rows):
+    rows = []
+    places = []
+    # The places of the rows that each warning is about.
+    warnings: dict[str, list[str]] = defaultdict(list)
+    for number, (place, row) in enumerate(_placed_rows(logged)):
+        remarks: set[str] = set()
         try:
-            episode = _episode_in(row, columns, guessed)
+            episode = _episode_in(row, columns, remarks, logged.are_padded)
         except ValueError as error:
-            raise ValueError(f"{logged.place(number)}, {error}") from None
+            raise ValueError(f"{place}, {error}") from None
+        for remark in remarks:
+            warnings[remark].append(place)
         if episode is None:
-            rows.append(dict(row))
-            places.append(logged.place(number))
+            rows.append(_generation(row, number, columns) or dict(row))
+            places.append(place)
         else:
-            rows += (steps := _steps_of({"episode": number, **episode}, columns))
-            places += [f"{logged.place(number)}, step {t}" for t in range(len(steps))]
-    for guess in sorted(guessed):
-        logger.warning(guess)
+            steps = _steps_of({"episode": number, **episode}, columns)
+            rows += steps
+            places += [f"{place}, step {t}" for t in range(len(steps))]
     if not rows:
-        raise ValueError(f"{logged.place(0)} has no steps, and nor has any other row.")
+        cause = " No message is the assistant's." if _NO_REPLY in warnings else ""
+        raise ValueError(f"{logged.place(0)} has no steps, and nor has any other row.{cause}")
+    for warning, found in sorted(warnings.items()):
+        logger.warning(f"{warning} ({found[0]}" + (f", and {len(found) - 1:,} more)" if found[1:] else ")"))
     return Rows(rows, places)
 
 
-def _episode_in(row: Row, columns: Mapping[str, str], guessed: set[str]) -> dict[str, Any] | None:
-    """The row with its episode as `steps`, or None if it is a single step. What is taken for granted is `guessed`."""
+def _placed_rows(logged: Rows) -> Iterator[tuple[str, Row]]:
+    for number, row in enumerate(logged.rows):
+        place = logged.place(number)
+        try:
+            simulations = tau2.simulations_in(row)
+        except ValueError as error:
+            raise ValueError(f"{place}, {error}") from None
+        if simulations is None:
+            yield place, row
+        for count, simulation in enumerate(simulations or ()):
+            yield f"{place}, simulation {count}", simulation
+
+
+def _generation(row: Row, number: int, columns: Mapping[str, str]) -> dict[str, Any] | None:
+    """A line of verl's dump is a whole episode, and its `step` counts updates."""
+    if not row.keys() >= {"input", "output", "score", "step"} or "episode" in row or "episode" in columns:
+        return None
+    defaults = {
+        "group": checksum([as_json([row["step"], row["input"]])]),
+        "observation": row["input"],
+        "action": row["output"],
+        "reward": row["score"],
+        "terminated": True,
+    }
+    lacking = {name: value for name, value in defaults.items() if name not in columns}
+    return lacking | dict(row) | {"rollout": row["step"], "episode": number, "step": 0}
+
+
+def _episode_in(row: Row, columns: Mapping[str, str], remarks: set[str], is_padded: bool) -> dict[str, Any] | None:
+    """The row with its episode as `steps`, or None if it is a single step. Warnings are added to `remarks`."""
     inner = [f"{name}.steps" for name, value in row.items() if isinstance(value, Mapping)]
     is_a_step = _look_up(row, columns.get("action", "action")) is not None
     for name in [columns["steps"]] if "steps" in columns else ["steps", *(() if is_a_step else inner)]:
-        if isinstance(steps := _look_up(row, name), list) and all(isinstance(step, dict) for step in steps):
+        steps = _look_up(row, name)
+        if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
             return _without(row, name) | {"steps": steps}
-    for name in [columns["messages"]] if "messages" in columns else () if is_a_step else CHAT_COLUMNS:
-        if chat := chat_in(_look_up(row, name)):
-            steps = steps_of_chat(chat)
-            return _with_defaults(_without(row, name), steps[0], columns, guessed) | {"steps": steps}
-    if named := [(kind, columns[kind]) for kind in ("steps", "messages") if kind in columns]:
-        raise ValueError(f"`{named[0][1]}` is no list of {named[0][0]}. The columns are: {', '.join(row)}.")
-    return None
+    if "steps" in columns:
+        raise ValueError(f"`{columns['steps']}` is no list of steps. The columns are: {', '.join(row)}.")
+    if "messages" in columns:
+        row = _with_chat_column(row, columns["messages"])
+    elif is_a_step:
+        return None
+    chat = chat_in(row, is_padded)
+    if chat is None:
+        return None
+    remarks.update(_remarks_on(chat))
+    steps = steps_of_chat(chat.messages, chat.tools)
+    if not steps:
+        remarks.add(_NO_REPLY)
+        return {"steps": []}
+    return _with_defaults(chat.columns, steps[0], columns, remarks) | {"steps": steps}
 
 
-def _with_defaults(chat: dict[str, Any], first: Row, columns: Mapping[str, str], guessed: set[str]) -> dict[str, Any]:
+def _with_chat_column(row: Row, name: str) -> Row:
+    """A completion still follows its prompt."""
+    chat = parsed(_look_up(row, name))
+    if not isinstance(chat, list):
+        raise ValueError(f"`{name}` is no list of messages. The columns are: {', '.join(row)}.")
+    if name == "completion" and row.get("prompt") is not None:
+        return {key: value for key, value in row.items() if key != "messages"}
+    return _without(row, name) | {"messages": chat}
+
+
+def _remarks_on(chat: LoggedChat) -> Iterator[str]:
+    for message in chat.messages:
+        if has_broken_call(message):
+            yield "A call's `arguments` are no JSON object. They are kept as they are, and its step is malformed."
+        for key in WEIGHT_KEYS:
+            if message["role"] == "assistant" and message.get(key, 1) not in (0, 1):
+                yield f"A reply's `{key}` is neither 0 nor 1. It is kept, but imitation takes it for 1."
+
+
+def _with_defaults(chat: dict[str, Any], first: Row, columns: Mapping[str, str], remarks: set[str]) -> dict[str, Any]:
     """A logged chat is over, and those that begin alike had the same task."""
     task = next((chat[name] for name in _NAMES_OF_TASKS if chat.get(name) is not None), None)
     group = checksum([first["rules"], first["observation"]]) if task is None else task
     defaults = {"group": group, "reward": 0.0, "terminated": not _look_up(chat, columns.get("truncated", "truncated"))}
     lacking = {name: value for name, value in defaults.items() if name not in columns and chat.get(name) is None}
     if "reward" in lacking:
-        guessed.add("Chats without a `reward` get 0. Name the column if there is one, as in `--column reward=score`.")
+        remarks.add("Chats without a `reward` get 0. Name the column if there is one, as in `--column reward=score`.")
     return chat | lacking
 
 

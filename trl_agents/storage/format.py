@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from trl_agents._utils.files import replacing
 from trl_agents.episodes import Episode
+from trl_agents.storage.message_columns import MESSAGE_COLUMNS, message_columns
 
 FORMAT_VERSION = 1
 ROLLOUT_FOLDER = "rollouts"
@@ -61,6 +62,7 @@ _SCHEMA = pa.schema(
         "reward_known": pa.bool_(),
         "imputed_reward": pa.float64(),
         "format_version": pa.int64(),
+        **dict.fromkeys(MESSAGE_COLUMNS, pa.string()),
     }
 )
 COLUMNS = frozenset(_SCHEMA.names)
@@ -131,7 +133,7 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "task_id": episode.task_id,
             "task_row": None if t else json.dumps(_as_json(episode.task)),
             "goal": episode.goal,
-            "rules": episode.rules,
+            "rules": step.rules or episode.rules,
             "observation": step.observation,
             "actions": step.actions,
             "free_form": step.free_form,
@@ -153,21 +155,28 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "success": episode.success,
             "score": episode.score,
             "ending": episode.ending,
-            "tools": json.dumps(episode.tools) if episode.tools and not t else None,
+            "tools": _changed_tools(episode, t),
             "remark": step.decision.remark,
             "environment_reward": step.environment_reward,
             "judgements": json.dumps(episode.rewards) if episode.rewards and not t else None,
             "reward_known": episode.reward_known,
             "imputed_reward": episode.imputed_reward,
             "format_version": FORMAT_VERSION,
+            **messages,
         }
         for episode in episodes
-        for t, step in enumerate(episode.steps)
+        for t, (step, messages) in enumerate(zip(episode.steps, message_columns(episode.steps), strict=True))
     ]
     table = pa.Table.from_pylist(rows, schema=_SCHEMA)
     for name, values in columns.items():
         table = table.append_column(name, pa.array(values))
     return table
+
+
+def _changed_tools(episode: Episode, t: int) -> str | None:
+    tools = episode.steps[t].tools if t else episode.tools
+    before = episode.steps[t - 1].tools if t else ()
+    return None if tuple(tools) == tuple(before) else json.dumps(tools)
 
 
 def _as_json(value: Any) -> Any:

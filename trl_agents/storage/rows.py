@@ -11,8 +11,9 @@ from typing import Any, get_args
 
 from trl_agents._utils.checks import check_version
 from trl_agents._utils.texts import task_name
-from trl_agents.episodes import Decision, Ending, Episode, Step, terminal_ending
+from trl_agents.episodes import Decision, Ending, Episode, Step, Tools, terminal_ending
 from trl_agents.storage.format import FORMAT_VERSION
+from trl_agents.storage.message_columns import MessageReader
 
 Row = Mapping[str, Any]
 
@@ -21,10 +22,11 @@ _REQUIRED = object()
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows, and for messages, where each came from."""
+    """Rows, and for error messages, where each came from. `are_padded` as in `chats.padding`."""
 
     rows: Sequence[Row]
     places: Sequence[str] = ()
+    are_padded: bool = False
 
     def place(self, number: int) -> str:
         return self.places[number] if self.places else f"Row {number}"
@@ -78,19 +80,7 @@ def episodes_from_rows(rows: Rows, whole: bool = False) -> tuple[list[Episode], 
 
 
 def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episode:
-    def detailed(step: Step, number: int) -> Step:
-        read = partial(rows.read, number)
-        reply = {name: read(name, "") for name in ("prompt", "completion")}
-        reply["remark"] = _text(rows.rows[number].get("remark"))
-        reply |= {"prompt_shortened": read("prompt_shortened", False), "random": read("random_action", False)}
-        return replace(
-            step,
-            decision=replace(step.decision, **reply),
-            privileged=read("privileged", None),
-            expert_action=read("expert_action", None) or None,
-            free_form=read("free_form", False),
-        )
-
+    steps = _detailed_steps(episode, rows, numbers)
     first = partial(rows.read, numbers[0])
     last = partial(rows.read, numbers[-1])
     success = last("success", None)
@@ -100,15 +90,51 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episo
         ending = None if success is None else outcome
     return replace(
         episode,
-        steps=tuple(map(detailed, episode.steps, numbers)),
+        steps=tuple(steps),
         **{name: first(name, "") for name in ("task_id", "goal", "rules")},
         task=_task(rows, numbers[0]),
-        tools=tuple(one for one in _if_it_is(list, rows.rows[numbers[0]].get("tools")) if isinstance(one, Mapping)),
+        tools=steps[0].tools,
         rewards=_if_it_is(dict, rows.rows[numbers[0]].get("judgements")),
         success=success,
         score=last("score", None),
         ending=ending,
     )
+
+
+def _detailed_steps(episode: Episode, rows: Rows, numbers: Sequence[int]) -> list[Step]:
+    reader = MessageReader()
+    steps: list[Step] = []
+    tools: Tools = ()
+    for step, number in zip(episode.steps, numbers, strict=True):
+        read = partial(rows.read, number)
+        row = rows.rows[number]
+        if not is_absent(row.get("tools")):
+            tools = tuple(one for one in _if_it_is(list, row["tools"]) if isinstance(one, Mapping))
+        decision = replace(
+            step.decision,
+            prompt=read("prompt", ""),
+            completion=read("completion", ""),
+            remark=_text(row.get("remark")),
+            prompt_shortened=read("prompt_shortened", False),
+            random=read("random_action", False),
+        )
+        step = replace(
+            step,
+            decision=decision,
+            privileged=read("privileged", None),
+            expert_action=read("expert_action", None) or None,
+            free_form=read("free_form", False),
+            rules=read("rules", "") or (steps[-1].rules if steps else ""),
+            tools=tools,
+        )
+        try:
+            step = reader.with_messages(step, row)
+        except ValueError as error:
+            raise ValueError(f"{rows.place(number)}: {error}") from None
+        if steps and step.messages:
+            steps[-1] = replace(steps[-1], next_messages=step.messages)
+        steps.append(step)
+    return steps
 
 
 def _task(rows: Rows, number: int) -> dict[str, Any]:

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 from datasets import Dataset, load_dataset, load_from_disk
 
 from trl_agents._utils.checks import check_version
+from trl_agents.storage.chats.messages import is_chat
+from trl_agents.storage.chats.padding import is_padded
 from trl_agents.storage.format import EPISODE_FOLDER, FORMAT_VERSION, METADATA_KEY, ROLLOUT_FOLDER
 from trl_agents.storage.rows import Rows
 from trl_agents.storage.text_files import CSV_SUFFIXES, LINE_SUFFIXES, text_rows
@@ -86,10 +88,11 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 def read_source(source: str | Path, split: str | None = None, are_tasks: bool = False) -> Rows:
     """The rows as they were logged, without the index that pandas may have saved with them."""
     path = Path(source).expanduser()
-    if _is_saved_dataset(path):
-        found = _dataset_rows(load_from_disk(str(path.absolute())), str(source), split)
-    elif _is_hub_name(str(source)):
-        found = _dataset_rows(_from_hub(str(source)), str(source), split)
+    if _is_saved_dataset(path) or _is_hub_name(str(source)):
+        loaded = load_from_disk(str(path.absolute())) if _is_saved_dataset(path) else _from_hub(str(source))
+        dataset = _split_of(loaded, str(source), split)
+        pairs = [(f"{source}, row {number}", row) for number, row in enumerate(dataset.to_list())]
+        are_padded = is_padded(dataset.data.schema)
     elif split:
         raise ValueError(f"`split` is {split!r}, but {source} is no Dataset with splits.")
     else:
@@ -98,15 +101,15 @@ def read_source(source: str | Path, split: str | None = None, are_tasks: bool = 
             others := [f for f in path.glob("[!.]*") if f.suffix in _SUFFIXES and f not in files]
         ):
             logger.warning(f"Only the {files[0].suffix} files of {path} are read, and not {min(others).name}.")
-        found = (pair for file in files for pair in _file_rows(file, are_tasks))
-    pairs = list(found)
+        pairs = [pair for file in files for pair in _file_rows(file, are_tasks)]
+        are_padded = any(_is_parquet(file) and is_padded(pq.read_schema(file.absolute())) for file in files)
     if not pairs:
         raise ValueError(f"{source} has no rows.")
     for place, row in pairs:
         if not isinstance(row, dict):
             raise ValueError(f"{place} is {row!r:.60}, but must be an object with a value for each column.")
     rows = [{name: value for name, value in row.items() if not name.startswith(_INDEX)} for _, row in pairs]
-    return Rows(rows, [place for place, _ in pairs])
+    return Rows(rows, [place for place, _ in pairs], are_padded)
 
 
 def _is_saved_dataset(path: Path) -> bool:
@@ -130,15 +133,21 @@ def _from_hub(name: str) -> Any:
         raise FileNotFoundError(f"{name} is no file here, and could not be had from the Hub: {error}") from error
 
 
-def _dataset_rows(loaded: Any, name: str, split: str | None) -> Iterator[tuple[str, Any]]:
+def _split_of(loaded: Any, name: str, split: str | None) -> Dataset:
     splits = {"train": loaded} if isinstance(loaded, Dataset) else loaded
     if split not in splits and (split or len(splits) > 1):
         raise ValueError(f"{name} has the splits {', '.join(splits)}. Name one of them as `split`.")
-    for number, row in enumerate(splits[split or next(iter(splits))].to_list()):
-        yield f"{name}, row {number}", row
+    return splits[split or next(iter(splits))]
 
 
-def _file_rows(path: Path, are_tasks: bool) -> Iterator[tuple[str, Any]]:
-    if not _is_parquet(path):
-        return text_rows(path, are_tasks)
-    return ((f"{path}, row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist()))
+def _file_rows(path: Path, are_tasks: bool) -> list[tuple[str, Any]]:
+    if _is_parquet(path):
+        return [(f"{path}, row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist())]
+    pairs = list(text_rows(path, are_tasks))
+    if are_tasks:
+        return pairs
+    # A file, or each of its lines, may be a bare list of messages.
+    rows = [row for _, row in pairs]
+    if is_chat(rows) and "action" not in rows[0] and rows[0].keys() & {"content", "value"}:
+        return [(str(path), {"messages": rows})]
+    return [(place, {"messages": row} if isinstance(row, list) and is_chat(row) else row) for place, row in pairs]

@@ -15,10 +15,10 @@ from datasets.fingerprint import generate_random_fingerprint
 
 from trl_agents._utils.files import replacing
 from trl_agents.episodes import Episode
+from trl_agents.storage.chats.padding import is_padded
 from trl_agents.storage.foreign import standardise
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.sources import data_files, own_files, parquet_batches, read_source
-from trl_agents.storage.transcripts import CHAT_COLUMNS
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl", ".json")
 _ROWS_AT_ONCE = 1024
@@ -52,8 +52,9 @@ def episodes_from_rollouts(rollouts: Dataset | Iterable[Row]) -> list[Episode]:
     Returns:
         The episodes, in the order of their first rows, each with its task, its replies and its outcome.
     """
-    rows = Rows(listed_rows(rollouts))
-    if rows.rows[0].keys() & {"steps", *CHAT_COLUMNS} and "action" not in rows.rows[0]:
+    are_padded = isinstance(rollouts, Dataset) and is_padded(rollouts.data.schema)
+    rows = Rows(listed_rows(rollouts), are_padded=are_padded)
+    if "action" not in rows.rows[0]:
         rows = Rows(standardise(rows, {}))
     return episodes_from_rows(rows, whole=True)[0]
 

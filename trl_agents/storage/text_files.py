@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trl_agents.storage.transcripts import chat_in
+from trl_agents.storage.chats.messages import is_chat
 
 logger = logging.getLogger(__name__)
 
@@ -95,10 +95,10 @@ def _check_lone_task(task: dict[str, Any], path: Path) -> None:
     if isinstance(task.get("task_id"), str | int | float) or isinstance(task.get("prompt"), str):
         return
     lists = [value for value in task.values() if isinstance(value, list) and value]
-    has_rows = any(isinstance(value[0], dict) and not chat_in(value) for value in lists)
+    has_rows = any(isinstance(value[0], dict) and not is_chat(value) for value in lists)
     is_keyed = bool(task) and all(isinstance(value, dict) for value in task.values())
     has_many_names = isinstance(task.get("task_id"), list | dict)
-    has_many_prompts = isinstance(task.get("prompt"), list) and not chat_in(task["prompt"])
+    has_many_prompts = isinstance(task.get("prompt"), list) and not is_chat(task["prompt"])
     if has_rows or is_keyed or has_many_names or has_many_prompts:
         raise ValueError(
             f"{path} holds one JSON object, which could be one task or a table of tasks. {_TABLE_ADVICE} Put one task "

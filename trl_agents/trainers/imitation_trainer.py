@@ -53,8 +53,9 @@ class ImitationTrainer(AgentTrainer):
         if environment_factory is None and (demonstrations is None or eval_dataset is not None):
             name = "train_dataset" if demonstrations is None else "eval_dataset"
             raise ValueError(f"`{name}` has tasks to play, so pass an `environment_factory` too.")
-        self._demonstrations = None if demonstrations is None else Demonstrations(demonstrations)
-        if self._demonstrations:
+        self._demonstrations = None
+        if demonstrations is not None:
+            self._demonstrations = Demonstrations(demonstrations, has_environment=environment_factory is not None)
             train_dataset = self._demonstrations.as_tasks()
         if environment_factory is None:
             environment_factory = _NoEnvironment()

@@ -10,17 +10,19 @@ from typing import Any
 from datasets import Dataset
 
 from trl_agents._utils.hashing import checksum, derive_seed, task_key
+from trl_agents._utils.messages import is_masked
 from trl_agents._utils.notices import Notices
 from trl_agents.episodes import Decision, Episode, Situation, Step
+from trl_agents.objectives.imitation import steps_before_a_broken_call
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.conversation import calls_in
 from trl_agents.policy.parsing import match_action
 from trl_agents.policy.protocol import random_policy
 from trl_agents.rollout.loop import Assignment, assign_tasks
 from trl_agents.rollout.stopwatch import Stopwatch
+from trl_agents.storage.chats.steps import marked_action
 from trl_agents.storage.rows import Row
-from trl_agents.storage.tables import episodes_from_rollouts, listed_rows
-from trl_agents.storage.transcripts import CHAT_COLUMNS, chat_in
+from trl_agents.storage.tables import episodes_from_rollouts
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.run.plan import RunPlan
@@ -130,13 +132,17 @@ class PlayedEpisodes(EpisodeSource):
 class Demonstrations(EpisodeSource):
     """Logged episodes, taken `tasks_per_rollout` at a time."""
 
-    def __init__(self, demonstrations: Dataset | Iterable[Row]) -> None:
-        rows = listed_rows(demonstrations)
-        self.episodes = episodes_from_rollouts(rows)
+    def __init__(self, demonstrations: Dataset | Iterable[Row], has_environment: bool) -> None:
+        self.episodes = episodes_from_rollouts(demonstrations)
         self.task_keys = frozenset(task_key(episode.task) for episode in self.episodes if episode.task)
-        if any(_has_tool_call(step) for episode in self.episodes for step in episode.steps):
+        steps = [step for episode in self.episodes for step in episode.steps]
+        logged = [step for step in steps if step.decision.is_from_outside]
+        # "tool" shows a chat as it is. Replies that name an action were written for an environment, as in "generate".
+        acting = sum(marked_action(step.decision.completion) is not None for step in logged)
+        is_plain_chat = 2 * acting < len(logged) and not has_environment
+        if is_plain_chat or any(map(_uses_tools, steps)):
             self.suggested = {"action_mode": "tool", "history": "transcript"}
-        elif "action" not in rows[0] and any(chat_in(rows[0].get(name)) for name in CHAT_COLUMNS):
+        elif logged:
             self.suggested = {"history": "transcript"}
 
     @property
@@ -154,9 +160,16 @@ class Demonstrations(EpisodeSource):
         def is_usable(step: Step) -> bool:
             return bool(match_action(step.action, step.actions) if choosing else step.action)
 
-        usable = [sum(map(is_usable, episode.steps)) for episode in self.episodes]
-        steps = sum(len(episode.steps) for episode in self.episodes)
+        def count_unmasked(steps: Iterable[Step]) -> int:
+            return sum(not is_masked(step.decision.message) for step in steps)
+
+        usable = [count_unmasked(filter(is_usable, steps_before_a_broken_call(one))) for one in self.episodes]
+        steps = sum(count_unmasked(episode.steps) for episode in self.episodes)
+        if not steps:
+            raise ValueError("Every reply of `demonstrations` is masked, as by `weight: 0`, so none can be learnt.")
         lack = 'no action that is among their `actions`, as "choose" needs' if choosing else "no action"
+        if any(len(steps_before_a_broken_call(episode)) < len(episode.steps) for episode in self.episodes):
+            lack += ", or have or follow a call whose `arguments` are no JSON object"
         if not any(usable):
             raise ValueError(f"The {steps:,} steps of `demonstrations` have {lack}.")
         skipped = steps - sum(usable)
@@ -182,8 +195,12 @@ def _do_nothing(situations: Sequence[Situation], seeds: Sequence[int]) -> list[D
     return [Decision("")] * len(situations)
 
 
-def _has_tool_call(step: Step) -> bool:
-    """In the other modes, a call is one of a list, or stands inside the reply's tags."""
+def _uses_tools(step: Step) -> bool:
+    """Older rollouts have no messages. In the other modes, a call is one of a list, or stands in the reply's tags."""
+    decision = step.decision
+    if decision.chat:
+        is_played = decision.message is not None and not decision.is_from_outside
+        return bool(is_played or decision.chat.tools or decision.completion_message.get("tool_calls"))
     reply = step.decision.completion.lower()
     return bool(reply and calls_in(step.action, ())) and not step.actions and "<action>" not in reply
 

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
-from trl_agents._utils.references import unwrapped
+from trl_agents._utils.references import type_hints
 
 _MOST_CALLS = 64
 
@@ -20,7 +20,7 @@ class _Hidden:
 def shown_signature(tool: Callable[..., Any]) -> inspect.Signature:
     """Prompts are saved, so this leaves out what could be a key: a `partial`'s keywords, and defaults such as text."""
     signature = inspect.signature(tool)
-    hints = _hints(tool)
+    hints = type_hints(tool)
     shown = []
     for name, parameter in signature.parameters.items():
         if name in getattr(tool, "keywords", ()):
@@ -35,7 +35,7 @@ def shown_signature(tool: Callable[..., Any]) -> inspect.Signature:
 
 def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:
     """All the ways to call a tool whose arguments are booleans or `Literal`s, or None if they cannot be listed."""
-    hints = _hints(tool)
+    hints = type_hints(tool)
     choices = []
     for parameter in shown_signature(tool).parameters:
         hint = hints.get(parameter)
@@ -45,10 +45,3 @@ def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:
     if math.prod(map(len, choices)) > _MOST_CALLS:
         return None
     return [f"{name}({', '.join(arguments)})" for arguments in itertools.product(*choices)]
-
-
-def _hints(tool: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(unwrapped(tool))
-    except (NameError, TypeError):
-        return {}

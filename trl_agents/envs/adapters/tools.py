@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from trl_agents._utils.references import name_of, unwrapped
+from trl_agents._utils.texts import MOST_CHARACTERS, without_middle
 from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, join_results, read_calls
 from trl_agents.envs.adapters.calls import AsyncAdapter, Caller, Work, method_name
 from trl_agents.envs.adapters.common import success_at_reset, success_of
 from trl_agents.envs.adapters.tool_calls import every_call, shown_signature
 from trl_agents.envs.error_texts import without_credentials
 from trl_agents.envs.protocol import ContractError
+from trl_agents.envs.tool_schemas import typed_arguments
 from trl_agents.episodes import TimeStep
 
 _FINISH = "finish"
@@ -74,16 +76,21 @@ class ToolAdapter(AsyncAdapter):
             raise ContractError(f"{type(self.tools).__name__} returns a TimeStep from `reset`, but lacks `step`.")
         prompt = task.get("prompt") or []
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system = [_text(message["content"]) for message in messages if message["role"] == "system"]
-        goal = "\n".join(_text(message["content"]) for message in messages if message["role"] != "system")
+        messages = [{**message, "content": _text(message.get("content") or "")} for message in messages]
+        system = [message["content"] for message in messages if message["role"] == "system"]
+        goal = "\n".join(message["content"] for message in messages if message["role"] != "system")
         # As in TRL, what `reset` returns is part of the task, and so stays in view.
-        goal += "" if first is None else _text(first)
+        added = "" if first is None else _text(first)
+        goal += added
+        if added and messages and messages[-1]["role"] == "user":
+            messages[-1]["content"] += added
+        elif added or all(message["role"] == "system" for message in messages):
+            messages.append({"role": "user", "content": added})
         if isinstance(self.tools, _Stateless) and not goal:
             raise ContractError(f"A task for plain functions needs a `prompt`. Its columns are: {', '.join(task)}.")
         rules = "\n".join([*system, self._rules])
-        return replace(
-            self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=list(self._methods.values())
-        )
+        tools = list(self._methods.values())
+        return replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools, messages=messages)
 
     def step_work(self, call: Caller, action: str) -> Work[TimeStep]:
         self._answer = answer_in(action)
@@ -125,7 +132,9 @@ class ToolAdapter(AsyncAdapter):
         results = []
         for one in written:
             result = yield from self._use_tool(call, one)
-            results.append(result)
+            # In the JSON list of several results, one character can become six.
+            room = MOST_CHARACTERS // (2 if len(written) == 1 else 8 * len(written))
+            results.append(without_middle(result, room))
         return results
 
     def _use_tool(self, call: Caller, written: ToolCall) -> Work[str]:
@@ -136,12 +145,11 @@ class ToolAdapter(AsyncAdapter):
             self._finished = name == _FINISH
             return "Finished." if self._finished else f"Error: there is no tool {name}."
         try:
-            result = yield from call(
-                f"the tool `{name}`", self._methods[name], *written.positional, **written.arguments
-            )
+            arguments = typed_arguments(self._methods[name], written.arguments)
+            result = yield from call(f"the tool `{name}`", self._methods[name], *written.positional, **arguments)
             text = _text(result)
         except Exception as error:  # TRL's tools tell the model of its mistakes by raising.
-            return without_credentials(f"Error: {error}")
+            return without_credentials(f"Error: {str(error) or type(error).__name__}")
         self._finished = name == _FINISH
         return text
 

@@ -12,7 +12,7 @@ from trl_agents.episodes import Decision, Response, Situation
 from trl_agents.models.scoring import Scores
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.parsing import ActionParser
-from trl_agents.policy.prompts import Prompter
+from trl_agents.policy.prompts import Prompt, Prompter
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import ActingSettings
 
@@ -69,5 +69,7 @@ class Mode(ABC):
         """Return each unit's KL to the reference. `corrected` weighs an estimate by the importance ratio."""
 
     @abstractmethod
-    def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
+    def demonstration(
+        self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
+    ) -> Response | None:
         """Return the response that takes the shown action, or None if the policy could not take it."""

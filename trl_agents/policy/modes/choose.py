@@ -13,6 +13,7 @@ from trl_agents.models.scoring import Scores
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.modes.base import Mode, Units
 from trl_agents.policy.parsing import match_action
+from trl_agents.policy.prompts import Prompt
 from trl_agents.policy.protocol import Policy
 
 # A step's actions are scored in one pass.
@@ -41,7 +42,9 @@ class ChooseMode(Mode):
                 likely = truncated(logps[None], top_p, top_k)
                 chosen = int(draw_indices(likely, [torch.Generator().manual_seed(seed)], temperature == 0))
                 (label, action), response = [*offered.items()][chosen], Response(query, chosen, tuple(logps.tolist()))
-                decisions.append(Decision(action, True, prompt.text, label, prompt.shortened, response))
+                decisions.append(
+                    Decision(action, True, prompt.text, label, prompt.shortened, response, chat=prompt.chat)
+                )
             return decisions
 
         with backend.active():
@@ -58,11 +61,13 @@ class ChooseMode(Mode):
         logps = scores.action_logps(temperature)
         return (logps.exp() * (logps - reference.action_logps(temperature))).sum().expand_as(units.logps)
 
-    def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
+    def demonstration(
+        self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
+    ) -> Response | None:
         if (action := match_action(shown.action, situation.actions)) is None:
             return None
         offered, label = self._choices(situation), self.prompter.labels(situation)[situation.actions.index(action)]
-        return Response(self._query(self.prompter(situation).ids, offered), list(offered).index(label), ())
+        return Response(self._query(prompt.ids, offered), list(offered).index(label), ())
 
     def _choices(self, situation: Situation) -> dict[str, str]:
         """Return each distinct label's action."""

@@ -91,13 +91,15 @@ class GenerateMode(Mode):
         kls = gaps.exp() - gaps - 1
         return kls * torch.exp(units.logps - units.old_logps) if corrected else kls
 
-    def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
+    def demonstration(
+        self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
+    ) -> Response | None:
         """The reply is the shown one if that keeps to the format, and otherwise the template's."""
         chat, wanted = self.chat, match_action(shown.action.strip(), situation.actions) or shown.action.strip()
         from_template = reply_template.replace("{action}", shown.action)
         for reply in map(chat.reasoning.after_opening, filter(None, [shown.completion, from_template])):
             if self._parse(reply, situation) == (wanted, True):
-                return Response(Query(self.prompter(situation).ids, (chat.encode_written(reply),)), 0, ())
+                return Response(Query(prompt.ids, (chat.encode_written(reply),)), 0, ())
         raise shared(
             ValueError(
                 f"`reply_template` gives {from_template!r:.200}, which the parser does not read as a well-formed "
@@ -135,7 +137,14 @@ class _WritingPolicy(StreamingPolicy):
         (tokens,) = response.query.replies
         read = self._mode.read(situation, prompt, tokens, cut_off=not self._limits.is_complete(tokens))
         text = self._mode.chat.decode_reply(tokens)
-        return replace(read, prompt=prompt.text, completion=text, prompt_shortened=prompt.shortened, response=response)
+        return replace(
+            read,
+            prompt=prompt.text,
+            completion=text,
+            prompt_shortened=prompt.shortened,
+            response=response,
+            chat=prompt.chat,
+        )
 
 
 class _OverlappingPolicy(_WritingPolicy):
@@ -154,13 +163,13 @@ class _OverlappingPolicy(_WritingPolicy):
 
     def advance(self) -> dict[Any, Decision]:
         prompter = self._mode.prompter
-        chats = [prompter.messages(situation) for _, situation, _ in self._waiting]
-        tools = [situation.tools for _, situation, _ in self._waiting]
-        encoding = self._thread.map(prompter.encode, chats, tools)
+        likely = [prompter.likely_to_fit(situation) for _, situation, _ in self._waiting]
+        chats = list(map(prompter.messages, likely))
+        encoding = self._thread.map(prompter.encode, chats, [situation.tools for situation in likely])
         responses = self._sampler.advance()
         # The thread has to finish first, since shortening a prompt uses the tokenizer too.
         prompts = list(encoding)
-        for (key, situation, seed), prompt in zip(self._waiting, prompts, strict=True):
-            self._ask(key, situation, prompt or prompter.shortened(situation), seed)
+        for (key, situation, seed), tried, prompt in zip(self._waiting, likely, prompts, strict=True):
+            self._ask(key, situation, prompter.fitted(situation, tried, prompt), seed)
         self._waiting.clear()
         return self._decisions(responses)

@@ -1,11 +1,14 @@
 """The "tool" mode: the model calls tools as its chat template has it, and a reply without a call is its answer."""
 
+import json
 from collections.abc import Callable, Sequence
 
+from trl_agents._utils.messages import as_json
 from trl_agents._utils.tool_calls import action_of, answer_action
-from trl_agents.episodes import Decision, Query, Response, Situation, TokenIds, Turn
-from trl_agents.policy.conversation import calls_in, reply_message
+from trl_agents.episodes import Decision, Query, Response, Situation, TimeStep, TokenIds, Tools, Turn
+from trl_agents.policy.conversation import call_message, reply_message, with_matched_calls
 from trl_agents.policy.modes.generate import GenerateMode
+from trl_agents.policy.parsing import split_thoughts
 from trl_agents.policy.prompts import Prompt
 
 
@@ -20,27 +23,47 @@ class ToolMode(GenerateMode):
 
     def read(self, situation: Situation, prompt: Prompt, tokens: TokenIds, cut_off: bool) -> Decision:
         """A reply that is cut off, or has a broken call, is no action and no answer either."""
-        chat, nothing = self.chat, Decision("", well_formed=False)
-        # After a tool's result, some templates go on with the model's turn, and open no new thought.
-        opening = chat.reasoning.opening * prompt.text.endswith(chat.reasoning.opening)
+        chat = self.chat
+        nothing = Decision("", well_formed=False)
         if cut_off:
             return nothing
+        if not situation.tools:
+            reply = chat.decode_reply(tokens)
+            answer = split_thoughts(chat.with_think_tags(reply))[1].strip()
+            answer = answer.removeprefix(chat.reasoning.answer_prefix.strip()).strip()
+            message = {"role": "assistant", "content": reply}
+            return Decision(answer_action(answer), message=message) if answer else nothing
+        # After a tool's result, some templates go on with the model's turn, and open no new thought.
+        opening = chat.reasoning.opening if prompt.text.endswith(chat.reasoning.opening) else ""
+        reply = chat.decode_reply(tokens, with_ending=bool(chat.tools.stop))
         try:
-            calls, text, thought = chat.tools.read(
-                chat.decode_reply(tokens, bool(chat.tools.stop)), opening, situation.tools
-            )
+            calls, text, thought = chat.tools.read(reply, opening, situation.tools)
         except ValueError:
             return nothing
-        remark = f"<think>{thought}</think>" if thought.strip() else ""
-        if calls:
-            return Decision(action_of(calls), remark=remark + text)
-        return Decision(answer_action(text), remark=remark) if text else nothing
+        if not (calls or text):
+            return nothing
+        message = call_message(calls, text, situation.step) if calls else {"role": "assistant", "content": text}
+        if thought.strip():
+            message["reasoning_content"] = thought
+        # An escape such as \ud800 in a call gives text that no tokenizer takes.
+        return Decision(action_of(calls) if calls else answer_action(text), message=json.loads(as_json(message)))
 
-    def demonstration(self, situation: Situation, shown: Decision, reply_template: str) -> Response | None:
+    def demonstration(
+        self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
+    ) -> Response | None:
         """None for several calls at once, if the template writes only one."""
-        turn = Turn("", (), False, shown.action, shown.completion, shown.remark)
-        calls, prompt = calls_in(shown.action, situation.tools), self.prompter(situation)
-        reply = self.chat.encode_message(reply_message(turn, calls, len(situation.turns), True), situation.tools)
-        if len(calls) > 1 and len(calls_in(self.read(situation, prompt, reply, False).action, ())) < len(calls):
+        turn = Turn.of(TimeStep(""), shown)
+        (message,) = with_matched_calls([reply_message(turn, situation.tools, situation.step)])
+        reply = self.chat.encode_message(message, situation.tools)
+        count = len(message.get("tool_calls", ()))
+        if count > 1 and self._count_calls(reply, situation.tools) < count:
             return None
         return Response(Query(prompt.ids, (reply,)), 0, ())
+
+    def _count_calls(self, reply: TokenIds, tools: Tools) -> int:
+        chat = self.chat
+        text = chat.decode_reply(reply, with_ending=bool(chat.tools.stop))
+        try:
+            return len(chat.tools.read(text, chat.reasoning.opening, tools)[0])
+        except ValueError:
+            return 0

@@ -1,0 +1,61 @@
+"""OpenAI's Responses API, which is also what the OpenAI Agents SDK logs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trl_agents._utils.messages import Message
+from trl_agents.storage.chats.messages import blocks_of, is_chat, kind_of, parsed
+from trl_agents.storage.chats.openai_chat import response_in
+
+ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
+
+
+def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
+    """A request's `instructions` and `input`, and its response's `output`."""
+    asked = row.get("input")
+    output = parsed(response_in(row).get("output"))
+    if not (_are_items(asked) or (_are_items(output) and isinstance(asked, str))):
+        return None
+    if row.get("previous_response_id"):
+        raise ValueError("it has a `previous_response_id`, so what came before is not in it. Log the whole `input`.")
+    items = parsed(asked) if _are_items(asked) else [{"role": "user", "content": asked}]
+    if isinstance(output, str):
+        output = [{"role": "assistant", "content": output}]
+    others = {key: value for key, value in row.items() if key not in ("input", "output", "response")}
+    return others | {"messages": [*items, *(output or ())]}
+
+
+def read_item(item: Message) -> list[Message] | None:
+    kind = item.get("type")
+    others = {key: value for key, value in item.items() if key not in ("type", "id", "status")}
+    if kind == "message":
+        return [others]
+    if kind == "function_call":
+        call = {"id": others.pop("call_id", None), "name": others.pop("name", None)}
+        call["arguments"] = others.pop("arguments", None)
+        return [{**others, "role": "assistant", "content": "", "tool_calls": [call]}]
+    if kind == "function_call_output":
+        return [{"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}]
+    if kind == "reasoning":
+        return [_reasoning(item)]
+    if kind is not None and "role" not in item:
+        raise ValueError(f"it is an item of the type {kind!r}. The types are: {', '.join(ITEM_TYPES)}.")
+    return None
+
+
+def is_a_part(item: Mapping[str, Any]) -> bool:
+    """Whether it belongs to one reply with the assistant's items around it."""
+    return item.get("type") in ("function_call", "reasoning")
+
+
+def _reasoning(item: Message) -> Message:
+    """The item itself is kept too, since only the API can read its `encrypted_content`."""
+    parts = blocks_of(item.get("content")) or blocks_of(item.get("summary"))
+    thought = "\n\n".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in parts)
+    message = {"role": "assistant", "content": "", "reasoning_items": [item]}
+    return message | {"reasoning_content": thought} if thought else message
+
+
+def _are_items(value: Any) -> bool:
+    items = parsed(value)
+    return is_chat(items) or (isinstance(items, list) and any(kind_of(parsed(item)) in ITEM_TYPES for item in items))

@@ -1,0 +1,133 @@
+"""The chat in a row of a log, in whichever shape it has."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trl_agents._utils.messages import SYSTEM_ROLES, Message, as_json, function_schema, is_masked
+from trl_agents.storage.chats import (
+    anthropic,
+    hermes,
+    openai_chat,
+    padding,
+    responses,
+    sharegpt,
+    swift,
+    tau2,
+    verifiers,
+)
+from trl_agents.storage.chats.messages import as_object, parsed, read_message, text_of
+
+# OpenAI's and TRL's, tau-bench's, and ShareGPT's.
+_CHAT_COLUMNS = ("messages", "traj", "conversations", "conversation")
+_TOOL_COLUMNS = ("tools", "functions")
+_SYSTEM_COLUMNS = ("system", "instructions")
+_MEDIA_COLUMNS = ("images", "videos", "audios")
+
+
+class LoggedChat(NamedTuple):
+    """A row's messages and tools in the form of `_utils.messages`, and its other `columns`."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    columns: dict[str, Any]
+
+
+def chat_in(row: Mapping[str, Any], from_arrow: bool = False) -> LoggedChat | None:
+    """None if the row has no chat. Raise a `ValueError` that names the message or the tool that cannot be read."""
+    columns = _with_messages(openai_chat.unwrapped(dict(row)))
+    if columns is None:
+        return None
+    for name in _MEDIA_COLUMNS:
+        if parsed(columns.get(name)):
+            raise ValueError(f"it has `{name}`, and only text can be read.")
+    tools = _tools(columns, from_arrow)
+    messages = hermes.without_tags(_read(columns.pop("messages")))
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        if isinstance(call["function"]["arguments"], Mapping):
+            call["function"]["arguments"] = padding.own_arguments(call["function"], tools, from_arrow)
+    for name in _SYSTEM_COLUMNS:
+        rules = columns.pop(name, None)
+        if rules and isinstance(rules, str | list):
+            system = {"role": "system", "content": text_of(rules)}
+            if not any(one["role"] in SYSTEM_ROLES and system["content"] in one["content"] for one in messages[:1]):
+                messages.insert(0, system)
+    return LoggedChat(json.loads(as_json(messages)), json.loads(as_json(tools)), columns)
+
+
+def _with_messages(row: dict[str, Any]) -> dict[str, Any] | None:
+    """The row with a list as `messages`, and without the columns that it came from."""
+    simulation = tau2.read_row(row)
+    if simulation:
+        return simulation
+    for name in _CHAT_COLUMNS:
+        chat = parsed(row.get(name))
+        if isinstance(chat, str) and chat.lstrip().startswith("["):
+            raise ValueError(f"`{name}` is not valid JSON. It begins with {chat!r:.60}.")
+        if isinstance(chat, list) and not (name == "conversation" and swift.read_row(row)):
+            replies = openai_chat.replies_in(row)
+            used = (name, "response", "choices") if replies else (name,)
+            return {key: value for key, value in row.items() if key not in used} | {"messages": [*chat, *replies]}
+    return verifiers.read_row(row) or responses.read_row(row) or swift.read_row(row)
+
+
+def _tools(columns: dict[str, Any], from_arrow: bool) -> list[dict[str, Any]]:
+    tools = []
+    for name in _TOOL_COLUMNS:
+        listed = parsed(columns.pop(name, None))
+        # pandas has NaN for an absent value.
+        if not listed or isinstance(listed, float):
+            continue
+        if not isinstance(listed, list):
+            raise ValueError(f"`{name}` is {listed!r:.80}, but must be a list of JSON schemas.")
+        tools += [function_schema(tool if callable(tool) else parsed(tool)) for tool in listed]
+    if from_arrow or any(map(padding.has_null_property, tools)):
+        return padding.without_nulls(tools)
+    return tools
+
+
+def _read(chat: Sequence[Any]) -> list[Message]:
+    messages: list[Message] = []
+    follows_a_part = False
+    for number, entry in enumerate(chat):
+        try:
+            logged = sharegpt.with_role_and_content(as_object(entry))
+            read = [read_message(as_object(message)) for message in _in_openai_form(logged, messages)]
+        except ValueError as error:
+            raise ValueError(f"message {number}: {error}") from None
+        is_a_part = responses.is_a_part(logged) or swift.is_a_part(logged)
+        if messages and read and (is_a_part or follows_a_part) and _are_one_reply(messages[-1], read[0]):
+            messages[-1] = _joined(messages[-1], read[0])
+        else:
+            messages += read
+        follows_a_part = is_a_part
+    return messages
+
+
+def _in_openai_form(logged: Message, before: Sequence[Message]) -> list[Message]:
+    """Each reader returns None for a message that is not in its shape."""
+    messages = (
+        anthropic.read_blocks(logged)
+        or responses.read_item(logged)
+        or swift.read_call_message(logged)
+        or sharegpt.read_turn(logged, before)
+        or tau2.read_message(logged)
+    )
+    return [logged] if messages is None else messages
+
+
+def _are_one_reply(first: Message, second: Message) -> bool:
+    """Words and calls with different masks stay apart. Calls cannot, since their results follow them all."""
+    both_reply = first["role"] == second["role"] == "assistant"
+    return both_reply and (is_masked(first) == is_masked(second) or "tool_calls" in first or not first["content"])
+
+
+def _joined(first: Message, second: Message) -> Message:
+    joined = second | first if is_masked(first) else first | second
+    for key in ("content", "reasoning_content"):
+        if key in joined:
+            joined[key] = "\n".join(filter(None, [first.get(key), second.get(key)]))
+    for key in ("tool_calls", "reasoning_items"):
+        if key in joined:
+            joined[key] = [*first.get(key, ()), *second.get(key, ())]
+    return joined
