@@ -16,12 +16,15 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from datasets import Dataset, Features, Json, List, Value
-
-    from trl_agents._utils.files import replacing
-    from trl_agents._utils.messages import as_json, is_masked
+    from trl_agents._utils.messages import is_masked
     from trl_agents.policy.exporting import conversations_of
-    from trl_agents.storage.tables import check_output, episodes_from_rollouts, load_rollouts, save_as_json
+    from trl_agents.storage.tables import (
+        check_output,
+        episodes_from_rollouts,
+        load_rollouts,
+        save_as_json,
+        save_chats_as_parquet,
+    )
 
     output = options.output.expanduser()
     check_output(output, options.path)
@@ -39,15 +42,7 @@ def run(options: argparse.Namespace) -> None:
     is_foreign = "format_version" not in rollouts.column_names
     rows = [row for episode in kept for row in conversations_of(episode, is_foreign)]
     if output.suffix.lower() == ".parquet":
-        # As structs, each call would get all other calls' arguments, as nulls.
-        features = Features(
-            messages=List(Json()), tools=List(Json()), task_id=Value("string"), reward=Value("float64")
-        )
-        texts = [{name: row[name] and list(map(as_json, row[name])) for name in ("messages", "tools")} for row in rows]
-        with replacing(output) as partial:
-            Dataset.from_list([row | text for row, text in zip(rows, texts, strict=True)], features).to_parquet(
-                partial
-            )
+        save_chats_as_parquet(rows, output)
     else:
         save_as_json(rows, output)
     split = f", as {len(rows)} conversations" if len(rows) != len(kept) else ""

@@ -40,14 +40,14 @@ class Imitation(Objective):
         # A log has no tokens, so a chat's earlier turns are the replies that are learnt.
         turns: list[Turn] = []
         tokens: TokenIds | None = None
-        for situation, step in zip(situations, steps_before_a_broken_call(episode), strict=False):
+        for situation, step in zip(situations, episode.steps, strict=True):
             if situation.turns:
                 latest = situation.turns[-1]
                 turns.append(latest if latest.tokens else latest._replace(tokens=tokens))
                 situation = replace(situation, turns=tuple(turns[-len(situation.turns) :]))
             tokens = None
             shown = Decision(step.expert_action or "") if self.wants_expert else step.decision
-            if not shown.action or is_masked(shown.message):
+            if not shown.action or is_masked(shown.message) or meets_a_broken_call(step):
                 continue
             prompt = rollout.mode.prompter(situation)
             response = rollout.mode.demonstration(situation, prompt, shown, args.reply_template)
@@ -58,17 +58,12 @@ class Imitation(Objective):
                 yield response
 
 
-def steps_before_a_broken_call(episode: Episode) -> list[Step]:
-    """No template writes a call whose arguments are no JSON object, either as a reply or in a later prompt."""
-    first = episode.steps[0].decision.chat
-    if first and any(map(has_broken_call, first.messages)):
-        return []
-    steps = []
-    for step in episode.steps:
-        if has_broken_call(step.decision.completion_message):
-            break
-        steps.append(step)
-    return steps
+def meets_a_broken_call(step: Step) -> bool:
+    """No template writes a logged call whose arguments are no JSON object, either as a reply or in a later prompt."""
+    decision = step.decision
+    if not (decision.chat and decision.is_from_outside):
+        return False
+    return any(map(has_broken_call, [*decision.chat.messages, decision.completion_message]))
 
 
 def _check_lengths(response: Response, is_shortened: bool, rollout: Rollout) -> None:

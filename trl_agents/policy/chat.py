@@ -161,7 +161,7 @@ class ChatFormat:
         return (*(token for text, as_text in pieces for token in self.template.encode(text, as_text)), *self.ending)
 
     def _calling_after(self, thought: str, message: Message, results: Messages) -> Message:
-        """A message with calls, with the thought where the template has one."""
+        """A message with calls, with the thought where the template has a place for one."""
         content = message["content"]
 
         def writes_thought(beside: str) -> bool:
@@ -174,12 +174,14 @@ class ChatFormat:
         # gpt-oss has room for one text before a call.
         if content and writes_thought(beside=""):
             return message | dict.fromkeys(THOUGHT_KEYS, f"{thought}\n\n{content}") | {"content": ""}
+        if self.reasoning.markers != THINK:
+            return message
         return message | {"content": THINK[0] + thought + THINK[1] + content}
 
     def _whole(self, messages: Messages, tools: Tools = ()) -> Encoded:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages, tools = self.tools.for_template(messages, tools)
-        frame, texts = self.template.frame(messages, tools)
+        frame, texts = self.template.frame(self._taking_turns(messages), tools)
         return self.template.fill(frame + self._prompt_end, texts)
 
     def _between(self, calls: Sequence[Any], after: Messages) -> Encoded:
@@ -188,10 +190,26 @@ class ChatFormat:
             frame, texts = self._frame_of_calls({"role": "assistant", "content": "", "tool_calls": calls}, after, ())
             return self.template.fill(self.tools.split(frame)[1], texts)
         after = self.tools.for_template(after, ())[0] if any(one["role"] == "tool" for one in after) else after
-        frame, texts = self.template.frame([ASKED, {"role": "assistant", "content": ANSWER}, *after])
+        frame, texts = self.template.frame(
+            [ASKED, {"role": "assistant", "content": ANSWER}, *self._taking_turns(after)]
+        )
         if ANSWER not in frame:
             raise ValueError('The chat template leaves out the model\'s earlier turns. Use `history="window"`.')
         return self.template.fill(frame.partition(ANSWER)[2] + self._prompt_end, texts)
+
+    def _taking_turns(self, messages: Messages) -> Messages:
+        """Where the template refuses two of the user's messages in a row, they become one."""
+        chat: list[Mapping[str, Any]] = []
+        for message in messages:
+            if chat and chat[-1]["role"] == message["role"] == "user" and self._must_alternate:
+                chat[-1] = {**chat[-1], "content": f"{chat[-1]['content']}\n\n{message['content']}"}
+            else:
+                chat.append(message)
+        return chat
+
+    @cached_property
+    def _must_alternate(self) -> bool:
+        return not self.template.attempt([ASKED, ASKED])
 
     def _frame_of_calls(self, message: Mapping[str, Any], after: Messages, tools: Tools) -> tuple[str, list[str]]:
         chat, calls = [ASKED, message, *after], message["tool_calls"]

@@ -8,9 +8,8 @@ from typing import Any
 from trl_agents._utils.checks import check_choice, check_version
 from trl_agents._utils.hashing import checksum
 from trl_agents._utils.messages import WEIGHT_KEYS, as_json, has_broken_call
-from trl_agents.storage.chats import tau2
 from trl_agents.storage.chats.messages import parsed
-from trl_agents.storage.chats.shapes import LoggedChat, chat_in
+from trl_agents.storage.chats.shapes import LoggedChat, chats_in, episodes_in
 from trl_agents.storage.chats.steps import steps_of_chat
 from trl_agents.storage.format import CREDIT_COLUMNS, FORMAT_VERSION
 from trl_agents.storage.rows import (
@@ -107,13 +106,13 @@ def _placed_rows(logged: Rows) -> Iterator[tuple[str, Row]]:
     for number, row in enumerate(logged.rows):
         place = logged.place(number)
         try:
-            simulations = tau2.simulations_in(row)
+            episodes = episodes_in(row)
         except ValueError as error:
             raise ValueError(f"{place}, {error}") from None
-        if simulations is None:
+        if episodes is None:
             yield place, row
-        for count, simulation in enumerate(simulations or ()):
-            yield f"{place}, simulation {count}", simulation
+        for count, episode in enumerate(episodes or ()):
+            yield f"{place}, episode {count}", episode
 
 
 def _generation(row: Row, number: int, columns: Mapping[str, str]) -> dict[str, Any] | None:
@@ -143,17 +142,21 @@ def _episode_in(row: Row, columns: Mapping[str, str], remarks: set[str], is_padd
         raise ValueError(f"`{columns['steps']}` is no list of steps. The columns are: {', '.join(row)}.")
     if "messages" in columns:
         row = _with_chat_column(row, columns["messages"])
-    elif is_a_step:
+    elif is_a_step or columns.get("action", "action") in row:
         return None
-    chat = chat_in(row, is_padded)
-    if chat is None:
+    chats = chats_in(row, is_padded)
+    if not chats:
         return None
-    remarks.update(_remarks_on(chat))
-    steps = steps_of_chat(chat.messages, chat.tools)
+    steps = []
+    for chat in chats:
+        remarks.update(_remarks_on(chat))
+        steps += steps_of_chat(chat.messages, chat.tools, first_step=len(steps))
     if not steps:
         remarks.add(_NO_REPLY)
         return {"steps": []}
-    return _with_defaults(chat.columns, steps[0], columns, remarks) | {"steps": steps}
+    # A whole chat's `step` is one of training.
+    others = {"original_step" if name == "step" else name: value for name, value in chats[0].columns.items()}
+    return _with_defaults(others, steps[0], columns, remarks) | {"steps": steps}
 
 
 def _with_chat_column(row: Row, name: str) -> Row:

@@ -10,10 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, Features
+from datasets import Dataset, Features, Json, List, Value
 from datasets.fingerprint import generate_random_fingerprint
 
 from trl_agents._utils.files import replacing
+from trl_agents._utils.messages import as_json
 from trl_agents.episodes import Episode
 from trl_agents.storage.chats.padding import is_padded
 from trl_agents.storage.foreign import standardise
@@ -128,6 +129,15 @@ def save_as_json(rows: Iterable[Row], path: Path) -> None:
         for number, row in enumerate(rows):
             file.write(between * bool(number) + json.dumps(row, ensure_ascii=False, default=str))
         file.write(closing)
+
+
+def save_chats_as_parquet(rows: Sequence[Row], path: Path) -> None:
+    """Each message and tool is JSON, which `datasets` decodes. As structs, calls would get each other's arguments."""
+    features = Features(messages=List(Json()), tools=List(Json()), task_id=Value("string"), reward=Value("float64"))
+    columns = {name: [row[name] for row in rows] for name in features}
+    for name in ("messages", "tools"):
+        columns[name] = pa.array([some and list(map(as_json, some)) for some in columns[name]], pa.list_(pa.string()))
+    save_table(pa.table(columns).cast(features.arrow_schema), path, features.arrow_schema.metadata)
 
 
 def _mapped(files: Sequence[Path]) -> pa.Table:

@@ -13,7 +13,7 @@ from trl_agents._utils.hashing import checksum, derive_seed, task_key
 from trl_agents._utils.messages import is_masked
 from trl_agents._utils.notices import Notices
 from trl_agents.episodes import Decision, Episode, Situation, Step
-from trl_agents.objectives.imitation import steps_before_a_broken_call
+from trl_agents.objectives.imitation import meets_a_broken_call
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.conversation import calls_in
 from trl_agents.policy.parsing import match_action
@@ -158,17 +158,16 @@ class Demonstrations(EpisodeSource):
         choosing = action_mode == "choose"
 
         def is_usable(step: Step) -> bool:
-            return bool(match_action(step.action, step.actions) if choosing else step.action)
+            has_action = match_action(step.action, step.actions) if choosing else step.action
+            return bool(has_action) and not meets_a_broken_call(step)
 
-        def count_unmasked(steps: Iterable[Step]) -> int:
-            return sum(not is_masked(step.decision.message) for step in steps)
-
-        usable = [count_unmasked(filter(is_usable, steps_before_a_broken_call(one))) for one in self.episodes]
-        steps = sum(count_unmasked(episode.steps) for episode in self.episodes)
+        unmasked = [[step for step in one.steps if not is_masked(step.decision.message)] for one in self.episodes]
+        usable = [sum(map(is_usable, some)) for some in unmasked]
+        steps = sum(map(len, unmasked))
         if not steps:
             raise ValueError("Every reply of `demonstrations` is masked, as by `weight: 0`, so none can be learnt.")
         lack = 'no action that is among their `actions`, as "choose" needs' if choosing else "no action"
-        if any(len(steps_before_a_broken_call(episode)) < len(episode.steps) for episode in self.episodes):
+        if any(meets_a_broken_call(step) for some in unmasked for step in some):
             lack += ", or have or follow a call whose `arguments` are no JSON object"
         if not any(usable):
             raise ValueError(f"The {steps:,} steps of `demonstrations` have {lack}.")

@@ -12,8 +12,11 @@ ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
 
 def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
     """A request's `instructions` and `input`, and its response's `output`."""
-    asked = row.get("input")
+    name = "messages" if _has_typed_items(row.get("messages")) else "input"
+    asked = row.get(name)
     output = parsed(response_in(row).get("output"))
+    if name == "input" and row.get("messages"):
+        return None
     if not (_are_items(asked) or (_are_items(output) and isinstance(asked, str))):
         return None
     if row.get("previous_response_id"):
@@ -21,8 +24,11 @@ def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
     items = parsed(asked) if _are_items(asked) else [{"role": "user", "content": asked}]
     if isinstance(output, str):
         output = [{"role": "assistant", "content": output}]
-    others = {key: value for key, value in row.items() if key not in ("input", "output", "response")}
-    return others | {"messages": [*items, *(output or ())]}
+    if not isinstance(output, list | None):
+        raise ValueError(f"`output` is {output!r:.80}, but must be a list of items.")
+    used = (name, "output", "response", "instructions")
+    others = {key: value for key, value in row.items() if key not in used}
+    return {"system": row.get("instructions")} | others | {"messages": [*items, *(output or ())]}
 
 
 def read_item(item: Message) -> list[Message] | None:
@@ -57,5 +63,11 @@ def _reasoning(item: Message) -> Message:
 
 
 def _are_items(value: Any) -> bool:
+    return is_chat(value) or _has_typed_items(value)
+
+
+def _has_typed_items(value: Any) -> bool:
+    """Anthropic's replies have the type "message" too, but also the `model` that wrote them."""
     items = parsed(value)
-    return is_chat(items) or (isinstance(items, list) and any(kind_of(parsed(item)) in ITEM_TYPES for item in items))
+    listed = [parsed(item) for item in items] if isinstance(items, list) else []
+    return any(kind_of(item) in ITEM_TYPES and "model" not in item for item in listed)

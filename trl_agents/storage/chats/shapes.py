@@ -15,13 +15,13 @@ from trl_agents.storage.chats import (
     swift,
     tau2,
     verifiers,
+    verifiers_traces,
 )
 from trl_agents.storage.chats.messages import as_object, parsed, read_message, text_of
 
 # OpenAI's and TRL's, tau-bench's, and ShareGPT's.
 _CHAT_COLUMNS = ("messages", "traj", "conversations", "conversation")
 _TOOL_COLUMNS = ("tools", "functions")
-_SYSTEM_COLUMNS = ("system", "instructions")
 _MEDIA_COLUMNS = ("images", "videos", "audios")
 
 
@@ -33,11 +33,22 @@ class LoggedChat(NamedTuple):
     columns: dict[str, Any]
 
 
-def chat_in(row: Mapping[str, Any], from_arrow: bool = False) -> LoggedChat | None:
-    """None if the row has no chat. Raise a `ValueError` that names the message or the tool that cannot be read."""
-    columns = _with_messages(openai_chat.unwrapped(dict(row)))
-    if columns is None:
-        return None
+def episodes_in(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of the episodes in a row that holds several. None for any other row."""
+    simulations = tau2.simulations_in(row)
+    return verifiers_traces.traces_in(row) if simulations is None else simulations
+
+
+def chats_in(row: Mapping[str, Any], from_arrow: bool) -> list[LoggedChat]:
+    """The row's chat if it has one, or several where an agent rewrote its history.
+
+    Raise a `ValueError` that names the message or the tool that cannot be read.
+    """
+    branches = verifiers_traces.branches_of(row) or [_with_messages(openai_chat.unwrapped(dict(row)))]
+    return [_chat(columns, from_arrow) for columns in branches if columns is not None]
+
+
+def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     for name in _MEDIA_COLUMNS:
         if parsed(columns.get(name)):
             raise ValueError(f"it has `{name}`, and only text can be read.")
@@ -46,20 +57,17 @@ def chat_in(row: Mapping[str, Any], from_arrow: bool = False) -> LoggedChat | No
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         if isinstance(call["function"]["arguments"], Mapping):
             call["function"]["arguments"] = padding.own_arguments(call["function"], tools, from_arrow)
-    for name in _SYSTEM_COLUMNS:
-        rules = columns.pop(name, None)
-        if rules and isinstance(rules, str | list):
-            system = {"role": "system", "content": text_of(rules)}
-            if not any(one["role"] in SYSTEM_ROLES and system["content"] in one["content"] for one in messages[:1]):
-                messages.insert(0, system)
+    rules = text_of(columns.pop("system")) if isinstance(columns.get("system"), str | list) else ""
+    if rules and not any(one["role"] in SYSTEM_ROLES and rules in one["content"] for one in messages[:1]):
+        messages.insert(0, {"role": "system", "content": rules})
     return LoggedChat(json.loads(as_json(messages)), json.loads(as_json(tools)), columns)
 
 
 def _with_messages(row: dict[str, Any]) -> dict[str, Any] | None:
     """The row with a list as `messages`, and without the columns that it came from."""
-    simulation = tau2.read_row(row)
-    if simulation:
-        return simulation
+    read = tau2.read_row(row) or responses.read_row(row)
+    if read:
+        return read
     for name in _CHAT_COLUMNS:
         chat = parsed(row.get(name))
         if isinstance(chat, str) and chat.lstrip().startswith("["):
@@ -68,7 +76,7 @@ def _with_messages(row: dict[str, Any]) -> dict[str, Any] | None:
             replies = openai_chat.replies_in(row)
             used = (name, "response", "choices") if replies else (name,)
             return {key: value for key, value in row.items() if key not in used} | {"messages": [*chat, *replies]}
-    return verifiers.read_row(row) or responses.read_row(row) or swift.read_row(row)
+    return verifiers.read_row(row) or swift.read_row(row)
 
 
 def _tools(columns: dict[str, Any], from_arrow: bool) -> list[dict[str, Any]]:
@@ -80,7 +88,7 @@ def _tools(columns: dict[str, Any], from_arrow: bool) -> list[dict[str, Any]]:
             continue
         if not isinstance(listed, list):
             raise ValueError(f"`{name}` is {listed!r:.80}, but must be a list of JSON schemas.")
-        tools += [function_schema(tool if callable(tool) else parsed(tool)) for tool in listed]
+        tools += [function_schema(parsed(tool)) for tool in listed]
     if from_arrow or any(map(padding.has_null_property, tools)):
         return padding.without_nulls(tools)
     return tools

@@ -21,7 +21,7 @@ _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL | re.IGNORECASE)
 _MARKED_ACTION = re.compile(r"<action>(.*?)</action>|^Action:(.*)", re.DOTALL | re.IGNORECASE | re.MULTILINE)
 
 
-def steps_of_chat(messages: Sequence[Message], tools: Tools) -> list[dict[str, Any]]:
+def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) -> list[dict[str, Any]]:
     """A row for each of the assistant's turns. A greeting, and masked turns before any other, are part of the task."""
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     if not places:
@@ -48,9 +48,10 @@ def steps_of_chat(messages: Sequence[Message], tools: Tools) -> list[dict[str, A
             "completion_message": as_json(reply),
         }
         seen = step["next_observation"]
-        given = [[len(steps), 0, start + 1], *after]
+        given = [[first_step + len(steps), 0, start + 1], *after]
         steps.append(step)
-    steps[0]["tools"] = steps[0]["prompt_tools"] = as_json(tools) if tools else None
+    steps[0]["tools"] = as_json(tools) if tools or first_step else None
+    steps[0]["prompt_tools"] = steps[0]["tools"]
     steps[-1]["next_observation_messages"] = as_json(after) if after else None
     return steps
 

@@ -12,7 +12,7 @@ _FINAL_STOPS = ("user_stop", "agent_stop")
 def simulations_in(results: Mapping[str, Any]) -> list[Any] | None:
     """A row for each simulation, with the domain's policy and tools."""
     simulations = results.get("simulations")
-    if not isinstance(simulations, list):
+    if not (isinstance(simulations, list) and results.keys() & {"info", "tasks"}):
         return None
     environment = as_object(as_object(results.get("info") or {}).get("environment_info") or {})
     tools = [

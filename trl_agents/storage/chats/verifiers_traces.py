@@ -1,0 +1,62 @@
+"""verifiers' `traces.jsonl`: a trace is a tree of messages, which branches where the agent rewrote its history."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trl_agents.storage.chats.messages import as_object
+
+_LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "compaction_failed")
+
+
+def traces_in(episode: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """A row for each agent's trace."""
+    if not (isinstance(episode.get("traces"), list) and "env" in episode and "task" in episode):
+        return None
+    return [{"nodes": []} | as_object(trace) for trace in episode["traces"]] or [{"messages": []}]
+
+
+def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """A row for each path from a root to a leaf. A reply is masked unless it was sampled, and is new in its path."""
+    if not (isinstance(trace.get("nodes"), list) and "agent" in trace):
+        return None
+    nodes = list(map(as_object, trace["nodes"]))
+    for number, node in enumerate(nodes):
+        if "parent" in node and node["parent"] not in range(number):
+            raise ValueError(f"node {number}: its `parent` is {node['parent']!r:.40}, which is no earlier node.")
+    columns = _columns(trace)
+    unseen = {number for number, node in enumerate(nodes) if node.get("sampled")}
+    parents = {node.get("parent") for node in nodes}
+    branches = []
+    for leaf in (number for number in range(len(nodes)) if number not in parents):
+        path = [leaf]
+        while "parent" in nodes[path[-1]]:
+            path.append(nodes[path[-1]]["parent"])
+        path.reverse()
+        if not unseen.isdisjoint(path):
+            messages = [_message(nodes[number], is_new=number in unseen) for number in path]
+            branches.append(
+                columns | {"messages": messages, "tools": nodes[path[0]].get("tools") or trace.get("tools")}
+            )
+        unseen.difference_update(path)
+    return branches or [{"messages": []}]
+
+
+def _message(node: Mapping[str, Any], is_new: bool) -> dict[str, Any]:
+    message = as_object(node.get("message"))
+    return {"content": ""} | message | ({"weight": 0} if message.get("role") == "assistant" and not is_new else {})
+
+
+def _columns(trace: Mapping[str, Any]) -> dict[str, Any]:
+    task = as_object(trace.get("task") or {})
+    rewards = [as_object(reward) for reward in as_object(trace.get("rewards") or {}).values()]
+    values = [(reward.get("score"), reward.get("weight", 1.0)) for reward in rewards]
+    if not all(isinstance(number, int | float) for pair in values for number in pair):
+        raise ValueError(f"`rewards` is {trace['rewards']!r:.80}, but each must have a number as `score`.")
+    columns = {key: value for key, value in trace.items() if key not in ("nodes", "calls", "tools")}
+    columns["task_id"] = task.get("key") or task.get("hash")
+    if columns["task_id"] is not None:
+        # A judge's trace is not to be compared with a solver's.
+        columns["group"] = f"{columns['task_id']}/{as_object(trace['agent']).get('name', 'agent')}"
+    columns["reward"] = sum(score * weight for score, weight in values) if values else None
+    columns["truncated"] = trace.get("stop_condition") in _LIMITS
+    return columns
