@@ -41,10 +41,14 @@ def _sampler(limits, write):
     return BatchSampler(lambda prompts, seeds: list(map(reply, prompts, seeds)))
 
 
+def dictated_backend(ids):
+    """Of a model that writes these tokens, whatever it is asked."""
+    return Mock(sampler=lambda limits: nullcontext(_sampler(limits, lambda *_: ids)))
+
+
 def decide(mode, situation, ids):
     """The decision of a model that writes these tokens, for as long as it is let."""
-    backend = Mock(sampler=lambda limits: nullcontext(_sampler(limits, lambda *_: ids)))
-    with mode.policy(backend, 1.0) as policy:
+    with mode.policy(dictated_backend(ids), 1.0) as policy:
         return policy([situation], [0])[0]
 
 

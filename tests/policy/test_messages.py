@@ -156,6 +156,21 @@ def test_what_a_prompt_builder_wrote_is_what_is_exported():
     ]
 
 
+@pytest.mark.parametrize("reply", ["", CALL, "<think>Hm.</think>31", "on and " * 9])
+def test_without_tools_any_reply_is_the_answer_as_it_was_written(reply):
+    class Question:
+        def reset(self, **_):
+            return TimeStep("Asked.", messages=[ASK])
+
+        def step(self, action):
+            return TimeStep(action, terminated=True)
+
+    limit = 20 if reply.startswith("on") else 200
+    episode = played(Question, [reply], mode=mode_of(max_completion_length=limit))
+    assert prompt_and_completion(episode) == ([ASK], [said("assistant", reply[:limit])])
+    assert episode.final_answer == reply[:limit].rpartition("</think>")[2].strip()
+
+
 def test_messages_of_an_environment_that_cannot_be_read_are_refused():
     with pytest.raises(ContractError, match="`messages` that cannot be used: message 0: its role is 'narrator'"):
         checked(TimeStep("", messages=[said("narrator", "")]), "Desk.step")

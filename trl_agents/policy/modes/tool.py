@@ -22,17 +22,20 @@ class ToolMode(GenerateMode):
         return lambda _: False
 
     def read(self, situation: Situation, prompt: Prompt, tokens: TokenIds, cut_off: bool) -> Decision:
-        """A reply that is cut off, or has a broken call, is no action and no answer either."""
+        """A reply that is cut off, or has a broken call, is no action and no answer either.
+
+        Without tools there is nothing to try again, so any reply is the answer, as in GRPOTrainer.
+        """
         chat = self.chat
         nothing = Decision("", well_formed=False)
-        if cut_off:
-            return nothing
         if not situation.tools:
             reply = chat.decode_reply(tokens)
             answer = split_thoughts(chat.with_think_tags(reply))[1].strip()
             answer = answer.removeprefix(chat.reasoning.answer_prefix.strip()).strip()
             message = {"role": "assistant", "content": reply}
-            return Decision(answer_action(answer), message=message) if answer else nothing
+            return Decision(answer_action(answer), message=message)
+        if cut_off:
+            return nothing
         # After a tool's result, some templates go on with the model's turn, and open no new thought.
         opening = chat.reasoning.opening if prompt.text.endswith(chat.reasoning.opening) else ""
         reply = chat.decode_reply(tokens, with_ending=bool(chat.tools.stop))
