@@ -17,7 +17,7 @@ from trl_agents._utils.extras import require
 from trl_agents._utils.files import hub_options
 from trl_agents._utils.hardware import own_device
 from trl_agents._utils.hashing import derive_seed
-from trl_agents.envs.mix import Factories, Functions, as_source
+from trl_agents.envs.mix import Factories, Functions, as_source, equipped
 from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Episode, Situation, TimeStep, Turn
 from trl_agents.models.adapters import load_adapter
@@ -132,7 +132,7 @@ class Agent:
                 raise ValueError("`use_vllm` cannot read a `subfolder`. Download that folder, and pass its path.")
         tokenizer, device = load_tokenizer(path, options), own_device()
         # Refuses a tokenizer without a template before the weights are read.
-        ChatFormat(tokenizer)
+        ChatFormat(tokenizer, settings=ActingSettings().updated(saved).updated(settings))
         # A model that no trainer of ours has saved runs in fp32 on a CPU, where half precision is slow.
         dtype = saved.get("dtype") or ("float32" if device.type == "cpu" else "auto")
         # PEFT's own loader keeps an adapter in the precision that it was trained in, and transformers' does not.
@@ -151,11 +151,11 @@ class Agent:
         agent.loaded_from = (str(path), options)
         return agent
 
-    def play(self, environment_factory: Factories, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
+    def play(self, environment_factory: Factories | None, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
         """Play each task once, with the draws that the trainer's `evaluate` would make on these tasks.
 
         Args:
-            environment_factory: As for the trainers.
+            environment_factory: As for the trainers, or a list of tools, or None for one reply to each `prompt`.
             tasks: A Dataset or a list of task rows. By default, one empty task.
 
         Returns:
@@ -168,7 +168,7 @@ class Agent:
         # Without its reward functions, a lack of reward says nothing of success.
         trained_with = Origin.of(self.model, {}).agent_file.get("settings", {})
         needs_judges = bool(trained_with.get("reward_funcs")) or isinstance(source, Functions)
-        with closing(make_pool(source)) as pool:
+        with closing(make_pool(equipped(source, (), needs_judges, in_trls_style=False))) as pool:
             played = play(self.acting(), pool, assignments, self.settings, alone=True, infer_failures=not needs_judges)
         return played.episodes
 

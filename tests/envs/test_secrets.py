@@ -60,7 +60,7 @@ def connect(address):
     [
         (lambda: Client(KEY), "returned a Client, which lacks `reset`"),
         (lambda: [Client(KEY)], "The tools include a Client"),
-        (lambda: ToolAdapter(Client(KEY)), "Client has neither"),
+        (lambda: ToolAdapter(Client(KEY)), "Client has no `reset`"),
         (lambda: Client("sk-MADE-UP", wrong=1), "unexpected keyword argument 'wrong'"),
         (functools.partial(connect, f"http://me:{KEY}@127.0.0.1:9"), "Failed to connect to http://***@127.0.0.1:9"),
     ],

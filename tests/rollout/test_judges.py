@@ -81,7 +81,7 @@ def test_a_judge_that_always_fails_stops_the_run(tmp_path):
         (lambda episodes: 1.0, {}, "a number or None for each"),
         (lambda episodes: [1.0], {}, "a number or None for each"),
         (len, {"reward_weights": [1.0, 2.0]}, "2 `reward_weights` for 1"),
-        ("some/reward-model", {}, "Pass functions"),
+        (3, {}, "Pass functions"),
     ],
 )
 def test_mistakes_are_named(tmp_path, function, settings, message):

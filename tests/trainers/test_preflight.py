@@ -32,7 +32,7 @@ def weightless(saved_model, tmp_path):
         ("shadow_babyai", "--gamma 2", "`gamma` is 2.0. Use a number from 0 to 1"),
         ("shadow_babyai", "--level GoToObject", "no BabyAI level. The closest are GoToObj"),
         ("shadow_babyai", "--top_p 0.9", "does not support `top_p`.*Leave it unset"),
-        ("shadow_babyai", "--enable_jit_checkpoint", "`enable_jit_checkpoint`.*always bring a checkpoint"),
+        ("shadow_babyai", "--ignore_data_skip", "`ignore_data_skip`.*read straight from the dataset"),
         ("shadow_babyai", "--metric_for_best_model loss", "`metric_for_best_model` is 'loss'.*success_rate"),
         ("shadow_babyai", "--use_vllm --action_mode generate", r"`use_vllm` needs vllm.*pip install '.\[vllm\]'"),
         ("shadow_babyai", "--report_to wandb", "`report_to` names 'wandb', which is not installed"),

@@ -161,7 +161,7 @@ def test_a_text_is_shown_and_saved_only_if_its_setting_is_listed_as_safe(tmp_pat
 @pytest.mark.parametrize(
     "settings",
     [
-        {"vllm_server_base_url": f"http://me:{SECRET}@localhost"},
+        {"vllm_structured_outputs_regex": SECRET},
         {"generation_kwargs": {"key": SECRET}},
         {"credit_options": f'{{"api_key": "{SECRET}"'},
         {"credit_options": {"api_key": SECRET}},

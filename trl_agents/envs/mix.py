@@ -1,11 +1,12 @@
 """Several kinds of environment in one run, routed by each task's `environment` column as in TRL."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from trl_agents._utils.references import name_of
 from trl_agents.envs.adapters import ToolAdapter
-from trl_agents.envs.protocol import EnvironmentFactory
+from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory
 from trl_agents.envs.suite import Suite, suite_attribute, with_expert
 
 ROUTING_COLUMN = "environment"
@@ -39,7 +40,7 @@ class Mix:
 
 
 class Functions:
-    """The factory of an environment that is a plain list of tools."""
+    """The factory of an environment that is a plain list of tools. With none, an episode is one reply to a prompt."""
 
     def __init__(self, functions: Sequence[Callable]) -> None:
         self._functions = list(functions)
@@ -57,13 +58,60 @@ class Functions:
         return f"[{', '.join(map(name_of, self._functions))}]"
 
 
+@dataclass(frozen=True)
+class Equipped:
+    """A factory, with what its tool classes must know of the trainer's other arguments.
+
+    Attributes:
+        tools: Functions to offer beside the methods.
+        is_judged: There are reward functions, so a tool class needs no reward of its own.
+        in_trls_style: Some are written for `GRPOTrainer`, which does not pay a `reward` attribute. They may.
+    """
+
+    factory: EnvironmentFactory
+    tools: Sequence[Callable]
+    is_judged: bool
+    in_trls_style: bool
+
+    @property
+    def slow(self) -> bool:
+        return suite_attribute(self.factory, "slow")
+
+    def __call__(self) -> Any:
+        return self.factory()
+
+    def equip(self, environment: Environment) -> None:
+        if isinstance(environment, ToolAdapter):
+            environment.add_functions(self.tools)
+            environment.needs_reward = not self.is_judged
+            environment.pays_attribute = not self.in_trls_style
+        elif self.tools:
+            raise ContractError(
+                f"`tools` can join the methods of a tool class, but {type(environment).__name__} has its own `step`. "
+                "Set `tools` in the TimeStep that its `reset` returns."
+            )
+
+
 # What is passed around inside the library, and what users pass in.
 Source = EnvironmentFactory | Mix
 Factories = Source | Sequence[Callable] | Mapping[str, EnvironmentFactory]
 
 
-def as_source(factories: Factories) -> Source:
-    """Check what was passed as `environment_factory`."""
+def equipped(source: Source, tools: Sequence[Callable], is_judged: bool, in_trls_style: bool) -> Source:
+    """Return the source for a pool, with each factory `Equipped`."""
+    if isinstance(source, Mix):
+        return Mix({name: Equipped(one, tools, is_judged, in_trls_style) for name, one in source.factories.items()})
+    return Equipped(source, tools, is_judged, in_trls_style)
+
+
+def has_only_prompts(source: Source) -> bool:
+    return isinstance(source, Functions) and not source.tools
+
+
+def as_source(factories: Factories | None) -> Source:
+    """Check what was passed as `environment_factory`. None is no environment: an episode is one reply."""
+    if factories is None:
+        return Functions([])
     if isinstance(factories, Mapping):
         return Mix(factories)
     return factories if isinstance(factories, Mix) else _factory("environment_factory", factories)

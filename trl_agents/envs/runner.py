@@ -9,7 +9,7 @@ from typing import Any
 from trl_agents.envs.adapters import ToolAdapter, adapt
 from trl_agents.envs.adapters.calls import Caller, Work, call_method, finish
 from trl_agents.envs.error_texts import traceback_text, without_credentials
-from trl_agents.envs.mix import Mix, Source
+from trl_agents.envs.mix import Equipped, Mix, Source
 from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked
 from trl_agents.episodes import TimeStep
 
@@ -67,6 +67,11 @@ class EnvironmentRunner:
     def __call__(self, request: Request) -> Outcome:
         return finish(self.answer(request))
 
+    @property
+    def instance(self) -> Any:
+        """What the factory made for the latest episode. Of a `ToolAdapter`, the tool class's instance."""
+        return self._made.tools if isinstance(self._made, ToolAdapter) else self._made
+
     def close(self) -> None:
         finish(self.close_work())
 
@@ -106,8 +111,8 @@ class EnvironmentRunner:
     def _reset(self, factory: EnvironmentFactory, task: Mapping[str, Any]) -> Work[TimeStep]:
         if id(factory) not in self._environments:
             yield from self._make(factory)
-        made, self._environment = self._environments[id(factory)]
-        self._name = type(made).__name__
+        self._made, self._environment = self._environments[id(factory)]
+        self._name = type(self._made).__name__
         # The episodes of a group share a row, so an environment that edits its task must get a copy.
         result = yield from call_method(self._call, self._environment, "reset", **copy.deepcopy(dict(task)))
         return self._checked(result, "reset")
@@ -119,8 +124,11 @@ class EnvironmentRunner:
             made = adapt(made)
         if id(made) in self._in_use:
             raise ContractError("`environment_factory` returned the same object twice. Each call must make a new one.")
-        self._environments[id(factory)] = (made, adapt(made))
+        environment = adapt(made)
+        self._environments[id(factory)] = (made, environment)
         self._in_use[id(made)] = made
+        if isinstance(factory, Equipped):
+            factory.equip(environment)
 
     def _act(self, request: Act) -> Work[TimeStep]:
         environment = self._environment

@@ -11,8 +11,13 @@ from datasets import Dataset
 from trl_agents._utils.checks import check_count, check_range
 from trl_agents._utils.hashing import derive_seed
 from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.suite import suite_attribute, with_expert
-from trl_agents.evaluation.judging import RewardFuncs, judges_for, without_unmeasured_rewards
+from trl_agents.evaluation.judging import (
+    RewardFuncs,
+    judges_for,
+    limits_of,
+    source_to_play,
+    without_unmeasured_rewards,
+)
 from trl_agents.evaluation.policies import check_expert, policy_to_evaluate
 from trl_agents.evaluation.tasks import check_rows
 from trl_agents.policy.backends.endpoint import Endpoint
@@ -28,10 +33,11 @@ if TYPE_CHECKING:
 
 def collect_episodes(
     policy: "str | Path | Agent | Endpoint",
-    environment_factory: Factories,
+    environment_factory: Factories | None,
     tasks: Iterable[Mapping[str, Any]],
     *,
     reward_funcs: RewardFuncs = None,
+    reward_processing_classes: Any = None,
     reward_weights: Sequence[float] | None = None,
     success_reward: float | None = None,
     episodes_per_task: int = 1,
@@ -46,10 +52,10 @@ def collect_episodes(
 
     Args:
         policy: "expert", "random", a model by its name or path, an `Agent` or an `Endpoint`.
-        environment_factory: As for the trainers.
+        environment_factory: As for the trainers, or a list of tools, or None for one reply to each `prompt`.
         tasks: A Dataset or a list of task rows.
-        reward_funcs, reward_weights, success_reward: As for the trainers. Given the functions that a model was
-            trained with, the other two default to its saved ones.
+        reward_funcs, reward_processing_classes, reward_weights, success_reward: As for the trainers. Given the
+            functions that a model was trained with, the last two default to its saved ones.
         episodes_per_task: The episodes of a task are one `group`.
         random_action_rate: How often a random admissible action takes the place of the policy's. It makes a poorer
             player, who also shows how to recover from mistakes.
@@ -67,14 +73,14 @@ def collect_episodes(
     check_count("episodes_per_task", episodes_per_task)
     check_count("batch_size", batch_size)
     check_range("random_action_rate", random_action_rate, high=1)
-    evaluated = policy_to_evaluate(policy, "default", settings, suite_attribute(source, "limits"), batch_size)
-    judges = judges_for(evaluated.trained_with, reward_funcs, reward_weights, success_reward)
+    evaluated = policy_to_evaluate(policy, "default", settings, limits_of(source, rows), batch_size)
+    judges = judges_for(evaluated, reward_funcs, reward_processing_classes, reward_weights, success_reward)
     seed = derive_seed(evaluated.seed if seed is None else seed, "demonstrations")
     assignments = [
         replace(one, random_action_rate=random_action_rate)
         for one in assign_tasks(rows, range(len(rows)), episodes_per_task, seed)
     ]
-    pool = make_pool(with_expert(source) if evaluated.is_expert else source, environment_workers, environment_timeout)
+    pool = make_pool(source_to_play(source, evaluated, judges, rows), environment_workers, environment_timeout)
     with closing(pool):
         played = play(
             evaluated.acting(),

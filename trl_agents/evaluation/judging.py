@@ -2,32 +2,55 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from trl_agents.envs.mix import Functions, Mix, Source
+from trl_agents.envs.mix import Functions, Mix, Source, equipped, has_only_prompts
+from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.episodes import Episode
-from trl_agents.rollout.judges import Judges, RewardFunc
+from trl_agents.evaluation.policies import EvaluatedPolicy
+from trl_agents.evaluation.tasks import Tasks
+from trl_agents.rollout.judges import Judges, RewardFunc, reward_functions, reward_names, state_without_a_trainer
+from trl_agents.rollout.reward_arguments import columns_of
 
 RewardFuncs = RewardFunc | Sequence[RewardFunc] | None
 
 
+def limits_of(source: Source, tasks: Tasks) -> Mapping[str, Any]:
+    """The acting settings for a model that has no saved ones."""
+    if not has_only_prompts(source):
+        return suite_attribute(source, "limits")
+    return {"action_mode": "tool", "prompt_style": "raw" if isinstance(tasks[0].get("prompt"), str) else "full"}
+
+
 def judges_for(
-    trained_with: Mapping[str, Any],
+    evaluated: EvaluatedPolicy,
     reward_funcs: RewardFuncs,
+    tokenizers: Any,
     reward_weights: Sequence[float] | None,
     success_reward: float | None,
 ) -> Judges | None:
-    """What is unset comes from the settings that a model was `trained_with`, if the functions are the same."""
-    given = Judges.of(reward_funcs, reward_weights, success_reward)
-    names = given.names if given else []
-    saved_weights = trained_with.get("reward_funcs") or {}
-    if set(names) != set(saved_weights):
-        return given
-    if reward_weights is None:
-        reward_weights = [saved_weights[name] for name in names]
-    if success_reward is None:
-        success_reward = trained_with.get("success_reward")
-    return Judges.of(reward_funcs, reward_weights, success_reward)
+    """What is unset comes from the settings that a model was trained with, if the functions are the same."""
+    functions = reward_functions(reward_funcs, tokenizers, template_options=evaluated.settings.chat_template_kwargs)
+    names = reward_names(functions)
+    saved_weights = evaluated.trained_with.get("reward_funcs") or {}
+    if set(names) == set(saved_weights):
+        if reward_weights is None:
+            reward_weights = [saved_weights[name] for name in names]
+        if success_reward is None:
+            success_reward = evaluated.trained_with.get("success_reward")
+    judges = Judges.of(functions, reward_weights, success_reward)
+    return judges and replace(judges, trainer_state=partial(state_without_a_trainer, evaluated.trained_steps or 1))
+
+
+def source_to_play(source: Source, evaluated: EvaluatedPolicy, judges: Judges | None, tasks: Tasks) -> Source:
+    """Check the reward functions against the tasks, and tell the source's tool classes of them."""
+    columns = columns_of(tasks)
+    if judges:
+        judges.check_columns(columns)
+    is_judged = bool(judges and judges.functions) or bool(evaluated.trained_with.get("reward_funcs"))
+    in_trls_style = bool(judges and judges.in_trls_style(columns))
+    return equipped(with_expert(source) if evaluated.is_expert else source, (), is_judged, in_trls_style)
 
 
 def check_success_is_measured(

@@ -34,7 +34,7 @@ _WEIGHTS_READ_OF_EACH_TENSOR = 4096
 _OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
 _OF_TEMPLATES = ("chat_template_kwargs", "reasoning_markers", "answer_prefix", "end_of_turn", "template_date")
 # An evaluation that release 792a64c began has none of these, and goes on if they have their defaults.
-_ADDED_LATER = ("history", "stop_strings", "top_p", "top_k", *_OF_TEMPLATES[1:])
+_ADDED_LATER = ("history", "stop_strings", "top_p", "top_k", "retry_malformed", *_OF_TEMPLATES[1:])
 _OF_LOADING = ("model_init_kwargs", *_OF_VLLM)
 
 Acting = Callable[[], AbstractContextManager[Any]]
@@ -53,6 +53,7 @@ class EvaluatedPolicy:
         folder: Where a model's files would be, if they are on this machine.
         trained_tasks: The `task_key` of each task that a model is known to have trained on.
         trained_with: The settings that are saved with a trained model.
+        trained_steps: Its optimizer steps.
     """
 
     facts: Mapping[str, Any]
@@ -66,13 +67,14 @@ class EvaluatedPolicy:
     folder: Path | None = None
     trained_tasks: frozenset[str] = field(default=frozenset(), repr=False)
     trained_with: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    trained_steps: int = 0
 
 
 def policy_to_evaluate(
     policy: "str | Path | Agent | Endpoint",
     prompting: str,
     given: Mapping[str, Any],
-    limits: Mapping[str, int],
+    limits: Mapping[str, Any],
     batch_size: int,
 ) -> EvaluatedPolicy:
     """Settings that are `given` beat those saved with a model, which beat the suite's `limits`."""
@@ -129,7 +131,7 @@ def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settin
 
 
 def _local(
-    model: "str | Path | Agent", prompting: str, given: Mapping[str, Any], limits: Mapping[str, int], batch_size: int
+    model: "str | Path | Agent", prompting: str, given: Mapping[str, Any], limits: Mapping[str, Any], batch_size: int
 ) -> EvaluatedPolicy:
     from trl_agents.agent import Agent
     from trl_agents.policy.modes import make_mode
@@ -191,6 +193,7 @@ def _local(
         folder=Path(path, options.get("subfolder") or "") if path else None,
         trained_tasks=origin.trained_tasks,
         trained_with=saved.get("settings", {}),
+        trained_steps=saved.get("steps", 0),
     )
 
 

@@ -24,12 +24,13 @@ from trl_agents._utils.ranks import (
     sole_writer,
 )
 from trl_agents.envs.mix import Factories, as_source
-from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.episodes import Episode
 from trl_agents.evaluation.judging import (
     RewardFuncs,
     check_success_is_measured,
     judges_for,
+    limits_of,
+    source_to_play,
     without_unmeasured_rewards,
 )
 from trl_agents.evaluation.policies import EvaluatedPolicy, check_expert, policy_to_evaluate
@@ -61,11 +62,12 @@ class _Attempt:
 
 def evaluate(
     policy: "str | Path | Agent | Endpoint",
-    environment_factory: Factories,
+    environment_factory: Factories | None,
     tasks: Iterable[Mapping[str, Any]],
     output_dir: str | Path,
     *,
     reward_funcs: RewardFuncs = None,
+    reward_processing_classes: Any = None,
     reward_weights: Sequence[float] | None = None,
     success_reward: float | None = None,
     seeds: Iterable[int] | None = None,
@@ -83,11 +85,11 @@ def evaluate(
 
     Args:
         policy: A model, adapter or checkpoint by its name or path, an `Agent`, an `Endpoint`, "random" or "expert".
-        environment_factory: As for the trainers.
+        environment_factory: As for the trainers, or a list of tools, or None for one reply to each `prompt`.
         tasks: A Dataset or a list of task rows.
         output_dir: The folder for the results and the episodes.
-        reward_funcs, reward_weights, success_reward: As for the trainers. Given the functions that a model was
-            trained with, the other two default to its saved ones.
+        reward_funcs, reward_processing_classes, reward_weights, success_reward: As for the trainers. Given the
+            functions that a model was trained with, the last two default to its saved ones.
         seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
         labels: Whatever else tells this evaluation from others, such as its split. They are saved and shown.
         prompting: "default" is the trainers' prompt. The baselines are "plain", "react" and "reflexion".
@@ -110,12 +112,12 @@ def evaluate(
     attempts = (_REFLEXION_ATTEMPTS if prompting == "reflexion" else 1) if attempts is None else attempts
     check_count("attempts", attempts)
     seeds = None if seeds is None else _checked_seeds(seeds)
-    pool = make_pool(with_expert(source) if policy == "expert" else source, environment_workers, environment_timeout)
 
     join_launched_ranks()
-    evaluated = policy_to_evaluate(policy, prompting, settings, suite_attribute(source, "limits"), batch_size)
-    judges = judges_for(evaluated.trained_with, reward_funcs, reward_weights, success_reward)
+    evaluated = policy_to_evaluate(policy, prompting, settings, limits_of(source, rows), batch_size)
+    judges = judges_for(evaluated, reward_funcs, reward_processing_classes, reward_weights, success_reward)
     check_success_is_measured(evaluated.trained_with, reward_funcs, judges)
+    pool = make_pool(source_to_play(source, evaluated, judges, rows), environment_workers, environment_timeout)
     facts = {"seeds": seeds or [evaluated.seed], "attempts": attempts, "labels": dict(labels or {})}
     total = len(rows) * len(seeds or [evaluated.seed])
 

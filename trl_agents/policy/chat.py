@@ -1,5 +1,6 @@
 """Chats to token ids and replies back to text, in a model's own format."""
 
+import copy
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -18,6 +19,7 @@ from trl_agents.policy.tool_formats import OwnTools, PlainTools, tool_format
 from trl_agents.policy.turns import THINK, Reasoning, end_of_turn
 
 _REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 4096
+_NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 Encoded = tuple[str, TokenIds]
 
 
@@ -25,6 +27,7 @@ class ChatFormat:
     """A tokenizer and its chat template. In "choose", a prompt goes on to where an answer would begin.
 
     Attributes:
+        is_raw: A prompt is one text, which is tokenized as it stands, without the chat template.
         ending: The tokens that end the model's turn.
         stop_ids: All tokens that end a reply.
     """
@@ -32,7 +35,12 @@ class ChatFormat:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, eos_ids: Iterable[int] = (), settings: ActingSettings | None = None
     ) -> None:
-        settings, self._tokenizer = settings or ActingSettings(), tokenizer
+        settings = settings or ActingSettings()
+        self.tokenizer = tokenizer
+        self.is_raw = settings.prompt_style == "raw"
+        if self.is_raw:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = _NO_TEMPLATE
         self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs or {}, settings.template_date)
         self.reasoning = Reasoning.of(self.template, settings.reasoning_markers, settings.answer_prefix)
         self._prompt_end = self.reasoning.answer_prefix if settings.action_mode == "choose" else ""
@@ -66,7 +74,7 @@ class ChatFormat:
         """The same actions are listed again and again, and many situations give the same prompt."""
         self._cached_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self.template.encode(text, as_text=True))
         self._cached_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._whole(list(map(dict, items))))
-        self._cached_decoding = lru_cache(_REMEMBERED_REPLIES)(self._tokenizer.decode)
+        self._cached_decoding = lru_cache(_REMEMBERED_REPLIES)(self.tokenizer.decode)
         self._cached_part = lru_cache(_REMEMBERED_PROMPTS)(lambda make, key: make(*json.loads(key)))
 
     @cached_property
@@ -75,6 +83,8 @@ class ChatFormat:
 
     def encode_prompt(self, messages: Messages, tools: Tools = ()) -> Encoded:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""
+        if self.is_raw:
+            return self._raw(messages, tools)
         if not tools and all(len(message) == 2 for message in messages):
             return self._cached_chat(tuple(tuple(message.items()) for message in messages))
         if not (replies := [place for place, message in enumerate(messages) if TOKENS in message]):
@@ -127,7 +137,7 @@ class ChatFormat:
     def decode_reply(self, ids: Sequence[int], with_ending: bool = False) -> str:
         if not with_ending and tuple(ids[-len(self.ending) :]) == self.ending and self._ends_in_controls:
             ids = ids[: -len(self.ending)]
-        return storable(self._tokenizer.decode([token for token in ids if with_ending or token not in self.stop_ids]))
+        return storable(self.tokenizer.decode([token for token in ids if with_ending or token not in self.stop_ids]))
 
     def with_think_tags(self, reply: str) -> str:
         """A reply as our parsers read it: after what the template began it with, and with its thought in `<think>`."""
@@ -136,7 +146,7 @@ class ChatFormat:
     def last_tokens(self, text: str, count: int) -> str:
         """The end of a text, as far back as `count` tokens reach."""
         ids = self.template.encode(text, as_text=True)
-        return text if len(ids) <= count else self._tokenizer.decode(ids[-count:]).lstrip("\ufffd")
+        return text if len(ids) <= count else self.tokenizer.decode(ids[-count:]).lstrip("\ufffd")
 
     def _thought_and_content(self, message: Mapping[str, Any]) -> tuple[str, str]:
         """A thought in `<think>` tags stays in the content, unless the model has other markers."""
@@ -177,6 +187,15 @@ class ChatFormat:
         if self.reasoning.markers != THINK:
             return message
         return message | {"content": THINK[0] + thought + THINK[1] + content}
+
+    def _raw(self, messages: Messages, tools: Tools) -> Encoded:
+        """As in TRL, control tokens in the text are control tokens, since it may have been through a template."""
+        if tools or len(messages) > 1:
+            raise ValueError(
+                '`prompt_style` is "raw", which is for prompts that are one text, without tools. Unset it.'
+            )
+        text = messages[0]["content"]
+        return text, tuple(self.tokenizer(text, verbose=False)["input_ids"])
 
     def _whole(self, messages: Messages, tools: Tools = ()) -> Encoded:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
@@ -219,4 +238,4 @@ class ChatFormat:
         return self.template.frame(*self.tools.for_template(chat, tools))
 
     def _stops(self) -> set[str]:
-        return {self._tokenizer.decode([token]) for token in self.stop_ids if token < len(self._tokenizer)}
+        return {self.tokenizer.decode([token]) for token in self.stop_ids if token < len(self.tokenizer)}

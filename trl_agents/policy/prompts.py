@@ -58,7 +58,7 @@ def brief_prompt(situation: Situation) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
 
 
-PROMPT_STYLES: dict[str, PromptBuilder] = {"full": default_prompt, "brief": brief_prompt}
+PROMPT_STYLES: dict[str, PromptBuilder] = {"full": default_prompt, "brief": brief_prompt, "raw": default_prompt}
 
 
 def source_of(builder: PromptBuilder) -> ChatSource:

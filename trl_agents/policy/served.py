@@ -85,6 +85,8 @@ def _read(reply: Reply, situation: Situation, parser: ActionParser) -> Decision:
         filter(None, [text, *(json.dumps(one["function"], ensure_ascii=False) for one in reply.calls)])
     )
     nothing, answer = Decision("", False, completion=completion), split_thoughts(text)[1].strip()
+    if not situation.tools:
+        return Decision(answer_action(answer), completion=text, message={"role": "assistant", "content": text})
     try:
         calls = list(map(call_from_json, reply.calls))
     except ValueError:

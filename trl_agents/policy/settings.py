@@ -43,11 +43,12 @@ class ActingSettings:
     answer_prefix: str | None = None
     end_of_turn: str | None = None
     template_date: str = "2025-01-01"
+    retry_malformed: bool = True
 
     def __post_init__(self) -> None:
         check_choice("action_mode", self.action_mode, ACTION_MODES)
         check_choice("history", self.history, HISTORIES)
-        check_choice("prompt_style", self.prompt_style, ("full", "brief"))
+        check_choice("prompt_style", self.prompt_style, ("full", "brief", "raw"))
         check_count("history_length", self.history_length, least=0)
         for name in ("max_episode_steps", "max_prompt_length", "max_completion_length"):
             check_count(name, getattr(self, name))

@@ -1,5 +1,6 @@
 """A chat template, made to write all that it is given, and to write it alike on any day."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,9 @@ _SLOTS = re.compile(_SLOT.format(r"(\d+)"))
 # For looking at where a template puts each part of a chat.
 QUESTION, ANSWER, THOUGHT, FOLLOW_UP = (f"\ue002{letter}\ue003" for letter in "qatf")
 ASKED = {"role": "user", "content": QUESTION}
+# A saved agent's template has a preamble for servers, which does what this module does. These are its marks.
+END_OF_PREAMBLE = "{# The lines above prompt as trl_agents did in training. The model's own template follows. #}\n"
+TAGGED_TOOLS = "{# Tools are listed in the system message, and called in tags. #}\n"
 
 
 class ChatTemplate:
@@ -39,8 +43,10 @@ class ChatTemplate:
                 f"The tokenizer of {name} has no chat template. Use an instruction-tuned model, "
                 "or pass as `processing_class` a tokenizer whose `chat_template` you have set."
             )
-        self.tokenizer, self.source = tokenizer, str(tokenizer.chat_template)
-        self._options, self._clock = options, "" if day == "today" else _stopped_clock(date.fromisoformat(day))
+        self.tokenizer = _without_preamble(tokenizer)
+        self.source = str(self.tokenizer.chat_template)
+        self.options = options
+        self.clock = "" if day == "today" else _stopped_clock(date.fromisoformat(day))
         added = tokenizer.added_tokens_decoder.values()
         # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
         unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1}
@@ -51,23 +57,23 @@ class ChatTemplate:
         self._inside_unmarked = re.compile("|".join(inside) or "(?!)")
 
         # Templates of models that also see pictures may want a list of blocks, and write nothing for a string.
-        self._wants_blocks = False
-        self._wants_blocks = QUESTION not in self.attempt([ASKED])
+        self.wants_blocks = False
+        self.wants_blocks = QUESTION not in self.attempt([ASKED])
         if QUESTION not in self.render([ASKED]):
             raise ValueError(
                 f"The chat template of {name} leaves the user's message out. Set another `chat_template`."
             )
-        self._has_system_role = THOUGHT in self.attempt([{"role": "system", "content": THOUGHT}, ASKED])
+        self.has_system_role = THOUGHT in self.attempt([{"role": "system", "content": THOUGHT}, ASKED])
 
     def render(self, messages: Messages, tools: Tools = (), prompt: bool = True) -> str:
         """The template's own text. With `prompt`, up to where the model's reply begins."""
         chat = [dict(message) for message in messages]
-        for message in chat if self._wants_blocks else ():
+        for message in chat if self.wants_blocks else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
-        options = {**({"tools": list(tools)} if tools else {}), **self._options}
+        options = {**({"tools": list(tools)} if tools else {}), **self.options}
         if "strftime_now" in self.source:
             own = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-            options["chat_template"] = self._clock + own
+            options["chat_template"] = self.clock + own
         try:
             return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt, **options)
         except (TemplateError, TypeError, AttributeError) as error:
@@ -83,7 +89,7 @@ class ChatTemplate:
 
     def frame(self, messages: Messages, tools: Tools = ()) -> tuple[str, list[str]]:
         """Return the prompt with a slot for each text that the template would misread or change, and those texts."""
-        if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
+        if not self.has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         texts: list[str] = []
@@ -117,6 +123,20 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._shielded(part, texts) for part in value]
         return _slot(value, texts) if isinstance(value, str) and self.controls.search(value) else value
+
+
+def _without_preamble(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A saved agent's tokenizer as its trainer had it, so that the next trainer writes the same prompts."""
+    saved = tokenizer.chat_template
+    templates = saved if isinstance(saved, Mapping) else {"default": saved}
+    if not any(END_OF_PREAMBLE in source for source in templates.values()):
+        return tokenizer
+    own = {name: source.rpartition(END_OF_PREAMBLE)[2] for name, source in templates.items()}
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = own if isinstance(saved, Mapping) else own["default"]
+    if any(TAGGED_TOOLS in source for source in templates.values()):
+        tokenizer.response_template = None
+    return tokenizer
 
 
 def _stopped_clock(day: date) -> str:

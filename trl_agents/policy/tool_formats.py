@@ -22,7 +22,7 @@ _TRIAL_PARAMETERS = {"type": "object", "properties": {"place": {"type": "string"
 _TRIAL_TOOLS = [
     {"type": "function", "function": {"name": "look", "description": "Peer.", "parameters": _TRIAL_PARAMETERS}}
 ]
-_HOW_TO_CALL = (
+HOW_TO_CALL = (
     'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. '
     "A reply without a call is your final answer."
 )
@@ -50,7 +50,7 @@ class PlainTools:
         if tools:
             listed = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools]
             rules = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
-            chat.insert(0, {"role": "system", "content": "\n".join([*rules, "Your tools:", *listed, _HOW_TO_CALL])})
+            chat.insert(0, {"role": "system", "content": "\n".join([*rules, "Your tools:", *listed, HOW_TO_CALL])})
         return chat, ()
 
     def read(self, reply: str, opening: str, tools: Tools) -> tuple[list[ToolCall], str, str]:
@@ -76,10 +76,11 @@ class OwnTools(PlainTools):
 
     def __init__(self, template: ChatTemplate, reasoning: Reasoning, stops: Collection[str], as_json: bool) -> None:
         super().__init__(template, reasoning)
-        self._as_json, self._parser = as_json, copy.copy(template.tokenizer)
+        self.as_json, self._parser = as_json, copy.copy(template.tokenizer)
         if getattr(self._parser, "response_template", None) is None:
             add_response_schema(self._parser)
         self._parser.response_template = _keeping_spaces(self._parser.response_template)
+        self.response_template = self._parser.response_template
         chat = [ASKED, call_message([_TRIAL_CALL]), *result_messages([_TRIAL_CALL], FOLLOW_UP)]
         whole = template.frame(*self.for_template(chat, _TRIAL_TOOLS))[0]
         last = template.render(*self.for_template(chat[:2], _TRIAL_TOOLS), prompt=False)
@@ -95,7 +96,7 @@ class OwnTools(PlainTools):
 
     def for_template(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
         messages = copy.deepcopy(messages)
-        for call in (call for message in messages for call in message.get("tool_calls", ()) if self._as_json):
+        for call in (call for message in messages for call in message.get("tool_calls", ()) if self.as_json):
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return messages, tools
 

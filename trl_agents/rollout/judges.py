@@ -6,9 +6,11 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
@@ -22,10 +24,12 @@ from trl_agents.envs.slow_calls import WatchedCall
 from trl_agents.episodes import Episode
 from trl_agents.rollout.drops import Dropped, log_drop
 from trl_agents.rollout.loop import Played
+from trl_agents.rollout.reward_arguments import Judged, MissingArgument, Parameters, RewardLog
 
 logger = logging.getLogger(__name__)
 
-RewardFunc = Callable[..., Any]
+# A function, or a reward model: the model itself, or its name or path.
+RewardFunc = Callable[..., Any] | str | Path
 Verdict = float | Fault | None
 # Seconds to wait before each further call of a function that has worked before, and now fails on every episode.
 _PAUSES = (2, 10, 30, 60)
@@ -33,28 +37,34 @@ _PAUSES = (2, 10, 30, 60)
 _FAILURES = (Exception, SystemExit)
 
 
+def state_without_a_trainer(steps: int = 1) -> Any:
+    """The `trainer_state` of a run that has finished its `steps`."""
+    from transformers import TrainerState
+
+    return TrainerState(global_step=steps, max_steps=steps, epoch=1.0, num_train_epochs=1)
+
+
 @dataclass(frozen=True)
 class Judges:
-    """Each function is called once on all the episodes. If it raises, it is tried on each alone."""
+    """Each function is called once on all the episodes. If it raises, it is tried on each alone.
 
-    functions: Sequence[RewardFunc]
+    Attributes:
+        trainer_state: Gives the argument of that name.
+        log: What the functions have given to `log_metric` and `log_extra`.
+    """
+
+    functions: Sequence[Callable[..., Any]]
     names: Sequence[str]
     weights: Sequence[float]
     success_reward: float | None
+    trainer_state: Callable[[], Any] = state_without_a_trainer
+    log: RewardLog = field(default_factory=RewardLog)
     _have_worked: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, reward_funcs: Any, weights: Sequence[float] | None, success_reward: float | None) -> Self | None:
         """Check the arguments of these names. Return None if there is neither a function nor a threshold."""
-        if isinstance(reward_funcs, list | tuple):
-            functions = list(reward_funcs)
-        else:
-            functions = [] if reward_funcs is None else [reward_funcs]
-        for function in functions:
-            if not callable(function) or hasattr(function, "forward"):
-                raise TypeError(
-                    f"`reward_funcs` has a {type(function).__name__}. Pass functions of the episodes, and no models."
-                )
+        functions = reward_functions(reward_funcs)
         weights = [1.0] * len(functions) if weights is None else list(weights)
         if len(weights) != len(functions):
             raise ValueError(f"There are {len(weights)} `reward_weights` for {len(functions)} `reward_funcs`.")
@@ -64,25 +74,39 @@ class Judges:
             check_range("success_reward", success_reward, low=-math.inf)
         elif not functions:
             return None
-        plain = [name_of(unwrapped(function)) for function in functions]
-        names = [name if plain.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(plain)]
-        return cls(functions, names, weights, success_reward)
+        return cls(functions, reward_names(functions), weights, success_reward)
 
-    def __call__(self, episodes: Sequence[Episode]) -> Played:
-        """Return the episodes with their rewards added, without those on which a function failed."""
-        if not (episodes and self.functions):
+    @cached_property
+    def _parameters(self) -> dict[str, Parameters]:
+        return {name: Parameters(one, name) for name, one in zip(self.names, self.functions, strict=True)}
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Raise if a function needs something that tasks with these columns cannot give it."""
+        for parameters in self._parameters.values():
+            parameters.check(columns)
+
+    def in_trls_style(self, columns: Collection[str]) -> bool:
+        """Whether any function is written for `GRPOTrainer`, and not for episodes."""
+        return any(parameters.in_trls_style(columns) for parameters in self._parameters.values())
+
+    def reading_environments(self, columns: Collection[str]) -> list[str]:
+        """The names of the functions that are given `environments`."""
+        return [name for name, parameters in self._parameters.items() if parameters.takes("environments", columns)]
+
+    def score(self, episodes: Sequence[Episode], names: Sequence[str], environments: Sequence[Any] | None) -> Played:
+        """Return the episodes with these functions' scores in `rewards`, without those on which one failed."""
+        if not (episodes and names):
             return Played(list(episodes), [])
-        answers = _answers([(function, episodes) for function in self.functions])
-        columns = {
-            name: self._column(episodes, function, name, answer)
-            for function, name, answer in zip(self.functions, self.names, answers, strict=True)
-        }
+        judged = Judged(episodes, environments, self.trainer_state, self.log)
+        self.check_columns(judged.columns)
+        answers = _answers([(name, self._parameters[name].bound(judged)) for name in names])
+        columns = {name: self._column(judged, name, answer) for name, answer in zip(names, answers, strict=True)}
         played = Played([], [])
         for place, episode in enumerate(episodes):
             given: dict[str, Any] = {name: column[place] for name, column in columns.items()}
             failed = [name for name, verdict in given.items() if isinstance(verdict, Fault)]
             if not failed:
-                played.episodes.append(self._rewarded(episode, given))
+                played.episodes.append(replace(episode, rewards={**episode.rewards, **given}))
                 continue
             drop = Dropped(
                 task_id=episode.task_id,
@@ -97,12 +121,13 @@ class Judges:
         return played
 
     def conclude(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Given the judged episodes of all ranks, decide what a None stands for, and which episodes succeeded.
+        """Given the scored episodes of all ranks, add up their rewards, and decide which of them succeeded.
 
         An episode that no function scored has no known reward. The exception is a task to which no function applies,
         in an environment that pays rewards of its own: its episodes can be compared by those. An evaluation
         decides that again, on all of its parts together.
         """
+        episodes = [self._rewarded(episode) if self.functions else episode for episode in episodes]
         paying = {environment_of(one.task) for one in episodes if any(step.own_reward for step in one.steps)}
         group_means = self._group_means(episodes)
         concluded = []
@@ -134,74 +159,114 @@ class Judges:
         is_measured = is_scored or any(step.own_reward for step in episode.steps)
         return episode.with_success(is_measured and reaches(episode.total_reward, self.success_reward))
 
-    def _column(self, episodes: Sequence[Episode], function: RewardFunc, name: str, answer: Any) -> list[Verdict]:
+    def _column(self, judged: Judged, name: str, answer: Any) -> list[Verdict]:
+        episodes = judged.episodes
+        parameters = self._parameters[name]
+
         def failed() -> bool:
             return all(isinstance(verdict, Fault) for verdict in verdicts)
 
         verdicts = _verdicts(name, answer, len(episodes))
         if isinstance(answer, Fault) and len(episodes) > 1:
-            alone = _answers([(function, [episode]) for episode in episodes])
+            alone = _answers([(name, parameters.bound(judged.only(place))) for place in range(len(episodes))])
             verdicts = [verdict for one in alone for verdict in _verdicts(name, one, 1)]
         for pause in _PAUSES if isinstance(answer, Fault) and name in self._have_worked else ():
             if failed():
                 logger.warning(f"The reward function {name} failed on every episode. It is tried again in {pause} s.")
                 time.sleep(pause)
-                verdicts = _verdicts(name, _answers([(function, episodes)])[0], len(episodes))
+                verdicts = _verdicts(name, _answers([(name, parameters.bound(judged))])[0], len(episodes))
         if not failed():
             self._have_worked.add(name)
         return verdicts
 
-    def _rewarded(self, episode: Episode, given: Mapping[str, float | None]) -> Episode:
+    def _rewarded(self, episode: Episode) -> Episode:
+        given = {name: episode.rewards[name] for name in self.names}
         total = sum(weight * (reward or 0.0) for weight, reward in zip(self.weights, given.values(), strict=True))
         last = episode.steps[-1]
         last = replace(last, reward=last.reward + total, environment_reward=last.reward)
         return replace(episode, steps=(*episode.steps[:-1], last), rewards=given)
 
 
-def _answers(calls: Sequence[tuple[RewardFunc, Sequence[Episode]]]) -> list[Any]:
+def reward_functions(
+    reward_funcs: Any,
+    tokenizers: Any = None,
+    loading_options: Mapping[str, Any] | None = None,
+    template_options: Mapping[str, Any] | None = None,
+) -> list[Callable[..., Any]]:
+    """Check `reward_funcs` and its `reward_processing_classes`, and load the reward models among them."""
+    listed = _as_list(reward_funcs)
+    tokenizers = [None] * len(listed) if tokenizers is None else _as_list(tokenizers)
+    if len(tokenizers) != len(listed):
+        raise ValueError(
+            f"There are {len(tokenizers)} `reward_processing_classes` for {len(listed)} `reward_funcs`. The numbers "
+            "must match: pass None for a function."
+        )
+    functions: list[Callable[..., Any]] = []
+    for one, tokenizer in zip(listed, tokenizers, strict=True):
+        if isinstance(one, str | Path) or hasattr(one, "can_generate"):
+            from trl_agents.rollout.reward_models import RewardModel
+
+            functions.append(RewardModel(one, tokenizer, loading_options or {}, template_options or {}))
+        elif callable(one) and not hasattr(type(one), "forward"):
+            functions.append(one)
+        else:
+            raise TypeError(f"`reward_funcs` has a {type(one).__name__}. Pass functions, or transformers' models.")
+    return functions
+
+
+def reward_names(functions: Sequence[Callable[..., Any]]) -> list[str]:
+    plain = [name_of(unwrapped(function)) for function in functions]
+    return [name if plain.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(plain)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _answers(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
     """Plain functions are called on this thread, which may own their connections. The others are awaited together."""
 
-    def call(function: RewardFunc, episodes: Sequence[Episode]) -> Any:
+    def begin(name: str, call: Callable[[], Any]) -> Any:
         try:
-            with _watched(function):
-                answer = function(list(episodes), **_columns(function, episodes))
+            with _watched(name):
+                answer = call()
                 # A generator does its work, and may fail, only when it is read.
                 return list(answer) if isinstance(answer, Iterator) else answer
         except _FAILURES as error:
-            return fault_of(error)
+            return _fault(error)
 
-    async def settled(function: RewardFunc, answer: Any) -> Any:
+    async def settled(name: str, answer: Any) -> Any:
         try:
-            with _watched(function):
+            with _watched(name):
                 return await answer if inspect.isawaitable(answer) else answer
         except _FAILURES as error:
-            return fault_of(error)
+            return _fault(error)
 
-    async def together(answers: Sequence[tuple[RewardFunc, Any]]) -> list[Any]:
-        return await asyncio.gather(*(settled(function, answer) for function, answer in answers))
+    async def together(answers: Sequence[tuple[str, Any]]) -> list[Any]:
+        return await asyncio.gather(*(settled(name, answer) for name, answer in answers))
 
     wait_for = Awaiter()
-    return wait_for(together([(function, call(function, episodes)) for function, episodes in calls]))
+    return wait_for(together([(name, begin(name, call)) for name, call in calls]))
+
+
+def _fault(error: BaseException) -> Fault:
+    """A missing argument is a mistake in the program, and stops the run."""
+    if isinstance(error, MissingArgument):
+        raise error
+    return fault_of(error)
 
 
 @contextmanager
-def _watched(function: RewardFunc) -> Iterator[None]:
+def _watched(name: str) -> Iterator[None]:
     """A function that hangs is named in a warning."""
-    call = WatchedCall(f"the reward function `{name_of(unwrapped(function))}`")
+    call = WatchedCall(f"the reward function `{name}`")
     call.begin()
     try:
         yield
     finally:
         call.end()
-
-
-def _columns(function: RewardFunc, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
-    """The tasks' columns that the function takes."""
-    first, *others = inspect.signature(function).parameters.values()
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in others)
-    named = {one.name for one in others}
-    names = dict.fromkeys(name for episode in episodes for name in episode.task if name != first.name)
-    return {name: [one.task.get(name) for one in episodes] for name in names if takes_all or name in named}
 
 
 def _verdicts(name: str, answer: Any, count: int) -> list[Verdict]:

@@ -73,6 +73,7 @@ class EpisodeLoop:
     Attributes:
         overlap: False moves all episodes in lock step. With True, a policy that takes batches never waits for a slow
             environment. If unset, it waits for half as long as its last call took.
+        retry_malformed: False cuts an episode off at a reply without an action.
         tick: Is called with 1 for each episode that ends or is dropped.
     """
 
@@ -84,6 +85,7 @@ class EpisodeLoop:
     action_mode: str = "generate"
     overlap: bool | None = None
     history: str = "window"
+    retry_malformed: bool = True
     tick: Callable[[int], object] = bool
 
     def play(
@@ -196,7 +198,10 @@ class _Running:
             if rng.random() < self.assignment.random_action_rate:
                 decision = Decision(rng.choice(self._now.actions), random=True)
         self._decision = decision
-        return Act(decision.action, self.at_last_step)
+        return Act(decision.action, self.at_last_step or self._gives_up(decision))
+
+    def _gives_up(self, decision: Decision) -> bool:
+        return not (decision.action or self._loop.retry_malformed)
 
     def observe(self, time_step: TimeStep) -> bool:
         """Take in the environment's answer, and say whether the episode goes on."""
@@ -220,6 +225,8 @@ class _Running:
     def _advance(self, decision: Decision, after: TimeStep) -> None:
         before = self._now
         at_limit = self.at_last_step
+        if self._gives_up(decision):
+            after = replace(after, truncated=True)
         self._now = after
         self._steps.append(
             Step(

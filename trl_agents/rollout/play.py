@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from trl_agents._utils.ranks import joined, on_every_rank, own_share
@@ -15,6 +15,7 @@ from trl_agents.rollout.drops import Dropped, check_drops
 from trl_agents.rollout.judges import Judges
 from trl_agents.rollout.loop import Assignment, EpisodeLoop, Played
 from trl_agents.rollout.pool import Pool
+from trl_agents.rollout.reward_arguments import columns_of
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.rollout.successes import SuccessEvidence
 
@@ -48,6 +49,7 @@ def play(
         overlap: As in `EpisodeLoop`.
         alone: Play all of them in this process, without meeting any other rank.
         judges: They add to the rewards of the finished episodes. Each rank has them judge a share of the groups.
+            A function that is given `environments` judges what its own rank has played.
         infer_failures: Apply `SuccessEvidence` to episodes whose environment said nothing of success. An evaluation
             does that itself, on all of its parts together.
         out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
@@ -66,6 +68,7 @@ def play(
         action_mode=settings.action_mode,
         overlap=overlap,
         history=settings.history,
+        retry_malformed=settings.retry_malformed,
         tick=lambda count: tick(count * ranks),
     )
 
@@ -78,16 +81,41 @@ def play(
         on_all_ranks(lambda: check_drops(dropped, total, max_dropped_rate))
         return Played(joined(share.episodes for share in shares), dropped)
 
+    def judged(episodes: Sequence[Episode], names: Sequence[str], environments: Sequence[Any] | None = None) -> Played:
+        assert judges is not None
+        with (stopwatch or Stopwatch())("judging"), interruptible():
+            return judges.score(episodes, names, environments)
+
+    def judged_in_place(wave: Sequence[Assignment], played: Played) -> Played:
+        seats = {(one.group, one.index): seat for seat, one in enumerate(wave)}
+        environments = pool.instances([seats[int(one.group), int(one.index)] for one in played.episodes])
+        scored = judged(played.episodes, in_place, environments)
+        return Played(scored.episodes, played.dropped + scored.dropped)
+
     def play_share() -> Played:
-        with policy as acting, interruptible():
-            return loop.play(share, acting, stopwatch, total)
+        if not in_place:
+            with policy as acting, interruptible():
+                return loop.play(share, acting, stopwatch, total)
+        # An environment is judged before the next wave resets it. The last wave leaves the policy first, since other
+        # ranks may wait for this one in there.
+        waves = [share[start : start + at_once] for start in range(0, max(len(share), 1), at_once)]
+        parts = []
+        with policy as acting:
+            for wave in waves:
+                with interruptible():
+                    played = loop.play(wave, acting, stopwatch, total)
+                if wave is not waves[-1]:
+                    parts.append(judged_in_place(wave, played))
+        parts.append(judged_in_place(waves[-1], played))
+        return Played(joined(part.episodes for part in parts), joined(part.dropped for part in parts))
 
     def judge_share() -> Played:
         assert judges is not None
         groups = [list(some) for _, some in groupby(episodes, lambda episode: episode.group)]
-        with (stopwatch or Stopwatch())("judging"), interruptible():
-            return judges(joined(groups if alone else own_share(groups)))
+        names = [name for name in judges.names if name not in in_place]
+        return judged(joined(groups if alone else own_share(groups)), names)
 
+    in_place = judges.reading_environments(columns_of(one.task for one in assignments)) if judges else []
     played = gathered(play_share)
     episodes = played.episodes
     if infer_failures:
@@ -95,8 +123,8 @@ def play(
         episodes = _with_failures(episodes, evidence, is_judged=judges is not None)
     if judges is None:
         return Played(episodes, played.dropped)
-    judged = gathered(judge_share, played.dropped)
-    return Played(judges.conclude(judged.episodes), judged.dropped)
+    scored = gathered(judge_share, played.dropped)
+    return Played(judges.conclude(scored.episodes), scored.dropped)
 
 
 def _with_failures(episodes: Sequence[Episode], evidence: SuccessEvidence, is_judged: bool) -> list[Episode]:

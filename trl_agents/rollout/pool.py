@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from trl_agents.envs.adapters.awaiting import WAKE_SECONDS
 from trl_agents.envs.adapters.calls import Scheduler, Waiting
@@ -22,6 +22,9 @@ class Pool(Protocol):
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
         """Yield the answers that have come, after waiting at most so long for a first one. Take all of them."""
+
+    def instances(self, seats: Sequence[int]) -> list[Any] | None:
+        """The user's objects that last played at these seats, or None if they are in other processes."""
 
     def close(self) -> None:
         """Close the environments. A later `Reset` makes new ones."""
@@ -77,6 +80,9 @@ class LocalPool:
     def resume(self, seconds: float) -> Iterator[tuple[int, Outcome | Waiting]]:
         """Go on with the requests whose async call returns within so long."""
         return self._scheduler.resume(seconds)
+
+    def instances(self, seats: Sequence[int]) -> list[Any]:
+        return [self._runners[seat].instance for seat in seats]
 
     def close(self) -> None:
         self._cancel()

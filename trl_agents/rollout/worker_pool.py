@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
@@ -135,6 +135,9 @@ class WorkerPool:
             if answers or time.monotonic() >= deadline:
                 break
         return iter(answers)
+
+    def instances(self, seats: Sequence[int]) -> None:
+        return None
 
     def close(self) -> None:
         idle = [lane.worker for lane in self._lanes if lane.worker and not lane.awaited]

@@ -46,7 +46,9 @@ class AgentConfig(BaseConfig):
         2, "Earlier observations and actions shown in each prompt. If unset, 2 to 8, by their length."
     )
     prompt_style: str | Unset = chosen_option(
-        "full", "'brief' leaves out the rules, the list of actions and earlier observations, to save time."
+        "full",
+        "'brief' leaves out the rules, the list of actions and earlier observations, to save time. 'raw' is a task's "
+        "`prompt` without a chat template. If unset, text prompts with neither tools nor an environment have that.",
     )
     max_prompt_length: int = option(
         2048, "Most tokens in a prompt. The oldest history goes first, then the middle of the observation."
@@ -60,6 +62,11 @@ class AgentConfig(BaseConfig):
     history: str | Unset = chosen_option(
         "window",
         "'window': the last `history_length` steps. 'transcript': all, as turns. If unset, 'tool' has that.",
+    )
+    retry_malformed: bool | None = chosen_option(
+        True,
+        "After a reply without an action, the model is asked again. False ends the episode there, as in TRL. "
+        "If unset, False for tools with reward functions in TRL's style.",
     )
     stop_strings: list[str] | None = option(None, "A reply also ends after any of these, outside of a thought.")
     reasoning_markers: list[str] | None = option(None, "What opens and closes a thought, if the template is silent.")
@@ -155,6 +162,8 @@ class AgentConfig(BaseConfig):
         ):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        if self.max_tool_calling_iterations is not None:
+            check_count("max_tool_calling_iterations", self.max_tool_calling_iterations, least=0)
         if self.max_steps != -1:
             check_count("max_steps", self.max_steps)
         for name in ("beta", "epsilon", "entropy_coef", "learning_rate"):

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
@@ -48,13 +48,17 @@ class AgentTrainer(TRLSeam):
     Args:
         model: A model's name or path, or a causal language model.
         args: The settings. They are never changed: `trainer.args` is a copy, with values for those left unset.
-        train_dataset: The tasks. Each row is passed to an environment's `reset` as keywords.
+        train_dataset: The tasks. Each row is passed to an environment's `reset` as keywords. If there are none, a
+            suite's own are taken, and any other environment gets rows with a `seed` alone.
         eval_dataset: Tasks for `evaluate`, or a dict of named sets of them.
         environment_factory: Called with no arguments to make an environment. Or a dict of such factories, from which
             each task's `environment` column picks one.
-        tools: In the place of that, plain functions for the model to call. The rewards are those of `reward_funcs`.
-        reward_funcs: Each is called with a list of finished episodes, and with the tasks' columns as lists. It
-            returns a number or None for each episode, which is weighted by `reward_weights` and added to its return.
+        tools: Plain functions for the model to call, alone or beside the methods of a tool class. With neither these
+            nor an environment, an episode is one reply to the task's `prompt`.
+        reward_funcs: Functions or reward models, as in `GRPOTrainer`. A function gets what its parameters name, such
+            as `completions`, `environments`, `episodes` or a column of the tasks. It returns a number or None for each
+            episode, which is weighted by `reward_weights` and added to its return.
+        reward_processing_classes: For each of `reward_funcs`, None or the tokenizer of a reward model.
         objectives: The parts of the loss. A named trainer adds them to its own.
         task_sampler: Picks each rollout's tasks from the results so far. By default, passes over all tasks.
         processing_class: The tokenizer, if it is not the model's own.
@@ -78,12 +82,13 @@ class AgentTrainer(TRLSeam):
         self,
         model: str | PreTrainedModel,
         args: AgentConfig | None = None,
-        train_dataset: Dataset | None = None,
+        train_dataset: Dataset | IterableDataset | None = None,
         eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
         *,
         environment_factory: Factories | None = None,
         tools: Sequence[Callable] | None = None,
         reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
+        reward_processing_classes: Any = None,
         objectives: Sequence[Objective] = (),
         task_sampler: TaskSampler | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
@@ -97,11 +102,15 @@ class AgentTrainer(TRLSeam):
     ) -> None:
         config = self.config_class(f"outputs/{self.method.name.lower()}") if args is None else args
         if not isinstance(config, self.config_class):
-            raise TypeError(f"`args` is a {type(config).__name__}. Pass a {self.config_class.__name__}.")
+            raise TypeError(
+                f"`args` is a {type(config).__name__}. Pass a {self.config_class.__name__}, and any `reward_funcs` by "
+                "keyword."
+            )
         parts = Parts(
             environments=checked_environments(environment_factory, tools, bool(reward_funcs) or self.supervised),
             tools=tools,
             reward_funcs=reward_funcs,
+            reward_processing_classes=reward_processing_classes,
             objectives=objectives if isinstance(objectives, Sequence) else [objectives],
             task_sampler=task_sampler,
             prompt_builder=prompt_builder,
@@ -115,12 +124,14 @@ class AgentTrainer(TRLSeam):
         self.objectives = [*self.own_objectives(assembly.args), *parts.objectives]
         super().__init__(
             **assembly.model_arguments(self.objectives, processing_class),
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
+            train_dataset=assembly.train_dataset,
+            eval_dataset=assembly.eval_dataset,
             callbacks=callbacks,
             optimizers=optimizers,
             quantization_config=quantization_config,
         )
+        self.reward_funcs = list(assembly.reward_functions)
+        self.reward_processing_classes = [getattr(one, "tokenizer", None) for one in self.reward_funcs]
         self.uses_expert = any(getattr(objective, "uses_expert", False) for objective in self.objectives)
         self.player = assembly.make_player(self, self.signals)
         assembly.choose_for_the_model(self, self.player, self.supervised)
@@ -231,9 +242,10 @@ class AgentTrainer(TRLSeam):
             data = prepare_all(self.objectives, rollout)
         self.run.add_rollout(number, batch, data, stopwatch)
         self.queue_updates(self.progress.plan.split(data.samples, len(rollout.steps), number))
-        self.record({**batch.metrics, **data.metrics, **stopwatch.metrics()})
+        logged, extras = self.player.take_reward_log(batch.episodes)
+        self.record({**logged, **batch.metrics, **data.metrics, **stopwatch.metrics()})
         if self.args.log_completions:
-            self.record_episodes(episode_samples(batch.episodes, data.columns.get("advantage")))
+            self.record_episodes(episode_samples(batch.episodes, data.columns.get("advantage")), extras)
 
     def compute_gradients(self, model: nn.Module, samples: Sequence[Sample]) -> tuple[Tensor, dict[str, float]]:
         """Run one update's forward and backward passes, and return this rank's loss and the figures to log."""

@@ -1,6 +1,7 @@
 """Putting a trainer together: what is checked and resolved before the model is loaded, and what is chosen after."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from peft import PeftModel
 
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import leave_gloo_at_exit, on_first_rank
-from trl_agents.envs.mix import Functions
+from trl_agents.envs.mix import Functions, equipped, has_only_prompts
 from trl_agents.envs.suite import with_expert
 from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, thaw
 from trl_agents.models.loading import tokenizer_in
@@ -20,10 +21,11 @@ from trl_agents.objectives.update import check_objectives
 from trl_agents.policy.modes import make_mode
 from trl_agents.policy.origin import Origin
 from trl_agents.policy.tool_formats import explain_plain_tools
-from trl_agents.rollout.judges import Judges
+from trl_agents.rollout.judges import Judges, reward_functions
 from trl_agents.trainers import preflight, resolution
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.calibration import calibrate
+from trl_agents.trainers.inherited_options import describe_ignored, drop_harmless_options
 from trl_agents.trainers.live_settings import needs_reference
 from trl_agents.trainers.parts import Parts
 from trl_agents.trainers.player import Player
@@ -33,7 +35,7 @@ from trl_agents.trainers.run.run import Run
 from trl_agents.trainers.run.starting_weights import StartingWeights
 from trl_agents.trainers.run.stopping import StopSignals
 from trl_agents.trainers.sources import EpisodeSource
-from trl_agents.trainers.tasks import HeldOutCheck, check_tasks
+from trl_agents.trainers.tasks import HeldOutCheck, check_tasks, evaluation_tasks, training_tasks
 from trl_agents.trainers.trl_seam import TRLSeam
 
 
@@ -42,6 +44,8 @@ class Assembly:
 
     Attributes:
         args: The trainer's copy of the config.
+        train_dataset, eval_dataset: The tasks, each set as a `Dataset`.
+        reward_functions: `reward_funcs` as a list, with a function for each reward model.
     """
 
     def __init__(
@@ -62,16 +66,31 @@ class Assembly:
         self._notices = notices
         self.args = config.copy_for_a_trainer()
         self.args.check()
-        self._judges = Judges.of(parts.reward_funcs, self.args.reward_weights, self.args.success_reward)
+        self._ignored = drop_harmless_options(self.args)
         preflight.check_arguments(self._model, self.args, parts, peft_config)
         resolution.choose_best_metric(self.args)
         preflight.check_evaluation(self.args, parts, eval_dataset)
+        train_dataset = training_tasks(train_dataset, parts.environments, self.args)
+        eval_dataset = evaluation_tasks(eval_dataset)
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
         check_tasks("train_dataset", train_dataset, parts.environments)
         held_out = [] if eval_dataset is None else [eval_dataset]
         if isinstance(eval_dataset, Mapping):
             held_out = list(eval_dataset.values())
         for tasks in held_out:
             check_tasks("eval_dataset", tasks, parts.environments)
+        self.reward_functions = reward_functions(
+            parts.reward_funcs,
+            parts.reward_processing_classes,
+            self.args.loading_options,
+            self.args.chat_template_kwargs,
+        )
+        self._judges = Judges.of(self.reward_functions, self.args.reward_weights, self.args.success_reward)
+        self._in_trls_style = bool(self._judges and self._judges.in_trls_style(train_dataset.column_names))
+        if self._judges:
+            for tasks in (train_dataset, *held_out):
+                self._judges.check_columns(tasks.column_names)
 
         self._origin = Origin.of(self._model, self.args.loading_options)
         warning_signs.look_at_origin(notices, self._origin.agent_file, parts.for_the_agent)
@@ -81,6 +100,9 @@ class Assembly:
             prompt_builder=parts.prompt_builder,
             action_parser=parts.action_parser,
             has_functions=isinstance(parts.environments, Functions),
+            has_only_prompts=has_only_prompts(parts.environments),
+            has_text_prompts=has_only_prompts(parts.environments) and isinstance(train_dataset[0]["prompt"], str),
+            judged_in_trls_style=self._in_trls_style,
             suggested=source.suggested,
         )
         resolution.resolve(self.args, self._evidence)
@@ -112,10 +134,11 @@ class Assembly:
         parts = self._parts
         wants_expert = any(objective.wants_expert for objective in self._objectives)
         tokenizer = tokenizer_in(seam.processing_class)
+        environments = with_expert(parts.environments) if wants_expert else parts.environments
         return Player(
             self.args,
-            with_expert(parts.environments) if wants_expert else parts.environments,
-            self._judges,
+            equipped(environments, parts.further_tools, bool(self.reward_functions), self._in_trls_style),
+            self._judges and replace(self._judges, trainer_state=lambda: seam.state),
             signals,
             state_key=parts.state_key,
             check_held_out=self._check_held_out,
@@ -129,6 +152,7 @@ class Assembly:
             gathered_model=seam.gathered_model,
             autocast=seam.accelerator.autocast,
             vllm_generation=seam.vllm_generation if self.args.use_vllm else None,
+            has_only_prompts=self._evidence.has_only_prompts,
             # Hindsight compares the old log-probabilities with a teacher's, so vLLM's will not do.
             rescores_all=hindsight_among(self._objectives) is not None,
             shows_bars=seam.shows_bars,
@@ -150,12 +174,16 @@ class Assembly:
             with player.model_backend() as backend:
                 chosen = on_first_rank(lambda: calibrate(backend, player.make_mode, episodes, args, names, is_warm))
             args.fill_unset(**chosen)
+        if self._in_trls_style and args.action_mode == "tool":
+            args.fill_unset(retry_malformed=False)
         apply_choices(args, seam.model, player)
 
         choices = resolution.describe_choices(args)
         if choices:
             self._notices.tell(choices)
-        if args.action_mode == "tool" and not player.mode.chat.tools.stop:
+        if self._ignored:
+            self._notices.tell(describe_ignored(self._ignored, args))
+        if player.calls_tools and not player.mode.chat.tools.stop:
             self._notices.tell(explain_plain_tools(player.mode.chat.template))
         if player.vllm and not player.vllm.caches_prefixes():
             self._notices.give("vLLM runs without prefix caching, so each prompt is computed in full. Turn it on.")

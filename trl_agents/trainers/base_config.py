@@ -14,10 +14,11 @@ from trl_agents.trainers.safe_settings import refuse_placeholder, safe_setting
 CHECKPOINTING_OPTIONS = ("activation_checkpointing", "gradient_checkpointing")
 # TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks these instead.
 _SIZES_FOR_TRL = {"num_generations": 2, "num_generations_eval": 1, "steps_per_generation": 2}
+_SIZES_FOR_TRL |= {"gradient_accumulation_steps": 1}
 # Here None means "no limit", and not the default.
 _NONE_IS_A_VALUE = ("vllm_importance_sampling_clip_max",)
 # TRL and transformers derive these while they check a config.
-_DERIVED = ("generation_batch_size", "pad_to_multiple_of", "greater_is_better", "metric_for_best_model")
+_DERIVED = ("pad_to_multiple_of", "greater_is_better", "metric_for_best_model")
 _SAFE_ATTRIBUTES = ("chosen", "_belongs_to_a_trainer", "mixed_precision")
 
 
@@ -47,7 +48,7 @@ class BaseConfig(GRPOConfig):
 
         # The parent's checks need values. What they derive would tie the config to this machine, so it is undone.
         fallbacks = {name: value for name, value in self.fallbacks().items() if getattr(self, name) is None}
-        stand_ins = fallbacks | self.hardware_defaults() | _SIZES_FOR_TRL
+        stand_ins = fallbacks | self.hardware_defaults() | _SIZES_FOR_TRL | {"generation_batch_size": None}
         given = {name: getattr(self, name) for name in (*stand_ins, *_DERIVED)}
         self.__dict__.update(stand_ins)
         super().__post_init__()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.tool_calls import TOOLS_IN_WORDS
 from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.modes.base import Mode
@@ -31,7 +32,8 @@ def calibrate(
     Args:
         backend: Of the starting model.
         episodes: Some play of the first tasks, whose states the model is tried in.
-        names: Any of "history_length", "action_mode", "temperature" and "entropy_target".
+        names: Any of "history_length", "action_mode", "temperature" and "entropy_target". With "tool_class", a
+            TRL tool class is played in "tool" even if its calls could be listed.
         warm: The model has had a warm start.
     """
     settings = args.acting_settings()
@@ -54,15 +56,17 @@ def calibrate(
 
     replies: list[Decision] = []
     steps = [step for episode in episodes for step in episode.steps]
-    if "action_mode" in names:
-        if any(episode.tools for episode in episodes) and any(step.free_form for step in steps):
-            # Some tool takes arguments that cannot be listed, so "choose" could never call it.
-            chosen["action_mode"] = "tool"
-            chosen["history"] = "window" if args.is_given("history_length") else "transcript"
-        elif all(step.actions for step in steps) and not all(s.free_form and len(s.actions) == 1 for s in steps):
-            situations = states("generate", _REPLIES)
-            replies = decide("generate", situations)
-            chosen["action_mode"] = "generate" if defaults.can_write_actions(situations, replies, chat) else "choose"
+    is_tool_class = any(TOOLS_IN_WORDS in episode.rules for episode in episodes)
+    # Where some tool takes arguments that cannot be listed, "choose" could never call it.
+    has_free_calls = (is_tool_class or any(one.tools for one in episodes)) and any(step.free_form for step in steps)
+    has_lists = all(step.actions for step in steps) and not all(s.free_form and len(s.actions) == 1 for s in steps)
+    if ("tool_class" in names and is_tool_class) or ("action_mode" in names and has_free_calls):
+        chosen["action_mode"] = "tool"
+        chosen["history"] = "window" if args.is_given("history_length") else "transcript"
+    elif "action_mode" in names and has_lists:
+        situations = states("generate", _REPLIES)
+        replies = decide("generate", situations)
+        chosen["action_mode"] = "generate" if defaults.can_write_actions(situations, replies, chat) else "choose"
 
     mode = chosen.get("action_mode", settings.action_mode)
     if mode != "choose":

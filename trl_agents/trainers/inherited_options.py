@@ -1,4 +1,4 @@
-"""Which options of `GRPOConfig` the agent trainers honour. The others are refused by name, never ignored."""
+"""Which options of `GRPOConfig` the agent trainers honour, which are harmless, and which are refused by name."""
 
 from collections.abc import Collection
 from dataclasses import MISSING, Field, fields
@@ -25,6 +25,7 @@ _HONOURED = {
     "log_completions",
     "log_unique_prompts",
     "max_completion_length",
+    "max_tool_calling_iterations",
     "model_init_kwargs",
     "num_completions_to_print",
     "num_generations",
@@ -51,29 +52,34 @@ _WITH_VLLM = {
     },
 }
 
+_OF_BATCHES = ("gradient_accumulation_steps", "generation_batch_size", "steps_per_generation")
+# These only say how `GRPOTrainer` loads, batches, pads or speeds up what is done in another way here.
+_HARMLESS = {
+    *_OF_BATCHES,
+    *("dataloader_drop_last", "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_in_order"),
+    *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "remove_unused_columns"),
+    *("prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object", "eval_accumulation_steps"),
+    *("batch_eval_metrics", "include_for_metrics", "include_num_input_tokens_seen", "label_names", "log_multimodal"),
+    *("pad_to_multiple_of", "cache_implementation", "ds3_gather_for_generation", "enable_jit_checkpoint"),
+    *("use_liger_kernel", "liger_kernel_config", "use_transformers_paged", "use_transformers_continuous_batching"),
+    "transformers_continuous_batching_config",
+}
+
 # Options of `TrainingArguments` that mean nothing here, and TRL's for which there is better advice than the default.
 _REFUSED = {
-    "Batch sizes are derived: set `tasks_per_rollout`, and `updates_per_rollout` or `samples_per_update`.": (
-        "gradient_accumulation_steps generation_batch_size steps_per_generation auto_find_batch_size"
+    "A pass is bounded by `per_device_train_batch_size` and `max_packed_tokens`.": "auto_find_batch_size",
+    "Tasks are read straight from the dataset, in the order of `shuffle_dataset` or of a `task_sampler`.": (
+        "train_sampling_strategy length_column_name ignore_data_skip"
     ),
-    "Tasks are read straight from the dataset, with no data loader.": (
-        "dataloader_drop_last dataloader_num_workers dataloader_persistent_workers dataloader_prefetch_factor"
-        " dataloader_multiprocessing_context dataloader_in_order train_sampling_strategy length_column_name"
-        " ignore_data_skip remove_unused_columns"
-    ),
-    "Evaluation plays episodes and collects no logits.": (
-        "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps"
-        " include_for_metrics batch_eval_metrics bf16_full_eval fp16_full_eval"
-    ),
+    "Evaluation plays episodes in the precision of training.": "bf16_full_eval fp16_full_eval",
     "The loss is the policy's own, averaged over a whole update on all ranks.": (
-        "loss_type label_smoothing_factor label_names neftune_noise_alpha average_tokens_across_devices"
+        "loss_type label_smoothing_factor neftune_noise_alpha average_tokens_across_devices"
     ),
     "Replies are sampled from the distribution that is trained, shaped by `temperature` alone. Evaluation has "
     "`eval_top_p` and `eval_top_k`.": ("top_p top_k min_p repetition_penalty generation_kwargs"),
     "Prompts and replies are saved in the output folder's `rollouts/`.": "log_completions_hub_repo",
-    "See `prompts/mean_length` and `completions/mean_length` in the logs.": "include_num_input_tokens_seen",
-    "SIGTERM and Ctrl-C always bring a checkpoint.": "enable_jit_checkpoint",
-    "It has no tested path here.": "fsdp fsdp_config parallelism_config use_liger_kernel liger_kernel_config",
+    "A reply that is cut off is trained on like any other.": "mask_truncated_completions",
+    "It has no tested path here.": "fsdp fsdp_config parallelism_config",
 }
 _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}
 
@@ -82,18 +88,35 @@ _RESOLVED = [("no", False)]
 
 
 def refuse_unsupported_options(config: BaseConfig) -> None:
-    """Raise if an inherited option that would have no effect was moved from its default."""
+    """Raise if an inherited option that would change the training, and has no effect here, is set."""
     general = {field.name for field in fields(TrainingArguments)} - _ADVICE.keys()
-    of_vllm = _WITH_VLLM.get(config.vllm_mode, set()) if config.use_vllm else set()
-    unsupported = {field.name for field in fields(GRPOConfig)} - general - _HONOURED - of_vllm
+    accepted = general.union(_HONOURED, _HARMLESS, *_WITH_VLLM.values())
+    unsupported = {field.name for field in fields(GRPOConfig)} - accepted
     for field in fields(config):
-        if field.name not in unsupported or _is_default(field, getattr(config, field.name)):
-            continue
-        modes = [mode for mode, names in _WITH_VLLM.items() if field.name in names]
-        if modes:
-            needed = "" if len(modes) > 1 else f' and `vllm_mode="{modes[0]}"`'
-            raise ValueError(f"`{field.name}` is set, but needs `use_vllm=True`{needed}.")
-        raise _unsupported(config, field.name, _ADVICE.get(field.name, ""))
+        if field.name in unsupported and not _is_default(field, getattr(config, field.name)):
+            raise _unsupported(config, field.name, _ADVICE.get(field.name, ""))
+
+
+def drop_harmless_options(args: BaseConfig) -> list[str]:
+    """In a trainer's copy, reset the harmless options. Return the names of those that were set."""
+    in_use = _WITH_VLLM[args.vllm_mode] if args.use_vllm else set()
+    idle = _HARMLESS.union(*_WITH_VLLM.values()) - in_use
+    dropped = [one for one in fields(args) if one.name in idle and not _is_default(one, getattr(args, one.name))]
+    for field in dropped:
+        setattr(args, field.name, _default(field))
+    return [field.name for field in dropped]
+
+
+def describe_ignored(names: Collection[str], args: Any) -> str:
+    text = f"Not needed here, and ignored: {', '.join(names)}."
+    if any(name in _OF_BATCHES for name in names):
+        text += (
+            f" A rollout has {args.tasks_per_rollout} tasks (`tasks_per_rollout`) of {args.num_generations} episodes "
+            "each, and `updates_per_rollout` divides it into optimizer steps."
+        )
+    if not args.use_vllm and any(name.startswith("vllm_") for name in names):
+        text += " vLLM needs `use_vllm=True`."
+    return text
 
 
 def refuse_unused_options(config: BaseConfig, names: Collection[str], reason: str) -> None:
@@ -108,6 +131,10 @@ def _unsupported(config: BaseConfig, name: str, advice: str) -> ValueError:
     return ValueError(refusal.strip())
 
 
+def _default(field: Field) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
 def _is_default(field: Field, value: Any) -> bool:
-    default = field.default if field.default_factory is MISSING else field.default_factory()
+    default = _default(field)
     return value is None or value == default or (not value and not default) or (default, value) in _RESOLVED

@@ -57,6 +57,7 @@ _INHERITED_ROLES = {
     "lr_scheduler_kwargs": AFFECTS_LEARNING,
     "warmup_steps": AFFECTS_LEARNING,
     "chat_template_kwargs": AFFECTS_LEARNING,
+    "max_tool_calling_iterations": SET_UP,
     "max_steps": INCIDENTAL,
     "num_train_epochs": INCIDENTAL,
     "use_vllm": _HARDWARE,

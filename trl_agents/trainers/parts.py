@@ -15,16 +15,23 @@ from trl_agents.trainers.task_sampling import TaskSampler
 
 @dataclass(frozen=True)
 class Parts:
-    """As `AgentTrainer` takes them. `environments` is made from `environment_factory` or from `tools`."""
+    """As `AgentTrainer` takes them. `environments` is made from `environment_factory`, or else from `tools`."""
 
     environments: Source
     tools: Sequence[Callable] | None
     reward_funcs: Any
+    reward_processing_classes: Any
     objectives: Sequence[Objective]
     task_sampler: TaskSampler | None
     prompt_builder: PromptBuilder | None
     action_parser: ActionParser | None
     state_key: Callable[[str], str] | None
+
+    @property
+    def further_tools(self) -> Sequence[Callable]:
+        """The `tools` that are given beside an `environment_factory`."""
+        is_all = isinstance(self.environments, Functions) and list(self.environments.tools) == list(self.tools or ())
+        return () if is_all else Functions(self.tools or ()).tools
 
     @property
     def for_the_agent(self) -> dict[str, str]:
@@ -33,11 +40,11 @@ class Parts:
 
 
 def checked_environments(environment_factory: Factories | None, tools: Any, has_rewards: bool) -> Source:
-    if environment_factory is None and tools is None:
-        raise TypeError("Pass an `environment_factory`, or `tools`.")
-    if environment_factory is not None and tools is not None:
-        raise ValueError("Both `tools` and `environment_factory` are set. Make the tools methods of a tool class.")
-    environments = as_source(tools if environment_factory is None else environment_factory)
+    if not isinstance(tools, list | tuple | None):
+        raise TypeError(f"`tools` is a {type(tools).__name__}. Pass a list of functions.")
+    environments = as_source((tools or None) if environment_factory is None else environment_factory)
     if isinstance(environments, Functions) and not has_rewards:
-        raise ValueError("Plain functions give no reward. Pass `reward_funcs` too.")
+        raise ValueError(
+            "No reward source provided. Pass `reward_funcs`, or an `environment_factory` that gives rewards."
+        )
     return environments

@@ -38,6 +38,7 @@ class Player:
         gathered_model: Gives a context with the model's weights in one piece.
         autocast: Gives the context of mixed precision.
         vllm_generation: TRL's connection to vLLM, if that writes the replies.
+        has_only_prompts: There are neither tools nor an environment.
         rescores_all: The trainer scores each of vLLM's replies again, however small the drift is.
         shows_bars: Tells whether progress bars are wanted now.
     """
@@ -55,6 +56,7 @@ class Player:
         gathered_model: Callable[[], AbstractContextManager],
         autocast: Callable[[], AbstractContextManager],
         vllm_generation: Any,
+        has_only_prompts: bool,
         rescores_all: bool,
         shows_bars: Callable[[], bool],
     ) -> None:
@@ -66,6 +68,7 @@ class Player:
         self._autocast = autocast
         self._shows_bars = shows_bars
         self._state_key = state_key
+        self._has_only_prompts = has_only_prompts
         self.check_held_out = check_held_out
         self.rescores_all = rescores_all
         self.make_mode = make_mode
@@ -75,6 +78,11 @@ class Player:
         self.runner = ModelRunner(**self._runner_settings)
         self._pool_settings = _pool_settings(args)
         self.pool = make_pool(environments, **self._pool_settings)
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether the model's replies are read as tool calls."""
+        return self.mode.settings.action_mode == "tool" and not self._has_only_prompts
 
     def follow_settings(self) -> None:
         """Rebuild the parts whose settings have been changed on `args`."""
@@ -159,7 +167,14 @@ class Player:
         with stopwatch("evaluation"), self.vllm.loaded() if self.vllm else self.model_backend() as backend:
             episodes = self.play(mode.evaluation_policy(backend), assignments, label=label)
         runtime = stopwatch.metrics()["time/evaluation"]
-        return episodes, episode_metrics(episodes, len(assignments)) | {"runtime": runtime}
+        logged = self.take_reward_log(episodes)[0]
+        return episodes, logged | episode_metrics(episodes, len(assignments)) | {"runtime": runtime}
+
+    def take_reward_log(self, episodes: Sequence[Episode]) -> tuple[dict[str, float], dict[str, list[Any]]]:
+        """Return what reward functions have given to `log_metric`, and to `log_extra` for these episodes."""
+        if self._judges is None:
+            return {}, {}
+        return self._judges.log.take_metrics(), self._judges.log.take_extras(episodes)
 
     def close(self) -> None:
         """Close the environments. Playing again makes new ones."""

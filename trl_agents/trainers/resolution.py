@@ -32,6 +32,9 @@ class Evidence:
     Attributes:
         origin: The `agent_config.json` that an earlier trainer saved with the model, if any.
         has_functions: The environment is a list of functions.
+        has_only_prompts: That list is empty, so an episode is one reply.
+        has_text_prompts: Those prompts are texts and not chats, which is TRL's standard format.
+        judged_in_trls_style: A reward function is written for `GRPOTrainer`.
         suggested: Defaults inferred from the demonstrations.
     """
 
@@ -40,6 +43,9 @@ class Evidence:
     prompt_builder: object = None
     action_parser: object = None
     has_functions: bool = False
+    has_only_prompts: bool = False
+    has_text_prompts: bool = False
+    judged_in_trls_style: bool = False
     suggested: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -49,6 +55,11 @@ def resolve(args: AgentConfig, evidence: Evidence) -> None:
     args.__dict__.update(args.hardware_defaults())
     args.fill_unset(**args.fallbacks())
     _choose_how_to_act(args, evidence)
+    if evidence.has_only_prompts:
+        _reply_once(args, evidence)
+    if args.max_tool_calling_iterations is not None:
+        # One more step is for the answer.
+        args.max_episode_steps = min(args.max_episode_steps, args.max_tool_calling_iterations + 1)
     if isinstance(args, PolicyGradientConfig):
         args.fill_unset(use_adaptive_entropy=args.holds_entropy)
         if args.use_cpu and "tasks_per_rollout" in args.chosen:
@@ -59,7 +70,7 @@ def resolve(args: AgentConfig, evidence: Evidence) -> None:
 
 
 def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
-    """The names of the unset settings that are chosen in a trial of the model."""
+    """The names of the unset settings that are chosen in a trial of the model, as `calibrate` takes them."""
     # A prompt builder is written for the settings that it was tried with.
     is_settled = evidence.prompt_builder or evidence.origin
     names = set()
@@ -70,6 +81,10 @@ def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
         if not (is_settled or _writes_replies(args, evidence) or _has_action_target(args)):
             names.add("action_mode")
     names = {name for name in names if not args.is_given(name)}
+    may_call_tools = not (is_settled or evidence.action_parser or args.is_given("action_mode"))
+    is_meant_to_write = _writes_replies(args, evidence) or evidence.judged_in_trls_style
+    if may_call_tools and is_meant_to_write and args.action_mode == "generate":
+        names.add("tool_class")
     if args.use_adaptive_entropy:
         names.add("entropy_target")
     return names
@@ -95,6 +110,9 @@ def describe_choices(args: AgentConfig) -> str | None:
 def _choose_how_to_act(args: AgentConfig, evidence: Evidence) -> None:
     origin = evidence.origin
     inherited = {name: origin[name] for name in _OF_THE_PROMPT if name in origin}
+    if inherited.get("prompt_style") == "raw":
+        # That goes with its tasks, and not with the model.
+        del inherited["prompt_style"]
     if not (evidence.prompt_builder or evidence.action_parser or args.is_given("history_length")):
         inherited |= evidence.suggested
     args.fill_unset(**inherited)
@@ -107,6 +125,17 @@ def _choose_how_to_act(args: AgentConfig, evidence: Evidence) -> None:
         args.fill_unset(history="transcript")
     if labels_actions(evidence.prompt_builder) or _has_action_target(args):
         args.fill_unset(action_mode="choose")
+
+
+def _reply_once(args: AgentConfig, evidence: Evidence) -> None:
+    """With no tools, "tool" sends the task's own prompt and takes the whole reply."""
+    if evidence.action_parser or (args.is_given("action_mode") and args.action_mode == "choose"):
+        name = "`action_parser` is set" if evidence.action_parser else '`action_mode` is "choose"'
+        raise ValueError(f"{name}, but without an `environment_factory` or `tools` there are no actions. Unset it.")
+    args.action_mode = None
+    args.fill_unset(action_mode="tool")
+    if not evidence.prompt_builder:
+        args.fill_unset(prompt_style="raw" if evidence.has_text_prompts else "full")
 
 
 def _writes_replies(args: AgentConfig, evidence: Evidence) -> bool:

@@ -6,11 +6,43 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from trl_agents._utils.hashing import checksum, row_checksum, task_key
 from trl_agents._utils.notices import Notices
-from trl_agents.envs.mix import ROUTING_COLUMN, Mix, Source
+from trl_agents.envs.mix import ROUTING_COLUMN, Functions, Mix, Source
+from trl_agents.envs.suite import Suite
+from trl_agents.trainers.agent_config import AgentConfig
+
+# The same for a run of any length, so that a resumed one can be made longer.
+_SEEDED_TASKS = 100_000
+
+
+def training_tasks(given: Any, source: Source, args: AgentConfig) -> Any:
+    """`train_dataset` as it is, or as much of a stream as the run can use, or else tasks for an environment."""
+    if given is None and isinstance(source, Suite):
+        return source.tasks("train")
+    if given is None and isinstance(source, Functions):
+        raise ValueError("`train_dataset` is required, unless an `environment_factory` makes up its own tasks.")
+    if given is None and isinstance(source, Mix):
+        raise ValueError(f"A dict of factories requires a `train_dataset` with an `{ROUTING_COLUMN}` column.")
+    if not (given is None or isinstance(given, IterableDataset)):
+        return given
+    if args.max_steps < 0 and args.max_rollouts is None:
+        lack = "There is no `train_dataset`" if given is None else "`train_dataset` is a stream"
+        raise ValueError(f"{lack}, so epochs cannot say how long the run is. Set `max_steps` or `max_rollouts`.")
+    if given is None:
+        return Dataset.from_dict({"seed": range(_SEEDED_TASKS)})
+    # A rollout has at least one step.
+    rollouts = args.max_rollouts or args.max_steps
+    return Dataset.from_list(list(given.take(rollouts * args.value_of("tasks_per_rollout"))))
+
+
+def evaluation_tasks(given: Any) -> Any:
+    """`eval_dataset`, with any stream read to its end."""
+    if isinstance(given, Mapping) and any(isinstance(part, IterableDataset) for part in given.values()):
+        return {name: evaluation_tasks(part) for name, part in given.items()}
+    return Dataset.from_list(list(given)) if isinstance(given, IterableDataset) else given
 
 
 def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
@@ -21,6 +53,11 @@ def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
         )
     if not len(tasks):
         raise ValueError(f"`{name}` has no tasks.")
+    if isinstance(source, Functions) and "prompt" not in tasks.column_names:
+        raise ValueError(
+            f"Without an environment, `{name}` needs a `prompt` column. Its columns are: "
+            f"{', '.join(tasks.column_names)}."
+        )
     if isinstance(source, Mix):
         for kind in tasks.unique(ROUTING_COLUMN) if ROUTING_COLUMN in tasks.column_names else [None]:
             source.route({ROUTING_COLUMN: kind})

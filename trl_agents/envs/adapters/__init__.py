@@ -32,7 +32,10 @@ def adapt(made: Any) -> Environment:
         # Its repr could show the factory's arguments.
         kind = "None" if made is None else f"a {type(made).__name__}"
         raise ContractError(f"`environment_factory` returned {kind}, which lacks `reset`.")
-    return made if callable(getattr(made, "step", None)) else ToolAdapter(made)
+    step = getattr(made, "step", None)
+    # A `step` that is declared to return text is a tool of that name.
+    is_tool_class = not callable(step) or getattr(step, "__annotations__", {}).get("return") in (str, "str")
+    return ToolAdapter(made) if is_tool_class else made
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,34 +31,60 @@ class ToolAdapter(AsyncAdapter):
 
     Args:
         tools: An instance of the class, or a list of functions.
+        functions: Further tools, beside the methods of a class.
         reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute. For
             functions, it gets an object whose `task` is the row, and by default there is none.
         success_reward: The least reward that counts as a success. Without it, success is unknown.
         close_is_a_tool: Offer a method `close()` to the model. Otherwise it is called last, to free the instance.
+
+    Attributes:
+        needs_reward: Refuse a class that has no reward. It is False beside `reward_funcs`.
+        pays_attribute: Take a `reward` attribute for the reward. It is False beside TRL's reward functions.
     """
 
     def __init__(
         self,
         tools: Any,
         *,
+        functions: Sequence[Callable] = (),
         reward: Callable[..., float] | None = None,
         success_reward: float | None = None,
         close_is_a_tool: bool = False,
     ) -> None:
-        self._reward, self._success_reward = reward, success_reward
+        self._reward = reward
+        self._success_reward = success_reward
+        self.needs_reward = True
+        self.pays_attribute = True
         if isinstance(tools, list | tuple):
             self.tools, self._methods = _Stateless(), _by_name(tools)
         else:
             self.tools, self._methods = tools, _methods_of(tools)
+        if not callable(getattr(self.tools, "reset", None)):
+            raise ContractError(f"{type(tools).__name__} has no `reset` method, which a tool class needs.")
         frees = "close" in self._methods and not (close_is_a_tool or isinstance(tools, list | tuple))
         self._free = self._methods.pop("close") if frees and not _needs_arguments(self._methods["close"]) else None
-        if not self._methods:
-            raise ContractError(f"{type(tools).__name__} has neither a `step` method nor public methods as tools.")
+        self._answer: str | None = None
+        self._describe_tools()
+        self.add_functions(functions)
 
+    def add_functions(self, functions: Sequence[Callable]) -> None:
+        """Offer these too. As in TRL, they are listed before the methods."""
+        added = _by_name(functions)
+        taken = added.keys() & self._methods.keys()
+        if taken:
+            raise ContractError(f"Both a function and a method are named {min(taken)}. Rename one of them.")
+        if added:
+            self._methods = added | self._methods
+            self._describe_tools()
+
+    def _describe_tools(self) -> None:
         calls = {name: every_call(name, method) for name, method in self._methods.items()}
         listed = [call for some in calls.values() for call in some or ()]
         self._blank = TimeStep(
-            "", (*listed, f"{_FINISH}()"), free_form=None in calls.values(), success=success_at_reset(success_reward)
+            "",
+            (*listed, f"{_FINISH}()"),
+            free_form=None in calls.values() or not calls,
+            success=success_at_reset(self._success_reward),
         )
         lines = [
             f"{name}{shown_signature(method)}: {inspect.getdoc(unwrapped(method)) or ''}".rstrip(": ")
@@ -67,7 +93,6 @@ class ToolAdapter(AsyncAdapter):
         if _FINISH not in self._methods:
             lines.append(f"{_FINISH}(): End the episode.")
         self._rules = "\n".join([TOOLS_IN_WORDS, *lines])
-        self._answer: str | None = None
 
     def reset_work(self, call: Caller, /, **task: Any) -> Work[TimeStep]:
         self._answer = None
@@ -87,7 +112,7 @@ class ToolAdapter(AsyncAdapter):
         elif added or all(message["role"] == "system" for message in messages):
             messages.append({"role": "user", "content": added})
         if isinstance(self.tools, _Stateless) and not goal:
-            raise ContractError(f"A task for plain functions needs a `prompt`. Its columns are: {', '.join(task)}.")
+            raise ContractError(f"With no environment, a task needs a `prompt`. Its columns are: {', '.join(task)}.")
         rules = "\n".join([*system, self._rules])
         tools = list(self._methods.values())
         return replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools, messages=messages)
@@ -110,12 +135,14 @@ class ToolAdapter(AsyncAdapter):
             reward = yield from self._ask(call, "the adapter's `reward`", self._reward, self.tools)
         elif hasattr(self.tools, "get_reward"):
             reward = yield from self._ask(call, method_name(self.tools, "get_reward"), self.tools.get_reward)
-        elif hasattr(self.tools, "reward"):
+        elif hasattr(self.tools, "reward") and self.pays_attribute:
             reward = self.tools.reward
+        elif not self.needs_reward:
+            reward = 0.0
         else:
             raise ContractError(
                 f"{type(self.tools).__name__} has no `step`, so it is taken for a TRL tool class, but it has no "
-                "reward. Give it `get_reward()`, or wrap it in `ToolAdapter(instance, reward=...)`."
+                "reward. Give it `get_reward()`, pass `reward_funcs`, or use `ToolAdapter(instance, reward=...)`."
             )
         return replace(last, reward=reward, success=success_of({}, True, reward or 0.0, self._success_reward))
 

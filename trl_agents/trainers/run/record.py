@@ -101,12 +101,16 @@ class RunRecord:
 
         environments = parts.environments
         factories = list(environments.factories.values()) if isinstance(environments, Mix) else environments
+        code = parts.tools or factories
+        if parts.further_tools:
+            code = [*(factories if isinstance(factories, list) else [factories]), *parts.further_tools]
         self._fingerprints: dict[str, str] = {}
         self._options: dict[str, str] = {}
-        self.note_code("environment_factory", None if suite_code(environments) else parts.tools or factories)
+        self.note_code("environment_factory", None if suite_code(environments) else code)
         self.note_code("credit_method", getattr(getattr(args, "credit_method", None), "function", None))
-        for name in ("prompt_builder", "action_parser", "state_key", "task_sampler", "reward_funcs", "objectives"):
+        for name in ("prompt_builder", "action_parser", "state_key", "task_sampler", "objectives"):
             self.note_code(name, getattr(parts, name))
+        self.note_code("reward_funcs", judges and list(judges.functions))
 
     def note_code(self, name: str, part: object) -> None:
         """Note an argument that is a function, an object or a list of those, so that another one shows on resuming."""

@@ -50,7 +50,9 @@ def look_at_rollout(notices: Notices, batch: Batch, args: AgentConfig, needs_rew
         for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", unlisted)):
             if sign:
                 notices.give(kind, sign)
-    if needs_rewards:
+    if needs_rewards and not any(episode.reward_known for episode in episodes):
+        notices.give("All reward functions returned None for a whole rollout, so nothing was learnt from it.")
+    elif needs_rewards:
         # Replies that cannot be used have their own warnings, which name the cause.
         if not notices.given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
             notices.give("stuck", sign)

@@ -78,7 +78,7 @@ class HubSeam(SavingSeam):
             self.run.save_with_model(staging, self.agent_file())
             if self.run.record.has_own_base:
                 shutil.copytree(checkpoint.parent / BASE_FOLDER, staging / BASE_FOLDER, dirs_exist_ok=True)
-            with overriding(args, output_dir=str(staging), hub_strategy=strategy):
+            with overriding(args, output_dir=str(staging), hub_strategy=strategy), self.saving_for_servers():
                 self._push_from_checkpoint(str(checkpoint))
             for job in getattr(self.push_in_progress, "jobs", ()):
                 job.add_done_callback(_report_upload)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +86,13 @@ class LoopSeam(LoadingSeam):
             self._metrics["train"][name].append(value)
         self.screen.note(metrics)
 
-    def record_episodes(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        """Have TRL print these with the next log line, and add them to the trackers' tables."""
+    def record_episodes(self, samples: Sequence[Mapping[str, Any]], extras: Mapping[str, Sequence[Any]]) -> None:
+        """Have TRL print these with the next log line, and add them and the `extras` to the trackers' tables."""
+        samples = [{**one, "extra": {name: extras[name][row] for name in extras}} for row, one in enumerate(samples)]
         self._unlogged = [*(self._unlogged if self.log_completions else ()), *samples]
         columns = {name: [one[name] for one in self._unlogged] for name in samples[0]}
+        rows = columns.pop("extra")
+        self._logs["extra"] = {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
         self._logs |= {"rewards": {"return": columns.pop("return")}, "advantages": columns.pop("advantage"), **columns}
         self.log_completions = True
         wanted = self.args.num_completions_to_print

@@ -1,6 +1,8 @@
 """A saved model's folder: the weights, the acting settings, the card and, for some adapters, the base model."""
 
-from contextlib import nullcontext
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from typing_extensions import override
 
 from trl_agents._utils.files import local_path
 from trl_agents.models.adapters import BASE_FOLDER, copy_named_adapter, name_the_base, save_base, without_pefts_card
+from trl_agents.models.loading import tokenizer_in
+from trl_agents.policy.serving import served_generation_config, served_tokenizer
 from trl_agents.policy.settings import INCOMPLETE
 from trl_agents.trainers.player import Player
 from trl_agents.trainers.run import files
@@ -18,6 +22,7 @@ from trl_agents.trainers.trl_seam.checkpoints import CheckpointSeam
 
 class SavingSeam(CheckpointSeam):
     player: Player
+    processing_class: Any
     uses_expert: bool
     _shared_base: Path | None = None
 
@@ -43,14 +48,34 @@ class SavingSeam(CheckpointSeam):
                 self._save_base(folder, is_checkpoint)
             elif is_adapter:
                 name_the_base(self.model, revision=args.loading_options.get("revision"))
-            with without_pefts_card(self.model):
+            with without_pefts_card(self.model), self.saving_for_servers():
                 super().save_model(str(folder), _internal_call=True)
         if args.should_save:
             copy_named_adapter(self.model, folder)
+            mode = self.player.mode
+            if mode.by_token:
+                config = served_generation_config(self.model.generation_config, mode.chat, mode.settings)
+                config.save_pretrained(folder)
             self.run.save_with_model(folder, self.agent_file())
             self.create_model_card(folder=folder)
             if not is_checkpoint:
                 (folder / INCOMPLETE).unlink()
+
+    @contextmanager
+    def saving_for_servers(self) -> Iterator[None]:
+        """`Trainer` saves its `processing_class`. Within this, that has the template and the parser for servers."""
+        own = self.processing_class
+        served = served_tokenizer(self.player.mode.chat, self.player.calls_tools)
+        if tokenizer_in(own) is own:
+            self.processing_class = served
+        else:
+            self.processing_class = copy.copy(own)
+            self.processing_class.tokenizer = served
+            self.processing_class.chat_template = served.chat_template
+        try:
+            yield
+        finally:
+            self.processing_class = own
 
     def save_locally(self, output_dir: str | None = None) -> None:
         """`save_model` without the upload."""
