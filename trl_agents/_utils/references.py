@@ -8,14 +8,21 @@ from collections.abc import Callable
 from typing import Any, Self, get_type_hints
 
 
-def import_object(reference: str) -> Any:
-    """Return what "MODULE:NAME" or "FILE.py:NAME" names. The working directory is searched for the module too."""
+def import_object(reference: str, files: dict[str, dict[str, Any]] | None = None) -> Any:
+    """Return what "MODULE:NAME" or "FILE.py:NAME" names. The working directory is searched for the module too.
+
+    Args:
+        files: The variables of the files that have been run. With it, all that is named in one file shares them.
+    """
     place, _, name = reference.rpartition(":")
     if not place:
         raise ValueError(f"{reference!r} names nothing. Write it as FILE.py:NAME or MODULE:NAME.")
     is_file = place.endswith(".py")
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
-    names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+    files = {} if files is None else files
+    if is_file and os.path.abspath(place) not in files:
+        files[os.path.abspath(place)] = runpy.run_path(place)
+    names = files[os.path.abspath(place)] if is_file else vars(importlib.import_module(place))
     if name not in names:
         raise ValueError(f"{place} defines no {name!r}.")
     return names[name]

@@ -7,7 +7,7 @@ from typing import Any
 
 from trl_agents._utils.exits import short_errors
 from trl_agents._utils.version import __version__
-from trl_agents.cli import credit, data, demo, evaluation, export, play, report, view
+from trl_agents.cli import credit, data, demo, evaluation, export, play, report, train, view
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # An abbreviation would stop working when a flag is added that begins like it.
     exact: Any = partial(argparse.ArgumentParser, allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=exact)
-    for command in (demo, evaluation, report, view, credit, export, play, data):
+    for command in (demo, train, evaluation, report, view, credit, export, play, data):
         command.add_command(commands)
     options = parser.parse_args(argv)
     with short_errors():

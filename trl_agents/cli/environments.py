@@ -13,10 +13,11 @@ from trl_agents._utils.references import import_object
 
 _SUITES = {"alfworld": "ALFWorld", "babyai": "BabyAI", "textworld": "TextWorld", "webshop": "WebShop"}
 _NAMES = (*_SUITES, "alfworld-demo", "webshop-demo")
+ENVIRONMENT_HELP = f"{', '.join(_NAMES)}, or your own factory as FILE.py:NAME or MODULE:NAME"
 
 
-def add_environment_arguments(parser: argparse.ArgumentParser, split: str) -> None:
-    parser.add_argument("environment", help=f"{', '.join(_NAMES)}, or your own factory as FILE.py:NAME or MODULE:NAME")
+def add_environment_arguments(parser: argparse.ArgumentParser, split: str, more_help: str = "") -> None:
+    parser.add_argument("environment", help=ENVIRONMENT_HELP + more_help)
     parser.add_argument("--data_dir", help="the folder with the suite's files")
     parser.add_argument(
         "--option",
@@ -46,7 +47,7 @@ def load_tasks(factory: Any, options: argparse.Namespace) -> Sequence[Any]:
     return tasks
 
 
-def load_factory(options: argparse.Namespace) -> Any:
+def load_factory(options: argparse.Namespace, files: dict | None = None) -> Any:
     keywords = {} if options.data_dir is None else {"data_dir": options.data_dir}
     for number, option in enumerate(options.option, 1):
         name, equals, value = option.partition("=")
@@ -54,26 +55,44 @@ def load_factory(options: argparse.Namespace) -> Any:
             # Not quoted, since it may be a key.
             raise ValueError(f"`--option` number {number} has no `=`. Write it as NAME=VALUE.")
         keywords[name] = _typed(value)
+    return make_factory(options.environment, keywords, files)
 
-    if options.environment in _NAMES:
-        name, _, demo = options.environment.partition("-")
+
+def make_factory(environment: str, keywords: dict[str, Any], files: dict | None = None) -> Any:
+    """The built-in suite of this name, or the user's own factory, with these arguments."""
+    if environment in _NAMES:
+        name, _, demo = environment.partition("-")
         suite = getattr(envs, _SUITES[name])
         make = suite.demo if demo else suite
-        _check_keywords(options.environment, make, keywords)
+        _check_keywords(environment, make, keywords)
         return make(**keywords)
 
-    if ":" not in options.environment:
+    if ":" not in environment:
         raise ValueError(
-            f"There is no environment {options.environment!r}. Use {', '.join(_NAMES)}, FILE.py:NAME or MODULE:NAME."
+            f"There is no environment {environment!r}. Use {', '.join(_NAMES)}, FILE.py:NAME or MODULE:NAME."
         )
-    own = import_object(options.environment)
+    own = import_object(environment, files)
     if isinstance(own, type) and hasattr(own, "tasks") and not hasattr(own, "reset"):
-        _check_keywords(options.environment, own, keywords)
+        _check_keywords(environment, own, keywords)
         return own(**keywords)
     if not keywords:
         return own
-    _check_keywords(options.environment, own, keywords)
+    _check_keywords(environment, own, keywords)
     return functools.partial(own, **keywords)
+
+
+def load_reward_func(name: str, files: dict) -> Any:
+    """As `trl grpo` names them: one of `trl.rewards`, or a dotted path. Or else as FILE.py:NAME or MODULE:NAME."""
+    if ":" in name or "." in name:
+        return import_object(name if ":" in name else ":".join(name.rsplit(".", 1)), files)
+    import trl.rewards
+
+    if name == "get_soft_overlong_punishment":
+        return trl.rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)
+    known = [one for one in dir(trl.rewards) if one.endswith("_reward") and not one.startswith("get_")]
+    if name not in known:
+        raise ValueError(f"There is no reward function {name!r}. Use {', '.join(known)}, FILE.py:NAME or MODULE:NAME.")
+    return getattr(trl.rewards, name)
 
 
 def _typed(text: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trl_agents._utils.hashing import checksum, concealed
 from trl_agents._utils.references import import_object
-from trl_agents.cli.environments import add_environment_arguments, load_factory, load_tasks
+from trl_agents.cli.environments import add_environment_arguments, load_factory, load_reward_func, load_tasks
 from trl_agents.cli.logs import json_object
 from trl_agents.envs.mix import suite_code
 from trl_agents.envs.suite import suite_attribute
@@ -20,13 +20,13 @@ _SETTINGS += ("history", "top_p", "top_k", "stop_strings", "reasoning_markers")
 _SETTINGS += ("answer_prefix", "end_of_turn", "template_date")
 _HOW_IT_RUNS = ("batch_size", "environment_workers", "environment_timeout")
 _OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
-_OF_REWARDS = ("reward_funcs", "reward_weights", "success_reward")
+_OF_REWARDS = ("reward_funcs", "reward_weights", "success_reward", "reward_model_name_or_path")
 _OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
 
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("eval", help="play each task of a split once for each seed, and report success")
-    add_environment_arguments(parser, split="test")
+    add_environment_arguments(parser, split="test", more_help="; or none, for one reply to each prompt of --tasks")
     parser.add_argument("--eval_tasks", type=int, help="play only so many: those that a recipe's --eval_tasks takes")
     parser.add_argument(
         "--seeds", "--seed", type=int, nargs="+", help="default: the one that the model was trained with, or 42"
@@ -53,6 +53,7 @@ def add_command(commands: Any) -> None:
     rewards.add_argument(
         "--reward_funcs", nargs="*", metavar="FILE.py:NAME", help="name none to go by the environment"
     )
+    rewards.add_argument("--reward_model_name_or_path", help="a reward model, which comes before the functions")
     rewards.add_argument("--reward_weights", type=float, nargs="+", help="one for each function")
     rewards.add_argument("--success_reward", type=float, help="the least return that counts as a success")
 
@@ -90,19 +91,25 @@ def run(options: argparse.Namespace) -> None:
 
     given = vars(options)
     policy = _policy(options)
-    factory = load_factory(options)
+    files: dict = {}
+    if options.environment == "none" and not options.tasks:
+        raise ValueError("Without an environment, name a file of prompts with `--tasks`.")
+    factory = None if options.environment == "none" else load_factory(options, files)
+    reward_funcs = options.reward_funcs and [load_reward_func(name, files) for name in options.reward_funcs]
+    if options.reward_model_name_or_path:
+        reward_funcs = [options.reward_model_name_or_path, *(reward_funcs or ())]
     tasks = take_tasks(load_tasks(factory, options), options.eval_tasks)
     evaluation = evaluate(
         policy,
         factory,
         tasks,
         options.output_dir or _default_folder(options),
-        reward_funcs=options.reward_funcs and list(map(import_object, options.reward_funcs)),
+        reward_funcs=reward_funcs,
         reward_weights=options.reward_weights,
         success_reward=options.success_reward,
         labels=_labels(factory, options),
         **{name: given[name] for name in ("seeds", "prompting", "attempts", *_HOW_IT_RUNS, *_SETTINGS, *_OF_VLLM)},
-        **{name: given[name] and import_object(given[name]) for name in CUSTOM_PARTS},
+        **{name: given[name] and import_object(given[name], files) for name in CUSTOM_PARTS},
     )
     if rank_and_count()[0] == 0:
         print(f"{evaluation}\nEach task's result and the episodes are in {evaluation.folder}.", flush=True)

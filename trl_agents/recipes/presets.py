@@ -1,54 +1,26 @@
 """A recipe's command line: TRL's parser, with defaults that depend on the hardware."""
 
-import argparse
-import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 import torch
-import yaml
-from trl import ModelConfig, TrlParser, get_quantization_config
+from trl import ModelConfig, get_quantization_config
 
 from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.ranks import usable_cores
 from trl_agents._utils.texts import printable
+from trl_agents.recipes.parsing import SettingsParser
 from trl_agents.recipes.planning import Cards, Plan, Settings, fit, shape_of
 from trl_agents.recipes.resuming import kept_settings, trained_weights
-from trl_agents.trainers.options import declared_fallbacks
 from trl_agents.trainers.run.files import starting_checkpoint, unused_folder, wants_to_resume
 
 # Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
 _ALTERNATIVES = ({"updates_per_rollout", "samples_per_update"}, {"max_steps", "max_rollouts", "num_train_epochs"})
-
-
-class _Parser(TrlParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}. See `--help`.")
-
-    def refuse_unknown(self, names: Iterable[str], where: str) -> None:
-        known = vars(self.parse_args([]))
-        listed = [name + _suggestion(name.lstrip("-"), known) for name in sorted(names)]
-        if listed:
-            raise ValueError(f"{where} has unknown settings: {', '.join(listed)}. See `--help` for the names.")
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    """A renamed setting has often just lost a prefix, as `torch_dtype` has."""
-    guesses = [one for one in known if name.endswith(f"_{one}")] or get_close_matches(name, known, n=1)
-    return f" (did you mean {max(guesses, key=len)}?)" if guesses else ""
-
-
-class _Loader(yaml.SafeLoader):
-    """Takes `1e-6` for a number, as YAML 1.2 does."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
 def parse_recipe(
@@ -74,8 +46,7 @@ def parse_recipe(
     Returns:
         The instances, in the order of `classes`.
     """
-    parser = _Parser(list(classes), allow_abbrev=False, usage="%(prog)s [--config FILE.yaml] [--SETTING VALUE ...]")
-    parser.add_argument("--config", metavar="FILE.yaml", help="A file of settings, by the names of these flags.")
+    parser = SettingsParser(classes)
     presets = {"gpu": gpu, "cpu": cpu, **({"pocket": pocket} if pocket else {})}
     parser.add_argument(
         "--preset", choices=list(presets), help="Which defaults to start from. The hardware decides if unset."
@@ -85,13 +56,9 @@ def parse_recipe(
     planning.add_argument("--gpu_memory", type=float, metavar="GB", help="Plan for cards of this size.")
     planning.add_argument("--gpus", type=int, help="Plan for so many. By default, the launcher's processes.")
     planning.add_argument("--zero_stage", type=int, choices=range(4), help="Plan for this, not for the launcher's.")
-    fallbacks = {name: value for one in classes for name, value in declared_fallbacks(one).items()}
+    fallbacks = parser.fallbacks
     flags = list(sys.argv[1:] if argv is None else argv)
-    strays = [flag.partition("=")[0] for flag in parser.parse_known_args(flags)[1] if flag.startswith("--")]
-    parser.refuse_unknown(strays, "The command")
-    given = _given(parser, flags)
-    from_file = _read_config(Path(given["config"]), parser, fallbacks) if "config" in given else {}
-    given = from_file | given
+    from_file, given = parser.read(flags)
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
     # A laptop's GPU is no match for the full settings either.
@@ -104,8 +71,8 @@ def parse_recipe(
     if not dry_run and (planned := given.keys() & {"gpus", "zero_stage"}):
         raise ValueError(f"`{min(planned)}` only plans, so it needs `--dry_run`. The launcher decides for a real run.")
     chosen = preset | given
-    if not chosen.get("use_peft") and (idle := [name for name in given if re.match("lora_|use_[dr].*ora", name)]):
-        raise ValueError(f"`{idle[0]}` is set, but has no effect without `use_peft`.")
+    if not chosen.get("use_peft"):
+        refuse_lora_settings(given)
     if not wants_to_resume(given.get("resume_from_checkpoint")):
         preset["output_dir"] = unused_folder(preset["output_dir"])
     elif "output_dir" not in given:
@@ -150,13 +117,15 @@ def parse_recipe(
         values = {name: value for name, value in given.items() if value is not None or name not in fallbacks}
         preset |= _plan(base, values, lora, cards, adapts=kind == "gpu", dry_run=bool(dry_run)).changes
     if on_cpu and given.get("preset") != "pocket":
-        _use_all_cores()
-    parser.set_defaults_with_config(**preset | from_file)
-    # The last item holds the flags that belong to no dataclass.
-    try:
-        return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False)[: len(classes)])
-    except json.JSONDecodeError as error:
-        raise ValueError(f"A flag's value is not valid JSON ({error}).") from None
+        use_all_cores()
+    return parser.instances(preset | from_file, flags)
+
+
+def refuse_lora_settings(given: Iterable[str]) -> None:
+    """For a run without `use_peft`."""
+    for name in given:
+        if re.match("lora_|use_[dr].*ora", name):
+            raise ValueError(f"`{name}` is set, but has no effect without `use_peft`.")
 
 
 def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
@@ -187,43 +156,7 @@ def _plan(
     return plan
 
 
-def _given(parser: TrlParser, flags: Sequence[str]) -> dict[str, Any]:
-    """The values of just those flags that are there."""
-    unset = object()
-    namespace = argparse.Namespace(**dict.fromkeys(vars(parser.parse_args([])), unset))
-    return {name: value for name, value in vars(parser.parse_args(flags, namespace)).items() if value is not unset}
-
-
-def _read_config(path: Path, parser: _Parser, fallbacks: Settings) -> dict[str, Any]:
-    try:
-        # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
-        content = path.read_bytes()
-        settings, written = yaml.load(content, _Loader), yaml.load(content, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        # Its own text quotes the line, which may hold a key.
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ValueError(f"{path} is not valid YAML, at line {line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} has no settings. Write lines of the form `name: value`.")
-    if not isinstance(settings.pop("env", None) or {}, dict):
-        raise ValueError(f"{path}: `env` must hold lines of the form `NAME: value`.")
-    os.environ.update(written.get("env") or {})
-    defaults = vars(parser.parse_args([]))
-    parser.refuse_unknown(map(str, settings.keys() - defaults.keys()), str(path))
-    for name, value in settings.items():
-        if value is None and (defaults[name] is not None or (name in fallbacks and not written[name])):
-            raise ValueError(f"{path}: `{name}` has no value. Give it one, or remove the line.")
-    # YAML takes `save_strategy: no` for a boolean, and numbers may be quoted. Read each as its flag would be.
-    plain = [name for name, value in settings.items() if not isinstance(value, list | dict | None)]
-    try:
-        return settings | _given(parser, [f"--{name}={written[name]}" for name in plain])
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def _use_all_cores() -> None:
+def use_all_cores() -> None:
     """`accelerate launch` gives a process one thread unless it is told otherwise, even if it is the only process."""
     launched_alone = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("WORLD_SIZE", "1") == "1"
     if launched_alone and os.environ.get("OMP_NUM_THREADS") == "1" and not _asked_for_threads():
