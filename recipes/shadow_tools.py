@@ -125,13 +125,13 @@ class OfficeQuestions(Suite):
         return Dataset.from_list(rows)
 
 
-def novice_chats(tasks: Dataset, seed: int) -> Dataset:
+def novice_chats(tasks: Dataset, seed: int, care: float = NOVICE_CARE) -> Dataset:
     """A novice looks up the right person, but mostly their city, whatever was asked, and answers with that."""
     rng, office, chats = random.Random(seed), Office(), []
     for task in tasks:
         office.reset(**task)
         messages, found = [*task["prompt"]], task["person"]
-        column = task["task_type"] if rng.random() < NOVICE_CARE else "city"
+        column = task["task_type"] if rng.random() < care else "city"
         for wanted, table in [("team", "staff"), ("floor", "teams")] if column == "floor" else [(column, "staff")]:
             call = {"name": "sql", "arguments": {"query": f"SELECT {wanted} FROM {table} WHERE name = '{found}'"}}
             found = office.sql(**call["arguments"])

@@ -7,9 +7,10 @@ import argparse
 import os
 import platform
 
-from benchmarks.speed import credit, host, model_work, pacing, packs, shop
+from benchmarks.speed import against_grpo, credit, host, model_work, pacing, packs, shop
 
 PARTS = [
+    against_grpo.against_grpo_trainer,
     model_work.shadow_update,
     model_work.ricol_babyai,
     model_work.ricol_alfworld,
@@ -38,6 +39,8 @@ if __name__ == "__main__":
     parser.add_argument("--against", metavar="FOLDER", help="another checkout, for zero3_pass and host_iteration")
     parser.add_argument("--tasks", type=int, default=16, help="of 8 episodes each, for host_iteration")
     parser.add_argument("--use_peft", action="store_true", help="for host_iteration")
+    parser.add_argument("--tool_agent", default="outputs/benchmarks/tool_agent", help="made there if it is missing")
+    parser.add_argument("--profile", action="store_true", help="for against_grpo_trainer: ours alone, by operator")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, {platform.machine()}")
     for part in PARTS:

@@ -13,6 +13,7 @@ import psutil
 @dataclass
 class Cost:
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     tokens: int = 0
     # Above what the process held when the work began.
     peak_mb: float = 0.0
@@ -44,5 +45,7 @@ def measured(*models):
         threading.Thread(target=watch, daemon=True).start()
         stack.callback(done.set)
         start = time.perf_counter()
+        cpu_start = time.process_time()
         yield cost
+        cost.cpu_seconds = time.process_time() - cpu_start
         cost.seconds = time.perf_counter() - start
