@@ -59,6 +59,8 @@ def checked(result: object, source: str) -> TimeStep:
         other_way = ", or wrap a TRL tool class in `ToolAdapter`" if isinstance(result, str | None) else ""
         other_way = ", or wrap it in `GymnasiumAdapter`" if isinstance(result, tuple) else other_way
         raise ContractError(f"{source} returned a {type(result).__name__}. Return a `trl_agents.TimeStep`{other_way}.")
+    if _is_plain(result):
+        return result if type(result.actions) is tuple else replace(result, actions=tuple(result.actions))
     listed = isinstance(result.actions, Iterable) and not isinstance(result.actions, str)
     actions = list(islice(result.actions, MOST_ACTIONS + 1)) if listed else []
     texts = {name: getattr(result, name) for name in (*_TEXTS, *_OPTIONAL_TEXTS)}
@@ -96,6 +98,27 @@ def checked(result: object, source: str) -> TimeStep:
     score = None if result.score is None else float(result.score)
     return TimeStep(
         actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
+    )
+
+
+def _is_plain(step: TimeStep) -> bool:
+    """Whether nothing is to be refused or mended, as at most steps. This is several times cheaper to tell."""
+    if type(step) is not TimeStep or type(step.actions) not in (tuple, list) or len(step.actions) > MOST_ACTIONS:
+        return False
+    optional = [text for text in (step.state_key, step.privileged, step.expert_action) if text is not None]
+    texts = [step.observation, step.goal, step.rules, *optional, *step.actions]
+    flags = [step.terminated, step.truncated, step.free_form, False if step.success is None else step.success]
+    numbers = [step.reward, 0.0 if step.score is None else step.score]
+    if set(map(type, texts)) != {str} or set(map(type, flags)) != {bool} or set(map(type, numbers)) != {float}:
+        return False
+    return (
+        step.tools is None
+        and step.messages == ()
+        and step.state_key != ""
+        and all(map(math.isfinite, numbers))
+        and len(set(filter(None, step.actions))) == len(step.actions)
+        and sum(map(len, texts)) <= MOST_CHARACTERS
+        and all(map(str.isascii, texts))
     )
 
 
