@@ -1,6 +1,7 @@
 """One chat in each maker's shape, generated chats there and back, and what cannot be read."""
 
 import json
+import math
 import random
 
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessa
 
 from trl_agents import episodes_from_rollouts, load_rollouts
 from trl_agents.cli import main
+from trl_agents.credit import assign_credit
 from trl_agents.policy.exporting import conversations_of
 from trl_agents.storage.format import episode_table, write_episodes
 
@@ -230,6 +232,17 @@ def test_ms_swifts_words_and_calls_are_one_reply_unless_their_masks_differ(tmp_p
     assert replies(loss=False) == [("I look.", 0, False), ("", 2, None)]
 
 
+def test_a_reply_that_is_labelled_as_bad_is_masked(tmp_path):
+    chats = exported(log_of(tmp_path, *({"messages": OPENAI, "label": label} for label in (True, False))))
+    assert [chat["messages"][-1].get("weight") for chat in chats] == [None, 0]
+
+
+def test_a_chat_that_was_not_judged_is_not_taken_for_a_failure(tmp_path):
+    path = log_of(tmp_path, *({"messages": OPENAI, "reward": reward} for reward in (1, 1, None, math.nan)))
+    assert [chat["reward"] for chat in exported(path)] == [1, 1, None, None]
+    assert not any(assign_credit(load_rollouts(path))["advantage"])
+
+
 def test_tau2_benchs_greeting_is_not_the_agents_and_a_step_limit_is_no_ending(tmp_path):
     messages = [said("assistant", "Hi!"), *TAU2_SIMULATION["messages"]]
     simulation = TAU2_SIMULATION | {"messages": messages, "termination_reason": "max_steps"}
@@ -295,6 +308,7 @@ def test_what_cannot_be_read_is_refused_with_its_place_and_cause(tmp_path, messa
     [
         ({"tools": ["weigh"]}, "the tool 'weigh'"),
         ({"tools": "weigh, count"}, "`tools` is"),
+        ({"messages": OPENAI[:4], "chosen": OPENAI[4], "rejected": OPENAI[2]}, "`chosen`"),
         ({"images": ["a.png"]}, "`images`"),
         ({"messages": json.dumps(OPENAI)[:-9]}, "`messages` is not valid JSON"),
         ({"messages": None, "input": ITEMS, "previous_response_id": "r"}, "previous_response_id"),

@@ -68,7 +68,7 @@ def function_schema(tool: Any) -> dict[str, Any]:
     if hasattr(tool, "model_dump"):
         tool = tool.model_dump(mode="json", by_alias=True, exclude_none=True)
     function = tool.get("function") or tool if isinstance(tool, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]):
         raise ValueError(f'the tool {tool!r:.80} is neither a function nor a JSON schema with a "name".')
     function = {key: value for key, value in function.items() if key != "type" and value is not None}
     for key in _SCHEMA_KEYS:

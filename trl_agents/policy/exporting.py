@@ -32,7 +32,7 @@ def conversations_of(episode: Episode, is_foreign: bool) -> list[dict[str, Any]]
         last = chat
     if episode.steps[-1].decision.is_from_outside:
         messages += episode.steps[-1].next_messages
-    return [row | {"reward": episode.total_reward} for row in rows]
+    return [row | {"reward": episode.total_reward if episode.reward_known else None} for row in rows]
 
 
 def _recorded(steps: Sequence[Step]) -> Iterator[Chat]:

@@ -30,6 +30,10 @@ _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", 
 _ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
 _ONLY_SHOWN |= {"random_action", "prompt_shortened", "environment_reward"}
 _NAMES_OF_TASKS = ("task_id", "item_id", "example_id")
+_NO_REWARD = (
+    "Chats without a `reward` get 0, or no credit if other chats have one. Name the column if there is one, as in "
+    "`--column reward=score`."
+)
 _NO_REPLY = "A chat in which no message is the assistant's has no step, and is left out."
 
 
@@ -77,6 +81,7 @@ def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
     """A row with a list of steps, or with a chat and no action of its own, is an episode."""
     rows = []
     places = []
+    unjudged = []
     # The places of the rows that each warning is about.
     warnings: dict[str, list[str]] = defaultdict(list)
     for number, (place, row) in enumerate(_placed_rows(logged)):
@@ -93,10 +98,13 @@ def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
         else:
             steps = _steps_of({"episode": number, **episode}, columns)
             rows += steps
+            unjudged += steps if _NO_REWARD in remarks else []
             places += [f"{place}, step {t}" for t in range(len(steps))]
     if not rows:
         cause = " No message is the assistant's." if _NO_REPLY in warnings else ""
         raise ValueError(f"{logged.place(0)} has no steps, and nor has any other row.{cause}")
+    for row in unjudged if len(unjudged) < len(rows) else ():
+        row["reward_known"] = False
     for warning, found in sorted(warnings.items()):
         logger.warning(f"{warning} ({found[0]}" + (f", and {len(found) - 1:,} more)" if found[1:] else ")"))
     return Rows(rows, places)
@@ -180,12 +188,12 @@ def _remarks_on(chat: LoggedChat) -> Iterator[str]:
 
 def _with_defaults(chat: dict[str, Any], first: Row, columns: Mapping[str, str], remarks: set[str]) -> dict[str, Any]:
     """A logged chat is over, and those that begin alike had the same task."""
-    task = next((chat[name] for name in _NAMES_OF_TASKS if chat.get(name) is not None), None)
+    task = next((chat[name] for name in _NAMES_OF_TASKS if not is_absent(chat.get(name))), None)
     group = checksum([first["rules"], first["observation"]]) if task is None else task
     defaults = {"group": group, "reward": 0.0, "terminated": not _look_up(chat, columns.get("truncated", "truncated"))}
-    lacking = {name: value for name, value in defaults.items() if name not in columns and chat.get(name) is None}
+    lacking = {name: value for name, value in defaults.items() if name not in columns and is_absent(chat.get(name))}
     if "reward" in lacking:
-        remarks.add("Chats without a `reward` get 0. Name the column if there is one, as in `--column reward=score`.")
+        remarks.add(_NO_REWARD)
     return chat | lacking
 
 

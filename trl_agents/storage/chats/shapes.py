@@ -54,6 +54,7 @@ def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
             raise ValueError(f"it has `{name}`, and only text can be read.")
     tools = _tools(columns, from_arrow)
     messages = hermes.without_tags(_read(columns.pop("messages")))
+    swift.heed_preferences(messages, columns)
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         if isinstance(call["function"]["arguments"], Mapping):
             call["function"]["arguments"] = padding.own_arguments(call["function"], tools, from_arrow)

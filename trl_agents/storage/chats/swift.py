@@ -33,6 +33,15 @@ def read_call_message(message: Message) -> list[Message] | None:
     return [{**message, "role": "assistant", "content": "", "tool_calls": [message.get("content")]}]
 
 
+def heed_preferences(messages: list[Message], row: Mapping[str, Any]) -> None:
+    """A false `label` says that the last reply is a bad one, as in data for KTO, so that reply is masked."""
+    ends_with_a_reply = bool(messages) and messages[-1]["role"] == "assistant"
+    if row.get("chosen") and row.get("rejected") and not ends_with_a_reply:
+        raise ValueError("it has a `chosen` and a `rejected` reply. Add the one that is to be learnt to its messages.")
+    if row.get("label") is False and ends_with_a_reply:
+        messages[-1]["weight"] = 0
+
+
 def is_a_part(message: Mapping[str, Any]) -> bool:
     """Whether it belongs to one reply with the assistant's messages around it."""
     return message.get("role") == "tool_call"
