@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -82,7 +83,8 @@ def _check_lengths(response: Response, is_shortened: bool, rollout: Rollout) -> 
             f"{args.max_completion_length:,}. Raise `max_completion_length`.",
         )
     total = len(response.query.prompt) + length
-    context = getattr(rollout.backend.model.config.get_text_config(), "max_position_embeddings", None)
+    model: Any = rollout.backend.model
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if context and total > context:
         rollout.notices.give(
             "context",

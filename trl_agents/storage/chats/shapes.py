@@ -44,8 +44,11 @@ def chats_in(row: Mapping[str, Any], from_arrow: bool) -> list[LoggedChat]:
 
     Raise a `ValueError` that names the message or the tool that cannot be read.
     """
-    branches = verifiers_traces.branches_of(row) or [_with_messages(openai_chat.unwrapped(dict(row)))]
-    return [_chat(columns, from_arrow) for columns in branches if columns is not None]
+    branches = verifiers_traces.branches_of(row)
+    if branches:
+        return [_chat(branch, from_arrow) for branch in branches]
+    columns = _with_messages(openai_chat.unwrapped(dict(row)))
+    return [_chat(columns, from_arrow)] if columns else []
 
 
 def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:

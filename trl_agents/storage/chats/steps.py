@@ -36,7 +36,7 @@ def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) ->
     for start, end in zip(places, [*places[1:], len(messages)], strict=True):
         reply = messages[start]
         after = messages[start + 1 : end]
-        step = {
+        step: dict[str, Any] = {
             "rules": rules,
             "observation": seen,
             "action": _action(reply),
