@@ -20,6 +20,7 @@ from trl_agents.policy.turns import THINK, Reasoning, end_of_turn
 
 _REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 4096
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_PLAIN_ENGLISH = "You are in the middle of a room, and there is nothing on the table in front of you."
 Encoded = tuple[str, TokenIds]
 
 
@@ -80,6 +81,11 @@ class ChatFormat:
     @cached_property
     def tools(self) -> PlainTools:
         return tool_format(self.template, self.reasoning, self._stops())
+
+    @cached_property
+    def characters_a_token(self) -> float:
+        """In plain English, which packs more into a token than most of what an agent sees."""
+        return len(_PLAIN_ENGLISH) / len(self.template.encode(_PLAIN_ENGLISH, as_text=True))
 
     def encode_prompt(self, messages: Messages, tools: Tools = ()) -> Encoded:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""

@@ -30,7 +30,6 @@ _CUT_MARK = " [...] "
 # No real text packs more into a token on average, so a longer prompt need not be tokenized to be too long.
 _MOST_CHARACTERS_A_TOKEN = 32
 # Only for a first guess at how many turns fit. A turn has at least its headers.
-_USUAL_CHARACTERS_A_TOKEN = 4
 _CHARACTERS_AROUND_A_TURN = 32
 
 
@@ -147,7 +146,9 @@ class Prompter:
 
     def likely_to_fit(self, situation: Situation) -> Situation:
         """The situation to try first. It leaves out turns that are far past the limit, so that they cost nothing."""
-        room = _USUAL_CHARACTERS_A_TOKEN * self.max_length
+        if not situation.turns:
+            return situation
+        room = self.chat.characters_a_token * self.max_length
         for count, turn in enumerate(reversed(situation.turns)):
             if room < 0:
                 return _with_last_turns(situation, count, _keeps_opening(situation))
