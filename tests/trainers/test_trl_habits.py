@@ -11,7 +11,14 @@ from transformers import AutoModelForSequenceClassification
 from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
 from tests.chats import dictating
-from tests.tiny import make_quick_trainer, make_trainer, tiny_model, tiny_tokenizer, weight_change
+from tests.tiny import (
+    make_imitation_trainer,
+    make_quick_trainer,
+    make_trainer,
+    tiny_model,
+    tiny_tokenizer,
+    weight_change,
+)
 from tests.trainers.test_tools import QWEN, tagged
 from tests.worlds import Corridor, corridor_tasks
 from trl_agents import Agent, ShadowConfig, ShadowTrainer, episodes_from_rollouts, load_rollouts
@@ -294,6 +301,15 @@ def test_a_reply_that_is_cut_off_ends_the_episode_and_is_paid(tmp_path, settings
         tmp_path, WATER, [{"prompt": [ASK]}], settings, environment_factory=Paying, reward_funcs=nothing
     )
     assert {(len(one.steps), one.total_reward, one.steps[-1].truncated) for one in episodes} == {(steps, 2.0, True)}
+
+
+def test_demonstrations_need_none_of_the_columns_that_evaluation_does(tmp_path):
+    chat = [ASK, {"role": "assistant", "content": "Done."}]
+    tasks = Dataset.from_list([{"prompt": [ASK], "bonus": 2.0}])
+    parts = dict(environment_factory=[water], eval_dataset=tasks, reward_funcs=lambda completions, bonus: bonus)
+    trainer = make_imitation_trainer(tmp_path, [{"messages": chat}], parts, action_mode="tool", max_episode_steps=1)
+    with dictating(tiny_tokenizer(), lambda *_: "Done."):
+        assert trainer.evaluate()["eval_reward"] == 2
 
 
 def test_any_environment_gives_a_function_its_turns_as_messages(tmp_path):

@@ -34,7 +34,7 @@ from trl_agents.trainers.run.record import Method, RunRecord
 from trl_agents.trainers.run.run import Run
 from trl_agents.trainers.run.starting_weights import StartingWeights
 from trl_agents.trainers.run.stopping import StopSignals
-from trl_agents.trainers.sources import EpisodeSource
+from trl_agents.trainers.sources import EpisodeSource, PlayedEpisodes
 from trl_agents.trainers.tasks import HeldOutCheck, check_tasks, evaluation_tasks, training_tasks
 from trl_agents.trainers.trl_seam import TRLSeam
 
@@ -74,7 +74,10 @@ class Assembly:
         eval_dataset = evaluation_tasks(eval_dataset)
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
-        check_tasks("train_dataset", train_dataset, parts.environments)
+        # With demonstrations, its rows only count those.
+        played = [train_dataset] if isinstance(source, PlayedEpisodes) else []
+        for tasks in played:
+            check_tasks("train_dataset", tasks, parts.environments)
         held_out = [] if eval_dataset is None else [eval_dataset]
         if isinstance(eval_dataset, Mapping):
             held_out = list(eval_dataset.values())
@@ -89,7 +92,7 @@ class Assembly:
         self._judges = Judges.of(self.reward_functions, self.args.reward_weights, self.args.success_reward)
         self._in_trls_style = bool(self._judges and self._judges.in_trls_style(train_dataset.column_names))
         if self._judges:
-            for tasks in (train_dataset, *held_out):
+            for tasks in (*played, *held_out):
                 self._judges.check_columns(tasks.column_names)
 
         self._origin = Origin.of(self._model, self.args.loading_options)

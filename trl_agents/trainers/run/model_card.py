@@ -14,7 +14,7 @@ from trl_agents._utils.files import write_text
 from trl_agents._utils.hashing import checksum
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.version import __version__
-from trl_agents.envs.mix import Mix, Source, suite_code
+from trl_agents.envs.mix import Functions, Mix, Source, suite_code
 
 # The last line of a card. It shows that we wrote the text above it, and that nobody has edited that since.
 _SEAL = "<!-- trl-agents {} -->\n"
@@ -150,5 +150,7 @@ def holds_someones_readme(folder: Path) -> bool:
 def describe(source: Source) -> str:
     if isinstance(source, Mix):
         return f"a mix of {', '.join(map(describe, source.factories.values()))}"
+    if isinstance(source, Functions):
+        return "tool calls" if source.tools else "replies to prompts"
     name = name_of(unwrapped(source))
     return suite_code(source) or (f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment")
