@@ -34,9 +34,10 @@ plugins:
 nav:
   - index.md
   - first-agent.md
+  - from-grpo.md
   - Environments: [your-environment.md, tools.md, environments.md, pocket.md]
   - Training: [training.md, watching.md, defaults.md, imitation.md, models.md, gpus.md, scaling.md, troubleshooting.md]
   - Methods: [shadow.md, ricol.md, ppo.md, extending.md]
-  - After training: [evaluation.md, report.md, viewer.md, chats.md, rollouts.md]
+  - After training: [evaluation.md, serving.md, report.md, viewer.md, chats.md, rollouts.md]
   - Figures: [results.md, performance.md]
   - Reference: [reference.md, settings.md, architecture.md]

@@ -11,9 +11,10 @@ from tests.worlds import GuidedCorridor
 from trl_agents.reflection import ScriptedCritic
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [
-    page for page in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))] if "```python" in page.read_text()
-]
+# tests/test_trl_pages.py runs these.
+ELSEWHERE = ("from-grpo.md", "serving.md")
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [page for page in PAGES if "```python" in page.read_text() and page.name not in ELSEWHERE]
 
 
 @pytest.mark.slow
