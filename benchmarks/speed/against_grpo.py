@@ -1,4 +1,4 @@
-"""The real `GRPOTrainer` beside `ShadowTrainer`: one script, with only the class names changed."""
+"""The real `GRPOTrainer` beside `ShadowTrainer`, on the same model, tools and reward function."""
 
 import runpy
 import shutil
@@ -15,15 +15,15 @@ from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.recipes import take_tasks, warm_start
 
 RECIPE = runpy.run_path(str(Path(__file__).parents[2] / "recipes/shadow_tools.py"))
-TASKS, GENERATIONS, MICRO_BATCH = 4, 8, 8
-# TRL's defaults of bf16 and checkpointing would slow it down on a CPU. It samples all 32 episodes in one batch.
+TASKS = 6
+GENERATIONS = 8
+MICRO_BATCH = 4
+# TRL's defaults of bf16 and checkpointing would slow it down on a CPU. It samples all 48 episodes in one batch.
 SHARED = dict(
     use_cpu=True,
     bf16=False,
     gradient_checkpointing=False,
     num_generations=GENERATIONS,
-    per_device_train_batch_size=MICRO_BATCH,
-    gradient_accumulation_steps=TASKS * GENERATIONS // MICRO_BATCH,
     max_completion_length=160,
     max_tool_calling_iterations=3,
     temperature=1.0,
@@ -34,8 +34,11 @@ SHARED = dict(
     report_to="none",
     disable_tqdm=True,
 )
-# The same batch, in our words.
+# One batch of 48 episodes and one optimizer step, in each trainer's words.
+THEIRS = dict(per_device_train_batch_size=MICRO_BATCH, gradient_accumulation_steps=TASKS * GENERATIONS // MICRO_BATCH)
 OURS = dict(tasks_per_rollout=TASKS, updates_per_rollout=1)
+# Small groups share less, and an entropy bonus gives a gradient to the samples that have no advantage.
+OUR_WORST = dict(tasks_per_rollout=24, num_generations=2, updates_per_rollout=1, entropy_coef=1e-3)
 
 
 class Database:
@@ -77,9 +80,11 @@ def build(model, trainer_class, config_class, played, **settings):
 
     trainer = trainer_class(
         model=model,
-        args=config_class(tempfile.mkdtemp(), **SHARED, **settings),
-        # One question of each kind. The floor takes two calls.
-        train_dataset=RECIPE["OfficeQuestions"]().tasks("validation").select(range(TASKS)),
+        args=config_class(tempfile.mkdtemp(), **SHARED | settings),
+        # The four kinds of question in turn. The floor takes two calls.
+        train_dataset=RECIPE["OfficeQuestions"]()
+        .tasks("validation")
+        .select(range(settings.get("tasks_per_rollout", TASKS))),
         environment_factory=Database,
         reward_funcs=is_right,
     )
@@ -93,18 +98,17 @@ def train(label, model, trainer_class, config_class, **settings):
     with measured(trainer.model) as cost:
         trainer.train()
     turns = fmean(sum(message["role"] == "assistant" for message in chat) for chat, _ in played)
-    distinct = len(
-        {
-            str([(one.get("content"), [call["function"] for call in one.get("tool_calls", ())]) for one in chat])
-            for chat, _ in played
-        }
-    )
+    distinct = len({_without_ids(chat) for chat, _ in played})
     print(
         f"  {label}: {cost.cpu_seconds:.1f} CPU-seconds ({cost}). {len(played)} episodes, {distinct} distinct, "
         f"{turns:.2f} turns each, {fmean(reward for _, reward in played):.0%} solved",
         flush=True,
     )
     return cost.cpu_seconds
+
+
+def _without_ids(chat):
+    return str([(one.get("content"), [call["function"] for call in one.get("tool_calls", ())]) for one in chat])
 
 
 def profile(model):
@@ -124,10 +128,7 @@ def against_grpo_trainer(options):
         profile(model)
     else:
         ours = train("ShadowTrainer", model, ShadowTrainer, ShadowConfig, **OURS)
-        # An entropy bonus gives every sample a gradient, so that none is skipped for having no advantage.
-        whole = train(
-            "the same, with no sample skipped", model, ShadowTrainer, ShadowConfig, entropy_coef=1e-3, **OURS
-        )
-        theirs = train("GRPOTrainer", model, GRPOTrainer, GRPOConfig)
-        print(f"  ratio {theirs / ours:.1f}, and {theirs / whole:.1f} with no sample skipped")
+        worst = train("the same on 24 tasks of 2 episodes", model, ShadowTrainer, ShadowConfig, **OUR_WORST)
+        theirs = train("GRPOTrainer", model, GRPOTrainer, GRPOConfig, **THEIRS)
+        print(f"  ratio {theirs / ours:.1f}, and {theirs / worst:.1f} for our small groups")
     torch.set_num_threads(threads)
