@@ -35,6 +35,7 @@ CASES = {
     "last-layer-two-rollouts": dict(trainable_layers=1, updates_per_rollout=1, max_rollouts=2),
     "trained-twice": dict(updates_per_rollout=1, gradient_checkpointing=True),
     "two-passes": dict(updates_per_rollout=1, num_iterations=2),
+    "trl-rewards": dict(updates_per_rollout=1, max_rollouts=2, log_completions=True),
     "ricol": dict(learning_rate=1.0),
     "ricol-start": dict(learning_rate=1.0, teacher="start", updates_per_rollout=1, max_rollouts=2),
     "imitation": dict(num_generations=1),
@@ -48,7 +49,20 @@ CASES = {
 }
 # The launch that runs the cases runs these again in bf16. Rounding cannot change the episodes of imitation.
 IN_BF16 = ("imitation-lora", "generate")
-METRICS = ("loss", "kl", "entropy", "eval_score", "eval_episode_length", "before_score")
+METRICS = ("loss", "kl", "entropy", "eval_score", "eval_episode_length", "before_score", "turns")
+
+
+def where_it_ended(completions, environments, log_metric, log_extra, **_):
+    """Runs on the rank that played the episodes."""
+    for chat in completions:
+        log_metric("turns", len(chat))
+    log_extra("position", [corridor.position for corridor in environments])
+    return [corridor.position for corridor in environments]
+
+
+def group_size(episodes):
+    """Gets whole groups."""
+    return [sum(other.group == one.group for other in episodes) for one in episodes]
 
 
 def build(folder, case, model, **changes):
@@ -64,6 +78,8 @@ def build(folder, case, model, **changes):
         return make_ppo_trainer(folder, options | {"value_model": model if "separate" in case else None}, **settings)
     if case.startswith("joint"):
         options |= {"critic": patchy_critic, "task_sampler": HalfSolvedSampler() if "picking" in case else None}
+    if case == "trl-rewards":
+        options["reward_funcs"] = [where_it_ended, group_size]
     if case.startswith("imitation"):
         shown = collect_episodes("expert", GuidedCorridor, corridor_tasks(), random_action_rate=0.3)
         return make_imitation_trainer(folder, shown, options, **settings)
