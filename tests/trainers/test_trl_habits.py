@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from transformers import AutoModelForSequenceClassification
 from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
@@ -310,6 +310,27 @@ def test_demonstrations_need_none_of_the_columns_that_evaluation_does(tmp_path):
     trainer = make_imitation_trainer(tmp_path, [{"messages": chat}], parts, action_mode="tool", max_episode_steps=1)
     with dictating(tiny_tokenizer(), lambda *_: "Done."):
         assert trainer.evaluate()["eval_reward"] == 2
+
+
+def test_an_untrained_model_is_evaluated_with_trls_arguments_as_in_a_trainer(tmp_path, saved_model):
+    def rest() -> str:
+        return "rested"
+
+    def results(completions, **_):
+        return [[message["content"] for message in chat] == ["", "rested", "Done."] for chat in completions]
+
+    call = tagged('{"name": "rest", "arguments": {}}')
+    run = functools.partial(evaluate, saved_model, Garden, [{"prompt": [ASK]}], tmp_path, reward_funcs=results)
+    with dictating(tiny_tokenizer(), lambda prompt, _: "Done." if "rested" in prompt else call):
+        assert run(tools=[rest]).results[0].reward == 1
+    with pytest.raises(FileExistsError, match="further_tools"):
+        run()
+
+
+def test_pictures_that_the_model_would_not_see_are_refused(tmp_path):
+    rows = Dataset.from_list([{"prompt": "What is it?", "image": None}]).cast_column("image", Image())
+    with pytest.raises(ValueError, match="pictures in `image`"):
+        swapped(tmp_path, rows, reward_funcs=nothing)
 
 
 def test_any_environment_gives_a_function_its_turns_as_messages(tmp_path):

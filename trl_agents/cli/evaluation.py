@@ -27,6 +27,7 @@ _OF_ENDPOINTS = ("api_key_env", "max_concurrency", "request_options")
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("eval", help="play each task of a split once for each seed, and report success")
     add_environment_arguments(parser, split="test", more_help="; or none, for one reply to each prompt of --tasks")
+    parser.add_argument("--tools", nargs="+", metavar="FILE.py:NAME", help="functions for the model to call")
     parser.add_argument("--eval_tasks", type=int, help="play only so many: those that a recipe's --eval_tasks takes")
     parser.add_argument(
         "--seeds", "--seed", type=int, nargs="+", help="default: the one that the model was trained with, or 42"
@@ -104,6 +105,7 @@ def run(options: argparse.Namespace) -> None:
         factory,
         tasks,
         options.output_dir or _default_folder(options),
+        tools=[import_object(name, files) for name in options.tools or ()],
         reward_funcs=reward_funcs,
         reward_weights=options.reward_weights,
         success_reward=options.success_reward,
@@ -152,7 +154,7 @@ def _default_folder(options: argparse.Namespace) -> Path:
     given = {name: value for name, value in vars(options).items() if name not in incidental}
     # A folder keeps the name that it had before these flags existed.
     command = json.dumps(
-        {name: value for name, value in given.items() if value is not None or name not in _OF_REWARDS}
+        {name: value for name, value in given.items() if value is not None or name not in (*_OF_REWARDS, "tools")}
     )
     names = Path(options.environment).name, options.policy or Path(options.model_name_or_path).name
     return Path("outputs/eval", re.sub(r"[^\w.-]+", "-", "-".join([*names, checksum([command])[:6]])))

@@ -1,26 +1,37 @@
 """The reward functions of an evaluation, with the weights and the threshold that the model was trained with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trl_agents.envs.adapters import is_tool_class
 from trl_agents.envs.mix import Functions, Mix, Source, equipped, has_only_prompts
 from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.episodes import Episode
 from trl_agents.evaluation.policies import EvaluatedPolicy
 from trl_agents.evaluation.tasks import Tasks
-from trl_agents.rollout.judges import Judges, RewardFunc, reward_functions, reward_names, state_without_a_trainer
+from trl_agents.rollout.judges import (
+    Judges,
+    RewardFunc,
+    in_trls_style,
+    reward_functions,
+    reward_names,
+    state_without_a_trainer,
+)
 from trl_agents.rollout.reward_arguments import columns_of
 
 RewardFuncs = RewardFunc | Sequence[RewardFunc] | None
 
 
-def limits_of(source: Source, tasks: Tasks) -> Mapping[str, Any]:
-    """The acting settings for a model that has no saved ones."""
-    if not has_only_prompts(source):
-        return suite_attribute(source, "limits")
-    return {"action_mode": "tool", "prompt_style": "raw" if isinstance(tasks[0].get("prompt"), str) else "full"}
+def limits_of(source: Source, tasks: Tasks, reward_funcs: RewardFuncs) -> Mapping[str, Any]:
+    """The acting settings for a model that has no saved ones. As in a trainer, TRL's arguments bring TRL's ways."""
+    if has_only_prompts(source):
+        return {"action_mode": "tool", "prompt_style": "raw" if isinstance(tasks[0].get("prompt"), str) else "full"}
+    has_tools = isinstance(source, Functions) or (isinstance(source, type) and is_tool_class(source))
+    if has_tools and in_trls_style(reward_funcs, columns_of(tasks)):
+        return {"action_mode": "tool", "retry_malformed": False}
+    return suite_attribute(source, "limits")
 
 
 def judges_for(
@@ -43,14 +54,16 @@ def judges_for(
     return judges and replace(judges, trainer_state=partial(state_without_a_trainer, evaluated.trained_steps or 1))
 
 
-def source_to_play(source: Source, evaluated: EvaluatedPolicy, judges: Judges | None, tasks: Tasks) -> Source:
+def source_to_play(
+    source: Source, evaluated: EvaluatedPolicy, judges: Judges | None, tasks: Tasks, tools: Sequence[Callable] = ()
+) -> Source:
     """Check the reward functions against the tasks, and tell the source's tool classes of them."""
     columns = columns_of(tasks)
     if judges:
         judges.check_columns(columns)
     is_judged = bool(judges and judges.functions) or bool(evaluated.trained_with.get("reward_funcs"))
-    in_trls_style = bool(judges and judges.in_trls_style(columns))
-    return equipped(with_expert(source) if evaluated.is_expert else source, (), is_judged, in_trls_style)
+    is_for_trl = bool(judges and in_trls_style(judges.functions, columns))
+    return equipped(with_expert(source) if evaluated.is_expert else source, tools, is_judged, is_for_trl)
 
 
 def check_success_is_measured(

@@ -13,6 +13,7 @@ import pyarrow as pa
 from trl_agents._utils.bars import bar
 from trl_agents._utils.checks import check_count
 from trl_agents._utils.files import local_path
+from trl_agents._utils.fingerprints import source_checksum
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.ranks import (
     join_launched_ranks,
@@ -23,7 +24,7 @@ from trl_agents._utils.ranks import (
     rank_and_count,
     sole_writer,
 )
-from trl_agents.envs.mix import Factories, as_source
+from trl_agents.envs.mix import Factories, Functions, as_source
 from trl_agents.episodes import Episode
 from trl_agents.evaluation.judging import (
     RewardFuncs,
@@ -66,6 +67,7 @@ def evaluate(
     tasks: Iterable[Mapping[str, Any]],
     output_dir: str | Path,
     *,
+    tools: Sequence[Callable] = (),
     reward_funcs: RewardFuncs = None,
     reward_processing_classes: Any = None,
     reward_weights: Sequence[float] | None = None,
@@ -88,6 +90,7 @@ def evaluate(
         environment_factory: As for the trainers, or a list of tools, or None for one reply to each `prompt`.
         tasks: A Dataset or a list of task rows.
         output_dir: The folder for the results and the episodes.
+        tools: As for the trainers.
         reward_funcs, reward_processing_classes, reward_weights, success_reward: As for the trainers. Given the
             functions that a model was trained with, the last two default to its saved ones.
         seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
@@ -102,7 +105,8 @@ def evaluate(
     Returns:
         The evaluation, with each task's result and the intervals.
     """
-    source = as_source(environment_factory)
+    source = as_source((tools or None) if environment_factory is None else environment_factory)
+    further_tools = () if environment_factory is None else Functions(tools).tools
     rows = list(tasks)
     folder = local_path(output_dir)
     names = name_tasks(rows)
@@ -114,11 +118,14 @@ def evaluate(
     seeds = None if seeds is None else _checked_seeds(seeds)
 
     join_launched_ranks()
-    evaluated = policy_to_evaluate(policy, prompting, settings, limits_of(source, rows), batch_size)
+    evaluated = policy_to_evaluate(policy, prompting, settings, limits_of(source, rows, reward_funcs), batch_size)
     judges = judges_for(evaluated, reward_funcs, reward_processing_classes, reward_weights, success_reward)
     check_success_is_measured(evaluated.trained_with, reward_funcs, judges)
-    pool = make_pool(source_to_play(source, evaluated, judges, rows), environment_workers, environment_timeout)
+    pool = make_pool(
+        source_to_play(source, evaluated, judges, rows, further_tools), environment_workers, environment_timeout
+    )
     facts = {"seeds": seeds or [evaluated.seed], "attempts": attempts, "labels": dict(labels or {})}
+    facts["further_tools"] = source_checksum(further_tools) if further_tools else None
     total = len(rows) * len(seeds or [evaluated.seed])
 
     def play_part(assignments: Sequence[Assignment], tick: Callable[[int], object]) -> Played:

@@ -85,10 +85,6 @@ class Judges:
         for parameters in self._parameters.values():
             parameters.check(columns)
 
-    def in_trls_style(self, columns: Collection[str]) -> bool:
-        """Whether any function is written for `GRPOTrainer`, and not for episodes."""
-        return any(parameters.in_trls_style(columns) for parameters in self._parameters.values())
-
     def reading_environments(self, columns: Collection[str]) -> list[str]:
         """The names of the functions that are given `environments`."""
         return [name for name, parameters in self._parameters.items() if parameters.takes("environments", columns)]
@@ -203,7 +199,7 @@ def reward_functions(
         )
     functions: list[Callable[..., Any]] = []
     for one, tokenizer in zip(listed, tokenizers, strict=True):
-        if isinstance(one, str | Path) or hasattr(one, "can_generate"):
+        if _is_reward_model(one):
             from trl_agents.rollout.reward_models import RewardModel
 
             functions.append(RewardModel(one, tokenizer, loading_options or {}, template_options or {}))
@@ -212,6 +208,18 @@ def reward_functions(
         else:
             raise TypeError(f"`reward_funcs` has a {type(one).__name__}. Pass functions, or transformers' models.")
     return functions
+
+
+def in_trls_style(reward_funcs: Any, columns: Collection[str]) -> bool:
+    """Whether any of them is a reward model, or is written for `GRPOTrainer` and not for episodes."""
+    return any(
+        _is_reward_model(one) or (callable(one) and Parameters(one, "").in_trls_style(columns))
+        for one in _as_list(reward_funcs)
+    )
+
+
+def _is_reward_model(reward_func: Any) -> bool:
+    return isinstance(reward_func, str | Path) or hasattr(reward_func, "can_generate")
 
 
 def reward_names(functions: Sequence[Callable[..., Any]]) -> list[str]:

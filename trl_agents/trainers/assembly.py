@@ -21,7 +21,7 @@ from trl_agents.objectives.update import check_objectives
 from trl_agents.policy.modes import make_mode
 from trl_agents.policy.origin import Origin
 from trl_agents.policy.tool_formats import explain_plain_tools
-from trl_agents.rollout.judges import Judges, reward_functions
+from trl_agents.rollout.judges import Judges, in_trls_style, reward_functions
 from trl_agents.trainers import preflight, resolution
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.calibration import calibrate
@@ -90,7 +90,7 @@ class Assembly:
             self.args.chat_template_kwargs,
         )
         self._judges = Judges.of(self.reward_functions, self.args.reward_weights, self.args.success_reward)
-        self._in_trls_style = bool(self._judges and self._judges.in_trls_style(train_dataset.column_names))
+        self._in_trls_style = in_trls_style(self.reward_functions, train_dataset.column_names)
         if self._judges:
             for tasks in (*played, *held_out):
                 self._judges.check_columns(tasks.column_names)

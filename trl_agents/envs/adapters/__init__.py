@@ -8,7 +8,7 @@ from trl_agents.envs.adapters.openenv import OpenEnvAdapter
 from trl_agents.envs.adapters.tools import ToolAdapter
 from trl_agents.envs.protocol import ContractError, Environment
 
-__all__ = ["GymnasiumAdapter", "OpenEnvAdapter", "ToolAdapter", "adapt"]
+__all__ = ["GymnasiumAdapter", "OpenEnvAdapter", "ToolAdapter", "adapt", "is_tool_class"]
 
 _OPENENV_CLASSES = (
     ("openenv.core.env_server.interfaces", "Environment"),
@@ -32,10 +32,13 @@ def adapt(made: Any) -> Environment:
         # Its repr could show the factory's arguments.
         kind = "None" if made is None else f"a {type(made).__name__}"
         raise ContractError(f"`environment_factory` returned {kind}, which lacks `reset`.")
-    step = getattr(made, "step", None)
-    # A `step` that is declared to return text is a tool of that name.
-    is_tool_class = not callable(step) or getattr(step, "__annotations__", {}).get("return") in (str, "str")
-    return ToolAdapter(made) if is_tool_class else made
+    return ToolAdapter(made) if is_tool_class(made) else made
+
+
+def is_tool_class(environment: Any) -> bool:
+    """Of a class or an instance. A `step` that is declared to return text is a tool of that name."""
+    step = getattr(environment, "step", None)
+    return not callable(step) or getattr(step, "__annotations__", {}).get("return") in (str, "str")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
