@@ -246,7 +246,7 @@ def test_compiled_games_are_kept_as_data_by_their_content_and_the_version(tmp_pa
     expected = FastEngine().start(game)
 
     def start(game):
-        fast_engine._compile.cache_clear()
+        fast_engine._compiler.cache_clear()
         return FastEngine(cache).start(game)
 
     assert start(game) == expected

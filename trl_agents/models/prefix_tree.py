@@ -8,7 +8,7 @@ from operator import ne
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_agents.episodes import Query
+from trl_agents.episodes import Query, TokenIds
 
 ROOT = -1
 
@@ -25,6 +25,8 @@ class PrefixTree:
         self._run_ends: list[int] = []
         # From a parent and a token, to the first node of the run that begins so.
         self._branches: dict[tuple[int, int], int] = {}
+        # For each prompt: its last node, and the nodes that predict the tokens of each of its replies.
+        self._queries: dict[TokenIds, tuple[int, dict[TokenIds, list[int]]]] = {}
 
     @classmethod
     def of(cls, sequences: Iterable[Sequence[int]]) -> "PrefixTree":
@@ -75,9 +77,16 @@ class PrefixTree:
 
     def add_query(self, query: Query) -> list[int]:
         """Add a query, and return the node that predicts each token of its replies, reply after reply."""
-        end = self.add(query.prompt)[-1]
-        # A reply's last token predicts nothing that is scored, so it is never fed to the model.
-        return [node for reply in query.replies for node in (end, *self.add(reply[:-1], end))]
+        if query.prompt not in self._queries:
+            self._queries[query.prompt] = self.add(query.prompt)[-1], {}
+        end, predictors = self._queries[query.prompt]
+        nodes = []
+        for reply in query.replies:
+            if reply not in predictors:
+                # A reply's last token predicts nothing that is scored, so it is never fed to the model.
+                predictors[reply] = [end, *self.add(reply[:-1], end)]
+            nodes += predictors[reply]
+        return nodes
 
     def spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Number the nodes depth first, and return each one's number and the one after its subtree.
@@ -86,19 +95,24 @@ class PrefixTree:
         """
         runs = self.runs()
         # The last entry is the root's.
-        hanging = np.zeros(len(self) + 1, np.int64)
-        sizes = np.empty(len(self), np.int64)
+        hanging = [0] * (len(self) + 1)
+        sizes = [0] * len(self)
         for parent, start, end in reversed(runs):
-            sizes[start:end] = (hanging[start:end] + 1)[::-1].cumsum()[::-1]
-            hanging[parent] += sizes[start]
+            size = 0
+            for node in range(end - 1, start - 1, -1):
+                size += hanging[node] + 1
+                sizes[node] = size
+            hanging[parent] += size
         # A run is numbered in one go, and what hangs from a node comes at the end of that node's span.
-        starts = np.empty_like(sizes)
-        free = np.zeros_like(hanging)
+        starts = [0] * len(self)
+        free = [0] * (len(self) + 1)
         for parent, start, end in runs:
-            starts[start:end] = free[parent] + np.arange(end - start)
+            first = free[parent]
             free[parent] += sizes[start]
-            free[start:end] = starts[start:end] + sizes[start:end] - hanging[start:end]
-        return starts, starts + sizes
+            for number, node in enumerate(range(start, end), first):
+                starts[node] = number
+                free[node] = number + sizes[node] - hanging[node]
+        return np.array(starts, np.int64), np.add(starts, sizes, dtype=np.int64)
 
 
 @dataclass(frozen=True)

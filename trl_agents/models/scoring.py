@@ -46,6 +46,15 @@ class Scores:
         return (self.logps.sum(-1) / temperature).log_softmax(-1)
 
 
+def action_table(scores: Sequence[Scores], temperature: float) -> Tensor:
+    """`action_logps` of many queries at once, as [queries, most replies], and 0 past a query's last reply."""
+    totals = torch.cat([one.logps.sum(-1) for one in scores]) / temperature
+    counts = torch.tensor([len(one.logps) for one in scores], device=totals.device)
+    is_action = torch.arange(max(len(one.logps) for one in scores), device=totals.device) < counts[:, None]
+    logps = totals.new_full(is_action.shape, -torch.inf).masked_scatter(is_action, totals).log_softmax(-1)
+    return logps.masked_fill(~is_action, 0.0)
+
+
 def score(
     model: nn.Module,
     queries: Sequence[Query],
@@ -121,12 +130,13 @@ def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) 
 
     lengths = torch.tensor([len(reply) for query in queries for reply in query.replies], device=logps.device)
     widths = [max(map(len, query.replies)) for query in queries]
-    filled = torch.arange(max(widths), device=logps.device) < lengths[:, None]
+    widest = max(widths)
+    filled = torch.arange(widest, device=logps.device) < lengths[:, None]
 
     def tables(per_token: Tensor) -> list[Tensor]:
         padded = per_token.new_zeros(filled.shape).masked_scatter(filled, per_token)
         parts = padded.split([len(query.replies) for query in queries])
-        return [part[:, :width] for part, width in zip(parts, widths, strict=True)]
+        return [part if width == widest else part[:, :width] for part, width in zip(parts, widths, strict=True)]
 
     columns = [tables(logps)] if entropies is None else [tables(logps), tables(entropies)]
     return [Scores(*parts) for parts in zip(*columns, strict=True)]

@@ -1,5 +1,6 @@
 """An objective, and what it is given."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from trl_agents._utils.notices import Notices
@@ -20,7 +20,7 @@ from trl_agents.models.reference import ReferenceModel
 from trl_agents.models.scoring import Scores
 from trl_agents.objectives.batching import Sample, micro_batches
 from trl_agents.policy.backends.transformers import TransformersBackend
-from trl_agents.policy.modes.base import Mode, Units
+from trl_agents.policy.modes.base import Groups, Mode, Units
 from trl_agents.rollout.stopwatch import Stopwatch
 
 
@@ -115,25 +115,25 @@ class ScoredBatch:
         """The samples, in the order of the tensors."""
         return [sample for samples, _ in self.groups for sample in samples]
 
-    @cached_property
+    @property
     def logps(self) -> Tensor:
         """The policy's log-probabilities of what was sampled, with gradients."""
-        return torch.cat([units.logps for units in self._units])
+        return self._units.logps
 
-    @cached_property
+    @property
     def old_logps(self) -> Tensor:
         """The same when it was sampled."""
-        return torch.cat([units.old_logps for units in self._units])
+        return self._units.old_logps
 
-    @cached_property
+    @property
     def entropies(self) -> Tensor:
         """The policy's entropies, with gradients."""
-        return torch.cat([units.entropies for units in self._units])  # type: ignore[misc]
+        return self._units.entropies  # type: ignore[return-value]
 
-    @cached_property
+    @property
     def weights(self) -> Tensor:
         """The importance weights that make up for vLLM's drift. Without vLLM they are 1."""
-        return torch.cat([units.weights for units in self._units])
+        return self._units.weights
 
     def per_unit(self, name: str) -> Tensor:
         """Return a value that was given to `Rollout.sample`. A single number is repeated for each of its units."""
@@ -151,17 +151,15 @@ class ScoredBatch:
         """Return the KL to the starting model. `corrected` is TRL's `use_bias_correction_kl`."""
         if self.references is None:
             raise ValueError("`kl` needs the starting model. Set `needs_kl = True` in the objective's class.")
-        triples = zip(self._units, self.groups, self.references, strict=True)
-        return torch.cat(
-            [self.mode.kl(u, scores, ref, self.temperature, corrected) for u, (_, scores), ref in triples]
-        )
+        return self.mode.kl(self._units, self._responses, self.references, self.temperature, corrected)
+
+    @property
+    def _responses(self) -> Groups:
+        return [([sample.response for sample in samples], scores) for samples, scores in self.groups]
 
     @cached_property
-    def _units(self) -> list[Units]:
-        return [
-            self.mode.units([sample.response for sample in samples], scores, self.temperature)
-            for samples, scores in self.groups
-        ]
+    def _units(self) -> Units:
+        return self.mode.units(self._responses, self.temperature)
 
 
 class Objective(ABC):
@@ -218,6 +216,8 @@ class Objective(ABC):
 
 def _numbers(name: str, value: Any) -> float | tuple[float, ...]:
     """Plain numbers can be saved with a checkpoint in the middle of a rollout."""
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
     try:
         array = np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError):

@@ -1,7 +1,8 @@
 """ALFWorld in a few words, from the goal's text and from what the agent has seen and done."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from trl_agents.episodes import Situation
@@ -31,7 +32,8 @@ class ALFWorldPrompt:
         )
 
     def __call__(self, situation: Situation) -> str:
-        goal, memory = _read_goal(situation.goal), _remember(situation)
+        goal = _read_goal(situation.goal)
+        memory = _remember(situation.history, situation.observation)
         at = "start" if not memory.here else "target" if _kind(memory.here) == goal.target else "elsewhere"
         held = ["nothing"] if not memory.held else ["wanted" if _kind(memory.held) == goal.thing else "other"]
         held += sorted(memory.states.get(memory.held, ()))
@@ -39,7 +41,8 @@ class ALFWorldPrompt:
         return " ".join(["task:", goal.task, goal.thing, "at:", at, "holding:", *held, "last:", last])
 
     def label_actions(self, situation: Situation) -> list[str]:
-        goal, memory = _read_goal(situation.goal), _remember(situation)
+        goal = _read_goal(situation.goal)
+        memory = _remember(situation.history, situation.observation)
         return [_label(action, goal, memory) for action in situation.actions]
 
 
@@ -50,15 +53,18 @@ class _Goal:
     target: str
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class _Memory:
     """`seen` has the things last seen at each place that was visited, and `placed` those that the agent put down."""
 
     here: str = ""
     held: str = ""
-    seen: dict[str, set[str]] = field(default_factory=dict)
-    states: dict[str, set[str]] = field(default_factory=dict)
-    placed: set[str] = field(default_factory=set)
+    seen: dict[str, frozenset[str]] = field(default_factory=dict)
+    states: dict[str, frozenset[str]] = field(default_factory=dict)
+    placed: frozenset[str] = frozenset()
+
+
+_EMPTY = _Memory()
 
 
 def _label(action: str, goal: _Goal, memory: _Memory) -> str:
@@ -77,43 +83,54 @@ def _describe_place(place: str, goal: _Goal, memory: _Memory) -> str:
     kind, things = _kind(place), memory.seen.get(place)
     if things is None:
         return f"{'target' if kind == goal.target else kind}_new"
-    wanted = {thing for thing in things if _kind(thing) == goal.thing}
+    wanted = _of_kind(things, goal.thing)
     if kind == goal.target and wanted & memory.placed:
         return "target_used"
     if wanted and not memory.held:
         return "wanted"
-    if goal.task == "light" and _LAMP in map(_kind, things):
+    if goal.task == "light" and _of_kind(things, _LAMP):
         return "lamp"
     return f"{'target' if kind == goal.target else kind}_seen"
 
 
 @lru_cache(maxsize=512)
-def _remember(situation: Situation) -> _Memory:
-    memory = _Memory()
-    results = [*(observation for observation, _ in situation.history[1:]), situation.observation]
-    for (_, action), result in zip(situation.history, results, strict=False):
-        verb, names = _verb(action), _names(action)
-        if result.startswith("Nothing happens") or not names:
-            continue
-        if verb == "go":
-            memory.here = names[0]
-        if verb in ("go", "open") and (shown := result.partition("you see")[2]):
-            memory.seen[names[0]] = set(_names(shown))
-        elif verb == "go":
-            memory.seen.setdefault(names[0], set())
-        elif verb == "take":
-            memory.held = names[0]
-            memory.placed.discard(names[0])
-            for things in memory.seen.values():
-                things.discard(names[0])
-        elif verb == "put":
-            memory.held = ""
-            memory.placed.add(names[0])
-            memory.seen.setdefault(names[1], set()).add(names[0])
-        elif verb in _STATES:
-            undone = {"hot", "cool"} if verb != "clean" else set()
-            memory.states[names[0]] = memory.states.get(names[0], set()) - undone | {_STATES[verb]}
+def _remember(history: Sequence[tuple[str, str]], observation: str) -> _Memory:
+    memory = _EMPTY
+    results = [*(earlier for earlier, _ in history[1:]), observation]
+    for (_, action), result in zip(history, results, strict=False):
+        memory = _after(memory, action, result)
     return memory
+
+
+@lru_cache(maxsize=16384)
+def _after(memory: _Memory, action: str, result: str) -> _Memory:
+    verb = _verb(action)
+    names = _names(action)
+    if result.startswith("Nothing happens") or not names:
+        return memory
+    name = names[0]
+    seen = memory.seen
+    shown = result.partition("you see")[2]
+    if verb in ("go", "open") and shown:
+        seen = {**seen, name: frozenset(_names(shown))}
+    if verb == "go":
+        return replace(memory, here=name, seen={name: frozenset(), **seen})
+    if verb == "take":
+        seen = {place: things - {name} for place, things in seen.items()}
+        return replace(memory, held=name, seen=seen, placed=memory.placed - {name})
+    if verb == "put":
+        seen = {**seen, names[1]: seen.get(names[1], frozenset()) | {name}}
+        return replace(memory, held="", seen=seen, placed=memory.placed | {name})
+    if verb in _STATES:
+        undone = {"hot", "cool"} if verb != "clean" else set()
+        states = memory.states.get(name, frozenset()) - undone | {_STATES[verb]}
+        return replace(memory, states={**memory.states, name: states})
+    return replace(memory, seen=seen)
+
+
+@lru_cache(maxsize=4096)
+def _of_kind(things: frozenset[str], kind: str) -> frozenset[str]:
+    return frozenset(thing for thing in things if _kind(thing) == kind)
 
 
 @lru_cache(maxsize=1024)
@@ -130,10 +147,12 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(found[0] for found in _NAME.finditer(text))
 
 
+@lru_cache(maxsize=4096)
 def _kind(name: str) -> str:
     return name.partition(" ")[0]
 
 
+@lru_cache(maxsize=4096)
 def _verb(action: str) -> str:
     verb = action.partition(" ")[0]
     return "put" if verb == "move" else verb or "nothing"

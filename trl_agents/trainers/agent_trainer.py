@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from trl_agents._utils.collector import rare_collections
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import rank_and_count, sole_writer
 from trl_agents.envs.mix import Factories
@@ -184,6 +185,7 @@ class AgentTrainer(TRLSeam):
             sole_writer(self.run.folder),
             self.continuing(asked) as resume,
             closing(self.player),
+            rare_collections(),
         ):
             start = self.check_start(resume or False)
             self.run.begin(start, self.model, self.eval_dataset)

@@ -8,8 +8,8 @@ and an episode is no more than a state of that shared game.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,15 @@ from trl_agents.envs.alfworld.translation import Translation, cached_translation
 KNOWN_VERSIONS = {"textworld": ("1.8.0",), "fast-downward-textworld": ("20.6.4",)}
 
 # Episodes keep their own game alive, so this only has to bridge the resets of a group.
-_CACHED_GAMES = 16
+GAMES_IN_MEMORY = 16
 _TASK_RULE = re.compile(r'("task"\s*:\s*\[\s*\{\s*"rhs"\s*:\s*)("(?:[^"\\]|\\.)*")(?=\s*\}\s*\])')
 
 # textworld's own variables and propositions are interned for good, so plain tuples stand in for them.
 Typed = tuple[str, str]  # An entity or a placeholder: its name and its type.
 Binding = dict[Typed, Typed]
 Signature = tuple[str, tuple[str, ...]]
-Facts = dict[Signature, frozenset[tuple[Typed, ...]]]
+Row = tuple[Typed, ...]
+Facts = dict[Signature, frozenset[Row]]
 
 
 def unknown_versions() -> list[str]:
@@ -48,11 +49,12 @@ def unknown_versions() -> list[str]:
 class FastEngine:
     """Keeps its games' translations in `cache_dir`, if there is one."""
 
-    def __init__(self, cache_dir: Path | None = None) -> None:
+    def __init__(self, cache_dir: Path | None = None, games_in_memory: int = GAMES_IN_MEMORY) -> None:
         self._cache_dir = cache_dir
+        self._compile = _compiler(games_in_memory)
 
     def start(self, game: Game) -> View:
-        self._game = _compile(game, self._cache_dir)
+        self._game = self._compile(game, self._cache_dir)
         self._state, self._facts = self._game.task.start, dict(self._game.facts)
         return self._view(self._game.narrate("#intro#", {}, self._facts))
 
@@ -83,9 +85,7 @@ class FastEngine:
         pass
 
     def _view(self, text: str) -> View:
-        self._choices: dict[str, Operator] = {}
-        for operator in self._game.task.applicable(self._state):
-            self._choices.setdefault(self._game.command(operator, self._facts), operator)
+        self._choices = self._game.choices(self._state, self._facts)
         self._last = View(text, tuple(sorted(self._choices)), self._game.task.is_goal(self._state))
         return self._last
 
@@ -124,6 +124,7 @@ class _CompiledGame:
         for name, info in self._infos.items():
             info.name, info.definite, info.indefinite = self.names[name], "the", "a"
         self._commands: dict[Operator, str] = {}
+        self._signatures: dict[tuple[str, Row], list[Signature]] = {}
         self._read_a_fluent = False
 
     def ground(self, operator: Operator) -> tuple[Any, Binding]:
@@ -131,21 +132,27 @@ class _CompiledGame:
         pairs = zip(self._parameters[name], arguments, strict=False)
         return self._actions[name], {parameter: (entity, parameter[1]) for parameter, entity in pairs}
 
-    def command(self, operator: Operator, facts: Facts) -> str:
+    def choices(self, state: int, facts: Facts) -> dict[str, Operator]:
+        """The admissible commands, each with its operator."""
+        choices: dict[str, Operator] = {}
+        for operator in self.task.applicable(state):
+            choices.setdefault(self._commands.get(operator) or self._command(operator, facts), operator)
+        return choices
+
+    def _command(self, operator: Operator, facts: Facts) -> str:
         """What to type for an operator. It is remembered unless it depended on something that can change."""
-        if (command := self._commands.get(operator)) is None:
-            action, binding = self.ground(operator)
-            self._read_a_fluent = False
-            command = self.narrate(action.template, binding, facts).format_map(self.names)
-            if not self._read_a_fluent:
-                self._commands[operator] = command
+        action, binding = self.ground(operator)
+        self._read_a_fluent = False
+        command = self.narrate(action.template, binding, facts).format_map(self.names)
+        if not self._read_a_fluent:
+            self._commands[operator] = command
         return command
 
     def narrate(self, template: str, binding: Binding, facts: Facts) -> str:
         return self._expand(_symbols(template), binding, facts)
 
     def _expand(self, symbols: Iterable[Any], binding: Binding, facts: Facts) -> str:
-        return "".join(self._text(symbol, binding, facts) for symbol in symbols)
+        return "".join([self._text(symbol, binding, facts) for symbol in symbols])
 
     def _text(self, symbol: Any, binding: Binding, facts: Facts) -> str:
         match type(symbol).__name__:
@@ -173,15 +180,27 @@ class _CompiledGame:
         solutions = [binding]
         for name, placeholders in _conjuncts(query) if query else ():
             self._read_a_fluent |= name in self._fluents
-            kinds = self._types.multi_subtypes([self._types.get(kind) for _, kind in placeholders])
-            rows = [row for some in kinds for row in sorted(facts.get((name, tuple(t.name for t in some)), ()))]
-            solutions = [longer for solution in solutions for longer in _matches(solution, placeholders, rows)]
+            tables = [facts[one] for one in self._signatures_of(name, placeholders) if one in facts]
+            solutions = [
+                longer
+                for solution in solutions
+                for table in tables
+                for longer in _matches(solution, placeholders, table)
+            ]
         return solutions
 
+    def _signatures_of(self, name: str, placeholders: Row) -> list[Signature]:
+        """A predicate with each combination of the placeholders' subtypes."""
+        if (name, placeholders) not in self._signatures:
+            kinds = self._types.multi_subtypes([self._types.get(kind) for _, kind in placeholders])
+            self._signatures[name, placeholders] = [(name, tuple(kind.name for kind in some)) for some in kinds]
+        return self._signatures[name, placeholders]
 
-def _matches(binding: Binding, placeholders: Sequence[Typed], rows: Iterable[Sequence[Typed]]) -> Iterator[Binding]:
+
+def _matches(binding: Binding, placeholders: Row, table: frozenset[Row]) -> Iterator[Binding]:
     """The binding, extended to each row that agrees with it. No two placeholders stand for the same entity."""
-    for row in rows:
+    bound = tuple([place for place, placeholder in enumerate(placeholders) if placeholder in binding])
+    for row in _index(table, bound).get(tuple([binding[placeholders[place]] for place in bound]), ()):
         extended = binding
         for placeholder, entity in zip(placeholders, row, strict=True):
             if placeholder not in extended and entity not in extended.values():
@@ -192,7 +211,21 @@ def _matches(binding: Binding, placeholders: Sequence[Typed], rows: Iterable[Seq
             yield extended
 
 
-@lru_cache(maxsize=_CACHED_GAMES)
+@lru_cache(maxsize=4096)
+def _index(table: frozenset[Row], places: tuple[int, ...]) -> dict[Row, list[Row]]:
+    """The sorted rows, under what they have in these places."""
+    index = defaultdict(list)
+    for row in sorted(table):
+        index[tuple([row[place] for place in places])].append(row)
+    return dict(index)
+
+
+@cache
+def _compiler(games_in_memory: int) -> Callable[[Game, Path | None], _CompiledGame]:
+    """All engines of a process share it."""
+    return lru_cache(maxsize=games_in_memory)(_compile)
+
+
 def _compile(game: Game, cache_dir: Path | None) -> _CompiledGame:
     try:
         return _CompiledGame(game, cached_translation(game, cache_dir) if cache_dir else translate(game))
@@ -227,8 +260,8 @@ def _symbols(template: str) -> list[Any]:
 
 
 @lru_cache(maxsize=256)
-def _conjuncts(query: str) -> list[tuple[str, list[Typed]]]:
+def _conjuncts(query: str) -> list[tuple[str, Row]]:
     from textworld.logic import Rule
 
     predicates = Rule.parse_conjunctive_query(query).preconditions
-    return [(predicate.name, [(p.name, p.type) for p in predicate.parameters]) for predicate in predicates]
+    return [(predicate.name, tuple((p.name, p.type) for p in predicate.parameters)) for predicate in predicates]

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 from datasets import Dataset
 
-from trl_agents._utils.checks import check_choice
+from trl_agents._utils.checks import check_choice, check_count
 from trl_agents._utils.extras import require
 from trl_agents._utils.hashing import checksum
 from trl_agents.envs.alfworld.demo_games import DemoGames
 from trl_agents.envs.alfworld.engine import StockEngine
 from trl_agents.envs.alfworld.environment import ALFWorldEnvironment
-from trl_agents.envs.alfworld.fast_engine import FastEngine, unknown_versions
+from trl_agents.envs.alfworld.fast_engine import GAMES_IN_MEMORY, FastEngine, unknown_versions
 from trl_agents.envs.alfworld.games import SPLITS, TASK_TYPES, GameFolder, Games, playable, task_type
 from trl_agents.envs.caches import cache_folder
 from trl_agents.envs.suite import Suite
@@ -29,6 +29,7 @@ class ALFWorld(Suite):
         engine: "fast", or "stock" for textworld's own. The text is the same.
         expert: "knowing" walks straight to what the task needs. "searching" has to find it, so it can be imitated.
         cache_dir: Where the fast engine keeps compiled games. By default `~/.cache/trl_agents/alfworld`.
+        games_in_memory: How many of those each process keeps loaded. Raise it if few games are played many times.
 
     Attributes:
         engine: The one in use: "stock" if the fast one does not know the installed textworld.
@@ -46,8 +47,11 @@ class ALFWorld(Suite):
         engine: str = "fast",
         expert: str = "knowing",
         cache_dir: str | Path | None = None,
+        games_in_memory: int = GAMES_IN_MEMORY,
     ) -> None:
+        check_count("games_in_memory", games_in_memory)
         self._set_options(engine, expert)
+        self._games_in_memory = games_in_memory
         self._cache_dir: Path | None = cache_folder("alfworld", cache_dir)
         self.games: Games = GameFolder(data_dir)
 
@@ -56,14 +60,17 @@ class ALFWorld(Suite):
         """A built-in kitchen with games of all six types, under the real rules. It needs no download."""
         suite = cls.__new__(cls)
         suite._set_options(engine, expert)
-        suite.games, suite._cache_dir = DemoGames(), None
+        suite.games = DemoGames()
+        suite._cache_dir = None
+        suite._games_in_memory = GAMES_IN_MEMORY
         return suite
 
     def __repr__(self) -> str:
         return "ALFWorld.demo()" if isinstance(self.games, DemoGames) else "ALFWorld()"
 
     def __call__(self) -> ALFWorldEnvironment:
-        engine = FastEngine(self._cache_dir) if self.engine == "fast" else StockEngine(with_facts=self.wants_expert)
+        is_fast = self.engine == "fast"
+        engine = FastEngine(self._cache_dir, self._games_in_memory) if is_fast else StockEngine(self.wants_expert)
         return ALFWorldEnvironment(self.games, engine, self.wants_expert, self._searching)
 
     def tasks(self, split: str, task_types: Sequence[str] | str = TASK_TYPES) -> Dataset:

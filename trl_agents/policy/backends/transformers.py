@@ -1,12 +1,13 @@
 """A transformers model in this process as a policy's back end."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
-from trl_agents.episodes import Query
+from trl_agents.episodes import Query, TokenIds
 from trl_agents.models.inputs import attention_for_any_shape, evaluation_mode
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.sampling import ReplyLimits, Sampler
@@ -34,7 +35,8 @@ class TransformersBackend:
         self._batch_size = batch_size
         self._autocast = autocast
         self._is_active = False
-        self._known = dict[tuple[Query, float], Scores]()
+        # The token log-probabilities of each reply, by the prompt and the temperature.
+        self._known = defaultdict[tuple[TokenIds, float], dict[TokenIds, list[float]]](dict)
         with self.active():
             self._cache = runner.new_cache(model)
 
@@ -53,20 +55,49 @@ class TransformersBackend:
 
     def score(self, queries: Sequence[Query], temperature: float = 1.0, with_states: bool = False) -> list[Scores]:
         """Return each query's token log-probabilities, on the CPU, from as many passes as it takes."""
-        packing = self._runner.packing(self._batch_size)
-        known = {} if with_states else self._known
-        needed = [query for query in queries if not (packing.merge_equal and (query, temperature) in known)]
+        if with_states:
+            computed = self._compute(queries, temperature, with_states=True)
+            return [computed[query] for query in queries]
+        scores = []
+        for rows in self.token_logps(queries, temperature):
+            width = max(map(len, rows))
+            scores.append(Scores(torch.tensor([row + [0.0] * (width - len(row)) for row in rows])))
+        return scores
+
+    def token_logps(self, queries: Sequence[Query], temperature: float = 1.0) -> list[list[list[float]]]:
+        """The same as plain numbers, by query, reply and token. A reply is computed once for each prompt."""
+        is_merging = self._runner.packing(self._batch_size).merge_equal
+        needed = self._unknown(queries, temperature) if is_merging else queries
+        for query, scores in self._compute(needed, temperature).items():
+            rows = zip(query.replies, scores.logps.tolist(), strict=True)
+            self._known[query.prompt, temperature].update((reply, row[: len(reply)]) for reply, row in rows)
+        known = [self._known[query.prompt, temperature] for query in queries]
+        return [[rows[reply] for reply in query.replies] for query, rows in zip(queries, known, strict=True)]
+
+    def _unknown(self, queries: Sequence[Query], temperature: float) -> list[Query]:
+        """The queries without the replies that are known, or that an earlier one of them has."""
+        asked = defaultdict[TokenIds, set[TokenIds]](set)
+        unknown = []
+        for query in queries:
+            known = self._known[query.prompt, temperature]
+            earlier = asked[query.prompt]
+            replies = tuple([reply for reply in query.replies if reply not in known and reply not in earlier])
+            if replies:
+                earlier.update(replies)
+                unknown.append(Query(query.prompt, replies))
+        return unknown
+
+    def _compute(self, queries: Sequence[Query], temperature: float, with_states: bool = False) -> dict[Query, Scores]:
+        computed = {}
         with self.active():
-            several = {query for query in needed if len(query.replies) > 1 and not with_states}
+            several = [query for query in queries if len(query.replies) > 1 and not with_states]
             if several and self._runner.shares_only_prompts(self.model):
-                known |= {
-                    (one, temperature): score_after_prompt(self.model, one, temperature).cpu() for one in several
-                }
-                needed = [query for query in needed if query not in several]
-            for batch in packing.cut(needed):
+                computed = {query: score_after_prompt(self.model, query, temperature).cpu() for query in several}
+            rest = [query for query in queries if query not in computed]
+            for batch in self._runner.packing(self._batch_size).cut(rest):
                 scores = self._runner.score(self.model, batch, temperature, cache=self._cache, with_states=with_states)
-                known.update(((query, temperature), one.cpu()) for query, one in zip(batch, scores, strict=True))
-        return [known[query, temperature] for query in queries]
+                computed.update(zip(batch, [one.cpu() for one in scores], strict=True))
+        return computed
 
     @contextmanager
     def sampler(self, limits: ReplyLimits) -> Iterator[Sampler]:

@@ -16,6 +16,9 @@ from trl_agents.policy.prompts import Prompt, Prompter
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import ActingSettings
 
+# The responses of a forward pass: those that share a query, each time with its scores.
+Groups = Sequence[tuple[Sequence[Response], Scores]]
+
 
 class Units(NamedTuple):
     """One number for each unit of the loss. `entropies` is None where they would cost extra and were not asked for."""
@@ -61,11 +64,13 @@ class Mode(ABC):
         """Return a context that gives the policy."""
 
     @abstractmethod
-    def units(self, responses: Sequence[Response], scores: Scores, temperature: float) -> Units:
-        """Return the units of responses that share one query, from its scores."""
+    def units(self, groups: Groups, temperature: float) -> Units:
+        """Return the units of the responses, one after another."""
 
     @abstractmethod
-    def kl(self, units: Units, scores: Scores, reference: Scores, temperature: float, corrected: bool) -> Tensor:
+    def kl(
+        self, units: Units, groups: Groups, references: Sequence[Scores], temperature: float, corrected: bool
+    ) -> Tensor:
         """Return each unit's KL to the reference. `corrected` weighs an estimate by the importance ratio."""
 
     @abstractmethod

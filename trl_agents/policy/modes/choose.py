@@ -1,5 +1,6 @@
 """The "choose" mode: a softmax over the admissible actions, of each one's summed token log-probabilities."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from trl_agents.episodes import Decision, Query, Response, Situation, TokenIds
 from trl_agents.models.sampling import draw_indices, truncated
-from trl_agents.models.scoring import Scores
+from trl_agents.models.scoring import Scores, action_table
 from trl_agents.policy.backends.transformers import TransformersBackend
-from trl_agents.policy.modes.base import Mode, Units
+from trl_agents.policy.modes.base import Groups, Mode, Units
 from trl_agents.policy.parsing import match_action
 from trl_agents.policy.prompts import Prompt
 from trl_agents.policy.protocol import Policy
@@ -32,34 +33,46 @@ class ChooseMode(Mode):
         prompter = cache(self.prompter)
 
         def decide(situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
-            choices, prompts = list(map(self._choices, situations)), list(map(prompter, situations))
+            if not situations:
+                return []
+            choices = [self._choices(situation) for situation in situations]
+            prompts = [prompter(situation) for situation in situations]
             queries = [self._query(prompt.ids, offered) for prompt, offered in zip(prompts, choices, strict=True)]
+            totals = [list(map(sum, rows)) for rows in backend.token_logps(queries)]
+            width = max(map(len, totals))
+            padded = torch.tensor([row + [-math.inf] * (width - len(row)) for row in totals])
+            logps = (padded / (temperature or 1.0)).log_softmax(-1)
+            generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+            drawn = draw_indices(truncated(logps, top_p, top_k), generators, greedy=temperature == 0)
             decisions = []
-            for offered, prompt, query, scores, seed in zip(
-                choices, prompts, queries, backend.score(queries), seeds, strict=True
+            for offered, prompt, query, row, chosen in zip(
+                choices, prompts, queries, logps.tolist(), drawn.tolist(), strict=True
             ):
-                logps = scores.action_logps(temperature or 1.0)
-                likely = truncated(logps[None], top_p, top_k)
-                chosen = int(draw_indices(likely, [torch.Generator().manual_seed(seed)], temperature == 0))
-                (label, action), response = [*offered.items()][chosen], Response(query, chosen, tuple(logps.tolist()))
+                label = list(offered)[chosen]
+                response = Response(query, chosen, tuple(row[: len(offered)]))
                 decisions.append(
-                    Decision(action, True, prompt.text, label, prompt.shortened, response, chat=prompt.chat)
+                    Decision(offered[label], True, prompt.text, label, prompt.shortened, response, chat=prompt.chat)
                 )
             return decisions
 
         with backend.active():
             yield decide
 
-    def units(self, responses: Sequence[Response], scores: Scores, temperature: float) -> Units:
-        logps = scores.action_logps(temperature)
+    def units(self, groups: Groups, temperature: float) -> Units:
+        logps = action_table([scores for _, scores in groups], temperature)
+        entropies = -(logps.exp() * logps).sum(-1)
+        responses = [response for some, _ in groups for response in some]
+        rows = _rows_of(groups)
         old = logps.new_tensor([one.logps[one.chosen] if one.logps else 0.0 for one in responses])
-        entropy = -(logps.exp() * logps).sum()
-        return Units(logps[[one.chosen for one in responses]], old, entropy.expand_as(old), torch.ones_like(old))
+        return Units(logps[rows, [one.chosen for one in responses]], old, entropies[rows], torch.ones_like(old))
 
-    def kl(self, units: Units, scores: Scores, reference: Scores, temperature: float, corrected: bool) -> Tensor:
+    def kl(
+        self, units: Units, groups: Groups, references: Sequence[Scores], temperature: float, corrected: bool
+    ) -> Tensor:
         """An exact sum over the actions."""
-        logps = scores.action_logps(temperature)
-        return (logps.exp() * (logps - reference.action_logps(temperature))).sum().expand_as(units.logps)
+        logps = action_table([scores for _, scores in groups], temperature)
+        reference_logps = action_table(references, temperature)
+        return (logps.exp() * (logps - reference_logps)).sum(-1)[_rows_of(groups)]
 
     def demonstration(
         self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
@@ -89,3 +102,8 @@ class ChooseMode(Mode):
                 f'{_MOST_ACTION_TOKENS:,}. List fewer, or use `action_mode="generate"`.'
             )
         return Query(prompt, replies)
+
+
+def _rows_of(groups: Groups) -> list[int]:
+    """For each response, the place of its group."""
+    return [row for row, (responses, _) in enumerate(groups) for _ in responses]

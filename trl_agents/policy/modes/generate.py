@@ -14,7 +14,7 @@ from trl_agents._utils.ranks import shared
 from trl_agents.episodes import Decision, ParsedAction, Query, Response, Situation, TokenIds
 from trl_agents.models.sampling import ReplyLimits, Sampler
 from trl_agents.models.scoring import Scores
-from trl_agents.policy.modes.base import Mode, Units
+from trl_agents.policy.modes.base import Groups, Mode, Units
 from trl_agents.policy.parsing import ACTION_END, has_acted, is_ours, match_action, read_reply, split_thoughts
 from trl_agents.policy.prompts import Prompt
 from trl_agents.policy.protocol import StreamingPolicy
@@ -78,16 +78,20 @@ class GenerateMode(Mode):
         text = self.chat.with_think_tags(reply) if is_ours(self.parser) else self.chat.reasoning.opening + reply
         return read_reply(self.parser, text, situation, cut_off)
 
-    def units(self, responses: Sequence[Response], scores: Scores, temperature: float) -> Units:
-        logps, count = scores.logps[0], len(responses)
-        old = logps.new_tensor([logp for one in responses for logp in one.logps or [0.0] * len(logps)])
-        weights = logps.new_tensor([weight for one in responses for weight in one.weights or [1.0] * len(logps)])
-        entropies = None if scores.entropies is None else scores.entropies[0].repeat(count)
-        return Units(logps.repeat(count), old, entropies, weights)
+    def units(self, groups: Groups, temperature: float) -> Units:
+        logps = torch.cat([scores.logps[0].repeat(len(some)) for some, scores in groups])
+        responses = [response for some, _ in groups for response in some]
+        old = [logp for one in responses for logp in one.logps or [0.0] * self.count_units(one)]
+        weights = [weight for one in responses for weight in one.weights or [1.0] * self.count_units(one)]
+        known = [scores.entropies[0].repeat(len(some)) for some, scores in groups if scores.entropies is not None]
+        return Units(logps, logps.new_tensor(old), torch.cat(known) if known else None, logps.new_tensor(weights))
 
-    def kl(self, units: Units, scores: Scores, reference: Scores, temperature: float, corrected: bool) -> Tensor:
+    def kl(
+        self, units: Units, groups: Groups, references: Sequence[Scores], temperature: float, corrected: bool
+    ) -> Tensor:
         """As in TRL's GRPO, an estimate from the sampled tokens."""
-        gaps = reference.logps[0].repeat(len(units.logps) // scores.logps.shape[1]) - units.logps
+        pairs = zip(groups, references, strict=True)
+        gaps = torch.cat([reference.logps[0].repeat(len(some)) for (some, _), reference in pairs]) - units.logps
         kls = gaps.exp() - gaps - 1
         return kls * torch.exp(units.logps - units.old_logps) if corrected else kls
 
