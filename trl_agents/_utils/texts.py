@@ -15,7 +15,8 @@ _TERMINAL_CODE = re.compile(
 def storable(text: str) -> str:
     """A plain `str` that tokenizers and Parquet take. Half of a character, as bad decoding leaves, becomes U+FFFD."""
     # A subclass, such as an enum's member, might not survive the trip from a worker.
-    return _SURROGATE.sub("\ufffd", str.__str__(text))
+    plain = str.__str__(text)
+    return plain if plain.isascii() else _SURROGATE.sub("\ufffd", plain)
 
 
 def printable(text: str) -> str:

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class Noise:
         self._orders = _Tally()
         self._outlines: dict[str, Item] = {}
         self._has_noise = False
+        self._is_plain = cache(self._decide_if_plain)
         if not _has_differences(episodes):
             return
         # In how many episodes each word is seen.
@@ -216,7 +218,7 @@ class Noise:
         last = words.items[-1][0] if isinstance(words, Listing) and words.kind == "words" and words.items else None
         return (*label[-1:], last if self._is_plain(last) else "#") if isinstance(last, str) else label
 
-    def _is_plain(self, word: str) -> bool:
+    def _decide_if_plain(self, word: str) -> bool:
         """An ordinary word, which is never noise: if "ok" becomes "error", something else has happened."""
         return is_word(word) and not _has_digit(word) and (len(word) < _ID_LENGTH or self._counts[word] > 1)
 

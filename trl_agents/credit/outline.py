@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 _MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:tember)?|Oct(?:ober)?"
@@ -39,12 +40,18 @@ Part = str | Listing
 Item = tuple[Part, ...]
 
 
-def words_in(text: str) -> list[str]:
-    return [token for token in _TOKEN.findall(text) if is_word(token)]
+@lru_cache(maxsize=256)
+def words_in(text: str) -> tuple[str, ...]:
+    return tuple(filter(_is_word, _TOKEN.findall(text)))
 
 
 def is_word(part: Part) -> bool:
-    return isinstance(part, str) and _WORD.fullmatch(part) is not None
+    return isinstance(part, str) and _is_word(part)
+
+
+@lru_cache(maxsize=2**14)
+def _is_word(token: str) -> bool:
+    return _WORD.fullmatch(token) is not None
 
 
 def outline(text: str) -> Item:

@@ -41,9 +41,8 @@ class ALFWorldPrompt:
         return " ".join(["task:", goal.task, goal.thing, "at:", at, "holding:", *held, "last:", last])
 
     def label_actions(self, situation: Situation) -> list[str]:
-        goal = _read_goal(situation.goal)
         memory = _remember(situation.history, situation.observation)
-        return [_label(action, goal, memory) for action in situation.actions]
+        return list(_labels(tuple(situation.actions), situation.goal, memory))
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,12 @@ class _Memory:
 
 
 _EMPTY = _Memory()
+
+
+@lru_cache(maxsize=16384)
+def _labels(actions: tuple[str, ...], goal_text: str, memory: _Memory) -> tuple[str, ...]:
+    goal = _read_goal(goal_text)
+    return tuple([_label(action, goal, memory) for action in actions])
 
 
 def _label(action: str, goal: _Goal, memory: _Memory) -> str:
@@ -125,7 +130,7 @@ def _after(memory: _Memory, action: str, result: str) -> _Memory:
         undone = {"hot", "cool"} if verb != "clean" else set()
         states = memory.states.get(name, frozenset()) - undone | {_STATES[verb]}
         return replace(memory, states={**memory.states, name: states})
-    return replace(memory, seen=seen)
+    return memory if seen is memory.seen else replace(memory, seen=seen)
 
 
 @lru_cache(maxsize=4096)

@@ -60,6 +60,7 @@ class ChatFormat:
         if settings.end_of_turn and self.ending[-1] not in tokenizer.added_tokens_decoder:
             raise ValueError(f"`end_of_turn` is {ending!r}, which does not end in a special token of the tokenizer.")
         self.stop_ids |= {self.ending[-1]}
+        self._after_reply = () if settings.end_of_turn == "" else self.ending
         self._ends_in_controls = not self.template.controls.sub("", ending)
         if settings.action_mode == "tool":
             self.stop_ids |= set(self.template.encode(self.tools.stop, as_text=False)[-1:])
@@ -111,7 +112,7 @@ class ChatFormat:
 
     def encode_reply(self, text: str) -> TokenIds:
         """A whole reply. Its end marker keeps an action that is a prefix of another from being favoured."""
-        return (*self._cached_text(text), *self.ending)
+        return (*self._cached_text(text), *self._after_reply)
 
     def encode_written(self, text: str) -> TokenIds:
         """A whole reply as the model would write it: with its own markers of reasoning, or else as a plain answer."""

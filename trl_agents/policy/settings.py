@@ -59,6 +59,8 @@ class ActingSettings:
             raise ValueError(f'`stop_strings` is {self.stop_strings!r}. Use a list of texts, such as ["</answer>"].')
         if self.stop_strings and self.action_mode == "choose":
             raise ValueError('`stop_strings` is set, but `action_mode="choose"` samples no text. Unset it.')
+        if self.end_of_turn == "" and self.action_mode != "choose":
+            raise ValueError('`end_of_turn` is empty, but a written reply has to end. That needs "choose".')
         if (markers := self.reasoning_markers) is not None and not (_are_texts(markers) and len(markers) == 2):
             raise ValueError(f'`reasoning_markers` is {markers!r}. Use two texts, such as ["<think>", "</think>"].')
         try:

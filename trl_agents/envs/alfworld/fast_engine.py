@@ -23,6 +23,7 @@ KNOWN_VERSIONS = {"textworld": ("1.8.0",), "fast-downward-textworld": ("20.6.4",
 
 # Episodes keep their own game alive, so this only has to bridge the resets of a group.
 GAMES_IN_MEMORY = 16
+_MOST_FEEDBACKS = 2000
 _TASK_RULE = re.compile(r'("task"\s*:\s*\[\s*\{\s*"rhs"\s*:\s*)("(?:[^"\\]|\\.)*")(?=\s*\}\s*\])')
 
 # textworld's own variables and propositions are interned for good, so plain tuples stand in for them.
@@ -70,8 +71,7 @@ class FastEngine:
             true, false = signatures[value], signatures[1 - value]
             self._facts[true] = self._facts.get(true, frozenset()) | {arguments}
             self._facts[false] = self._facts.get(false, frozenset()) - {arguments}
-        action, binding = game.ground(operator)
-        return self._view(game.narrate(action.feedback_rule, binding, self._facts))
+        return self._view(game.feedback(operator, self._facts))
 
     def facts(self) -> Iterable[Fact]:
         names = self._game.names
@@ -125,12 +125,29 @@ class _CompiledGame:
             info.name, info.definite, info.indefinite = self.names[name], "the", "a"
         self._commands: dict[Operator, str] = {}
         self._signatures: dict[tuple[str, Row], list[Signature]] = {}
-        self._read_a_fluent = False
+        # The changeable facts that the text in the making has read, and those that any of an action's texts has.
+        self._fluents_read: set[Signature] = set()
+        self._read_by_action: dict[str, list[Signature]] = defaultdict(list)
+        self._feedbacks: dict[tuple[Any, ...], str] = {}
 
     def ground(self, operator: Operator) -> tuple[Any, Binding]:
         name, *arguments = operator.name.split()
         pairs = zip(self._parameters[name], arguments, strict=False)
         return self._actions[name], {parameter: (entity, parameter[1]) for parameter, entity in pairs}
+
+    def feedback(self, operator: Operator, facts: Facts) -> str:
+        """What the game says after an operator. It is remembered under the changeable facts that it may depend on."""
+        read = self._read_by_action[operator.name.partition(" ")[0]]
+        text = self._feedbacks.get((operator, *map(facts.get, read)))
+        if text is None:
+            action, binding = self.ground(operator)
+            self._fluents_read.clear()
+            text = self.narrate(action.feedback_rule, binding, facts)
+            read.extend(self._fluents_read.difference(read))
+            if len(self._feedbacks) >= _MOST_FEEDBACKS:
+                self._feedbacks.clear()
+            self._feedbacks[operator, *map(facts.get, read)] = text
+        return text
 
     def choices(self, state: int, facts: Facts) -> dict[str, Operator]:
         """The admissible commands, each with its operator."""
@@ -142,9 +159,9 @@ class _CompiledGame:
     def _command(self, operator: Operator, facts: Facts) -> str:
         """What to type for an operator. It is remembered unless it depended on something that can change."""
         action, binding = self.ground(operator)
-        self._read_a_fluent = False
+        self._fluents_read.clear()
         command = self.narrate(action.template, binding, facts).format_map(self.names)
-        if not self._read_a_fluent:
+        if not self._fluents_read:
             self._commands[operator] = command
         return command
 
@@ -179,8 +196,10 @@ class _CompiledGame:
     def _solutions(self, query: str | None, binding: Binding, facts: Facts) -> list[Binding]:
         solutions = [binding]
         for name, placeholders in _conjuncts(query) if query else ():
-            self._read_a_fluent |= name in self._fluents
-            tables = [facts[one] for one in self._signatures_of(name, placeholders) if one in facts]
+            signatures = self._signatures_of(name, placeholders)
+            if name in self._fluents:
+                self._fluents_read.update(signatures)
+            tables = [facts[one] for one in signatures if one in facts]
             solutions = [
                 longer
                 for solution in solutions

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 # A variable and its value. Value 0 is an atom and 1 its negation, since no invariants are sought in translation.
 Assignment = tuple[int, int]
+_REMEMBERED_STATES = 512
 
 
 class Condition(NamedTuple):
@@ -75,8 +77,9 @@ class PlanningTask:
             for layer in range(max(self._layers) + 1)
         ]
         self.start = self._derive(self._first)
+        self.applicable = lru_cache(maxsize=_REMEMBERED_STATES)(self._applicable)
 
-    def applicable(self, state: int) -> list[Operator]:
+    def _applicable(self, state: int) -> list[Operator]:
         candidates = (members for (mask, bits), members in self._guarded if state & mask == bits)
         numbers = [number for members in candidates for mask, bits, number in members if state & mask == bits]
         return [self._operators[number] for number in sorted(numbers)]
