@@ -8,13 +8,16 @@ accelerate launch recipes/shadow_alfworld.py --preset pocket    # a very small m
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from transformers import AutoConfig
 from trl import ModelConfig, get_peft_config
 
-from trl_agents import AgentTrainer, ShadowTrainer
+from trl_agents import AgentConfig, AgentTrainer, ShadowTrainer
 from trl_agents.envs import ALFWorld
 from trl_agents.pocket import alfworld_prompt, pocket_model
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report
+from trl_agents.trainers.run.files import starting_checkpoint
 
 LORA = dict(lora_r=64, lora_alpha=64, lora_target_modules="all-linear", dtype="bfloat16")
 COMMON = dict(output_dir="outputs/shadow_alfworld", lr_scheduler_type="constant", gae_lambda=0.5, dca_weight=6.0)
@@ -71,6 +74,8 @@ POCKET = COMMON | dict(
     use_cpu=True,
     pocket_prompt=True,
     action_mode="choose",
+    # Each action is one word, so none begins another.
+    end_of_turn="",
     tasks_per_rollout=8,
     num_generations=8,
     max_rollouts=100,
@@ -78,13 +83,14 @@ POCKET = COMMON | dict(
     history_length=1000,
     per_device_train_batch_size=256,
     per_device_eval_batch_size=256,
-    max_packed_tokens=512,
+    max_packed_tokens=1024,
     temperature=1.0,
     entropy_coef=0.02,
     learning_rate=1e-3,
     lr_scheduler_type="linear",
     logging_steps=20,
 )
+POCKET_SIZE = dict(layers=1, heads=8)
 
 
 @dataclass
@@ -93,6 +99,15 @@ class GameOptions:
     demo_games: bool = field(default=False, metadata={"help": "If no folder is named: the built-in games."})
     pocket_prompt: bool = field(default=False, metadata={"help": "Rooms in a few words, for a model from nothing."})
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out games to measure on. All if unset."})
+
+
+def pocket_size(config: AgentConfig) -> dict[str, int]:
+    """A resumed run keeps its checkpoint's."""
+    checkpoint = starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint)
+    if checkpoint and (checkpoint / "config.json").exists():
+        saved = AutoConfig.from_pretrained(checkpoint)
+        return dict(layers=saved.num_hidden_layers, heads=saved.num_attention_heads)
+    return POCKET_SIZE
 
 
 def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
@@ -104,7 +119,7 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
     alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
     policy, tokenizer = model.model_name_or_path, None
     if policy is None:
-        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed)
+        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed, **pocket_size(config))
     else:
         config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))

@@ -8,7 +8,8 @@ import pytest
 
 from tests.conftest import needs
 from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic, saved_rows
-from trl_agents import Agent, Situation, collect_episodes, episodes_from_rollouts
+from tests.worlds import Corridor, corridor_tasks
+from trl_agents import Agent, ShadowConfig, Situation, collect_episodes, episodes_from_rollouts
 from trl_agents.envs import ALFWorld, WebShop
 from trl_agents.envs.alfworld.demo_games import DemoGames
 from trl_agents.pocket import alfworld_prompt, pocket_model, webshop_prompt
@@ -152,3 +153,28 @@ def test_the_webshop_preset_learns_the_real_shop(tmp_path, monkeypatch, referenc
     flags = "--data_dir", reference_data / "webshop", "--max_rollouts", 30, "--eval_tasks", 100
     results = run_recipe(monkeypatch, "webshop", tmp_path, *flags)
     assert results["success_before"] < 0.2 and results["success_after"] >= 0.6
+
+
+def test_a_resumed_alfworld_run_keeps_its_models_size(tmp_path):
+    pocket_size = runpy.run_path(str(PROJECT / "recipes/shadow_alfworld.py"))["pocket_size"]
+    assert pocket_size(ShadowConfig(str(tmp_path))) == {"layers": 1, "heads": 8}
+    model, tokenizer = pocket_model(["left", "right"])
+    make_trainer(tmp_path, {"model": model, "processing_class": tokenizer}, save_strategy="steps").train()
+    assert pocket_size(ShadowConfig(str(tmp_path), resume_from_checkpoint=True)) == {"layers": 2, "heads": 2}
+
+
+def test_a_new_model_has_a_head_for_the_last_words_and_one_for_all():
+    model, tokenizer = pocket_model(words := [f"w{number}" for number in range(50)])
+    model.set_attn_implementation("eager")
+    ids = tokenizer(" ".join([*words, *words, "<reply>"]), return_tensors="pt").input_ids
+    even, recent = model(ids, output_attentions=True).attentions[0][0, :, -1, -10:].sum(-1).tolist()
+    assert even == pytest.approx(0.1, abs=0.02) and recent > 0.6
+
+
+def test_an_empty_end_of_turn_scores_an_actions_words_alone():
+    model, tokenizer = pocket_model(["left", "right"])
+    (episode,) = Agent(model, tokenizer, action_mode="choose", end_of_turn="").play(Corridor, corridor_tasks((1,)))
+    replies = episode.steps[0].decision.response.query.replies
+    assert list(map(len, replies)) == [len(action.split()) for action in episode.steps[0].actions]
+    with pytest.raises(ValueError, match="a written reply has to end"):
+        Agent(model, tokenizer, action_mode="generate", end_of_turn="")

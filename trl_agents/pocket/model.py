@@ -1,9 +1,11 @@
 """A Llama with random weights and one token for each word."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.functional import normalize
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 _UNKNOWN, _REPLY, _END = "<unknown>", "<reply>", "<end>"
@@ -13,17 +15,21 @@ _TEMPLATE = (
 )
 # A trainer's first check of a model feeds it token ids up to here.
 _LEAST_VOCABULARY = 64
+# Every word's embedding has this in its first place, which the attention uses as a bias.
+_CONSTANT = 4.0
+# At the start, the last head's attention falls with this power of a word's distance. The first head's is even.
+_RECENCY = 1.5
 
 
 def pocket_model(
-    words: Iterable[str], seed: int = 0, width: int = 64, layers: int = 2
+    words: Iterable[str], seed: int = 0, width: int = 64, layers: int = 2, heads: int = 2
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
     """Make a model to train from nothing.
 
     Args:
         words: All that its prompts and replies are made of. Any other word is read as one and the same.
         seed: Decides the weights.
-        width, layers: Its size. The width is a multiple of 8.
+        width, layers, heads: Its size. The width is a multiple of 4 times the heads.
 
     Returns:
         The model and its tokenizer, for a trainer's `model` and `processing_class`.
@@ -38,10 +44,48 @@ def pocket_model(
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=layers,
-        num_attention_heads=2,
+        num_attention_heads=heads,
         bos_token_id=None,
         eos_token_id=vocabulary[_END],
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return LlamaForCausalLM(config), tokenizer
+        model = LlamaForCausalLM(config)
+        _initialise(model, reply_id=vocabulary[_REPLY])
+    return model, tokenizer
+
+
+@torch.no_grad()
+def _initialise(model: LlamaForCausalLM, reply_id: int) -> None:
+    """Start with a last hidden state that depends on every word of the prompt, and with a uniform policy.
+
+    At Llama's own small scale, the first updates drown the prompt in what all states have in common. The model then
+    never finds the words that matter later, such as the kind of task.
+    """
+    width = model.config.hidden_size
+    embeddings = model.model.embed_tokens.weight
+    embeddings.copy_(normalize(torch.randn_like(embeddings)) * width**0.5)
+    embeddings[:, 0] = _CONSTANT
+    embeddings[reply_id] *= 0.2
+    constant = _CONSTANT / (1 + _CONSTANT**2 / width) ** 0.5
+    for name, weight in model.model.layers.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight[:, 0] = _recency_biases(model.config) / constant
+        elif weight.ndim == 2:
+            weight.normal_(std=width**-0.5)
+            weight[:, 0] = 0.0
+    model.model.norm.weight.fill_(2.0)
+    model.lm_head.weight.normal_(std=0.005)
+
+
+def _recency_biases(config: LlamaConfig) -> torch.Tensor:
+    """A head that has the same bias in its queries and its keys prefers near words, through the rotary positions.
+
+    Its scores are a sum of cosines of the distance, which falls like a logarithm.
+    """
+    size = config.head_dim
+    powers = torch.linspace(0, _RECENCY, config.num_attention_heads)
+    strengths = (2 * powers * math.log(config.rope_parameters["rope_theta"]) / size**0.5).sqrt()
+    # The slowest frequencies are the same all along a short prompt.
+    is_fast = torch.arange(size) < size / 3
+    return torch.outer(strengths, is_fast.float()).flatten()
