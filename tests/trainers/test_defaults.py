@@ -7,15 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 
-from tests.tiny import PLAIN_SGD, make_trainer, tiny_model, tiny_tokenizer, weights
+from tests.tiny import PLAIN_SGD, make_trainer, saved_rows, tiny_model, tiny_tokenizer, weights
 from tests.worlds import Abacus, Corridor, abacus_tasks, corridor_tasks
-from trl_agents import ShadowConfig, ShadowTrainer, Situation
+from trl_agents import ShadowConfig, ShadowTrainer, Situation, TimeStep
 from trl_agents.envs import BabyAI
 from trl_agents.episodes import Decision, Query, Response
 from trl_agents.models.scoring import Scores
+from trl_agents.objectives import policy_gradient
 from trl_agents.objectives.policy_gradient import probability_shortfall
+from trl_agents.pocket import pocket_model
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.trainers import defaults
 
@@ -205,3 +208,61 @@ def test_groups_that_all_fail_in_the_same_way_are_reported_at_once(tmp_path, cap
     make_trainer(tmp_path, temperature=1.0, max_rollouts=5, max_steps=1).train()
     assert "In 2 of a rollout's 2 groups, every episode took the same actions and none succeeded" in caplog.text
     assert "Raise `temperature` (1)" in caplog.text
+
+
+def test_little_time_shrinks_only_the_sizes_that_are_unset(tmp_path):
+    wide = {"environment_factory": BabyAI("GoToObj"), "train_dataset": BabyAI("GoToObj").tasks("train")}
+    args = bare(tmp_path, wide, max_minutes=1e-4, num_generations=12).args
+    assert (args.tasks_per_rollout, args.num_generations) == (4, 12)
+
+
+class Oracle:
+    def reset(self, number):
+        self.number = number
+        return TimeStep("A door.", ["ask", "wait"])
+
+    def step(self, action):
+        if action in ("ask", "wait"):
+            return TimeStep(f"It is {self.number}." if action == "ask" else "Nothing.", ["open"])
+        return TimeStep("Over.", terminated=True, reward=self.number % 2, success=self.number % 2 == 1)
+
+
+def oracle(numbers=range(4)):
+    return {"environment_factory": Oracle, "train_dataset": Dataset.from_dict({"number": list(numbers)})}
+
+
+def test_default_exploration_has_a_bonus_for_looking_that_fades(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy_gradient, "_FADING_ROLLOUTS", 2)
+    trainer = bare(tmp_path, oracle(), max_rollouts=3, tasks_per_rollout=4, num_generations=16)
+    trainer.train()
+    rows = saved_rows(tmp_path).to_pandas().query("step == 0")
+    bonus = rows.groupby(["rollout", "action"]).information_bonus.mean().unstack()
+    assert (bonus.ask - bonus.wait).tolist() == pytest.approx([1, 0.5, 0]) and not rows.advantage.any()
+
+
+def test_the_bonus_alone_teaches_a_model_to_look(tmp_path):
+    model, tokenizer = pocket_model(["ask", "wait", "open"])
+    parts = oracle() | {"model": model, "processing_class": tokenizer}
+    bare(tmp_path, parts, action_mode="choose", max_rollouts=4, tasks_per_rollout=4, num_generations=16).train()
+    rows = saved_rows(tmp_path).to_pandas().query("step == 0")
+    asked = (rows.action == "ask").groupby(rows.rollout).mean()
+    assert not rows.advantage.any() and asked[0] < 0.6 and asked[3] > 0.75
+
+
+def test_exploration_by_hand_has_no_bonus(tmp_path):
+    assert bare(tmp_path, oracle(), temperature=2.0).args.information_bonus == 0
+
+
+def test_a_trained_agent_that_takes_the_same_actions_in_every_task_is_reported(tmp_path, caplog):
+    class OneWay(Oracle):
+        def reset(self, number):
+            return replace(super().reset(number), actions=["wait"])
+
+    trainer = bare(tmp_path, oracle() | {"environment_factory": OneWay}, max_rollouts=1, num_generations=2)
+    mixed, odd = (oracle(numbers)["train_dataset"] for numbers in (range(10, 18), range(11, 27, 2)))
+    trainer.evaluate(mixed)
+    trainer.train()
+    trainer.evaluate(odd)
+    assert "evaluated episodes took" not in caplog.text
+    trainer.evaluate(mixed)
+    assert "8 of 8 evaluated episodes took the same actions, whatever their task: ['wait', 'open']" in caplog.text

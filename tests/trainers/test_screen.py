@@ -31,7 +31,9 @@ def test_the_first_prompt_and_one_line_for_each_rollout(tmp_path, capsys):
     logged = trainer.state.log_history[0]
     figures = [f"{logged[name]:.2f}" for name in ("success_rate", "score", "reward", "episode_length", "entropy")]
     expected = "rollout 1/2  success {}  score {}  return {}  length {}  entropy {}".format(*figures)
-    assert re.fullmatch(rf"{expected}  [\d.]+ steps/s  \d+ s left", first) and second.startswith("rollout 2/2")
+    assert re.fullmatch(rf"{expected}  [\d.]+ steps/s  \d+ s left(, or .*)?", first) and second.startswith(
+        "rollout 2/2"
+    )
     assert evaluation.startswith("eval  success") and "(2 episodes, " in evaluation
     assert list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())) == trainer.state.log_history
 

@@ -8,10 +8,19 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from trl_agents.credit.lookup import TERMS, call_method, find_method, label_of, make_settings, settings_over
+from trl_agents.credit.lookup import (
+    SHADOW_PLUS,
+    TERMS,
+    call_method,
+    find_method,
+    label_of,
+    make_settings,
+    settings_over,
+)
 from trl_agents.credit.noise import Noise
 from trl_agents.credit.protocol import CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
+from trl_agents.credit.value_fit import ValueFit
 from trl_agents.episodes import Episode
 from trl_agents.storage.format import CREDIT_COLUMNS
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
@@ -26,11 +35,14 @@ class CreditTable:
     counts: dict[str, float]
 
 
-def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> CreditTable:
+def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings, fit: ValueFit | None = None) -> CreditTable:
     """Give credit group by group. The result keeps the order of `episodes`.
 
     An episode without a known reward is not shown to the method, and gets only the format penalty. Noise is learnt
     from all the groups together.
+
+    Args:
+        fit: For `shadow_plus`, that of the earlier rollouts. These episodes are added to it.
     """
     if settings.state_matching == "learned":
         episodes = Noise(episodes).keyed(episodes)
@@ -43,10 +55,15 @@ def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings) -> Cr
             positions[episode.group] += range(total, total + len(episode.steps))
         total += len(episode.steps)
 
+    fitted = np.zeros(total)
+    if settings.method == SHADOW_PLUS and groups:
+        known = [episode for members in groups.values() for episode in members]
+        fitted[np.concatenate(list(positions.values()))] = (fit or ValueFit()).update(known, settings.gamma)
+
     columns = {name: np.zeros(total) for name in TERMS}
     counts: Counter[str] = Counter()
     for group, members in groups.items():
-        credit = call_method(members, settings)
+        credit = call_method(members, settings, fitted[positions[group]])
         for name, column in columns.items():
             column[positions[group]] = getattr(credit, name)
         counts.update(credit.counts)
@@ -96,7 +113,8 @@ def assign_credit(
 
     Args:
         rollouts: A Dataset or a list of rows in the rollout format, one row for each step, in any order.
-        method: "shadow", "gigpo", "grpo", "rloo", "hgpo", "graphgpo", "crbc", a function or "module:function".
+        method: "shadow", "shadow_plus", "gigpo", "grpo", "rloo", "hgpo", "graphgpo", "crbc", a function or
+            "module:function". "shadow_plus" carries its fit from each `rollout` to the next, in the order of the rows.
         gamma: The discount. By default 0.95, or 0.98 for CRBC.
         gae_lambda: Lambda of generalised advantage estimation. 1 turns that off.
         dca_weight: K in the paper, the extra weight of states reached by the same history. 0 turns it off.
@@ -130,10 +148,12 @@ def assign_credit(
 def with_credit(rollouts: Dataset | Iterable[Row], settings: CreditSettings) -> Dataset:
     rows = rollouts if isinstance(rollouts, Dataset) else listed_rows(rollouts)
     columns = {name: np.zeros(len(rows)) for name in CREDIT_COLUMNS}
-    # Noise is learnt from a whole rollout. Otherwise only one group at a time has to be in memory.
-    for numbers, some in rows_by(rows, "rollout" if settings.state_matching == "learned" else "group"):
+    # Noise and the fit are learnt from whole rollouts. Otherwise only one group at a time has to be in memory.
+    needs_rollouts = settings.state_matching == "learned" or settings.method == SHADOW_PLUS
+    fit = ValueFit()
+    for numbers, some in rows_by(rows, "rollout" if needs_rollouts else "group"):
         episodes, order = episodes_for(settings, some)
-        for name, column in credit_episodes(episodes, settings).columns.items():
+        for name, column in credit_episodes(episodes, settings, fit).columns.items():
             columns[name][np.array(numbers)[order]] = column
 
     dataset = rows if isinstance(rows, Dataset) else Dataset(table_of(rows))

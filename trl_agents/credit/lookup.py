@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,11 +14,15 @@ import numpy as np
 from trl_agents._utils.references import NamedFunction, import_object
 from trl_agents.credit.graph_methods import crbc, graphgpo
 from trl_agents.credit.hgpo import hgpo
-from trl_agents.credit.methods import gigpo, grpo, rloo, shadow
+from trl_agents.credit.methods import gigpo, grpo, rloo, shadow, shadow_plus
 from trl_agents.credit.protocol import Credit, CreditMethod, CreditSettings
+from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
 
+# These need only the group that they give credit to.
 METHODS: dict[str, Callable] = {one.__name__: one for one in (shadow, gigpo, grpo, rloo, hgpo, graphgpo, crbc)}
+SHADOW_PLUS = "shadow_plus"
+BUILT_IN = (*METHODS, SHADOW_PLUS)
 # Where a method's authors differ from the defaults of `CreditSettings`.
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "hgpo": {"scale_rewards": "group"},
@@ -36,13 +41,14 @@ def label_of(method: str) -> str:
 
 def find_method(method: str | CreditMethod, setting: str = "method") -> str:
     """Return a built-in method's name, or a user's function as a `NamedFunction`. A reference is imported."""
-    if isinstance(method, NamedFunction) or (isinstance(method, str) and method in METHODS):
+    if isinstance(method, NamedFunction) or (isinstance(method, str) and method in BUILT_IN):
         return method
     name = method if isinstance(method, str) and ":" in method else None
     function = import_object(name) if name else method
     if not callable(function):
         raise ValueError(
-            f'`{setting}` is {method!r:.80}. Use one of {", ".join(map(repr, METHODS))}, a function, or "module:name".'
+            f"`{setting}` is {method!r:.80}. Use one of {', '.join(map(repr, BUILT_IN))}, a function, or "
+            '"module:name".'
         )
     return NamedFunction.of(function, name)
 
@@ -68,7 +74,7 @@ def settings_over(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Credit
     What belongs to one method does not carry over to another. Code that only the file names is never imported.
     """
     old = stored.get("method", "shadow")
-    if given.get("method") is None and old not in METHODS:
+    if given.get("method") is None and old not in BUILT_IN:
         raise ValueError(
             f"The stored credit comes from {old!r}, and code that a file names is never run. Name a `method`."
         )
@@ -82,12 +88,16 @@ def settings_over(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Credit
     return make_settings(**kept | shared | {"method": new, "options": kept.get("options", {}) | options})
 
 
-def call_method(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    """Return one group's credit, as arrays of finite numbers. An error names the function and the group."""
+def call_method(episodes: Sequence[Episode], settings: CreditSettings, fitted: Floats) -> Credit:
+    """Return one group's credit, as arrays of finite numbers. An error names the function and the group.
+
+    Args:
+        fitted: For `shadow_plus`, the fitted value of each step.
+    """
     who, steps = f"The credit method {settings.method}", sum(len(episode.steps) for episode in episodes)
     where = f"group {episodes[0].group!r}"
     try:
-        result = _function(settings)(episodes, settings, **_keywords(settings))
+        result = _function(settings, fitted)(episodes, settings, **_keywords(settings))
     except Exception as error:
         raise ValueError(f"{who} raised {type(error).__name__} on {where}: {error}") from error
     credit = result if isinstance(result, Credit) else Credit(np.zeros(steps), result, np.zeros(steps))
@@ -115,20 +125,22 @@ def call_method(episodes: Sequence[Episode], settings: CreditSettings) -> Credit
     return Credit(value, step_term, episode_term, credit.counts)
 
 
-def _function(settings: CreditSettings) -> Callable:
-    return settings.method.function if isinstance(settings.method, NamedFunction) else METHODS[settings.method]
+def _function(settings: CreditSettings, fitted: Floats) -> Callable:
+    if isinstance(settings.method, NamedFunction):
+        return settings.method.function
+    return partial(shadow_plus, fitted) if settings.method == SHADOW_PLUS else METHODS[settings.method]
 
 
 def _keywords(settings: CreditSettings) -> Mapping[str, Any]:
     """A user's function without parameters for options finds them in `settings.options`."""
-    signature, options = inspect.signature(_function(settings)), settings.options
+    signature, options = inspect.signature(_function(settings, np.empty(0))), settings.options
     own = list(signature.parameters)[2:]
     if taken := [name for name in own if name in _SHARED]:
         raise ValueError(
             f"The credit method {settings.method} has a parameter `{taken[0]}`, which is a setting of every method. "
             f"Read `settings.{taken[0]}`, or rename it."
         )
-    keywords = options if own or settings.method in METHODS else {}
+    keywords = options if own or settings.method in BUILT_IN else {}
     try:
         signature.bind((), settings, **keywords)
     except TypeError as error:

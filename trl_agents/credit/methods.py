@@ -15,10 +15,14 @@ from trl_agents.credit.shadow import (
     separated_pairs,
     state_values,
     step_advantages,
+    times_m,
 )
 from trl_agents.episodes import Episode
 
 EPSILON = 1e-6
+# In `shadow_plus`: how many steps the fitted value counts for, and what is left of the episode term.
+_FIT_WEIGHT = 8.0
+_EPISODE_WEIGHT = 0.25
 
 
 def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
@@ -26,14 +30,28 @@ def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     trie, separated = compared_states(episodes, settings)
     returns = discounted_returns(episodes, settings.gamma)
     values = state_values(trie, separated, returns, settings.dca_weight)
+    episode_term = grpo(episodes, settings).episode_advantage
+    return Credit(values, _gae(episodes, values, settings), episode_term, _pair_counts(trie, separated))
+
+
+def shadow_plus(fitted: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+    """Not in the paper: SHADOW with its values shrunk towards those `fitted` over many groups."""
+    trie, separated = compared_states(episodes, settings)
+    returns = discounted_returns(episodes, settings.gamma)
+    sums = times_m(trie, separated, settings.dca_weight, returns)
+    weights = times_m(trie, separated, settings.dca_weight, np.ones_like(returns))
+    values = (sums + _FIT_WEIGHT * fitted) / (weights + _FIT_WEIGHT)
+    episode_term = np.multiply(_EPISODE_WEIGHT, grpo(episodes, settings).episode_advantage)
+    return Credit(values, _gae(episodes, values, settings), episode_term, _pair_counts(trie, separated))
+
+
+def _gae(episodes: Sequence[Episode], values: Floats, settings: CreditSettings) -> Floats:
     by_episode = np.split(values, np.cumsum(_lengths(episodes))[:-1])
     advantages = [
         step_advantages(_rewards(episode), episode_values, settings.gamma, settings.gae_lambda)
         for episode, episode_values in zip(episodes, by_episode, strict=True)
     ]
-    episode_term = grpo(episodes, settings).episode_advantage
-    step_term = without_rounding_errors(np.concatenate(advantages), values)
-    return Credit(values, step_term, episode_term, _pair_counts(trie, separated))
+    return without_rounding_errors(np.concatenate(advantages), values)
 
 
 def compared_states(episodes: Sequence[Episode], settings: CreditSettings) -> tuple[HistoryTrie, Separated]:

@@ -15,6 +15,10 @@ from torch import Tensor, nn
 from trl_agents._utils.ranks import shared
 from trl_agents._utils.rounding import are_equal
 from trl_agents.credit.assign import credit_episodes
+from trl_agents.credit.information import information_advantages
+from trl_agents.credit.lookup import SHADOW_PLUS
+from trl_agents.credit.noise import Noise
+from trl_agents.credit.value_fit import ValueFit
 from trl_agents.episodes import Episode, comparable, is_rewarded
 from trl_agents.models.scoring import Scores
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
@@ -24,6 +28,8 @@ from trl_agents.objectives.entropy import EntropyController
 FEW_ACTIONS = 4
 # For returns that differ by 1, this is about the most that rewards can pull on a state's logits.
 _SHORTFALL_WEIGHT = 0.5
+# In so many rollouts, the information bonus falls to nothing.
+_FADING_ROLLOUTS = 60
 
 
 class PolicyGradient(Objective):
@@ -45,7 +51,7 @@ class PolicyGradient(Objective):
 
     def prepare(self, rollout: Rollout) -> RolloutData:
         args, data = self.args, self.credit(rollout)
-        advantages = data.columns["advantage"]
+        advantages = data.columns["advantage"] + data.columns.get("information_bonus", 0.0)
         regularised = args.beta or args.entropy_coef or args.use_adaptive_entropy or args.probability_floor
         samples = [
             rollout.sample(
@@ -87,13 +93,26 @@ class PolicyGradient(Objective):
 class GroupPolicyGradient(PolicyGradient):
     """The advantages come from a credit method, which compares the episodes of a group. `args` is a `ShadowConfig`."""
 
+    _fit: ValueFit | None = None
+
+    def start(self, model: nn.Module, checkpoint: Path | None) -> None:
+        super().start(model, checkpoint)
+        self._fit = ValueFit(checkpoint) if self.args.credit_method == SHADOW_PLUS else None
+
+    def save(self, checkpoint: Path) -> None:
+        super().save(checkpoint)
+        if self._fit:
+            self._fit.save(checkpoint)
+
     def credit(self, rollout: Rollout) -> RolloutData:
         args = self.args
         episodes = rollout.episodes
         settings = args.credit_settings()
         with rollout.stopwatch("credit"):
+            if settings.state_matching == "learned":
+                episodes = Noise(episodes).keyed(episodes)
             try:
-                credit = credit_episodes(episodes, settings)
+                credit = credit_episodes(episodes, settings, self._fit)
             except ValueError as error:
                 # Every rank has made the same call, so they can still write a checkpoint together.
                 shared(error)
@@ -120,7 +139,11 @@ class GroupPolicyGradient(PolicyGradient):
         has_step_term = credit.columns["step_advantage"][_in_groups_that_differ(episodes)] != 0
         if has_step_term.size:
             metrics["credit/step_credit_rate"] = float(has_step_term.mean())
-        return RolloutData((), credit.columns, metrics, settings.to_dict())
+        columns = dict(credit.columns)
+        if args.information_bonus:
+            weight = args.information_bonus * self.controller.limit * max(1 - rollout.number / _FADING_ROLLOUTS, 0)
+            columns["information_bonus"] = weight * information_advantages(episodes)
+        return RolloutData((), columns, metrics, settings.to_dict())
 
 
 def _in_groups_that_differ(episodes: Sequence[Episode]) -> list[bool]:

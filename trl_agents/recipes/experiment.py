@@ -170,12 +170,12 @@ def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
     pace = stopwatch.metrics().get("time/acting", 0.0) / sum(len(episode.steps) for episode in episodes)
     rollouts = trainer.progress.plan.rollouts or args.max_steps / (args.updates_per_rollout or 4)
     seconds = pace * args.max_episode_steps * (passes * rollouts * args.tasks_per_rollout + 2 * test_count)
-    if seconds < _LONG_RUN_SECONDS:
+    if seconds < _LONG_RUN_SECONDS or args.max_minutes:
         return None
     return (
         f"A step takes {pace:.1f} s on this CPU, so the run would take about {duration(seconds)} if episodes reach "
-        "their step limit. A GPU, `--preset pocket` where the recipe has it, or a lower `--max_rollouts` and "
-        "`--eval_tasks` make it shorter."
+        "their step limit. A GPU, `--preset pocket` where the recipe has it, `--max_minutes`, or a lower "
+        "`--max_rollouts` and `--eval_tasks` make it shorter."
     )
 
 

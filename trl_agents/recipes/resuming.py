@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from trl_agents.credit.lookup import METHODS
+from trl_agents.credit.lookup import BUILT_IN
 from trl_agents.policy.settings import AGENT_FILE, read_agent_file
 from trl_agents.trainers.options import declaration_of, declared_fallbacks
 from trl_agents.trainers.run.identity import saved_settings
@@ -33,7 +33,7 @@ def kept_settings(checkpoint: Path, classes: Sequence[type], preset: Mapping[str
     """The checkpoint's values where they differ from the preset's, for what decides how the run learns."""
     saved = read_agent_file(checkpoint / AGENT_FILE)
     settings = saved_settings(saved)
-    if settings.get("credit_method") not in METHODS:
+    if settings.get("credit_method") not in BUILT_IN:
         # Code that only a file names is never run.
         settings.pop("credit_method", None)
     of_the_suite = _keywords(saved.get("run", {}).get("environment"))

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from trl_agents._utils.checks import check_range
 from trl_agents._utils.files import write_text
 from trl_agents.credit.assign import settings_to_recompute
-from trl_agents.credit.lookup import METHODS
+from trl_agents.credit.lookup import METHODS, SHADOW_PLUS
 from trl_agents.credit.noise import Noise
 from trl_agents.report.curves import episode_curves, headline_results, logged_curves
 from trl_agents.report.groups import PROBABILITIES, group_data, methods_to_show
@@ -77,9 +77,14 @@ def view(
         The page, with its `html` and `save(path)`.
     """
     check_range("max_megabytes", max_megabytes, low=0.25)
+    if credit.get("method") == SHADOW_PLUS:
+        raise ValueError(
+            "The page computes credit group by group, and `shadow_plus` needs all earlier rollouts. Name no method to "
+            "see the stored credit, which `trl-agents credit` can write."
+        )
     stored = stored_credit_settings(path)
     wanted_method = credit.get("method") or stored.get("method", "shadow")
-    # A method that only the file names is shown as it was stored.
+    # `shadow_plus`, and a method that only the file names, is shown as it was stored.
     is_computed = bool(credit.get("method")) or wanted_method in METHODS
     settings = settings_to_recompute(stored, credit if is_computed else credit | {"method": "shadow"})
     methods = methods_to_show(settings, stored.get("method"))

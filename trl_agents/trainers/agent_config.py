@@ -41,6 +41,12 @@ class AgentConfig(BaseConfig):
         "Stop after this many rollouts. With neither this nor `max_steps`, `num_train_epochs` decides.",
         INCIDENTAL,
     )
+    max_minutes: float | None = option(
+        None,
+        "Stop sooner, before a rollout that would end after so many minutes of training. On a CPU, the unset sizes of "
+        "a rollout shrink to suit it.",
+        INCIDENTAL,
+    )
     max_episode_steps: int = option(50, "An episode is cut off after this many steps.")
     history_length: int | Unset = chosen_option(
         2, "Earlier observations and actions shown in each prompt. If unset, 2 to 8, by their length."
@@ -71,7 +77,9 @@ class AgentConfig(BaseConfig):
     stop_strings: list[str] | None = option(None, "A reply also ends after any of these, outside of a thought.")
     reasoning_markers: list[str] | None = option(None, "What opens and closes a thought, if the template is silent.")
     answer_prefix: str | None = option(None, "The text before an answer without a thought. By default the template's.")
-    end_of_turn: str | None = option(None, "The token that ends the model's turn. By default the template's.")
+    end_of_turn: str | None = option(
+        None, "The token that ends the model's turn. By default the template's. In 'choose', '' scores none."
+    )
     template_date: str = option("2025-01-01", "The date for chat templates that write one: YYYY-MM-DD or 'today'.")
     success_reward: float | None = option(
         None,
@@ -123,8 +131,11 @@ class AgentConfig(BaseConfig):
     )
     num_generations: int = option(8, "Episodes for each task of a rollout.")
     num_generations_eval: int | None = option(None, "Episodes for each task in evaluation. 1 if unset.", UNRECORDED)
-    per_device_train_batch_size: int = option(
-        8, "Most step samples in one forward pass of an update. Identical samples count once.", UNRECORDED
+    per_device_train_batch_size: int | Unset = option(
+        None,
+        "Most step samples in one forward pass of an update. Identical samples count once. If unset, 8, or 256 on a "
+        "CPU, where `max_packed_tokens` is limit enough.",
+        UNRECORDED,
     )
     per_device_eval_batch_size: int = option(
         64, "Most prompts in one forward pass while episodes are played.", UNRECORDED
@@ -147,7 +158,6 @@ class AgentConfig(BaseConfig):
         for name in (
             "num_iterations",
             "max_packed_tokens",
-            "per_device_train_batch_size",
             "per_device_eval_batch_size",
         ):
             check_count(name, getattr(self, name))
@@ -156,6 +166,7 @@ class AgentConfig(BaseConfig):
             "num_generations",
             "updates_per_rollout",
             "samples_per_update",
+            "per_device_train_batch_size",
             "max_rollouts",
             "trainable_layers",
             "num_generations_eval",
@@ -164,6 +175,8 @@ class AgentConfig(BaseConfig):
                 check_count(name, getattr(self, name))
         if self.max_tool_calling_iterations is not None:
             check_count("max_tool_calling_iterations", self.max_tool_calling_iterations, least=0)
+        if self.max_minutes is not None:
+            check_range("max_minutes", self.max_minutes, low=1e-6)
         if self.max_steps != -1:
             check_count("max_steps", self.max_steps)
         for name in ("beta", "epsilon", "entropy_coef", "learning_rate"):

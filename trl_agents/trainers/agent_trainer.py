@@ -17,6 +17,7 @@ from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import rank_and_count, sole_writer
 from trl_agents.envs.mix import Factories
 from trl_agents.episodes import Episode
+from trl_agents.evaluation.same_actions import same_actions_warning
 from trl_agents.models.reference import ReferenceModel
 from trl_agents.objectives.base import Objective, Rollout
 from trl_agents.objectives.batching import Sample, micro_batches
@@ -291,6 +292,12 @@ class AgentTrainer(TRLSeam):
         is_held_out = self.player.check_held_out(tasks)
         with nullcontext() if self.is_in_train else closing(self.player):
             episodes, figures = self.player.evaluate(tasks, prefix)
+        warning = same_actions_warning(episodes)
+        # An untrained model is expected to guess.
+        if warning and self.state.global_step:
+            self.notices.give(
+                "same actions" if self.is_in_train else f"same actions {self.state.global_step}", warning
+            )
         if name:
             self.run.add_evaluation(figures, name if is_held_out else name + NOT_HELD_OUT)
         return episodes, self.log_evaluation(figures, prefix)

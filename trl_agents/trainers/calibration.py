@@ -1,6 +1,7 @@
 """Choosing the unset settings that depend on the model, in a short trial of it on the first tasks."""
 
 import random
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.shadow_config import ShadowConfig
 
 _REPLIES = 8
 _REPLY_TOKENS = 48
@@ -74,12 +76,16 @@ def calibrate(
             replies = replies or decide(mode, states(mode, _REPLIES))
             chosen["entropy_target"] = defaults.token_entropy_target(replies)
     elif {"temperature", "entropy_target"} & set(names):
+        began = time.perf_counter()
         responses = [decision.response for decision in decide("choose", states("choose", _STATES))]
+        seconds_a_step = (time.perf_counter() - began) / len(responses)
         logps = [[logp * args.temperature for logp in one.logps] for one in responses if one]
         if "entropy_target" in names and args.use_cpu:
             chosen["num_generations"] = defaults.group_size(episodes)
+            if args.max_minutes and isinstance(args, ShadowConfig):
+                chosen |= defaults.rollout_size(episodes, seconds_a_step, args.max_minutes)
         if "temperature" in names:
             chosen["temperature"] = defaults.temperature(logps, warm)
         if "entropy_target" in names:
             chosen |= defaults.action_entropy_control(logps, chosen.get("temperature") or args.temperature)
-    return chosen
+    return {name: value for name, value in chosen.items() if hasattr(args, name)}

@@ -20,6 +20,8 @@ FEWER_TASKS_ON_A_CPU = 2
 LEAST_ROLLOUTS = 60
 # Episodes that meet the same states are computed once, so where a task has few paths a large group is nearly free.
 _GROUP, _LARGE_GROUP, _FEW_PATHS = 16, 64, 24
+# Tasks and episodes for each, where time is short. With fewer than the last, little can be compared.
+_SMALLER_ROLLOUTS = ((8, 16), (8, 8), (4, 8))
 
 # Learning rates for all weights, by the model's size. The last is the SHADOW paper's.
 _RATES = {1e5: 1e-3, 1.35e8: 5e-5, 1.5e9: 1e-6}
@@ -38,6 +40,7 @@ _HIGHEST_TEMPERATURE = 100.0
 _HELD_SHARE = 0.7
 # The floor under each action, for a first policy that has all of that entropy.
 _FLOOR_SHARE = 0.65
+_INFORMATION_BONUS = 1.0
 # TRL's default, which is meant for tokens.
 _MOST_TOKEN_ENTROPY = 0.2
 
@@ -65,9 +68,21 @@ def history_length(episodes: Sequence[Episode], chat: ChatFormat) -> int:
 
 
 def group_size(episodes: Sequence[Episode]) -> int:
+    return _LARGE_GROUP if _has_few_paths(episodes) else _GROUP
+
+
+def _has_few_paths(episodes: Sequence[Episode]) -> bool:
     """The product of a random episode's numbers of actions estimates its task's paths (Knuth)."""
-    paths = fmean(math.prod(len(step.actions) for step in one.steps) for one in episodes)
-    return _LARGE_GROUP if paths <= _FEW_PATHS else _GROUP
+    return fmean(math.prod(len(step.actions) for step in one.steps) for one in episodes) <= _FEW_PATHS
+
+
+def rollout_size(episodes: Sequence[Episode], seconds_a_step: float, minutes: float) -> dict[str, int]:
+    """The largest size at which `LEAST_ROLLOUTS` fit into the time, or else the smallest."""
+    seconds_an_episode = seconds_a_step * fmean(len(episode.steps) for episode in episodes)
+    affordable = 60 * minutes / LEAST_ROLLOUTS / seconds_an_episode
+    fitting = (size for size in _SMALLER_ROLLOUTS if math.prod(size) <= affordable)
+    tasks, group = next(fitting, _SMALLER_ROLLOUTS[-1])
+    return {"tasks_per_rollout": tasks, "num_generations": _LARGE_GROUP if _has_few_paths(episodes) else group}
 
 
 def can_write_actions(situations: Sequence[Situation], decisions: Sequence[Decision], chat: ChatFormat) -> bool:
@@ -105,6 +120,7 @@ def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float)
         "probability_floor": _rounded(_FLOOR_SHARE * start / wide) if wide else 0.0,
         "entropy_coef": 0.1,
         "entropy_coef_delta": 0.02,
+        "information_bonus": _INFORMATION_BONUS,
     }
 
 

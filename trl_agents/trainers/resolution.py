@@ -19,7 +19,7 @@ _OF_THE_PROMPT = ("action_mode", "history_length", "prompt_style", "history")
 _OF_THE_CHAT_FORMAT = ("stop_strings", "reasoning_markers", "answer_prefix", "end_of_turn")
 _ANNOUNCED = (
     *("action_mode", "history_length", "tasks_per_rollout", "num_generations", "trainable_layers", "learning_rate"),
-    *("temperature", "entropy_target"),
+    *("temperature", "entropy_target", "information_bonus"),
 )
 _SCHEDULES_THAT_WATCH_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _LOWER_IS_BETTER = ("episode_length", "malformed_rate", "mean_length", "ended/failure", "step_limit", "truncated")

@@ -27,7 +27,8 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
 
     credit_method: str = option(
         "shadow",
-        "'shadow', 'gigpo', 'grpo', 'rloo', 'hgpo', 'graphgpo', 'crbc', a function or 'module:function'.",
+        "'shadow', 'shadow_plus', 'gigpo', 'grpo', 'rloo', 'hgpo', 'graphgpo', 'crbc', a function or "
+        "'module:function'.",
         Role("refuse", is_fixed=True),
     )
     credit_options: dict[str, Any] | str | None = option(None, "The method's own settings. As a flag, in JSON.")
@@ -43,6 +44,11 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         "and ids. If unset, 'learned' from the first rollout that shows noise.",
     )
     step_advantage_weight: float | Unset = option(None, "The weight of the step term. If unset, 1, or 5 for 'crbc'.")
+    information_bonus: float | Unset = chosen_option(
+        0.0,
+        "The weight of a fading bonus for steps whose outcome tells about the task. If unset, 'choose' gets it with "
+        "the entropy controller.",
+    )
     dynamic_sampling: bool = option(False, "Play a new task in the place of a group whose returns are all equal.")
     max_sampling_rounds: int = option(10, "With dynamic sampling, the most tasks that are tried for one group.")
     hindsight_weight: float | None = option(
@@ -90,6 +96,7 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         super().check()
         self.credit_settings()
         check_range("hindsight_weight", self.weight_of_hindsight)
+        check_range("information_bonus", self.value_of("information_bonus"))
         check_count("max_sampling_rounds", self.max_sampling_rounds)
         if not self.dynamic_sampling:
             refuse_unused_options(self, ["max_sampling_rounds"], "It needs `dynamic_sampling=True`.")

@@ -6,7 +6,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from trl_agents.trainers.run.model_card import holds_someones_readme
 logger = logging.getLogger(__name__)
 
 _TRAINER_STATE = "trainer_state.json"
+_TIME_USED = "time_used.json"
 _PENDING = "pending_updates.json.gz"
 # Any of these would be overwritten.
 _SAVED_MODEL = (AGENT_FILE, "config.json", "adapter_config.json")
@@ -39,6 +40,7 @@ class Position:
     Attributes:
         pending: The updates that its last rollout still owes, out of `update_count`.
         due: What waits for the end of that rollout: "save", "evaluation".
+        seconds: Those that count against `max_minutes`.
     """
 
     rollouts: int = 0
@@ -46,6 +48,7 @@ class Position:
     pending: Sequence[Sequence[Sample]] = ()
     update_count: int = 1
     due: tuple[str, ...] = ()
+    seconds: float = 0.0
 
 
 def mark_incomplete(folder: Path) -> None:
@@ -70,6 +73,8 @@ def on_saving_ranks(args: Any, write: Callable[..., object], *arguments: Any) ->
 
 
 def finish_checkpoint(folder: Path, position: Position) -> None:
+    if position.seconds:
+        write_json(folder / _TIME_USED, {"seconds": position.seconds})
     if position.pending or position.due:
         updates = [[_stored(sample) for sample in update] for update in position.pending]
         content = json.dumps({"update_count": position.update_count, "updates": updates, "due": position.due})
@@ -130,6 +135,8 @@ def read_position(checkpoint: Path) -> Position:
             owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
             updates = [[_sample(fields) for fields in update] for update in owed["updates"]]
             position = Position(rollouts, steps, updates, owed["update_count"], tuple(owed["due"]))
+        if (checkpoint / _TIME_USED).exists():
+            position = replace(position, seconds=float(json.loads((checkpoint / _TIME_USED).read_bytes())["seconds"]))
     except (ValueError, KeyError, TypeError, OSError, EOFError) as error:
         raise ValueError(f"Cannot resume from {checkpoint}: it is damaged ({error!r}).") from error
     return position

@@ -63,15 +63,20 @@ class RunPlan:
             limits.append(steps_done + (self.rollouts - rollouts_done) * steps_per_rollout)
         return min(limits)
 
-    def schedule_step(self, rollouts_done: float, steps_done: int) -> int:
+    def schedule_step(self, rollouts_done: float, steps_done: int, time_used: float = 0.0) -> int:
         """Where the learning-rate schedule, which is `most_steps` long, should stand.
 
-        Short episodes make for fewer updates, so a run that is measured in rollouts has to skip ahead in it.
+        Short episodes make for fewer updates, so a run that is measured in rollouts has to skip ahead in it. So does
+        one that has a larger share of its `time_used`.
         """
         warmup = self._args.warmup_steps
-        if self.rollouts is None or (warmup >= 1 and steps_done <= warmup):
+        if warmup >= 1 and steps_done <= warmup:
             return steps_done
-        return max(steps_done, round(self.most_steps * rollouts_done / self.rollouts))
+        by_rollouts = round(self.most_steps * rollouts_done / self.rollouts) if self.rollouts else 0
+        return max(steps_done, by_rollouts, min(int(self.most_steps * time_used), self.most_steps - 1))
+
+    def is_out_of_time(self, seconds: float) -> bool:
+        return self._args.max_minutes is not None and seconds >= 60 * self._args.max_minutes
 
     def epochs(self, rollouts_done: float) -> float:
         """Passes over the training tasks."""

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
+from transformers import DefaultFlowCallback, IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
 
 from trl_agents.objectives.batching import Sample
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.clock import TimeLimit
 from trl_agents.trainers.run.files import Position
 from trl_agents.trainers.run.plan import RunPlan
 
@@ -27,7 +28,8 @@ class RolloutProgress(TrainerCallback):
     def __init__(self) -> None:
         self.restart(Position())
 
-    def restart(self, position: Position) -> None:
+    def restart(self, position: Position, max_minutes: float | None = None) -> None:
+        self.time_limit = TimeLimit(max_minutes, position.seconds)
         self.rollouts = position.rollouts
         self._updates = deque(position.pending)
         self._update_count = position.update_count
@@ -38,7 +40,7 @@ class RolloutProgress(TrainerCallback):
     def position(self, steps: int) -> Position:
         flags = {"save": self._save_due, "evaluation": self._evaluation_due or self.owes_evaluation}
         due = tuple(name for name, is_due in flags.items() if is_due)
-        return Position(self.rollouts, steps, list(self._updates), self._update_count, due)
+        return Position(self.rollouts, steps, list(self._updates), self._update_count, due, self.time_limit.seconds)
 
     @property
     def at_boundary(self) -> bool:
@@ -60,12 +62,16 @@ class RolloutProgress(TrainerCallback):
 
     def on_step_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         scheduler = kwargs["lr_scheduler"]
-        step = self.plan.schedule_step(self._rollouts_done(), state.global_step)
+        step = self.plan.schedule_step(self._rollouts_done(), state.global_step, self.time_limit.share_used)
         if isinstance(scheduler, LambdaLR) and scheduler.last_epoch != step:
             scheduler.last_epoch = step - 1
             scheduler.step()
 
     def on_step_end(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self.time_limit.note_update(ends_rollout=self.at_boundary):
+            state.max_steps = state.global_step
+            # It has been called already, and now sees the run's last step.
+            DefaultFlowCallback().on_step_end(args, state, control)
         state.epoch = self.plan.epochs(self._rollouts_done())
         crossed = self.at_boundary and int(state.epoch) > int(self.plan.epochs(self.rollouts - 1))
         # At the end of the run, `Trainer` ends the epoch itself.

@@ -1,6 +1,7 @@
 """`train` on a run that has been trained: by the same trainer, or by a job that starts again after its end."""
 
 import json
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,12 @@ class Length(NamedTuple):
 
     rollouts: int | None = None
     steps: int = -1
+    minutes: float | None = None
 
 
 def is_over(plan: RunPlan, position: Position) -> bool:
+    if plan.is_out_of_time(position.seconds) and not position.pending:
+        return True
     return plan.expected_steps(position.rollouts, position.steps + len(position.pending), 1) <= position.steps
 
 
@@ -29,20 +33,28 @@ def lengthen(args: AgentConfig, first: Length, position: Position, rollouts: int
         args.max_rollouts = position.rollouts + (first.rollouts or rollouts)
     if 0 < args.max_steps <= position.steps:
         args.max_steps = position.steps + (first.steps if first.steps > 0 else args.max_steps)
-    limits = {"max_rollouts": args.max_rollouts or 0, "max_steps": args.max_steps}
-    listed = ", ".join(f"`{name}` is now {limit}" for name, limit in limits.items() if limit > 0)
+    if args.max_minutes:
+        args.max_minutes = math.ceil(position.seconds) / 60 + (first.minutes or args.max_minutes)
+    limits = {
+        "max_rollouts": args.max_rollouts or 0,
+        "max_steps": args.max_steps,
+        "max_minutes": args.max_minutes or 0,
+    }
+    listed = ", ".join(f"`{name}` is now {round(limit, 2)}" for name, limit in limits.items() if limit > 0)
     return f"This trainer has already had {position.rollouts} rollouts, and trains as long again: {listed}."
 
 
 def mark_finished(folder: Path, position: Position) -> None:
     """Where only the best checkpoint is kept, no other file says how far the run went."""
-    write_json(folder / _FINISHED, {"rollouts": position.rollouts, "steps": position.steps})
+    write_json(
+        folder / _FINISHED, {"rollouts": position.rollouts, "steps": position.steps, "seconds": position.seconds}
+    )
 
 
 def finished_at(folder: Path) -> Position | None:
     try:
         content = json.loads((folder / _FINISHED).read_bytes())
-        return Position(int(content["rollouts"]), int(content["steps"]))
+        return Position(int(content["rollouts"]), int(content["steps"]), seconds=float(content.get("seconds", 0)))
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):

@@ -106,9 +106,11 @@ class Run:
         checkpoint = start.checkpoint
         plan = self._plan()
         self.has_ended = False
-        self._first_length = self._first_length or restarts.Length(plan.rollouts, self._args.max_steps)
+        self._first_length = self._first_length or restarts.Length(
+            plan.rollouts, self._args.max_steps, self._args.max_minutes
+        )
         self._progress.plan = plan
-        self._progress.restart(start.position)
+        self._progress.restart(start.position, self._args.max_minutes)
         self._source.start(self.record.tasks, self._args, plan, checkpoint)
         for objective in self._objectives:
             objective.start(model, checkpoint)
@@ -132,7 +134,7 @@ class Run:
         if self._only_loads:
             logger.warning(
                 f"The run has had {end.rollouts} rollouts and {end.steps} steps, which is the whole run, so "
-                f"{checkpoint} is only loaded. Raise `max_rollouts` or `max_steps` to train on."
+                f"{checkpoint} is only loaded. Raise `max_rollouts`, `max_steps` or `max_minutes` to train on."
             )
             plan.most_steps = start.position.steps
 

@@ -16,6 +16,7 @@ from trl_agents._utils.files import write_text
 from trl_agents._utils.texts import printable, without_middle
 from trl_agents.episodes import Episode
 from trl_agents.trainers.agent_config import AgentConfig
+from trl_agents.trainers.run.clock import Pace
 from trl_agents.trainers.run.progress import RolloutProgress
 
 METRICS_FILE = "metrics.jsonl"
@@ -25,6 +26,8 @@ _LONGEST_PROMPT = 1600
 _LONGEST_REPLY = 600
 # A batch of demonstrations takes only a moment.
 _SECONDS_BETWEEN_LOSSES = 15
+# The longest that a run may take is shown if it is so many times the estimate.
+_WORTH_A_RANGE = 1.5
 
 
 class Screen(PrinterCallback):
@@ -56,7 +59,8 @@ class Screen(PrinterCallback):
         _say("  ".join([name, *_outcomes(metrics), f"({begun:g} episodes, {duration(metrics['runtime'])})"]))
 
     def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._began = self._rollout_began = self._shown = time.perf_counter()
+        self._rollout_began = self._shown = time.perf_counter()
+        self._pace = Pace()
         self._first_step = state.global_step
         self._figures.clear()
 
@@ -66,7 +70,7 @@ class Screen(PrinterCallback):
         if self._progress.at_boundary or control.should_training_stop:
             self.close()
             if state.is_world_process_zero:
-                self._show_rollout(state)
+                self._show_rollout(args, state)
             self._figures.clear()
             self._rollout_began = time.perf_counter()
 
@@ -81,10 +85,13 @@ class Screen(PrinterCallback):
             self._updates.close()
         self._updates = None
 
-    def _show_rollout(self, state: TrainerState) -> None:
+    def _show_rollout(self, args: AgentConfig, state: TrainerState) -> None:
         now, means = time.perf_counter(), {name: fmean(values) for name, values in self._figures.items()}
         steps_left = state.max_steps - state.global_step
         played = "environment_steps" in means
+        growth = args.max_episode_steps / means["episode_length"] if means.get("episode_length") else 1.0
+        self._pace.note_rollout(state.global_step - self._first_step, growth)
+        self._first_step = state.global_step
         if not played and steps_left > 0 and now - self._shown < _SECONDS_BETWEEN_LOSSES:
             return
         planned, self._shown = self._progress.plan.rollouts, now
@@ -95,8 +102,15 @@ class Screen(PrinterCallback):
         if played:
             parts.append(f"{means['environment_steps'] / (now - self._rollout_began):.1f} steps/s")
         if steps_left > 0:
-            parts.append(f"{duration((now - self._began) * steps_left / (state.global_step - self._first_step))} left")
+            parts.append(self._time_left(steps_left))
         _say("  ".join(parts))
+
+    def _time_left(self, steps: int) -> str:
+        limit = self._progress.time_limit.seconds_left
+        likely, most = (min(seconds, limit) for seconds in self._pace.seconds_for(steps))
+        if most < _WORTH_A_RANGE * likely:
+            return f"{duration(likely)} left"
+        return f"{duration(likely)} left, or {duration(most)} if episodes run to their limit"
 
 
 class MetricsFile(TrainerCallback):
