@@ -49,6 +49,21 @@ def test_replies_are_the_plain_ones_whenever_they_join_and_leave(kind, batch_siz
     assert_plain(model, drain(ContinuousSampler(model, LIMITS, batch_size, PrefixCache(capacity), 6), PROMPTS, every))
 
 
+@pytest.mark.parametrize(("batch_size", "every"), [(64, 0), (7, 0), (64, 1)])
+def test_replies_to_one_prompt_are_computed_once_until_they_differ(batch_size, every):
+    model = tiny_model(initializer_range=1.0)
+    prompts = [(1, 2, 3), (4, 5)] * 12
+    rows = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(len(ids[0]))):
+        replies = drain(ContinuousSampler(model, LIMITS, batch_size, PrefixCache(1000), 1000), prompts, every)
+    assert_plain(model, replies, prompts, tolerance=1e-3)
+    if batch_size >= len(prompts) and not every:
+        written = [(one.query.prompt, one.query.replies[0]) for one in replies]
+        beginnings = {(prompt, reply[:length]) for prompt, reply in written for length in range(len(reply))}
+        # One pass is over the prompts.
+        assert sum(rows) - 1 == len(beginnings) < sum(len(reply) for _, reply in written) - len(prompts)
+
+
 def test_so_are_those_of_transformers_generate():
     model = tiny_model()
     model.generation_config.repetition_penalty = 5.0

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,6 +54,8 @@ class _Reply:
 class ContinuousSampler:
     """Each running reply has a row of the cache. A step sends one tensor to the device, and reads one back.
 
+    On a CPU, where a step's time grows with its rows, replies to one prompt share a row until their tokens differ.
+
     Args:
         prefixes: Prompts are computed through it, so what they share with earlier ones is not computed again.
         max_packed_tokens: Most tokens in one pass over prompts.
@@ -80,7 +82,8 @@ class ContinuousSampler:
         self._dtype = weight.dtype
         self._device = weight.device
         self._waiting: deque[_Reply] = deque()
-        self._rows: list[_Reply | None] = []
+        self._rows: list[list[_Reply]] = []
+        self._shares_rows = weight.is_cpu and capture is None
         # For each layer, its keys and its values as [rows, heads, length, head size].
         self._layers: list[list[Tensor]] = []
         # Each row's token, position, seed and count of drawn tokens.
@@ -96,9 +99,10 @@ class ContinuousSampler:
     def advance(self) -> dict[Hashable, Response]:
         """Draw one token of each running reply, and return those that it ends."""
         self._admit()
-        replies = self._close_gaps()
-        if not replies:
+        self._close_gaps()
+        if not self._rows:
             return {}
+        replies = [reply for row in self._rows for reply in row]
         inputs = [[(one.tokens or one.prompt)[-1], one.position, one.seed, len(one.tokens)] for one in replies]
         step, rows = self._step_for(len(replies), max(one.position for one in replies) + 1)
         self._inputs[:rows] = torch.tensor(inputs + [[0] * 4] * (rows - len(inputs)))
@@ -107,24 +111,50 @@ class ContinuousSampler:
             drawn = step().tolist()
 
         ended: dict[Hashable, Response] = {}
-        for row, (reply, (token, logp)) in enumerate(zip(replies, drawn, strict=False)):
+        for reply, (token, logp) in zip(replies, drawn, strict=False):
             reply.logps.append(check_logp(logp))
             reply.tokens.append(int(token))
             if len(reply.tokens) == self._limits.max_tokens or self._limits.is_complete(reply.tokens):
                 ended[reply.key] = Response(Query(reply.prompt, (tuple(reply.tokens),)), 0, tuple(reply.logps))
-                self._rows[row] = None
+        self._branch(ended)
         return ended
 
+    def _branch(self, ended: Container[Hashable]) -> None:
+        """Take out the replies that have ended, and give those of a row that have drawn another token a copy of it."""
+        for row in range(len(self._rows)):
+            by_token: dict[int, list[_Reply]] = {}
+            for reply in self._rows[row]:
+                if reply.key not in ended:
+                    by_token.setdefault(reply.tokens[-1], []).append(reply)
+            self._rows[row] = by_token.pop(next(iter(by_token))) if by_token else []
+            for replies in by_token.values():
+                self._move(replies, row, self._free_row())
+
+    def _free_row(self) -> int:
+        if all(self._rows):
+            self._rows.append([])
+        return self._rows.index([])
+
+    def _move(self, replies: list[_Reply], source: int, target: int) -> None:
+        self._rows[target] = replies
+        length = replies[0].position
+        for buffer in (one for layer in self._layers for one in layer):
+            buffer[target, :, :length] = buffer[source, :, :length]
+
     def _admit(self) -> None:
-        running = len(self._rows) - self._rows.count(None)
+        running = sum(map(len, self._rows))
         count = min(len(self._waiting), self._batch_size - running)
         if not count or count < _JOINING_SHARE * running:
             return
-        self._rows += [None] * (running + count - len(self._rows))
-        rows_of: dict[TokenIds, list[int]] = {}
-        for row in [row for row, reply in enumerate(self._rows) if reply is None][:count]:
+        joining: dict[Hashable, list[_Reply]] = {}
+        for place in range(count):
             reply = self._waiting.popleft()
-            self._rows[row] = reply
+            joining.setdefault(reply.prompt if self._shares_rows else place, []).append(reply)
+        rows_of: dict[TokenIds, list[int]] = {}
+        for replies in joining.values():
+            row = self._free_row()
+            self._rows[row] = replies
+            reply = replies[0]
             # The last token is fed by the first step, whose logits it gives. A lone one leaves nothing to compute.
             rows_of.setdefault(reply.prompt[:-1] or reply.prompt, []).append(row)
 
@@ -134,7 +164,7 @@ class ContinuousSampler:
             self._prefixes.make_room(len(tree))
             with self._weights_for(len(tree)):
                 run_tree(self._model, tree, (), self._prefixes)
-            self._grow(len(self._rows), length)
+            self._grow(max(len(self._rows), running + count), length)
             places = [(row, self._prefixes.slots(query.prompt)) for query in pack for row in rows_of[query.prompt]]
             width = max(len(slots) for _, slots in places)
             rows = torch.tensor([row for row, _ in places], device=self._device)
@@ -161,20 +191,17 @@ class ContinuousSampler:
             for layer in self._layers:
                 layer[:] = [pad(one, (0, 0, 0, max(more_length, 0), 0, 0, 0, max(more_rows, 0))) for one in layer]
 
-    def _close_gaps(self) -> list[_Reply]:
+    def _close_gaps(self) -> None:
         """The last replies move into the free rows, so that a step need not compute those."""
-        while None in self._rows:
+        while not all(self._rows):
             last = self._rows.pop()
-            if last is not None:
-                gap = self._rows.index(None)
-                source = len(self._rows)
-                self._rows[gap] = last
-                for buffer in (one for layer in self._layers for one in layer):
-                    buffer[gap, :, : last.position] = buffer[source, :, : last.position]
-        return [reply for reply in self._rows if reply]
+            if last:
+                self._move(last, len(self._rows), self._rows.index([]))
 
     def _step_for(self, rows: int, length: int) -> tuple[Step, int]:
-        """Return the step, and the number of rows that it reads."""
+        """Return the step, and the number of rows of `_inputs` that it reads."""
+        if rows > len(self._rows):
+            return partial(self._shared_step, rows, length), rows
         if self._capture is None:
             return partial(self._step, rows, length), rows
         shape = self._padded_rows(rows), _padded_length(length)
@@ -195,6 +222,22 @@ class ContinuousSampler:
     def _step(self, rows: int, length: int) -> Tensor:
         """Return [rows, 2]: the drawn token and its log-probability. Nothing in here waits for the device."""
         tokens, positions, seeds, counts = self._inputs[:rows].unbind(1)
+        return self._draw(self._logits(tokens, positions, length), seeds, counts)
+
+    def _shared_step(self, replies: int, length: int) -> Tensor:
+        """`_step`, where some rows of the cache have several replies."""
+        tokens, positions, seeds, counts = self._inputs[:replies].unbind(1)
+        sizes = torch.tensor(list(map(len, self._rows)))
+        firsts = sizes.cumsum(0) - sizes
+        logits = self._logits(tokens[firsts], positions[firsts], length)
+        return self._draw(logits.repeat_interleave(sizes, dim=0), seeds, counts)
+
+    def _draw(self, logits: Tensor, seeds: Tensor, counts: Tensor) -> Tensor:
+        limits = self._limits
+        return draw_tokens(logits, seeds, counts, limits.temperature, limits.top_p, limits.top_k)
+
+    def _logits(self, tokens: Tensor, positions: Tensor, length: int) -> Tensor:
+        rows = len(tokens)
         everyone = torch.arange(rows, device=self._device)
         past = DynamicCache()
         past.layers = [_Rows(k[:rows, :, :length], v[:rows, :, :length], everyone, positions) for k, v in self._layers]
@@ -205,16 +248,14 @@ class ContinuousSampler:
             hidden = (places > own) | (places < window.floor(own)) if window else places > own
             return hidden.to(self._dtype) * torch.finfo(self._dtype).min
 
-        logits = forward(
+        return forward(
             self._model,
             input_ids=tokens[:, None],
             position_ids=positions[:, None],
             attention_mask=masks_for(transformers_model(self._model).config, length, mask),
             use_cache=True,
             **{self._keyword: past},
-        ).logits
-        limits = self._limits
-        return draw_tokens(logits[:, -1], seeds, counts, limits.temperature, limits.top_p, limits.top_k)
+        ).logits[:, -1]
 
     def _padded_rows(self, rows: int) -> int:
         return min(1 << (rows - 1).bit_length(), self._batch_size)
