@@ -164,9 +164,19 @@ def _column(values: list[Any]) -> pa.Array:
         array = pa.array(values)
         # Parquet has no type for an object without fields.
         if "struct<>" not in str(array.type):
-            return array
+            castable = _with_typed_nulls(array.type) if array.type.num_fields else array.type
+            return array if castable == array.type else pa.array(values, castable)
     except UnicodeEncodeError:
         return _column(json.loads(json.dumps(values, ensure_ascii=False).encode(errors="replace")))
     except (pa.ArrowException, OverflowError):
         pass
     return pa.array([None if value is None else json.dumps(value, default=str) for value in values], pa.string())
+
+
+def _with_typed_nulls(kind: pa.DataType) -> pa.DataType:
+    """`datasets` casts every column, and Arrow's cast breaks a list that has the null type anywhere inside."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_typed_nulls(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_with_typed_nulls(kind.value_type))
+    return pa.string() if pa.types.is_null(kind) else kind
