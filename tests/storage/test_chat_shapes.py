@@ -122,6 +122,18 @@ SHAPES = {
         "request": {"model": "m", "messages": OPENAI[:4], "tools": [TOOL]},
         "response": {"choices": [{"message": ChatCompletionMessage(**OPENAI[4]).model_dump()}]},
     },
+    "OpenAI, with arguments encoded twice": {
+        "messages": [
+            *OPENAI[:2],
+            said(
+                "assistant",
+                None,
+                tool_calls=[CALL | {"function": {"name": "weigh", "arguments": json.dumps(WRITTEN)}}],
+            ),
+            *OPENAI[3:],
+        ],
+        "tools": [TOOL],
+    },
     "Responses": {
         "instructions": RULES,
         "input": ITEMS,
@@ -130,6 +142,10 @@ SHAPES = {
     },
     "Responses' items as messages": {"instructions": RULES, "messages": [*ITEMS, OUTPUT], "tools": [FUNCTION]},
     "Anthropic": {"request": ANTHROPIC, "response": {"type": "message", **said("assistant", text(ANSWER))}},
+    "Anthropic over HTTP": {
+        "request": {"method": "POST", "body": ANTHROPIC},
+        "response": {"status_code": 200, "body": json.dumps(said("assistant", text(ANSWER)))},
+    },
     "MCP's tools": {
         "messages": OPENAI,
         "tools": [{"name": "weigh", "description": "Read the scale.", "inputSchema": PARAMETERS, "title": "Scale"}],
@@ -164,6 +180,14 @@ SHAPES = {
     "ms-swift": {
         "messages": [*OPENAI[:2], said("tool_call", BARE_CALL), said("tool_response", "31"), OPENAI[4]],
         "tools": json.dumps([TOOL]),
+    },
+    "ms-swift's other names": {
+        "system_prompt": RULES,
+        "conversations": turns(
+            ("human", QUESTION), ("function_call", BARE_CALL), ("function_response", "31"), ("bot", ANSWER)
+        ),
+        "tools": [TOOL],
+        "image": "python:3.12",
     },
     "tau2-bench": {"info": {"environment_info": TAU2_ENVIRONMENT}, "tasks": [], "simulations": [TAU2_SIMULATION]},
     "verifiers": {
@@ -268,6 +292,38 @@ def test_a_history_that_the_agent_rewrote_is_a_conversation_of_its_own(tmp_path)
     ]
 
 
+def test_what_verifiers_does_not_train_on_is_masked(tmp_path):
+    def weights(row):
+        chats = exported(log_of(tmp_path, row))
+        return [[one.get("weight", 1) for one in chat["messages"] if one["role"] == "assistant"] for chat in chats]
+
+    fixed = trace(OPENAI, [None, 0, 1, 2, 3])
+    fixed["traces"][0]["agent"]["trainable"] = False
+    assert weights(fixed) == [[0, 0]]
+
+    summaries = [said("assistant", "Bees."), said("assistant", "Hive 3 is to be weighed.")]
+    row = trace([OPENAI[1], *summaries, said("user", "Weigh hive 3."), OPENAI[4]], [None, 0, 0, None, 3])
+    nodes = row["traces"][0]["nodes"]
+    for node in nodes[1:3]:
+        node["semantic_parents"] = [{"node": 0, "type": "compaction_attempt"}]
+    nodes[4]["semantic_parents"] = [{"node": 2, "type": "compaction"}]
+    assert weights(row) == [[0], [1], [1]]
+
+
+@pytest.mark.parametrize("reason", ["stop", "length"])
+def test_a_trace_whose_last_reply_was_cut_off_is_truncated(tmp_path, reason):
+    row = trace(OPENAI, [None, 0, 1, 2, 3])
+    row["traces"][0]["calls"] = [{"finish_reason": reason}, {"error": {"type": "Timeout"}}]
+    assert list(load_rollouts(log_of(tmp_path, row))["truncated"]) == [False, reason == "length"]
+
+
+@pytest.mark.parametrize("info", [{"oai_tools": [TOOL | {"strict": None}] * 3}, {"scores": [None] * 3}])
+def test_a_field_that_is_always_null_in_a_list_comes_through_credit(tmp_path, info):
+    path = log_of(tmp_path, *[SHAPES["verifiers"] | {"info": info}] * 2)
+    main(["credit", str(path), "--output", str(tmp_path / "credit.parquet")])
+    assert pq.read_table(tmp_path / "credit.parquet")["info"].to_pylist() == [info] * 4
+
+
 @pytest.mark.parametrize("columns", [{}, dict(group="input", observation="input", action="output", reward="score")])
 def test_each_line_of_verls_dump_is_an_episode(tmp_path, columns):
     rows = [{"input": "Two and two?", "output": str(n), "score": float(n == 4), "step": 20} for n in (4, 5)]
@@ -294,6 +350,9 @@ def test_each_line_of_verls_dump_is_an_episode(tmp_path, columns):
         (said("user", "", tool_calls=[CALL]), "its role is 'user'"),
         ({"type": "web_search_call", "id": "w"}, "'web_search_call'"),
         ("Hello.", "is not an object"),
+        (said("assistant", "", tool_calls=[CALL | {"namespace": "north"}]), "`namespace`"),
+        (ITEMS[2] | {"namespace": "north"}, "`namespace`"),
+        (said("assistant", [{"type": "tool_use", "name": "weigh", "toolset_name": "north"}]), "`namespace`"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_place_and_cause(tmp_path, message, cause):
@@ -312,6 +371,12 @@ def test_what_cannot_be_read_is_refused_with_its_place_and_cause(tmp_path, messa
         ({"images": ["a.png"]}, "`images`"),
         ({"messages": json.dumps(OPENAI)[:-9]}, "`messages` is not valid JSON"),
         ({"messages": None, "input": ITEMS, "previous_response_id": "r"}, "previous_response_id"),
+        ({"messages": None, "input": ITEMS, "conversation": {"id": "conv_1"}}, "`conversation` on the server"),
+        ({"messages": [said("user", "<image>Whose bee?"), OPENAI[4]], "image": "a.png"}, "`image`"),
+        ({"tools": [{"type": "namespace", "name": "north", "tools": [FUNCTION]}]}, "`namespace`"),
+        ({"messages": OPENAI[:4], "response": {"body": "event: message_start\ndata: {}"}}, "stream of events"),
+        ({"messages": OPENAI[:4], "response": [{"object": "chat.completion.chunk"}]}, "stream of events"),
+        ({"messages": None, "simulation_index": [{"id": "s"}]}, "only lists the simulations"),
         ({"messages": OPENAI[:2]}, "No message is the assistant's"),
     ],
 )

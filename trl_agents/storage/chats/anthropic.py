@@ -18,7 +18,7 @@ def read_blocks(message: Message) -> list[Message] | None:
     reply = {**message, "content": [block for block in blocks if kind_of(block) not in ("tool_use", *_THOUGHTS)]}
     calls = [block for block in blocks if kind_of(block) == "tool_use"]
     if calls:
-        reply["tool_calls"] = [{key: call.get(key) for key in ("id", "name", "input")} for call in calls]
+        reply["tool_calls"] = list(map(_call, calls))
     thoughts = [as_object(block) for block in blocks if kind_of(block) in _THOUGHTS]
     texts = [block.get("thinking") for block in thoughts if block["type"] == "thinking"]
     if not all(isinstance(text, str) for text in texts):
@@ -29,6 +29,10 @@ def read_blocks(message: Message) -> list[Message] | None:
     if any("signature" in block or "data" in block for block in thoughts):
         reply["thinking_blocks"] = thoughts
     return [reply]
+
+
+def _call(block: Message) -> Message:
+    return {key: block.get(key) for key in ("id", "name", "input")} | {"namespace": block.get("toolset_name")}
 
 
 def _results_and_words(message: Message) -> list[Message]:

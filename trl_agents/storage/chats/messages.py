@@ -9,8 +9,8 @@ from trl_agents._utils.messages import WEIGHT_KEYS, Message, as_json
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "model": "assistant"},
-    **dict.fromkeys(("function", "ipython", "observation", "tool_response"), "tool"),
+    **{"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"},
+    **dict.fromkeys(("function", "function_response", "ipython", "observation", "tool_response"), "tool"),
 }
 _TEXT_BLOCKS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_BLOCKS = (
@@ -104,18 +104,28 @@ def read_call(logged: Any) -> dict[str, Any]:
     name = function.get("name")
     if not (isinstance(name, str) and name):
         raise ValueError(f"the tool call {logged!r:.100} has no `name`.")
+    if call.get("namespace"):
+        raise ValueError(f"the call of {name} has a `namespace`, which chat templates lack. Make it part of the name.")
     keys = [key for key in function if key not in _CALL_KEYS and function[key] not in (None, "")]
     known = [key for key in keys if key in _ARGUMENT_KEYS]
     if len(known) > 1 or (keys and not known):
         raise ValueError(f"the call of {name} has the keys {', '.join(keys)}, where it should have `arguments`.")
     written = function[known[0]] if known else {}
-    arguments = parsed(written)
+    arguments = parsed(_unquoted(written))
     if not isinstance(arguments, Mapping):
         if not isinstance(written, str):
             raise ValueError(f"the `arguments` of {name} are {written!r:.80}, but must be an object.")
         arguments = written
     identity = {"id": call["id"]} if call.get("id") not in (None, "") else {}
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _unquoted(arguments: Any) -> Any:
+    """Arguments may have been encoded as JSON twice, as in the fine-tuning files of OpenAI's cookbook."""
+    if isinstance(arguments, str) and arguments.startswith('"'):
+        with suppress(ValueError):
+            return json.loads(arguments)
+    return arguments
 
 
 def text_of(content: Any) -> str:

@@ -19,8 +19,7 @@ def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
         return None
     if not (_are_items(asked) or (_are_items(output) and isinstance(asked, str))):
         return None
-    if row.get("previous_response_id"):
-        raise ValueError("it has a `previous_response_id`, so what came before is not in it. Log the whole `input`.")
+    _check_history(row)
     items = parsed(asked) if _are_items(asked) else [{"role": "user", "content": asked}]
     if isinstance(output, str):
         output = [{"role": "assistant", "content": output}]
@@ -37,8 +36,8 @@ def read_item(item: Message) -> list[Message] | None:
     if kind == "message":
         return [others]
     if kind == "function_call":
-        call = {"id": others.pop("call_id", None), "name": others.pop("name", None)}
-        call["arguments"] = others.pop("arguments", None)
+        call = {key: others.pop(key, None) for key in ("name", "namespace", "arguments")}
+        call["id"] = others.pop("call_id", None)
         return [{**others, "role": "assistant", "content": "", "tool_calls": [call]}]
     if kind == "function_call_output":
         return [{"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}]
@@ -52,6 +51,17 @@ def read_item(item: Message) -> list[Message] | None:
 def is_a_part(item: Mapping[str, Any]) -> bool:
     """Whether it belongs to one reply with the assistant's items around it."""
     return item.get("type") in ("function_call", "reasoning")
+
+
+def _check_history(row: Mapping[str, Any]) -> None:
+    """A request may go on from items that only the server has."""
+    advice = "so what came before is not in it. Log the whole `input`."
+    if row.get("previous_response_id"):
+        raise ValueError(f"it has a `previous_response_id`, {advice}")
+    conversation = row.get("conversation")
+    identity = conversation.get("id") if isinstance(conversation, Mapping) else conversation
+    if isinstance(identity, str) and identity.startswith("conv_"):
+        raise ValueError(f"it names a `conversation` on the server, {advice}")
 
 
 def _reasoning(item: Message) -> Message:

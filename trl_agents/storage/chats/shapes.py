@@ -22,7 +22,7 @@ from trl_agents.storage.chats.messages import as_object, parsed, read_message, t
 # OpenAI's and TRL's, tau-bench's, and ShareGPT's.
 _CHAT_COLUMNS = ("messages", "traj", "conversations", "conversation")
 _TOOL_COLUMNS = ("tools", "functions")
-_MEDIA_COLUMNS = ("images", "videos", "audios")
+_MEDIA = ("image", "video", "audio")
 
 
 class LoggedChat(NamedTuple):
@@ -52,12 +52,11 @@ def chats_in(row: Mapping[str, Any], from_arrow: bool) -> list[LoggedChat]:
 
 
 def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
-    for name in _MEDIA_COLUMNS:
-        if parsed(columns.get(name)):
-            raise ValueError(f"it has `{name}`, and only text can be read.")
+    _check_media(columns)
     tools = _tools(columns, from_arrow)
     messages = hermes.without_tags(_read(columns.pop("messages")))
     swift.heed_preferences(messages, columns)
+    swift.add_system_prompt(messages, columns)
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         if isinstance(call["function"]["arguments"], Mapping):
             call["function"]["arguments"] = padding.own_arguments(call["function"], tools, from_arrow)
@@ -65,6 +64,15 @@ def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     if rules and not any(one["role"] in SYSTEM_ROLES and rules in one["content"] for one in messages[:1]):
         messages.insert(0, {"role": "system", "content": rules})
     return LoggedChat(json.loads(as_json(messages)), json.loads(as_json(tools)), columns)
+
+
+def _check_media(columns: Mapping[str, Any]) -> None:
+    """An `image` may also name a container, so the singular counts only if a message has its tag."""
+    for medium in _MEDIA:
+        if parsed(columns.get(f"{medium}s")):
+            raise ValueError(f"it has `{medium}s`, and only text can be read.")
+        if parsed(columns.get(medium)) and f"<{medium}>" in as_json(columns["messages"]):
+            raise ValueError(f"it has `{medium}`, and only text can be read.")
 
 
 def _with_messages(row: dict[str, Any]) -> dict[str, Any] | None:
@@ -92,10 +100,16 @@ def _tools(columns: dict[str, Any], from_arrow: bool) -> list[dict[str, Any]]:
             continue
         if not isinstance(listed, list):
             raise ValueError(f"`{name}` is {listed!r:.80}, but must be a list of JSON schemas.")
-        tools += [function_schema(parsed(tool)) for tool in listed]
+        tools += [_tool(parsed(tool)) for tool in listed]
     if from_arrow or any(map(padding.has_null_property, tools)):
         return padding.without_nulls(tools)
     return tools
+
+
+def _tool(logged: Any) -> dict[str, Any]:
+    if isinstance(logged, Mapping) and (logged.get("type") == "namespace" or logged.get("namespace")):
+        raise ValueError("it has tools in a `namespace`, which chat templates lack. Make it part of their names.")
+    return function_schema(logged)
 
 
 def _read(chat: Sequence[Any]) -> list[Message]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trl_agents._utils.messages import Message
+from trl_agents._utils.messages import SYSTEM_ROLES, Message
 from trl_agents.storage.chats.messages import parsed
 
 
@@ -40,6 +40,14 @@ def heed_preferences(messages: list[Message], row: Mapping[str, Any]) -> None:
         raise ValueError("it has a `chosen` and a `rejected` reply. Add the one that is to be learnt to its messages.")
     if row.get("label") is False and ends_with_a_reply:
         messages[-1]["weight"] = 0
+
+
+def add_system_prompt(messages: list[Message], row: Mapping[str, Any]) -> None:
+    """The column `system_prompt` counts where the chat has no other."""
+    rules = row.get("system_prompt")
+    has_rules = row.get("system") or any(message["role"] in SYSTEM_ROLES for message in messages)
+    if rules and isinstance(rules, str) and not has_rules:
+        messages.insert(0, {"role": "system", "content": rules})
 
 
 def is_a_part(message: Mapping[str, Any]) -> bool:

@@ -12,6 +12,8 @@ _FINAL_STOPS = ("user_stop", "agent_stop")
 def simulations_in(results: Mapping[str, Any]) -> list[Any] | None:
     """A row for each simulation, with the domain's policy and tools."""
     simulations = results.get("simulations")
+    if results.get("simulation_index") and not simulations:
+        raise ValueError('it only lists the simulations of tau2-bench. Save those results with `format="json"`.')
     if not (isinstance(simulations, list) and results.keys() & {"info", "tasks"}):
         return None
     environment = as_object(as_object(results.get("info") or {}).get("environment_info") or {})

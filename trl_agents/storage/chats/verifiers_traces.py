@@ -1,6 +1,6 @@
 """verifiers' `traces.jsonl`: a trace is a tree of messages, which branches where the agent rewrote its history."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trl_agents.storage.chats.messages import as_object
@@ -16,7 +16,7 @@ def traces_in(episode: Mapping[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """A row for each path from a root to a leaf. A reply is masked unless it was sampled, and is new in its path."""
+    """A row for each path from a root to a leaf. A reply is masked unless verifiers would train on it there."""
     if not (isinstance(trace.get("nodes"), list) and "agent" in trace):
         return None
     nodes = list(map(as_object, trace["nodes"]))
@@ -25,6 +25,8 @@ def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
             raise ValueError(f"node {number}: its `parent` is {node['parent']!r:.40}, which is no earlier node.")
     columns = _columns(trace)
     unseen = {number for number, node in enumerate(nodes) if node.get("sampled")}
+    is_trainable = as_object(trace["agent"]).get("trainable", True)
+    untrained = _rejected_summaries(nodes)
     parents = {node.get("parent") for node in nodes}
     branches = []
     for leaf in (number for number in range(len(nodes)) if number not in parents):
@@ -33,7 +35,8 @@ def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
             path.append(nodes[path[-1]]["parent"])
         path.reverse()
         if not unseen.isdisjoint(path):
-            messages = [_message(nodes[number], is_new=number in unseen) for number in path]
+            learnt = unseen if is_trainable and leaf not in untrained else set()
+            messages = [_message(nodes[number], is_learnt=number in learnt) for number in path]
             branches.append(
                 columns | {"messages": messages, "tools": nodes[path[0]].get("tools") or trace.get("tools")}
             )
@@ -41,9 +44,18 @@ def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     return branches or [{"messages": []}]
 
 
-def _message(node: Mapping[str, Any], is_new: bool) -> dict[str, Any]:
-    message = as_object(node.get("message"))
-    return {"content": ""} | message | ({"weight": 0} if message.get("role") == "assistant" and not is_new else {})
+def _rejected_summaries(nodes: Sequence[Mapping[str, Any]]) -> set[int]:
+    """The attempts to shorten the history that the agent did not go on from."""
+    links = [
+        (number, as_object(link)) for number, node in enumerate(nodes) for link in node.get("semantic_parents", ())
+    ]
+    attempts = {number for number, link in links if link.get("type") == "compaction_attempt"}
+    return attempts - {link.get("node") for _, link in links if link.get("type") == "compaction"}
+
+
+def _message(node: Mapping[str, Any], is_learnt: bool) -> dict[str, Any]:
+    message = {"content": ""} | as_object(node.get("message"))
+    return message | {"weight": 0} if message.get("role") == "assistant" and not is_learnt else message
 
 
 def _columns(trace: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,5 +70,7 @@ def _columns(trace: Mapping[str, Any]) -> dict[str, Any]:
         # A judge's trace is not to be compared with a solver's.
         columns["group"] = f"{columns['task_id']}/{as_object(trace['agent']).get('name', 'agent')}"
     columns["reward"] = sum(score * weight for score, weight in values) if values else None
-    columns["truncated"] = trace.get("stop_condition") in _LIMITS
+    answered = [call for call in map(as_object, trace.get("calls") or ()) if "error" not in call]
+    is_cut_off = bool(answered) and answered[-1].get("finish_reason") == "length"
+    columns["truncated"] = is_cut_off or trace.get("stop_condition") in _LIMITS
     return columns
