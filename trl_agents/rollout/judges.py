@@ -46,7 +46,7 @@ def state_without_a_trainer(steps: int = 1) -> Any:
 
 @dataclass(frozen=True)
 class Judges:
-    """Each function is called once on all the episodes. If it raises, it is tried on each alone.
+    """Each function is called once on all the episodes. If it raises, the episodes that make it raise are sought.
 
     Attributes:
         trainer_state: Gives the argument of that name.
@@ -164,8 +164,7 @@ class Judges:
 
         verdicts = _verdicts(name, answer, len(episodes))
         if isinstance(answer, Fault) and len(episodes) > 1:
-            alone = _answers([(name, parameters.bound(judged.only(place))) for place in range(len(episodes))])
-            verdicts = [verdict for one in alone for verdict in _verdicts(name, one, 1)]
+            verdicts = self._around_failures(judged, name)
         for pause in _PAUSES if isinstance(answer, Fault) and name in self._have_worked else ():
             if failed():
                 logger.warning(f"The reward function {name} failed on every episode. It is tried again in {pause} s.")
@@ -173,6 +172,25 @@ class Judges:
                 verdicts = _verdicts(name, _answers([(name, parameters.bound(judged))])[0], len(episodes))
         if not failed():
             self._have_worked.add(name)
+        return verdicts
+
+    def _around_failures(self, judged: Judged, name: str) -> list[Verdict]:
+        """Find the episodes on which the function fails, and score the others together, since it may compare them."""
+        parameters = self._parameters[name]
+        alone = _answers([(name, parameters.bound(judged.only([place]))) for place in range(len(judged.episodes))])
+        verdicts = [verdict for one in alone for verdict in _verdicts(name, one, 1)]
+        sound = [place for place, answer in enumerate(alone) if not isinstance(answer, Fault)]
+        if len(sound) < 2:
+            return verdicts
+        (together,) = _answers([(name, parameters.bound(judged.only(sound)))])
+        if isinstance(together, Fault):
+            logger.warning(
+                f"The reward function {name} fails on several episodes at once, so each was scored alone. If it "
+                "compares them, these rewards are wrong."
+            )
+            return verdicts
+        for place, verdict in zip(sound, _verdicts(name, together, len(sound)), strict=True):
+            verdicts[place] = verdict
         return verdicts
 
     def _rewarded(self, episode: Episode) -> Episode:

@@ -17,6 +17,8 @@ from trl_agents.policy.conversation import prompt_and_completion
 # The keywords that `GRPOTrainer` passes, beside the dataset's columns.
 TRL_NAMES = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
 _SUPPLIED = ("episodes", *TRL_NAMES)
+# What a function judges. One that names any of these does not also want the episodes under another name.
+_SUBJECTS = ("episodes", "prompts", "completions", "completion_ids", "environments")
 
 
 class MissingArgument(ContractError):
@@ -75,9 +77,9 @@ class Judged:
     trainer_state: Callable[[], Any]
     log: RewardLog
 
-    def only(self, place: int) -> "Judged":
-        environments = None if self.environments is None else [self.environments[place]]
-        return Judged([self.episodes[place]], environments, self.trainer_state, self.log)
+    def only(self, places: Sequence[int]) -> "Judged":
+        environments = None if self.environments is None else [self.environments[place] for place in places]
+        return Judged([self.episodes[place] for place in places], environments, self.trainer_state, self.log)
 
     @property
     def columns(self) -> list[str]:
@@ -114,8 +116,9 @@ class Judged:
 class Parameters:
     """The parameters of a reward function.
 
-    A function in TRL's style gets keywords alone, and all of them in its `**kwargs`. If the first parameter has a name
-    of its own, as `episodes` does, that gets the episodes, and `**kwargs` only the tasks' columns.
+    A function in TRL's style gets keywords alone, and all of them in its `**kwargs`. If the first parameter is
+    `episodes`, or has a name of its own while no other names what is judged, that gets the episodes, and `**kwargs`
+    only the tasks' columns.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -133,8 +136,13 @@ class Parameters:
             self._first = "episodes"
 
     def in_trls_style(self, columns: Collection[str]) -> bool:
-        is_column = self._takes_all and self._first in columns and self._first != "episodes"
-        return self._first is None or self._first in TRL_NAMES or is_column
+        if self._first == "episodes":
+            return False
+        is_column = self._takes_all and self._first in columns
+        return self._first is None or self._first in TRL_NAMES or is_column or self._names_its_subject(columns)
+
+    def _names_its_subject(self, columns: Collection[str]) -> bool:
+        return any(name in _SUBJECTS and name not in columns for name in self._named)
 
     def takes(self, name: str, columns: Collection[str]) -> bool:
         """Whether it is given the argument of this name, which is no column."""
@@ -143,11 +151,12 @@ class Parameters:
     def check(self, columns: Collection[str]) -> None:
         """Raise unless the function can be called for tasks with these columns."""
         first = None if self.in_trls_style(columns) else self._first
-        meant = get_close_matches(first or "", TRL_NAMES, n=1, cutoff=0.9)
-        if meant:
+        # Even if it is a column: a dataset's `completion` is the reference, and would always be paid in full.
+        meant = get_close_matches(self._first or "", TRL_NAMES, n=1, cutoff=0.9)
+        if meant and self._first not in TRL_NAMES and not self._names_its_subject(columns):
             raise MissingArgument(
-                f"The first parameter of the reward function {self._name} is `{first}`. Name it `{meant[0]}`, or "
-                "`episodes`. Either gets a list, with an entry for each episode."
+                f"The first parameter of the reward function {self._name} is `{self._first}`. Name it `{meant[0]}`, "
+                "or `episodes`. Either gets a list, with an entry for each episode."
             )
         for name in self._named:
             parameter = self._signature.parameters[name]
