@@ -1,6 +1,7 @@
-"""Three more tasks of the kind in look_first.py. A model wrote them after the bonus was fixed, without sight of it."""
+"""Three more tasks of the kind in look_first.py. A model wrote them, without sight of the bonus."""
 
 import random
+from typing import ClassVar
 
 from trl_agents import TimeStep
 
@@ -46,7 +47,7 @@ class Depot:
 class Greenhouse:
     """Take a sample, test it, give the care that its colour stands for, and leave. Guessing wins a third."""
 
-    CARE = {"amber": "water plant", "violet": "feed plant", "grey": "repot plant"}
+    CARE: ClassVar = {"amber": "water plant", "violet": "feed plant", "grey": "repot plant"}
     COLOURS = tuple(CARE)
     FIRST_ACTIONS = ("take sample", "test sample", *CARE.values(), "leave")
     LATER_ACTIONS = ("take sample", "test sample", "sweep floor", "leave")

@@ -125,7 +125,7 @@ def test_a_large_card_gets_faster_updates_unless_the_user_has_chosen(on_cards):
         return config.max_packed_tokens, config.per_device_train_batch_size, getattr(config, checkpointing)
 
     assert update_settings(141) == (16384, 64, False)
-    assert update_settings(141, "--max_packed_tokens", 1000) == (1000, 8, False)
+    assert update_settings(141, "--max_packed_tokens", 1000) == (1000, None, False)
     assert update_settings(141, f"--{checkpointing}", "--per_device_train_batch_size", 3) == (16384, 3, True)
 
 

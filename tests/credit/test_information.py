@@ -66,7 +66,7 @@ def test_noise_earns_nothing(noise):
     rollouts = [
         rollout(LOOK_OR_WAIT, lambda _, action: noise(rng) if action == "look" else "Fine.") for _ in range(20)
     ]
-    assert abs(np.mean([first_steps(episodes)[::2] for episodes in rollouts])) < 0.01
+    assert -0.05 < np.mean([first_steps(episodes)[::2] for episodes in rollouts]) < 0.01
 
 
 def test_information_beside_noise_is_found_with_learnt_keys():
@@ -87,9 +87,29 @@ def test_actions_with_a_tasks_own_arguments_are_compared_and_their_echo_earns_no
     assert first_steps(episodes).tolist() == [0.5, -0.5] * 16
 
 
-def test_an_episode_gains_nothing_from_a_fourth_look():
-    episodes = rollout([[*"abcde", "end"], ["wait"] * 6] * 2, lambda g, a: "Fine." if a == "wait" else f"It is {g}.")
-    assert information_advantages(episodes)[2:5].tolist() == [0.5, 0, 0]
+def test_repeating_what_the_agent_knew_of_its_task_earns_nothing():
+    def answer(group, action):
+        return {"look": f"It is plant{group}.", "water": f"You water plant{group}."}.get(action, "Fine.")
+
+    episodes = rollout([["look", "water", "end"], ["look", "wait", "end"]] * 4, answer)
+    assert not information_advantages(episodes).any()
+
+
+def test_a_look_that_seldom_works_earns_in_full_when_it_does():
+    episodes = [
+        episode(group, index, ["look", "end"], by_task if index < 2 else lambda *_: "It is dark.")
+        for group in range(8)
+        for index in range(16)
+    ]
+    works, _, fails, *_ = first_steps(episodes)
+    assert works - fails == pytest.approx(1, abs=0.02)
+
+
+def test_an_episode_pays_for_a_fourth_look():
+    episodes = rollout(
+        [[*"abcde", "end"], ["wait"] * 6] * 2, lambda g, a: "Fine." if a == "wait" else f"It is {a}{g}."
+    )
+    assert information_advantages(episodes)[2:5].tolist() == [0.5, -0.25, -0.25]
 
 
 def test_one_task_alone_has_nothing_to_be_compared_with():

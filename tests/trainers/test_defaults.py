@@ -217,14 +217,17 @@ def test_little_time_shrinks_only_the_sizes_that_are_unset(tmp_path):
 
 
 class Oracle:
+    endings = ("open", "knock")
+
     def reset(self, number):
         self.number = number
         return TimeStep("A door.", ["ask", "wait"])
 
     def step(self, action):
         if action in ("ask", "wait"):
-            return TimeStep(f"It is {self.number}." if action == "ask" else "Nothing.", ["open"])
-        return TimeStep("Over.", terminated=True, reward=self.number % 2, success=self.number % 2 == 1)
+            return TimeStep(f"It is {self.number}." if action == "ask" else "Nothing.", self.endings)
+        won = action == ("open" if self.number % 2 else "knock")
+        return TimeStep("Over.", terminated=True, reward=won, success=won)
 
 
 def oracle(numbers=range(4)):
@@ -235,18 +238,23 @@ def test_default_exploration_has_a_bonus_for_looking_that_fades(tmp_path, monkey
     monkeypatch.setattr(policy_gradient, "_FADING_ROLLOUTS", 2)
     trainer = bare(tmp_path, oracle(), max_rollouts=3, tasks_per_rollout=4, num_generations=16)
     trainer.train()
-    rows = saved_rows(tmp_path).to_pandas().query("step == 0")
-    bonus = rows.groupby(["rollout", "action"]).information_bonus.mean().unstack()
-    assert (bonus.ask - bonus.wait).tolist() == pytest.approx([1, 0.5, 0]) and not rows.advantage.any()
+    rows = saved_rows(tmp_path).to_pandas()
+    sizes = rows.advantage.abs().groupby(rows.rollout).mean()
+    bonus = rows.query("step == 0").groupby(["rollout", "action"]).information_bonus.mean().unstack()
+    assert sizes.all() and ((bonus.ask - bonus.wait) / sizes).tolist() == pytest.approx([1.5, 0.75, 0], rel=0.05)
 
 
-def test_the_bonus_alone_teaches_a_model_to_look(tmp_path):
-    model, tokenizer = pocket_model(["ask", "wait", "open"])
-    parts = oracle() | {"model": model, "processing_class": tokenizer}
-    bare(tmp_path, parts, action_mode="choose", max_rollouts=4, tasks_per_rollout=4, num_generations=16).train()
-    rows = saved_rows(tmp_path).to_pandas().query("step == 0")
-    asked = (rows.action == "ask").groupby(rows.rollout).mean()
-    assert not rows.advantage.any() and asked[0] < 0.6 and asked[3] > 0.75
+def test_the_bonus_teaches_a_model_to_look_before_it_can_use_the_answer(tmp_path):
+    def asked_in_the_end(**settings):
+        # The numbers are not among its words.
+        model, tokenizer = pocket_model(["ask", "wait", "open", "knock"])
+        folder = tmp_path / str(len(settings))
+        parts = oracle() | {"model": model, "processing_class": tokenizer}
+        settings |= dict(action_mode="choose", max_rollouts=4, tasks_per_rollout=4, num_generations=16)
+        bare(folder, parts, **settings).train()
+        return (saved_rows(folder).to_pandas().query("step == 0 and rollout == 3").action == "ask").mean()
+
+    assert asked_in_the_end() > max(asked_in_the_end(information_bonus=0), 0.5) + 0.15
 
 
 def test_exploration_by_hand_has_no_bonus(tmp_path):
@@ -255,6 +263,8 @@ def test_exploration_by_hand_has_no_bonus(tmp_path):
 
 def test_a_trained_agent_that_takes_the_same_actions_in_every_task_is_reported(tmp_path, caplog):
     class OneWay(Oracle):
+        endings = ("open",)
+
         def reset(self, number):
             return replace(super().reset(number), actions=["wait"])
 

@@ -153,7 +153,7 @@ def test_rollouts_can_be_turned_off(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"train_dataset": None}, "`train_dataset` is None"),
+        ({"train_dataset": None, "environment_factory": {"a": Corridor}}, "requires a `train_dataset`"),
         ({"train_dataset": corridor_tasks().select([])}, "`train_dataset` has no tasks"),
         ({"eval_dataset": [{"length": 1}]}, "`eval_dataset` is"),
         ({"environment_factory": Corridor()}, "`environment_factory` is a Corridor"),

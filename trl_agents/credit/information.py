@@ -1,11 +1,13 @@
 """A bonus for looking things up, which earns no reward until the agent can use the answer.
 
 An outcome tells about the task if an action gives it more often in this task than in others. Noise is as likely in
-one task as in another, so it scores zero on average.
+one task as in another, so it gains nothing on average.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
+from statistics import fmean
 
 import numpy as np
 
@@ -13,38 +15,45 @@ from trl_agents.credit.outline import words_in
 from trl_agents.credit.shadow import Floats, discounted_sums
 from trl_agents.episodes import Episode
 
+# An outcome with less than this share of its action's is scaled up. A look that needs preparing seldom works at first.
+_RARE = 0.25
 # Where there is no end of things to look up, an episode must not gain by going on with that.
 _MOST_IN_AN_EPISODE = 3.0
 # A step gets this share of the next one's bonus, since a look may need a step that prepares it.
 _CARRY_BACK = 0.5
-# A second look at the same thing costs this share of what the first earned. Otherwise a model learns to look always.
-_COST_OF_A_REPEAT = 0.5
+# A repeated look, or one past that limit, costs this share of what it tells. Otherwise a model learns to look always.
+_COST_OF_TOO_MUCH = 0.5
 
 Words = tuple[str, ...]
-# An action and its outcome, each without the words that would differ between tasks anyway.
+# An action and its outcome, without the task's own words that the agent knew before.
 Trial = tuple[Words, Words]
 
 
 def information_advantages(episodes: Sequence[Episode]) -> Floats:
     """For each step, the information that it leads to, less the mean of the steps at the same place in an episode."""
-    pattern_of = _action_patterns(episodes)
-    trials = [_trials(episode, pattern_of) for episode in episodes]
-    bonuses = []
-    for own, information in zip(trials, _information(episodes, trials), strict=True):
-        new = dict(information)
-        # The last step's outcome comes too late to be used.
-        gains = np.array([*(new.pop(trial, 0.0) for trial in own), 0.0])
-        repeats = np.array([*(information[trial] for trial in own), 0.0]) - gains
-        bonuses.append(discounted_sums(_capped(gains), _CARRY_BACK) - _COST_OF_A_REPEAT * repeats)
-    bonus = np.concatenate(bonuses)
+    words_of = cache(words_in)
+    in_actions = _common_words(episodes, _actions, words_of)
+    in_texts = _common_words(episodes, lambda episode: [episode.goal, *_states(episode)], words_of)
+    trials = [_trials(episode, words_of, in_actions, in_texts) for episode in episodes]
+    information = _information(episodes, trials)
+    bonus = np.concatenate([_bonuses(own, information) for own in trials])
     places = np.concatenate([np.arange(len(episode.steps)) for episode in episodes])
     return bonus - (np.bincount(places, bonus) / np.bincount(places))[places]
 
 
-def _information(episodes: Sequence[Episode], trials: Sequence[Sequence[Trial]]) -> list[dict[Trial, float]]:
-    """For each episode, how much each of its outcomes tells about the task, from -1 to 1.
+def _bonuses(trials: Sequence[Trial], information: dict[Trial, float]) -> Floats:
+    """The last step has no trial, since its outcome comes too late to be used."""
+    unseen = {trial: information[trial] for trial in trials}
+    gains = np.array([*(unseen.pop(trial, 0.0) for trial in trials), 0.0])
+    earned = np.diff(np.minimum(gains.cumsum(), _MOST_IN_AN_EPISODE), prepend=0.0)
+    too_much = np.array([*(information[trial] for trial in trials), 0.0]) - earned
+    return discounted_sums(earned, _CARRY_BACK) - _COST_OF_TOO_MUCH * too_much
 
-    That is the outcome's share among the same action's in the task's other episodes, less its share in other tasks.
+
+def _information(episodes: Sequence[Episode], trials: Sequence[Sequence[Trial]]) -> dict[Trial, float]:
+    """How much each outcome tells about the task, up to 1.
+
+    That is its share among the same action's outcomes in the task's other episodes, less its share in other tasks.
     """
     in_groups: dict[int | str, _Counts] = defaultdict(_Counts)
     in_all = _Counts()
@@ -52,26 +61,26 @@ def _information(episodes: Sequence[Episode], trials: Sequence[Sequence[Trial]])
         in_groups[episode.group].add(own)
         in_all.add(own)
 
-    information = []
+    gaps = defaultdict(list)
     for episode, own in zip(episodes, trials, strict=True):
         in_group = in_groups[episode.group]
-        in_episode = _Counts()
-        in_episode.add(own)
-        by_trial = {}
+        in_episode = _Counts(own)
         for trial in set(own):
             here = in_group.share(trial, without=in_episode)
             elsewhere = in_all.share(trial, without=in_group)
-            by_trial[trial] = 0.0 if here is None or elsewhere is None else here - elsewhere
-        information.append(by_trial)
-    return information
+            gaps[trial].append(0.0 if here is None or elsewhere is None else here - elsewhere)
+    nothing = _Counts()
+    scales = {trial: min((in_all.share(trial, without=nothing) or 1) / _RARE, 1) for trial in gaps}
+    return {trial: min(fmean(some) / scales[trial], 1.0) for trial, some in gaps.items()}
 
 
 class _Counts:
     """How often each action was taken, and how often it had each outcome."""
 
-    def __init__(self) -> None:
+    def __init__(self, trials: Sequence[Trial] = ()) -> None:
         self._actions = Counter[Words]()
         self._trials = Counter[Trial]()
+        self.add(trials)
 
     def add(self, trials: Sequence[Trial]) -> None:
         self._actions.update(action for action, _ in trials)
@@ -83,26 +92,41 @@ class _Counts:
         return (self._trials[trial] - without._trials[trial]) / taken if taken else None
 
 
-def _trials(episode: Episode, pattern_of: Callable[[str], Words]) -> list[Trial]:
-    """Of all steps but the last. An outcome's echo of the action's own arguments tells nothing."""
+def _trials(
+    episode: Episode, words_of: Callable[[str], Words], in_actions: set[str], in_texts: set[str]
+) -> list[Trial]:
+    """Of all steps but the last. Words that most tasks have always stay.
+
+    So "look up 17" is the same action as "look up 42", and an outcome gains nothing by repeating the 17.
+    """
+    known = set(words_of(episode.goal)) - in_texts
+    by_text: dict[tuple[str, str], Trial] = {}
     trials = []
-    for step in episode.steps[:-1]:
-        pattern = pattern_of(step.action)
-        arguments = set(words_in(step.action)) - set(pattern)
-        words = words_in(step.next_state_key or step.next_observation)
-        trials.append((pattern, tuple(word for word in words if word not in arguments)))
+    states = _states(episode)
+    for step, before, after in zip(episode.steps[:-1], states, states[1:], strict=False):
+        known |= set(words_of(before)) - in_texts
+        known |= set(words_of(step.action)) - in_actions
+        action = tuple(word for word in words_of(step.action) if word in in_actions)
+        outcome = tuple(word for word in words_of(after) if word not in known)
+        # A repeat stays the same trial, although its words are known by now.
+        trials.append(by_text.setdefault((step.action, after), (action, outcome)))
     return trials
 
 
-def _action_patterns(episodes: Sequence[Episode]) -> Callable[[str], Words]:
-    """A function that leaves out the words that few tasks' actions have, so that "look up 17" is like "look up 42"."""
-    actions: dict[int | str, set[str]] = defaultdict(set)
+def _states(episode: Episode) -> list[str]:
+    return [step.state_key or step.observation for step in episode.steps]
+
+
+def _actions(episode: Episode) -> list[str]:
+    return [action for step in episode.steps for action in (step.action, *step.actions)]
+
+
+def _common_words(
+    episodes: Sequence[Episode], texts_of: Callable[[Episode], list[str]], words_of: Callable[[str], Words]
+) -> set[str]:
+    """Those that more than half of the groups have, and at least two."""
+    texts: dict[int | str, set[str]] = defaultdict(set)
     for episode in episodes:
-        for step in episode.steps:
-            actions[episode.group].update((step.action, *step.actions))
-    tasks_with = Counter(word for texts in actions.values() for word in set(words_in("\n".join(texts))))
-    return lambda action: tuple(word for word in words_in(action) if tasks_with[word] > max(len(actions) / 2, 1))
-
-
-def _capped(gains: Floats) -> Floats:
-    return np.diff(np.minimum(gains.cumsum(), _MOST_IN_AN_EPISODE), prepend=0.0)
+        texts[episode.group].update(texts_of(episode))
+    groups_with = Counter(word for some in texts.values() for word in set().union(*map(words_of, some)))
+    return {word for word, count in groups_with.items() if count > max(len(texts) / 2, 1)}

@@ -18,6 +18,7 @@ from trl_agents.credit.assign import credit_episodes
 from trl_agents.credit.information import information_advantages
 from trl_agents.credit.lookup import SHADOW_PLUS
 from trl_agents.credit.noise import Noise
+from trl_agents.credit.shadow import Floats
 from trl_agents.credit.value_fit import ValueFit
 from trl_agents.episodes import Episode, comparable, is_rewarded
 from trl_agents.models.scoring import Scores
@@ -141,9 +142,13 @@ class GroupPolicyGradient(PolicyGradient):
             metrics["credit/step_credit_rate"] = float(has_step_term.mean())
         columns = dict(credit.columns)
         if args.information_bonus:
-            weight = args.information_bonus * self.controller.limit * max(1 - rollout.number / _FADING_ROLLOUTS, 0)
-            columns["information_bonus"] = weight * information_advantages(episodes)
+            columns["information_bonus"] = self._information_bonus(episodes, columns["advantage"], rollout.number)
         return RolloutData((), columns, metrics, settings.to_dict())
+
+    def _information_bonus(self, episodes: Sequence[Episode], advantages: Floats, number: int) -> Floats:
+        """It grows with the advantages. Where wins are rare, a fixed size would drown them in endless looking."""
+        weight = self.args.information_bonus * abs(advantages).mean() * (1 - number / _FADING_ROLLOUTS)
+        return weight * information_advantages(episodes) if weight > 0 else np.zeros_like(advantages)
 
 
 def _in_groups_that_differ(episodes: Sequence[Episode]) -> list[bool]:

@@ -21,7 +21,7 @@ from trl_agents.models.duration import Traffic, rollout_seconds
 from trl_agents.models.memory import GB, Estimate, Shape, Workload, device_memory, estimate, vllm_bytes
 from trl_agents.models.shapes import SHAPES, config_of
 from trl_agents.policy.settings import find_agent_file
-from trl_agents.trainers.base_config import CHECKPOINTING_OPTIONS
+from trl_agents.trainers.base_config import CHECKPOINTING_OPTIONS, SAMPLES_ON_A_GPU
 
 Settings = Mapping[str, Any]
 
@@ -311,7 +311,7 @@ def _with_faster_updates(plan: Plan, given: Settings) -> Plan:
             tokens = round(multiple * settings["max_packed_tokens"])
             changes["max_packed_tokens"] = tokens
             changes["per_device_train_batch_size"] = max(
-                settings["per_device_train_batch_size"], tokens // _TOKENS_PER_SAMPLE
+                settings["per_device_train_batch_size"] or SAMPLES_ON_A_GPU, tokens // _TOKENS_PER_SAMPLE
             )
         trial = plan.changed(changes, given)
         if trial.fits_in(_USABLE_FOR_SPEED):

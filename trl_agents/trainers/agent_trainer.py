@@ -17,7 +17,6 @@ from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import rank_and_count, sole_writer
 from trl_agents.envs.mix import Factories
 from trl_agents.episodes import Episode
-from trl_agents.evaluation.same_actions import same_actions_warning
 from trl_agents.models.reference import ReferenceModel
 from trl_agents.objectives.base import Objective, Rollout
 from trl_agents.objectives.batching import Sample, micro_batches
@@ -26,6 +25,7 @@ from trl_agents.objectives.update import Update, prepare_all
 from trl_agents.policy.parsing import ActionParser
 from trl_agents.policy.prompts import PromptBuilder
 from trl_agents.rollout.judges import RewardFunc
+from trl_agents.rollout.same_actions import same_actions_warning
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.storage.progress import NOT_HELD_OUT
 from trl_agents.trainers.agent_config import AgentConfig

@@ -20,7 +20,7 @@ _NONE_IS_A_VALUE = ("vllm_importance_sampling_clip_max",)
 # TRL and transformers derive these while they check a config.
 _DERIVED = ("pad_to_multiple_of", "greater_is_better", "metric_for_best_model")
 _SAMPLES_ON_A_CPU = 256
-_SAMPLES_ON_A_GPU = 8
+SAMPLES_ON_A_GPU = 8
 _SAFE_ATTRIBUTES = ("chosen", "_belongs_to_a_trainer", "mixed_precision")
 
 
@@ -74,7 +74,7 @@ class BaseConfig(GRPOConfig):
         on_cpu = self.use_cpu or not has_accelerator()
         defaults: dict[str, Any] = {"use_cpu": on_cpu}
         if self.per_device_train_batch_size is None:
-            defaults["per_device_train_batch_size"] = _SAMPLES_ON_A_CPU if on_cpu else _SAMPLES_ON_A_GPU
+            defaults["per_device_train_batch_size"] = _SAMPLES_ON_A_CPU if on_cpu else SAMPLES_ON_A_GPU
         if self.bf16 is None:
             defaults["bf16"] = not (on_cpu or self.fp16) and has_bf16()
         names = [name for name in CHECKPOINTING_OPTIONS if hasattr(self, name)]

@@ -40,7 +40,7 @@ _HIGHEST_TEMPERATURE = 100.0
 _HELD_SHARE = 0.7
 # The floor under each action, for a first policy that has all of that entropy.
 _FLOOR_SHARE = 0.65
-_INFORMATION_BONUS = 1.0
+_INFORMATION_BONUS = 1.5
 # TRL's default, which is meant for tokens.
 _MOST_TOKEN_ENTROPY = 0.2
 

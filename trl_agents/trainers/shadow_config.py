@@ -46,8 +46,8 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
     step_advantage_weight: float | Unset = option(None, "The weight of the step term. If unset, 1, or 5 for 'crbc'.")
     information_bonus: float | Unset = chosen_option(
         0.0,
-        "The weight of a fading bonus for steps whose outcome tells about the task. If unset, 'choose' gets it with "
-        "the entropy controller.",
+        "A fading bonus for steps whose outcome tells about the task, as a multiple of the mean size of the "
+        "advantages. If unset, 'choose' gets 1.5 with the entropy controller.",
     )
     dynamic_sampling: bool = option(False, "Play a new task in the place of a group whose returns are all equal.")
     max_sampling_rounds: int = option(10, "With dynamic sampling, the most tasks that are tried for one group.")
