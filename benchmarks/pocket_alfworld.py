@@ -36,8 +36,8 @@ SCALED = dict(entropy_coef=0.005)
 METHODS = {
     "GRPO": dict(credit_method="grpo", scale_rewards="group", **SCALED),
     "GiGPO": dict(credit_method="gigpo"),
-    "SHADOW": {},
-    "SHADOW without DIS": dict(separate_states=False),
+    "SHADOW": dict(credit_method="shadow"),
+    "SHADOW without DIS": dict(credit_method="shadow", separate_states=False),
     "PPO": dict(gae_lambda=0.95, **SCALED),
     "shadow_plus": dict(credit_method="shadow_plus"),
 }

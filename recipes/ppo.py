@@ -15,10 +15,9 @@ BENCHMARKS = ("alfworld", "webshop", "babyai")
 
 
 def for_ppo(preset: dict[str, Any]) -> dict[str, Any]:
-    """Each episode gets a task of its own. SHADOW's lambda, K and state matching do not carry over."""
-    kept = {
-        name: value for name, value in preset.items() if name not in ("gae_lambda", "dca_weight", "state_matching")
-    }
+    """Each episode gets a task of its own. SHADOW's own settings do not carry over."""
+    of_shadow = ("credit_method", "gae_lambda", "dca_weight", "state_matching")
+    kept = {name: value for name, value in preset.items() if name not in of_shadow}
     return kept | dict(
         output_dir=preset["output_dir"].replace("shadow_", "").replace("outputs/", "outputs/ppo_"),
         tasks_per_rollout=preset["tasks_per_rollout"] * preset["num_generations"],

@@ -73,12 +73,15 @@ POCKET = COMMON | dict(
     output_dir="outputs/pocket_alfworld",
     use_cpu=True,
     pocket_prompt=True,
+    train_tasks=240,
+    environment_workers=0,
+    credit_method="shadow_plus",
     action_mode="choose",
     # Each action is one word, so none begins another.
     end_of_turn="",
     tasks_per_rollout=8,
     num_generations=8,
-    max_rollouts=100,
+    max_rollouts=200,
     max_episode_steps=50,
     history_length=1000,
     per_device_train_batch_size=256,
@@ -86,7 +89,7 @@ POCKET = COMMON | dict(
     max_packed_tokens=1024,
     temperature=1.0,
     entropy_coef=0.02,
-    learning_rate=1e-3,
+    learning_rate=5e-3,
     lr_scheduler_type="linear",
     logging_steps=20,
 )
@@ -98,6 +101,7 @@ class GameOptions:
     data_dir: str | None = field(default=None, metadata={"help": "The folder with json_2.1.1; else $ALFWORLD_DATA."})
     demo_games: bool = field(default=False, metadata={"help": "If no folder is named: the built-in games."})
     pocket_prompt: bool = field(default=False, metadata={"help": "Rooms in a few words, for a model from nothing."})
+    train_tasks: int | None = field(default=None, metadata={"help": "Games to train on, kept loaded. All if unset."})
     eval_tasks: int | None = field(default=None, metadata={"help": "Held-out games to measure on. All if unset."})
 
 
@@ -116,10 +120,15 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
         (GameOptions, trainer_class.config_class, ModelConfig), gpu=adapt(PAPER), cpu=adapt(CPU), pocket=adapt(POCKET)
     )
     named = options.data_dir or os.environ.get("ALFWORLD_DATA")
-    alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
+    kept = {"games_in_memory": options.train_tasks} if options.train_tasks else {}
+    alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir, **kept)
     policy, tokenizer = model.model_name_or_path, None
     if policy is None:
-        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed, **pocket_size(config))
+        size = pocket_size(config)
+        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed, **size)
+        if size != POCKET_SIZE:
+            # A checkpoint of release 0.1.0, which trained on all games.
+            options.train_tasks = None
     else:
         config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))
@@ -129,7 +138,7 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
         prompt_builder=alfworld_prompt if options.pocket_prompt else None,
         args=config,
         environment_factory=alfworld,
-        train_dataset=alfworld.tasks("train"),
+        train_dataset=take_tasks(alfworld.tasks("train"), options.train_tasks),
         eval_dataset=unseen,
         peft_config=get_peft_config(model),
     )
