@@ -1,13 +1,11 @@
-"""The SHADOW paper's comparison at pocket size: each method gets the same tuning, and then fresh seeds.
+"""The SHADOW paper's comparison on pocket WebShop: each method gets the same tuning, and then fresh seeds.
 
-python benchmarks/pocket_comparison.py webshop --data_dir FOLDER
-python benchmarks/pocket_comparison.py alfworld --data_dir FOLDER
+python benchmarks/pocket_comparison.py --data_dir FOLDER
 
 Runs that are in `--results` already are kept, so it can be stopped and started again.
 """
 
 import argparse
-import gc
 import runpy
 import shutil
 import tempfile
@@ -21,8 +19,8 @@ from transformers import PrinterCallback
 
 from trl_agents import PPOTrainer, ShadowConfig, ShadowTrainer
 from trl_agents._utils.files import write_json
-from trl_agents.envs import ALFWorld, WebShop
-from trl_agents.pocket import alfworld_prompt, pocket_model, webshop_prompt
+from trl_agents.envs import WebShop
+from trl_agents.pocket import pocket_model, webshop_prompt
 from trl_agents.recipes import take_tasks
 from trl_agents.report import report
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
@@ -41,29 +39,24 @@ METHODS = {
     "SHADOW without DCA": dict(dca_weight=0.0),
     "SHADOW without GAE": dict(gae_lambda=1.0),
 }
-# The suite, its prompt, the methods, the number of seeds, the rollouts of each run and the rates to try.
-BENCHMARKS = {
-    "webshop": (WebShop, webshop_prompt, list(METHODS), 8, 25, (3e-4, 1e-3, 3e-3)),
-    "alfworld": (ALFWorld, alfworld_prompt, list(METHODS)[:8], 3, 25, (3e-4, 1e-3)),
-}
+RATES = (3e-4, 1e-3, 3e-3)
 TUNING_SEED = 100
 
 
 class Comparison:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        make_suite, self.prompt, self.methods, self.seeds, self.rollouts, self.rates = BENCHMARKS[options.benchmark]
-        self.suite = make_suite(options.data_dir)
+        self.suite = WebShop(options.data_dir)
         self.tasks = cache(self.suite.tasks)
-        preset = runpy.run_path(str(PROJECT / f"recipes/shadow_{options.benchmark}.py"))["POCKET"]
+        preset = runpy.run_path(str(PROJECT / "recipes/shadow_webshop.py"))["POCKET"]
         self.preset = {field.name: preset[field.name] for field in fields(ShadowConfig) if field.name in preset}
-        self.folder = options.results / f"pocket_{options.benchmark}"
+        self.folder = options.results / "pocket_webshop"
         # All methods start from the same model under one seed.
         self.before: dict[int, float] = {}
 
     def tuned_rate(self, method: str) -> float:
         """The one with the best mean success on the training tasks, under a seed that is not reported."""
-        folders = {rate: self.folder / "tuning" / f"{_slug(method)}-{rate:g}" for rate in self.rates}
+        folders = {rate: self.folder / "tuning" / f"{_slug(method)}-{rate:g}" for rate in RATES}
         for rate, folder in folders.items():
             self.run(folder, method, rate, TUNING_SEED, test=False)
         lines = {rate: read_progress(folder / PROGRESS_FILE)[1] for rate, folder in folders.items()}
@@ -72,16 +65,16 @@ class Comparison:
     def run(self, folder: Path, method: str, learning_rate: float, seed: int, test: bool) -> None:
         if (folder / PROGRESS_FILE).exists():
             return
-        model, tokenizer = pocket_model(self.prompt.words, seed)
+        model, tokenizer = pocket_model(webshop_prompt.words, seed)
         settings = dict(run_name=method, seed=seed, learning_rate=learning_rate, lr_scheduler_type="constant")
         settings |= dict(environment_workers=0)
-        settings |= dict(max_rollouts=self.options.rollouts or self.rollouts, save_rollouts=False, disable_tqdm=True)
+        settings |= dict(max_rollouts=self.options.rollouts, save_rollouts=False, disable_tqdm=True)
         with tempfile.TemporaryDirectory() as scratch:
             trainer_class = PPOTrainer if method == "PPO" else ShadowTrainer
             # SHADOW's lambda and K are no settings of PPO's, which keeps its own lambda.
             preset = {k: v for k, v in self.preset.items() if method != "PPO" or k not in ("gae_lambda", "dca_weight")}
-            if method == "PPO" and self.options.benchmark == "webshop":
-                # A task for each episode. On ALFWorld, compiling that many games would take longer than the run.
+            if method == "PPO":
+                # A task for each episode.
                 preset |= dict(
                     tasks_per_rollout=preset["tasks_per_rollout"] * preset["num_generations"], num_generations=1
                 )
@@ -94,7 +87,7 @@ class Comparison:
                 take_tasks(self.tasks("test"), self.options.eval_tasks),
                 environment_factory=self.suite,
                 processing_class=tokenizer,
-                prompt_builder=self.prompt,
+                prompt_builder=webshop_prompt,
             )
             trainer.remove_callback(PrinterCallback)
             if test and seed not in self.before:
@@ -119,20 +112,17 @@ def _slug(method: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("benchmark", choices=list(BENCHMARKS))
     parser.add_argument("--data_dir")
     parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks"))
-    for name in ("--seeds", "--rollouts", "--eval_tasks"):
-        parser.add_argument(name, type=int, help="fewer, for a quick look")
-    parser.add_argument("--methods", nargs="+", choices=list(METHODS))
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--rollouts", type=int, default=25)
+    parser.add_argument("--eval_tasks", type=int, help="fewer, for a quick look")
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     options = parser.parse_args()
     comparison = Comparison(options)
-    # Rollouts make small objects by the million, and each full collection would walk through all the libraries.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    rates = {method: comparison.tuned_rate(method) for method in options.methods or comparison.methods}
+    rates = {method: comparison.tuned_rate(method) for method in options.methods}
     runs = []
-    for seed in range(1, (options.seeds or comparison.seeds) + 1):
+    for seed in range(1, options.seeds + 1):
         for method, rate in rates.items():
             runs.append(comparison.folder / "runs" / f"{_slug(method)}-{seed}")
             comparison.run(runs[-1], method, rate, seed, test=True)
