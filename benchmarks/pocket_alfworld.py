@@ -45,7 +45,7 @@ UNDER_NOISE = ("GRPO", "SHADOW", "shadow_plus")
 TRAINING_GAMES = 240
 STEPS = 200_000
 STEPS_IN_A_POINT = 10_000
-RATES = (2e-4, 6e-4, 2e-3, 6e-3, 2e-2)
+RATES = (2e-4, 6e-4, 2e-3, 6e-3, 2e-2, 6e-2)
 TUNING_SEED = 100
 
 Run = dict[str, Any]

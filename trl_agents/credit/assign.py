@@ -149,8 +149,8 @@ def with_credit(rollouts: Dataset | Iterable[Row], settings: CreditSettings) -> 
     rows = rollouts if isinstance(rollouts, Dataset) else listed_rows(rollouts)
     columns = {name: np.zeros(len(rows)) for name in CREDIT_COLUMNS}
     # Noise and the fit are learnt from whole rollouts. Otherwise only one group at a time has to be in memory.
-    needs_rollouts = settings.state_matching == "learned" or settings.method == SHADOW_PLUS
-    fit = ValueFit()
+    fit = ValueFit() if settings.method == SHADOW_PLUS else None
+    needs_rollouts = settings.state_matching == "learned" or fit is not None
     for numbers, some in rows_by(rows, "rollout" if needs_rollouts else "group"):
         episodes, order = episodes_for(settings, some)
         for name, column in credit_episodes(episodes, settings, fit).columns.items():
