@@ -101,11 +101,11 @@ class Comparison:
         return [run for run in map(json.loads, lines) if wanted.items() <= run.items()]
 
     def tuned_rate(self, method: str) -> float:
-        """By the mean training success under a seed that is not reported. The range grows until the best is inside."""
+        """By the training success in a run's second half. The range grows until the best rate is inside it."""
         tried = set(RATES[1:4])
         while True:
             runs = [self.run(method, rate, TUNING_SEED, noisy=False) for rate in sorted(tried)]
-            best = max(runs, key=lambda run: fmean(run["curve"]))["rate"]
+            best = max(runs, key=lambda run: fmean(run["curve"][len(run["curve"]) // 2 :]))["rate"]
             place = RATES.index(best)
             around = set(RATES[max(place - 1, 0) : place + 2])
             if around <= tried:
