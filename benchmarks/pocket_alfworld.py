@@ -21,11 +21,12 @@ from typing import Any
 
 import numpy as np
 from noisy_alfworld import NoisyTools
-from scipy.stats import sem, t
+from scipy.stats import sem
 from transformers import PrinterCallback, TrainerCallback
 
 from trl_agents import PPOTrainer, ShadowTrainer
 from trl_agents.envs import ALFWorld
+from trl_agents.evaluation.intervals import mean_interval
 from trl_agents.pocket import alfworld_prompt, pocket_model
 from trl_agents.recipes import take_tasks
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
@@ -205,7 +206,9 @@ def _curve(runs: list[Run]) -> np.ndarray:
 
 def _interval(values: list[float]) -> str:
     """The mean, with Student's 95% interval."""
-    return f"{fmean(values):.2f} ± {sem(values) * t.ppf(0.975, len(values) - 1):.2f}"
+    estimate = mean_interval(values)
+    margin = 0.0 if estimate.high is None else estimate.high - estimate.value
+    return f"{estimate.value:.2f} ± {margin:.2f}"
 
 
 def main() -> None:

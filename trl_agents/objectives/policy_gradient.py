@@ -110,7 +110,8 @@ class GroupPolicyGradient(PolicyGradient):
         episodes = rollout.episodes
         settings = args.credit_settings()
         with rollout.stopwatch("credit"):
-            if settings.state_matching == "learned":
+            if args.information_bonus and settings.state_matching == "learned":
+                # The bonus needs the keys too. Credit keeps those that it is given.
                 episodes = Noise(episodes).keyed(episodes)
             try:
                 credit = credit_episodes(episodes, settings, self._fit)
