@@ -12,6 +12,7 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 Ending = Literal["success", "failure", "finished", "step_limit", "truncated"]
 ChatSource = Literal["prompt_style", "prompt_builder", "outside"]
+NO_PARENT = -1
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,24 @@ class Chat(NamedTuple):
     source: ChatSource
 
 
+@dataclass(frozen=True)
+class Call:
+    """One request of an outside agent to the model. The model is given its `messages` and `tools` as they are.
+
+    Attributes:
+        max_tokens, stop: Where the agent wants the reply to end.
+        required_tools: If there are any, the reply must call one of them.
+        allows_several_calls: One reply may call several tools.
+    """
+
+    messages: Messages
+    tools: Tools = ()
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    required_tools: tuple[str, ...] = ()
+    allows_several_calls: bool = True
+
+
 class Turn(NamedTuple):
     """An earlier step, as a chat has it: the state, and the reply with its sampled `tokens`, if those are known."""
 
@@ -124,6 +143,7 @@ class Situation:
         turns: If so, the steps of `history` in full.
         opening: The `messages` that `reset` gave.
         step: How many steps came before. Situations that differ only in this are equal.
+        call: An outside agent's request, which is the whole prompt.
     """
 
     goal: str
@@ -140,6 +160,7 @@ class Situation:
     messages: Messages = field(default=(), hash=False)
     opening: Messages = field(default=(), hash=False)
     step: int = field(default=0, compare=False)
+    call: Call | None = field(default=None, hash=False)
 
     @classmethod
     def of(
@@ -222,6 +243,8 @@ class Decision:
         remark: What the reply said beside its calls or its answer, in rollouts that were stored without `message`.
         chat: The `messages` and `tools` that the model was given. None for an expert's or a random action.
         message: In "tool" and in a logged chat, the reply with its `content`, its `tool_calls` and its reasoning.
+        cut_off: The reply to an outside agent's call reached a limit on its length.
+        refusal: Why an endpoint did not take an outside agent's call.
     """
 
     action: str
@@ -234,6 +257,8 @@ class Decision:
     remark: str = ""
     chat: Chat | None = field(default=None, hash=False)
     message: Mapping[str, Any] | None = field(default=None, hash=False)
+    cut_off: bool = field(default=False, compare=False)
+    refusal: str = ""
 
     @property
     def completion_message(self) -> Mapping[str, Any]:
@@ -262,6 +287,8 @@ class Step:
         truncated: The environment or `max_episode_steps` cut the episode off here.
         situation: What the policy was shown. It is not stored, and `Episode.situations` makes it again.
         next_known: False where a log does not say what an episode's last step led to.
+        parent: In an outside agent's episode, the index of the step that this call follows from, or `NO_PARENT`.
+            It is None where that is the step before.
     """
 
     observation: str
@@ -284,6 +311,7 @@ class Step:
     tools: Tools = field(default=(), hash=False)
     messages: Messages = field(default=(), hash=False)
     next_messages: Messages = field(default=(), hash=False)
+    parent: int | None = None
 
     @property
     def own_reward(self) -> float:

@@ -22,7 +22,7 @@ from trl_agents.models.packed_weights import PackedWeights
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing, PrefixTree
 from trl_agents.models.reach import Window, masks_for
-from trl_agents.models.sampling import ReplyLimits, check_logp, draw_tokens
+from trl_agents.models.sampling import EndTest, ReplyLimits, check_logp, draw_tokens
 from trl_agents.models.scoring import run_tree
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class _Reply:
     key: Hashable
     prompt: TokenIds
     seed: int
+    is_complete: EndTest
     tokens: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
 
@@ -92,8 +93,8 @@ class ContinuousSampler:
         self._tokens = 0
         self._packed: PackedWeights | None = None
 
-    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
-        self._waiting.append(_Reply(key, prompt, seed))
+    def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
+        self._waiting.append(_Reply(key, prompt, seed, self._limits.end_test(ends)))
 
     @torch.no_grad()
     def advance(self) -> dict[Hashable, Response]:
@@ -114,7 +115,7 @@ class ContinuousSampler:
         for reply, (token, logp) in zip(replies, drawn, strict=False):
             reply.logps.append(check_logp(logp))
             reply.tokens.append(int(token))
-            if len(reply.tokens) == self._limits.max_tokens or self._limits.is_complete(reply.tokens):
+            if len(reply.tokens) == self._limits.max_tokens or reply.is_complete(reply.tokens):
                 ended[reply.key] = Response(Query(reply.prompt, (tuple(reply.tokens),)), 0, tuple(reply.logps))
         self._branch(ended)
         return ended

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from trl_agents.episodes import Query, Response, TokenIds
 from trl_agents.models.inputs import cache_keyword, forward, left_padded
 
+# Whether a reply's last token ends it.
+EndTest = Callable[[Sequence[int]], bool]
+
 _NOT_A_NUMBER = "The model's log-probabilities are NaN. Lower `learning_rate`, or avoid fp16."
 
 
@@ -26,11 +29,17 @@ class ReplyLimits:
 
     temperature: float
     max_tokens: int
-    is_complete: Callable[[Sequence[int]], bool]
+    is_complete: EndTest
     stop_ids: Collection[int] = ()
     stop_texts: Sequence[str] = ()
     top_p: float = 1.0
     top_k: int = 0
+
+    def end_test(self, sooner: EndTest | None) -> EndTest:
+        """Return `is_complete` for a reply that may have a `sooner` end of its own."""
+        if sooner is None:
+            return self.is_complete
+        return lambda tokens: self.is_complete(tokens) or sooner(tokens)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -41,7 +50,8 @@ class ReplyLimits:
 class Sampler(Protocol):
     """Takes prompts at any time, and gives each one's reply when it ends."""
 
-    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None: ...
+    def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
+        """Ask for a reply. Tokens after those of which `ends` is true are not needed, and may be left out."""
 
     def advance(self) -> dict[Hashable, Response]:
         """Do some of the work, and return the replies that ended, by their keys."""
@@ -65,7 +75,7 @@ class BatchSampler:
         self._kind = kind
         self._waiting: list[tuple[Hashable, TokenIds, int]] = []
 
-    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
+    def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
         self._waiting.append((key, prompt, seed))
 
     def advance(self) -> dict[Hashable, Response]:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
+from trl_agents._utils.errors import PromptTooLong, RefusedCall
 from trl_agents._utils.messages import SYSTEM_ROLES
 from trl_agents._utils.tool_calls import NO_CALL_YET
-from trl_agents.episodes import Chat, ChatSource, Messages, Situation, TokenIds, Tools
-from trl_agents.policy.conversation import State, as_turns, tool_prompt, without_tokens
+from trl_agents.episodes import Call, Chat, ChatSource, Messages, Situation, TokenIds, Tools
+from trl_agents.policy.conversation import State, as_turns, tool_prompt, with_matched_calls, without_tokens
+from trl_agents.policy.outside import forced_opening
 
 if TYPE_CHECKING:
     from trl_agents.policy.chat import ChatFormat
@@ -141,6 +143,8 @@ class Prompter:
     max_length: int
 
     def __call__(self, situation: Situation) -> Prompt:
+        if situation.call:
+            return self._of_call(situation.call)
         tried = self.likely_to_fit(situation)
         return self.fitted(situation, tried, self._fit(tried))
 
@@ -214,7 +218,23 @@ class Prompter:
         *earlier, last = prompt.messages
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
         text, ids = self.chat.encode_prompt(messages, situation.tools)
-        return replace(self._prompt(text, ids, messages, situation.tools), shortened=prompt.shortened)
+        informed = replace(self._prompt(text, ids, messages, situation.tools), shortened=prompt.shortened)
+        return self._with_forced_opening(informed, situation.call) if situation.call else informed
+
+    def _of_call(self, call: Call) -> Prompt:
+        """An outside agent's messages are never shortened: the agent is told, and can compact them itself."""
+        try:
+            prompt = self.encode(with_matched_calls(call.messages), call.tools)
+        except ValueError as error:
+            raise RefusedCall(str(error), param="messages") from error
+        prompt = prompt and self._with_forced_opening(prompt, call)
+        if prompt is None or len(prompt.ids) > self.max_length:
+            raise PromptTooLong(self.max_length)
+        return replace(prompt, chat=Chat(call.messages, call.tools, "outside"))
+
+    def _with_forced_opening(self, prompt: Prompt, call: Call) -> Prompt:
+        opening = forced_opening(self.chat, call)
+        return replace(prompt, text=prompt.text + self.chat.tokenizer.decode(opening), ids=prompt.ids + opening)
 
     def _cut(self, situation: Situation) -> Prompt | None:
         """With as much of its observation as there is room for."""

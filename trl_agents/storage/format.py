@@ -61,6 +61,7 @@ _SCHEMA = pa.schema(
         "judgements": pa.string(),
         "reward_known": pa.bool_(),
         "imputed_reward": pa.float64(),
+        "parent_step": pa.int64(),
         "format_version": pa.int64(),
         **dict.fromkeys(MESSAGE_COLUMNS, pa.string()),
     }
@@ -161,6 +162,7 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
             "judgements": json.dumps(episode.rewards) if episode.rewards and not t else None,
             "reward_known": episode.reward_known,
             "imputed_reward": episode.imputed_reward,
+            "parent_step": step.parent,
             "format_version": FORMAT_VERSION,
             **messages,
         }

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from trl_agents._utils.checks import check_version
 from trl_agents._utils.texts import task_name
-from trl_agents.episodes import Decision, Ending, Episode, Step, Tools, terminal_ending
+from trl_agents.episodes import NO_PARENT, Decision, Ending, Episode, Step, Tools, terminal_ending
 from trl_agents.storage.format import FORMAT_VERSION
 from trl_agents.storage.message_columns import MessageReader
 
@@ -193,7 +193,15 @@ def _step(rows: Rows, number: int) -> Step:
         next_state_key=next_key,
         environment_reward=rows.read(number, "environment_reward", default=None),
         next_known=seen_next and not (actions and is_absent(row.get("next_actions"))),
+        parent=_parent(rows, number),
     )
+
+
+def _parent(rows: Rows, number: int) -> int | None:
+    parent = rows.read(number, "parent_step", default=None)
+    if parent is not None and not NO_PARENT <= parent < rows.read(number, "step"):
+        raise ValueError(f"{rows.place(number)}: `parent_step` is {parent}, but must be an earlier `step`, or -1.")
+    return parent
 
 
 def _label(value: Any) -> int | str:
@@ -249,7 +257,7 @@ _EXPECTED: dict[Callable[[Any], Any], str] = {
 _COLUMNS: dict[Callable[[Any], Any], str] = {
     _label: "group episode",
     _name: "task_id",
-    _whole: "step rollout format_version",
+    _whole: "step parent_step rollout format_version",
     _text: "observation action next_observation state_key next_state_key goal prompt completion feedback "
     "ending expert_action reflection rules privileged task_row",
     _texts: "actions next_actions",

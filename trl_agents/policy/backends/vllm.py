@@ -14,7 +14,7 @@ from trl_agents._utils.errors import BrokenMeeting, Interrupted
 from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.ranks import gather, on_first_rank
 from trl_agents.episodes import Query, Response, TokenIds
-from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler
+from trl_agents.models.sampling import BatchSampler, EndTest, ReplyLimits, Sampler
 from trl_agents.policy.settings import ActingSettings
 
 _REQUEST_NUMBERS = count()
@@ -154,6 +154,7 @@ class _Request:
 
     key: Hashable
     prompt: TokenIds
+    is_complete: EndTest
     checked: int = 0
 
 
@@ -173,7 +174,7 @@ class _EngineSampler:
         self._check_stop = check_stop
         self._running: dict[str, _Request] = {}
 
-    def add(self, key: Hashable, prompt: TokenIds, seed: int) -> None:
+    def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
         from vllm.sampling_params import SamplingParams
 
         settings = SamplingParams(
@@ -186,7 +187,7 @@ class _EngineSampler:
         )
         name = f"agent-{next(_REQUEST_NUMBERS)}"
         self._engine.add_request(name, {"prompt_token_ids": list(prompt)}, settings)
-        self._running[name] = _Request(key, prompt)
+        self._running[name] = _Request(key, prompt, self._limits.end_test(ends))
 
     def advance(self) -> dict[Hashable, Response]:
         self._check_stop()
@@ -216,7 +217,7 @@ class _EngineSampler:
         """Return the reply's length, if one of the tokens that are new completes it."""
         while request.checked < len(tokens):
             request.checked += 1
-            if self._limits.is_complete(tokens[: request.checked]):
+            if request.is_complete(tokens[: request.checked]):
                 return request.checked
         return None
 

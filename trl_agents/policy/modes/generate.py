@@ -15,7 +15,8 @@ from trl_agents.episodes import Decision, ParsedAction, Query, Response, Situati
 from trl_agents.models.sampling import ReplyLimits, Sampler
 from trl_agents.models.scoring import Scores
 from trl_agents.policy.modes.base import Groups, Mode, Units
-from trl_agents.policy.parsing import ACTION_END, has_acted, is_ours, match_action, read_reply, split_thoughts
+from trl_agents.policy.outside import end_test, read_response, stop_test
+from trl_agents.policy.parsing import ACTION_END, has_acted, is_ours, match_action, read_reply
 from trl_agents.policy.prompts import Prompt
 from trl_agents.policy.protocol import StreamingPolicy
 
@@ -42,17 +43,13 @@ class GenerateMode(Mode):
                 yield _WritingPolicy(self, sampler, limits)
 
     def limits(self, temperature: float) -> ReplyLimits:
-        chat, has_acted, stops = self.chat, self.has_acted(), self.settings.stop_strings or ()
-        # No token is shorter than a byte.
-        reach = max((len(stop.encode()) for stop in stops), default=0) + 1
+        chat = self.chat
+        stops = self.settings.stop_strings or ()
+        has_acted = self.has_acted()
+        reaches_a_stop = stop_test(chat, stops)
 
         def is_complete(tokens: Sequence[int]) -> bool:
-            """Whether the last token ends the turn or the action, or brings a stop string outside of a thought."""
-            if tokens[-1] in chat.stop_ids or has_acted(tokens):
-                return True
-            if not (stops and any(stop in chat.decode_reply(tokens[-reach:]) for stop in stops)):
-                return False
-            return any(stop in split_thoughts(chat.with_think_tags(chat.decode_reply(tokens)))[1] for stop in stops)
+            return tokens[-1] in chat.stop_ids or has_acted(tokens) or reaches_a_stop(tokens)
 
         # An engine cannot tell a tag in the middle of a thought from the real one, and reasoning models write such.
         texts = () if chat.reasoning.known else (*self.closing_tags, *stops)
@@ -128,7 +125,8 @@ class _WritingPolicy(StreamingPolicy):
 
     def _ask(self, key: Hashable, situation: Situation, prompt: Prompt, seed: int) -> None:
         self._asked[key] = (situation, prompt)
-        self._sampler.add(key, prompt.ids, seed)
+        ends = end_test(self._mode.chat, situation.call) if situation.call else None
+        self._sampler.add(key, prompt.ids, seed, ends=ends)
 
     def _decisions(self, responses: Mapping[Hashable, Response]) -> dict[Any, Decision]:
         decisions = {}
@@ -138,6 +136,9 @@ class _WritingPolicy(StreamingPolicy):
         return decisions
 
     def _decide(self, situation: Situation, prompt: Prompt, response: Response) -> Decision:
+        if situation.call:
+            read = read_response(self._mode.chat, situation.call, prompt.text, response, situation.step)
+            return replace(read, prompt=prompt.text, chat=prompt.chat)
         (tokens,) = response.query.replies
         read = self._mode.read(situation, prompt, tokens, cut_off=not self._limits.is_complete(tokens))
         text = self._mode.chat.decode_reply(tokens)
@@ -163,7 +164,11 @@ class _OverlappingPolicy(_WritingPolicy):
         self._waiting: list[tuple[Hashable, Situation, int]] = []
 
     def add(self, key: Hashable, situation: Situation, seed: int) -> None:
-        self._waiting.append((key, situation, seed))
+        if situation.call:
+            # Its agent must learn at once if the prompt is too long.
+            super().add(key, situation, seed)
+        else:
+            self._waiting.append((key, situation, seed))
 
     def advance(self) -> dict[Any, Decision]:
         prompter = self._mode.prompter

@@ -54,7 +54,7 @@ def chats_in(row: Mapping[str, Any], from_arrow: bool) -> list[LoggedChat]:
 def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     _check_media(columns)
     tools = _tools(columns, from_arrow)
-    messages = hermes.without_tags(_read(columns.pop("messages")))
+    messages = hermes.without_tags(read_chat(columns.pop("messages")))
     swift.heed_preferences(messages, columns)
     swift.add_system_prompt(messages, columns)
     for call in (call for message in messages for call in message.get("tool_calls", ())):
@@ -112,7 +112,8 @@ def _tool(logged: Any) -> dict[str, Any]:
     return function_schema(logged)
 
 
-def _read(chat: Sequence[Any]) -> list[Message]:
+def read_chat(chat: Sequence[Any]) -> list[Message]:
+    """Return messages in the form of `_utils.messages`, from those of any known shape."""
     messages: list[Message] = []
     follows_a_part = False
     for number, entry in enumerate(chat):
