@@ -14,7 +14,7 @@ KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=536870912 
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 PYTEST := $(KEEP_MEMORY) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: install install-all demo test test-slow test-oldest test-vllm-versions test-vllm install-gpu test-gpu gpu-check docs lint format
+.PHONY: install install-all demo test test-slow test-oldest test-vllm-versions test-vllm install-gpu test-gpu gpu-check docs reference lint format
 
 install: $(INSTALLED)
 
@@ -89,7 +89,11 @@ gpu-check:
 	$(firstword $(wildcard $(GPU_VENV)/bin/python) $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 docs: install
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --clean --strict
+
+# Rewrites docs/reference.md, docs/settings.md and docs/commands.md from the source.
+reference: install
+	$(BIN)/python docs/generate.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from trl_agents._utils.version import __version__
 from trl_agents.cli import credit, data, demo, evaluation, export, play, report, train, view
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trl-agents", description="Train LLM agents on long, sparse-reward tasks.")
     parser.add_argument("--version", action="version", version=__version__)
     # An abbreviation would stop working when a flag is added that begins like it.
@@ -18,6 +18,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=exact)
     for command in (demo, train, evaluation, report, view, credit, export, play, data):
         command.add_command(commands)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = make_parser().parse_args(argv)
     with short_errors():
         options.run(options)
