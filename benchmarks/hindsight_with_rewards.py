@@ -4,7 +4,6 @@ The critic draws on the environment's expert. Runs that are in `--results` alrea
 """
 
 import argparse
-import json
 import random
 import runpy
 import tempfile
@@ -15,10 +14,10 @@ from statistics import fmean
 from typing import Any
 
 from common import BABYAI, MODEL, PROJECT
+from records import add_record, find_records
 from transformers import PrinterCallback, TrainerCallback
 
 from trl_agents import RICOLTrainer, ShadowTrainer
-from trl_agents._utils.files import write_json
 from trl_agents.reflection import ScriptedCritic
 
 TUNING_SEED = 100
@@ -54,8 +53,8 @@ class Checkpoints(TrainerCallback):
 def run(options: argparse.Namespace, name: str, seed: int, **changes: Any) -> dict[str, Any]:
     """Every rollout has 16 episodes. The other settings are those of the recipes' CPU presets."""
     tuning = seed == TUNING_SEED
-    path = options.results / "-".join([name, *(f"{k}={v:g}" for k, v in changes.items()), f"seed{seed}.json"])
-    if not path.exists():
+    key = dict(method=name, settings=changes, seed=seed)
+    if not find_records(options.results, **key):
         trainer_class, group = (RICOLTrainer, 1) if name == "ricol" else (ShadowTrainer, 4)
         preset = runpy.run_path(str(PROJECT / f"recipes/{trainer_class.method.name.lower()}_babyai.py"))["CPU"]
         settings = {f.name: preset[f.name] for f in fields(trainer_class.config_class) if f.name in preset}
@@ -78,14 +77,15 @@ def run(options: argparse.Namespace, name: str, seed: int, **changes: Any) -> di
             trainer.remove_callback(PrinterCallback)
             trainer.train()
         seconds = round(time.process_time() - start)
-        write_json(path, dict(zip(marks, tracker.results, strict=True)) | {"cpu_seconds": seconds})
-    print(path.stem, result := json.loads(path.read_text()), flush=True)
+        add_record(options.results, key | dict(zip(marks, tracker.results, strict=True)) | {"cpu_seconds": seconds})
+    result = find_records(options.results, **key)[0]
+    print(result, flush=True)
     return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks/hindsight_with_rewards"))
+    parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks/hindsight_with_rewards.jsonl"))
     parser.add_argument("--steps", type=int, default=3000, help="environment steps for each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--eval_tasks", type=int, default=64)

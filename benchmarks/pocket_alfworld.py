@@ -8,7 +8,6 @@ or run in several processes with different `--methods`. It ends with the table a
 
 import argparse
 import gc
-import json
 import runpy
 import tempfile
 import time
@@ -21,6 +20,7 @@ from typing import Any
 
 import numpy as np
 from noisy_alfworld import NoisyTools
+from records import add_record, find_records
 from scipy.stats import sem
 from transformers import PrinterCallback, TrainerCallback
 
@@ -98,8 +98,7 @@ class Comparison:
         return suite, training, held_out
 
     def runs(self, **wanted: Any) -> list[Run]:
-        lines = self.results.read_text().splitlines() if self.results.exists() else []
-        return [run for run in map(json.loads, lines) if wanted.items() <= run.items()]
+        return find_records(self.results, **wanted)
 
     def tuned_rate(self, method: str) -> float:
         """By the training success in a run's second half. The range grows until the best rate is inside it."""
@@ -117,10 +116,7 @@ class Comparison:
         name = dict(method=method, noisy=noisy, rate=rate, seed=seed)
         if not self.runs(**name):
             with tempfile.TemporaryDirectory() as folder:
-                line = json.dumps(name | self._train(folder, method, rate, seed, noisy))
-            self.results.parent.mkdir(parents=True, exist_ok=True)
-            with self.results.open("a") as file:
-                file.write(line + "\n")
+                add_record(self.results, name | self._train(folder, method, rate, seed, noisy))
         return self.runs(**name)[0]
 
     def _train(self, folder: str, method: str, rate: float, seed: int, noisy: bool) -> Run:

@@ -2,6 +2,8 @@
 
 python benchmarks/small_task_learning.py stable lift harbour bakery    # with every setting left unset
 python benchmarks/small_task_learning.py password --generate --minutes 30    # writing its replies
+
+Each run adds a line to `--results`.
 """
 
 import argparse
@@ -12,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from records import add_record
 from small_tasks import ENVIRONMENTS, tasks
 from transformers import PrinterCallback, TrainerCallback
 
 from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes
-from trl_agents._utils.files import write_json
 from trl_agents.recipes import warm_start
 from trl_agents.storage.progress import PROGRESS_FILE, read_progress
 
@@ -83,12 +85,12 @@ def main() -> None:
     parser.add_argument("--generate", action="store_true", help="after a warm start that teaches only the format")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks/small_tasks.jsonl"))
     options = parser.parse_args()
     for name in options.environments:
         with tempfile.TemporaryDirectory() as folder:
             result = learn(name, options, folder)
-        write_json(options.results / f"small_tasks/{name}{'-generate' * options.generate}-{options.seed}.json", result)
+        add_record(options.results, {"environment": name, "generate": options.generate} | result)
         print(name, {key: value for key, value in result.items() if key != "chosen"}, flush=True)
 
 

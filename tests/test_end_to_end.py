@@ -151,7 +151,7 @@ def served_model(tmp_path):
 def test_the_small_tasks_benchmark_runs_on_a_tiny_model(tmp_path, saved_model, monkeypatch):
     monkeypatch.setenv("BENCHMARK_MODEL", saved_model)
     run(sys.executable, PROJECT / "benchmarks/small_task_learning.py", "stable", "--minutes", 0, cwd=tmp_path)
-    result = json.loads((tmp_path / "outputs/benchmarks/small_tasks/stable-1.json").read_text())
+    result = json.loads((tmp_path / "outputs/benchmarks/small_tasks.jsonl").read_text())
     assert (result["rollouts"], result["chosen"]["action_mode"]) == (1, "choose")
 
 
@@ -191,7 +191,6 @@ def test_a_served_model_answers_and_plays_as_it_does_in_process(served_model, tm
         "ricol_against_baselines.py --seeds 0 --steps 1 --shadow_steps 2",
         "ricol_feedback_accuracy.py --steps 1",
         "ricol_in_context.py --episodes 2",
-        "credit_with_a_model.py --seeds 0 1 --steps 1",
         "credit_exact.py --seeds 2 --groups 2 --updates 2",
     ],
 )

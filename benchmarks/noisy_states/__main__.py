@@ -59,6 +59,7 @@ def main() -> None:
     print(
         "| environment | correlation, mean and least | steps with credit: exact | learnt | own keys | wrongly merged |"
     )
+    print("| --- | --- | --- | --- | --- | --- |")
     for name, environment in (pair for one in SETS for pair in one.ENVIRONMENTS.items()):
         runs = [compare(environment, options.groups, seed) for seed in range(options.seeds)]
         correlations = [run["correlation"] for run in runs]

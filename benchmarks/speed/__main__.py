@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md. Run it on an idle machine.
+"""The figures of benchmarks/results/speed.md. Run it on an idle machine.
 
 python -m benchmarks.speed --alfworld_dir FOLDER --webshop_dir FOLDER [--parts NAME ...]
 """
