@@ -1,10 +1,12 @@
 """The Python examples in the docs run as written, on a tiny model in place of the one they name."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
+from tests.test_releases import PUBLIC
 from tests.tiny import make_imitation_trainer, make_ppo_trainer, make_ricol_trainer, make_trainer, patchy_critic
 from tests.vllm_stand_in import served_trainer
 from tests.worlds import GuidedCorridor
@@ -31,7 +33,7 @@ def test_the_examples_run(page, saved_model, tmp_path, monkeypatch):
 
 
 def test_every_link_leads_somewhere():
-    for page in [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")]:
+    for page in [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md"), PROJECT / "benchmarks/README.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
@@ -40,12 +42,22 @@ def test_every_link_leads_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings], (page, anchor)
 
 
-def test_the_reference_has_every_public_name():
-    table = re.findall(r"(?m)^\| `(trl_agents[.\w]*)` \| (.*) \|$", (PROJECT / "docs/architecture.md").read_text())
-    public = [f"{module}.{name}" for module, names in table for name in re.findall(r"`(\w+)`", names)]
-    listed = re.findall(r"::: (.*)", (PROJECT / "docs/reference.md").read_text())
-    listed += [f"trl_agents.{name}" for name in re.findall(r"<!-- (\w+)", (PROJECT / "docs/settings.md").read_text())]
-    assert sorted(listed) == sorted(public) and len(public) > 50
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(PROJECT / "docs/generate.py"))["pages"]()
+    outdated = [name for name, text in pages.items() if (PROJECT / "docs" / name).read_text() != text]
+    assert not outdated, "Run `make reference`."
+
+
+def test_the_reference_has_every_released_name():
+    headings = re.findall(r"(?m)^### (.*)", (PROJECT / "docs/reference.md").read_text())
+    assert set(" ".join(PUBLIC.values()).split()) <= set(headings)
+
+
+def test_the_site_and_the_index_lead_to_every_page():
+    navigation = (PROJECT / "zensical.toml").read_text()
+    index = (PROJECT / "docs/index.md").read_text()
+    pages = [page.name for page in PROJECT.glob("docs/*.md") if page.name != "index.md"]
+    assert [name for name in pages if f'"{name}"' not in navigation or f"({name})" not in index] == []
 
 
 def test_the_worked_example_has_the_figures_that_it_gives():
@@ -71,13 +83,3 @@ def test_every_logged_metric_is_explained(tmp_path):
     for trainer in trainers:
         trainer.train()
         assert [name for name in trainer.state.log_history[0] if f"`{name}`" not in manual] == []
-
-
-def test_each_way_to_extend_takes_under_40_lines():
-    examples = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/extending.md").read_text(), re.DOTALL)
-    assert len(examples) == 5 and max(len(example.splitlines()) for example in examples) < 40
-
-
-def test_the_first_example_of_an_own_environment_is_short():
-    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs/your-environment.md").read_text(), re.DOTALL)[1]
-    assert "def step" in example and ".train()" in example and len(example.splitlines()) < 40

@@ -77,7 +77,7 @@ def test_the_yaml_file_runs():
 @pytest.mark.slow
 def test_an_agent_answers_behind_transformers_serve_as_in_its_trainer():
     """Its template has no tools, so only the saved one can show them, and only the saved parser read its calls."""
-    client_code, call = blocks("serving.md", "python")[0].split("\n\n\nanswer = ")
+    client_code, call = blocks("serving.md", "python")[1].split("\n\n\nanswer = ")
     scope = {}
     exec(client_code, scope)
     rows, chats = [], []
@@ -107,7 +107,8 @@ def test_an_agent_acts_in_process_and_an_adapter_is_merged():
     make_quick_trainer("me/my-agent", {"prompt_builder": None}).save_model()
     tool_trainer("adapter", {"peft_config": LoraConfig()}, tiny_tokenizer()).save_model()
     scope = {}
-    exec("".join(blocks("serving.md", "python")[1:]), scope)
+    in_process, _, merging = blocks("serving.md", "python")
+    exec(in_process + merging, scope)
     assert scope["action"] in ("ask", "serve tea") and Agent.from_pretrained("merged").settings.action_mode == "tool"
     merged, saved = (AutoTokenizer.from_pretrained(folder) for folder in ("merged", "adapter"))
     assert (merged.chat_template, merged.response_template) == (saved.chat_template, saved.response_template)

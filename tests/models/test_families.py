@@ -57,10 +57,10 @@ def test_the_table_of_families(family, tmp_path):
     settings = SMALL | dict(action_mode="tool", max_completion_length=3, num_generations=2, entropy_coef=1.0)
     settings |= dict(tasks_per_rollout=1)
     assert_reloads(tmp_path / "lora", trainer := make_trainer(tmp_path / "lora", base | lora | tools, **settings))
-    calls = "its own" if trainer.player.mode.chat.tools.stop else "tags"
+    calls = "native" if trainer.player.mode.chat.tools.stop else "tags"
 
-    kind, template, _ = FAMILIES[family]
-    row = f"| {family} | `{kind}` | yes | yes | {shares} | {calls if template else 'tags †'} |"
+    _, template, _ = FAMILIES[family]
+    row = f"| {family} | {shares} | {calls if template else 'tags, plain template'} |"
     if os.environ.get("TRL_AGENTS_WRITE_DOCS"):
         PAGE.write_text(re.sub(rf"(?m)^\| {re.escape(family)} \|.*", row, PAGE.read_text()))
     assert row in PAGE.read_text().splitlines()
