@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from urllib.parse import urlencode
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +31,8 @@ READ_ALL_STEPS = """() => [...document.querySelectorAll(".step")].map((button) =
     button.click();
     const cells = (id) =>
         [...document.querySelectorAll(`#${id} tr`)].slice(1).map((row) => [...row.cells].map((c) => c.textContent));
-    const [episode, title] = ["option", "h2"].map((tag) => document.querySelector(`#details ${tag}`).textContent);
+    const episode = document.querySelector("#episodes option:checked").textContent;
+    const title = document.querySelector("#details h2").textContent;
     return { episode, title, terms: cells("credit")[0].slice(1), averaged: cells("averaged"), apart: cells("apart") };
 })"""
 
@@ -58,7 +60,7 @@ def show(shared_tab, tmp_path):
     listeners = {
         "pageerror": lambda error: problems.append(error),
         "console": lambda message: message.type == "error" and problems.append(message.text),
-        "request": lambda request: request.url not in addresses and problems.append(request.url),
+        "request": lambda request: request.url.partition("#")[0] not in addresses and problems.append(request.url),
     }
 
     def open_page(html, scheme="light", size=(1280, 720)):
@@ -165,7 +167,8 @@ def test_a_run_shows_its_curves_its_prompts_and_the_credit_that_it_trained_on(sh
     assert tab.locator("#groups option:checked").text_content().endswith(f" · task {first['task_id']}")
     assert (tab.text_content("#prompt"), tab.text_content("#reply")) == (first["prompt"], first["completion"])
     assert first["advantage"] and strips(tab, "0:0")[3] == pytest.approx(first["advantage"], abs=0.006)
-    assert "The stored advantages are RLOO's" in tab.inner_text("#key") and not tab.locator(".note").count()
+    assert "The stored advantages are RLOO's" in tab.inner_text("#key")
+    assert not tab.locator(".note:visible").count()
     assert "other settings gave them" in show(view(tmp_path / "run", method="shadow").html).inner_text("#goal")
 
 
@@ -319,8 +322,9 @@ def test_a_link_opens_its_step(show, tmp_path):
     tab.select_option("#groups", index=1)
     tab.click('[data-at="1:3"]')
     tab.select_option("#details select", index=2)
-    tab.click("#link")
+    link = tab.get_attribute("#link", "href")
     tab.select_option("#groups", index=0)
+    tab.goto(tab.url.partition("#")[0] + link)
     tab.reload()
     assert tab.url.startswith("file://") and tab.url.endswith("#group=other&episode=3&step=3")
     assert tab.inner_text("#details h2").startswith("Step 3") and tab.input_value("#details select") == "2"
@@ -337,7 +341,7 @@ def test_the_graph_is_one_stop_of_the_tab_key(show, tmp_path):
     assert tab.evaluate("document.activeElement.closest('#details') !== null")
 
 
-@pytest.mark.parametrize("size", [(1366, 768), (390, 844)])
+@pytest.mark.parametrize("size", [(1366, 768), (360, 740)])
 def test_a_clicked_steps_credit_is_on_the_screen_and_labels_are_whole(show, tmp_path, size):
     long = "take dishsponge 2 from sinkbasin 1 and {}"
     rows = [
@@ -390,6 +394,270 @@ def test_a_recipes_page_has_its_held_out_success_and_score(show, tmp_path):
     for name, text in zip(("success", "score"), tab.locator("#results span").all_text_contents(), strict=True):
         assert text.startswith(f"Held-out {name}") and text.endswith(f"{results[f'{name}_after']:.2f} after")
     assert "score" in tab.inner_text(".lane")
+
+
+READ_VIEW = """() => ({
+    controls: [...document.querySelectorAll("input, select")].map((one) => [one.id, one.value, one.checked]),
+    text: document.querySelector("#group").innerText,
+    selected: document.querySelector('.step[aria-pressed="true"]')?.dataset.at,
+    theme: document.documentElement.dataset.theme,
+})"""
+# Whether the selected step is wholly on the screen, with no header or scrolled edge over any of its corners.
+IS_UNCOVERED = """() => {
+    const step = document.querySelector('.step[aria-pressed="true"]');
+    const { left, right, top, bottom } = step.getBoundingClientRect();
+    const isOnTop = (x, y) => step.contains(document.elementFromPoint(x, y));
+    return [left + 3, right - 3].every((x) => [top + 3, bottom - 3].every((y) => isOnTop(x, y)));
+}"""
+
+
+def episode_rows(episode, steps, group=0, reward=0):
+    """`steps` are pairs of an observation and an action. The last one ends the episode with `reward`."""
+    rows = [
+        {"group": group, "episode": episode, "observation": seen, "action": action, "reward": 0, "terminated": False}
+        for seen, action in steps
+    ]
+    rows[-1] |= {"reward": reward, "terminated": True}
+    return rows
+
+
+def selection(tab):
+    return tab.inner_text("#episodes option:checked"), tab.inner_text("#details h2").partition(",")[0]
+
+
+def test_back_a_reload_and_a_link_restore_the_whole_view(show, tmp_path):
+    html = page_of(two_groups(), tmp_path).html
+    tab = show(html)
+    default = tab.evaluate(READ_VIEW)
+    tab.select_option("#groups", index=1)
+    tab.check("#failed")
+    tab.fill("#search", "item page")
+    tab.select_option("#term", label="the step term alone")
+    tab.get_by_label("GiGPO").uncheck()
+    tab.get_by_label("HGPO", exact=True).check()
+    tab.fill("#gae_lambda", "0.25")
+    tab.fill("#dca_weight", "17")
+    tab.click("#theme")
+    tab.click('[data-at="0:3"]')
+    chosen = tab.evaluate(READ_VIEW)
+    link = tab.get_attribute("#link", "href")
+    expected = assign_credit(shirt_group(), gae_lambda=0.25, dca_weight=17)[3]["step_advantage"]
+
+    show("<p>Another page")
+    tab.go_back()
+    assert tab.evaluate(READ_VIEW) == chosen != default
+    tab.reload()
+    assert tab.evaluate(READ_VIEW) == chosen
+    assert show(html).evaluate(READ_VIEW) == default
+    tab.goto(tab.url + link)
+    assert tab.evaluate(READ_VIEW) == chosen
+    assert strips(tab, "0:3")[0] == pytest.approx(expected, abs=0.006)
+    tab.go_back()
+    assert tab.evaluate(READ_VIEW) == default
+
+
+def test_groups_with_long_names_have_links_of_their_own(show, tmp_path):
+    rows = [row | {"group": "a task & " * 20 + row["group"]} for row in two_groups()]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.select_option("#groups", index=1)
+    tab.reload()
+    assert tab.input_value("#groups") == "1"
+
+
+def test_a_stale_or_malformed_address_opens_the_defaults_and_says_so(show, tmp_path):
+    tab = show(page_of(two_groups(), tmp_path).html)
+    address = tab.url
+    default = tab.evaluate(READ_VIEW)
+    fragments = {
+        "group=gone&episode=3&step=1": "group, episode, step",
+        "group=shirt&episode=0&step=length": "step",
+        "group=shirt&episode=__proto__&step=-1&also=99": "episode, step",
+        "lambda=NaN&K=-1": "lambda, K",
+        "lambda=&K=1e999": "lambda, K",
+        "term=constructor&theme=%22%3E&only=%E0%A4%A&method=gone": "only, term, theme, method",
+    }
+    for fragment, ignored in fragments.items():
+        tab.goto(f"{address}#{fragment}")
+        note = f"Not on this page, and so ignored: the link's {ignored}.\n\n"
+        assert tab.evaluate(READ_VIEW) == default | {"text": note + default["text"]}
+
+    search = "<img src=x id=made> (a[\\"
+    tab.goto(f"{address}#{urlencode({'search': search})}")
+    tab.reload()
+    assert tab.input_value("#search") == search
+    assert tab.inner_text("#found") == "0 episodes in 0 groups"
+    assert tab.locator("#made").count() == 0
+    tab.click("#theme")
+    tab.fill("#search", "")
+    assert tab.is_visible("#paths")
+
+
+def test_the_search_matches_whole_words_and_steps_through_the_hits(show, tmp_path):
+    rows = [
+        *episode_rows(0, [("hall", "open door"), ("a pencil", "happen")]),
+        *episode_rows(1, [("hall", "look"), ("a Pen, <b id=made>", "wait"), ("desk", "take pen 1")]),
+        *episode_rows(0, [("penché", "open"), ("桌上有笔和纸", "c++ (x)")], group=1),
+        *episode_rows(0, [("hall", "look"), ("filler\n" * 200 + "pen", "wait")], group=2),
+    ]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.fill("#search", "pen")
+    assert tab.inner_text("#found") == "2 episodes in 2 groups"
+    assert tab.locator("#observation mark").all_text_contents() == ["Pen"]
+    assert tab.text_content("#observation") == "a Pen, <b id=made>"
+    assert tab.locator("#made").count() == 0
+    assert tab.inner_text("#hit-count") == "hit 1 of 3"
+    tab.click("#next-hit")
+    assert tab.inner_text("#hit") == "In the action: take pen 1"
+    assert tab.inner_text(".step[aria-pressed=true] mark") == "pen"
+    tab.press("#search", "Enter")
+    assert tab.input_value("#groups") == "2"
+    assert tab.evaluate("document.querySelector('#observation').scrollTop") > 1000
+    tab.reload()
+    assert tab.inner_text("#hit-count") == "hit 3 of 3"
+    tab.click("#next-hit")
+    assert tab.inner_text("#hit-count") == "hit 1 of 3"
+    tab.press("#search", "Shift+Enter")
+    assert tab.inner_text("#hit-count") == "hit 3 of 3"
+
+    for search in ("笔", "C++ (", "take  PEN", "<b id=made>"):
+        tab.fill("#search", search)
+        assert tab.inner_text("#found") == "1 episode in 1 group"
+        assert tab.inner_text("#hit mark").lower().split() == search.lower().split()
+
+
+def test_long_actions_at_a_fork_have_different_labels(show, tmp_path):
+    start = "search[" + "a long query " * 12
+    endings = ["red]", "blue]", "blue] ", "blue" + " and more" * 20 + " small]", "blue" + " and more" * 20 + " large]"]
+    actions = [start + ending for ending in endings]
+    actions += ["x" * 15_000 + middle + "x" * 15_000 for middle in "ab"]
+    rows = [row for episode, action in enumerate(actions) for row in episode_rows(episode, [("shop", action)])]
+    tab = show(page_of(rows, tmp_path).html)
+    labels = tab.locator(".step span:first-child").all_text_contents()
+    assert len(set(labels)) == len(actions)
+    assert max(map(len, labels)) < 130
+    assert labels[0].startswith("search[a long") and labels[0].endswith("red]")
+    assert labels[4].endswith("large]")
+    assert tab.text_content("#action") == actions[0]
+
+
+def test_a_look_alikes_link_opens_the_step_that_its_reason_names_and_keeps_the_search(show, tmp_path):
+    rows = [
+        *episode_rows(0, [("start", "go left"), ("hall", "push"), ("room", "buy")]),
+        *episode_rows(1, [("start", "go right"), ("hall", "wait")]),
+        *episode_rows(2, [("start", "go right"), ("hall", "push"), ("room", "leave")]),
+        *episode_rows(3, [("start", "go right"), ("hall", "push"), ("room", "buy")], reward=1),
+    ]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.fill("#search", "left")
+    tab.click('[data-at="0:1"]')
+    assert "after push: buy paid 1 there and 0 here" in tab.inner_text("#apart")
+    tab.click("#apart .link")
+    assert selection(tab) == ("episode 3", "Step 1: push")
+    assert tab.input_value("#search") == "left"
+    assert tab.locator(".lane").count() == 2
+    assert "not a match" in tab.locator(".lane").last.inner_text()
+    opened = tab.evaluate(READ_VIEW)
+    tab.reload()
+    assert tab.evaluate(READ_VIEW) == opened
+    tab.go_back()
+    tab.locator(".lane").nth(1).wait_for(state="detached")
+    assert selection(tab) == ("episode 0", "Step 1: push")
+    tab.locator("#apart").get_by_text("there", exact=True).click()
+    assert selection(tab) == ("episode 3", "Step 2: buy")
+
+
+def test_moving_along_a_shared_row_keeps_the_episode(show, tmp_path):
+    tab = show(page_of(shirt_group(), tmp_path).html)
+    tab.click('[data-at="1:0"]')
+    tab.select_option("#episodes", label="episode 5")
+    tab.click('[data-at="1:1"]')
+    for key in ("ArrowRight", "ArrowUp", "ArrowDown", "ArrowDown", "ArrowRight"):
+        tab.keyboard.press(key)
+    tab.reload()
+    assert selection(tab) == ("episode 5", "Step 3: click[large]")
+
+
+@pytest.mark.parametrize("size", [(1366, 768), (360, 740)])
+def test_the_arrow_keys_keep_the_selected_step_in_full_view(show, tmp_path, size):
+    rows = []
+    for episode in range(9):
+        steps = [(f"room {t}", f"go {episode}") for t in range(8)]
+        rows += episode_rows(episode, steps)
+    tab = show(page_of(rows, tmp_path).html, size=size)
+    tab.focus('[data-at="0:0"]')
+    for key in ["ArrowRight"] * 7 + ["ArrowDown"] * 8 + ["ArrowLeft"] * 7 + ["ArrowUp"] * 8 + ["End", "Home"]:
+        tab.keyboard.press(key)
+        assert tab.evaluate(IS_UNCOVERED), selection(tab)
+
+
+@pytest.mark.parametrize("width", [360, 1000, 1366])
+def test_the_advantage_column_is_never_cut_off(show, tmp_path, width):
+    name = "an_objective_with_a_long_name/advantage"
+    rows = [row | {"reward": 100 * row["reward"], name: 1.0} for row in shirt_group()]
+    tab = show(page_of(rows, tmp_path).html, size=(width, 740))
+    tab.get_by_label("GraphGPO").check()
+    overflowing = "(all) => all.filter((one) => one.scrollWidth > one.clientWidth).map((one) => one.textContent)"
+    assert tab.locator("html, .table, #credit td, #credit th").evaluate_all(overflowing) == []
+
+
+def test_groups_whose_rewards_differ_come_first_in_the_whole_run(tmp_path):
+    rows = []
+    for group in range(60):
+        differs = group >= 40
+        for episode in range(2):
+            text = f"{group} {episode} " * (1000 if differs else 1)
+            steps = episode_rows(episode, [(text, "go")], group=group, reward=episode * differs)
+            rows += [row | {"rollout": group // 10} for row in steps]
+    page = page_of(rows, tmp_path, max_megabytes=0.35)
+    shown = re.findall(r'"rollout":(\d+),[^}]*"mixed":(\w+)', page.html)
+    assert set(shown) == {("4", "true"), ("5", "true")}
+    assert f"came first: it has {len(shown)} of the 20." in page.notes[0]
+    assert "it has 20 of the 20." in page_of(rows, tmp_path, max_megabytes=0.45).notes[0]
+
+
+def test_extra_columns_and_a_second_objectives_advantage_are_shown(show, tmp_path):
+    rows = [
+        row | {"judge/advantage": row["episode"] // 7 - 0.25, "cost": 0.125, MARKUP: {"a": [1]}, "unset": None}
+        for row in shirt_group()
+    ]
+    tab = show(page_of(rows, tmp_path).html)
+    assert tab.locator("#columns td").all_text_contents() == ["cost", "0.125", MARKUP, '{"a": [1]}']
+    assert tab.locator(".lane b").all_text_contents() == ["episode 0", "6 episodes", "episode 7"]
+    assert [strips(tab, f"{row}:0")[3] for row in range(3)] == [-0.25, -0.25, 0.75]
+    last_row = tab.locator("#credit tr").last.locator("td").all_text_contents()
+    assert last_row == ["judge", "", "", "", "", "\u22120.25"]
+
+
+def test_a_target_is_shown_beside_the_credit(show, tmp_path):
+    rows = [
+        row | {"target": [1 / len(row["actions"])] * len(row["actions"]), "feedback": "Hm."} for row in shirt_group()
+    ]
+    tab = show(page_of(rows, tmp_path).html)
+    tab.click('[data-at="0:2"]')
+    assert tab.locator("#probabilities .bar").all_text_contents() == ["0.25"] * 4
+    assert tab.locator("#feedback").all_text_contents() == ["Hm."]
+    assert tab.is_visible("#credit")
+
+
+def test_a_call_shows_its_whole_chat_and_reply(show, tmp_path):
+    rules = "\n".join(f"rule {number} " + "x" * number for number in range(0, 1500, 20))
+    answer = "word " * 6000 + "end"
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": {"what": "keys"}}}
+    messages = [
+        {"role": "system", "content": rules},
+        {"role": "user", "content": "Where are they?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "On the desk."},
+        {"role": "assistant", "content": answer},
+    ]
+    tools = [{"type": "function", "function": {"name": "find", "description": "Finds things."}}]
+    tab = show(page_of([{"messages": messages, "tools": tools, "reward": 1}], tmp_path).html)
+    tab.click('[data-at="0:1"]')
+    prompt = tab.text_content("#prompt")
+    assert f"[system]\n{rules}\n\n[user]\nWhere are they?" in prompt
+    assert all(text in prompt for text in ("Finds things.", '"what": "keys"', "[tool]\nOn the desk."))
+    assert tab.text_content("#reply") == answer
+    assert tab.is_visible("#credit")
 
 
 @pytest.mark.slow

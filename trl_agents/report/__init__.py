@@ -1,4 +1,4 @@
-"""Looking at runs: the credit viewer's page for one, and a table and curves for several."""
+"""`view` makes the credit viewer's page for one run, and `report` compares several runs in a table and curves."""
 
 from trl_agents.report.page import view
 from trl_agents.report.summary import report

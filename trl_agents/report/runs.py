@@ -1,4 +1,4 @@
-"""Runs as `trl-agents report` reads them, and which of them differ only in their seed."""
+"""Finding and reading runs for `trl-agents report`, and grouping those that differ only in their seed."""
 
 import json
 import logging
@@ -18,12 +18,19 @@ from trl_agents.storage.sources import data_files, read_parquet
 
 logger = logging.getLogger(__name__)
 
-# They change how fast a run goes or what it keeps, and not what it learns.
-_INCIDENTAL = {
-    *("seed", "data_seed", "max_packed_tokens", "share_prefixes", "save_rollouts"),
-    *("environment_workers", "environment_timeout", "overlap_environments"),
+# Runs may differ in these settings and still be seeds of one experiment.
+_IGNORED_SETTINGS = {
+    "seed",
+    "data_seed",
+    "max_packed_tokens",
+    "share_prefixes",
+    "save_rollouts",
+    "environment_workers",
+    "environment_timeout",
+    "overlap_environments",
 }
 _RECIPE_NAMES = {"success_rate": "success", "reward": "reward"}
+# The defaults of settings that older runs did not record.
 _ADDED_SETTINGS = {
     "history": "auto",
     "template_date": ActingSettings.template_date,
@@ -37,7 +44,7 @@ class Run:
     """One training run.
 
     Attributes:
-        rollouts: For each, the `environment_steps` and any `seconds` up to its end, and its known figures.
+        rollouts: Each rollout's metrics, with the cumulative `environment_steps` and, if recorded, `seconds`.
         results: The content of a recipe's `results.json`, if there is one.
         test_tasks: The checksum of a recipe's held-out tasks.
     """
@@ -55,29 +62,31 @@ class Run:
     def held_out(self) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
         """The figures before and after training, or None where there was no evaluation.
 
-        They are those of a recipe's test, or else of the trainer's evaluations of one set of tasks.
+        They come from a recipe's test, or else from the trainer's evaluations on one set of tasks.
         """
-        if self._goes_by_recipe():
-            return self._of_recipe("before"), self._of_recipe("after") if self._recipe_is_current() else None
-        return self._ends_of(self._evaluation_name())
+        if self._uses_recipe_results():
+            after = self._recipe_figures("after") if self._recipe_is_current() else None
+            return self._recipe_figures("before"), after
+        return self._before_and_after(self._evaluation_name())
 
     @property
     def held_out_tasks(self) -> str | None:
-        """What tells the tasks of `held_out` from others."""
-        if "success_after" in self.results and not self._goes_by_recipe():
+        """An identifier of the tasks that `held_out` was measured on."""
+        if "success_after" in self.results and not self._uses_recipe_results():
             return self._evaluation_name()
         return self.test_tasks or self._evaluation_name()
 
-    def _goes_by_recipe(self) -> bool:
+    def _uses_recipe_results(self) -> bool:
         if "success_after" not in self.results:
             return False
-        return self._recipe_is_current() or self._ends_of(self._evaluation_name())[1] is None
+        _, after = self._before_and_after(self._evaluation_name())
+        return self._recipe_is_current() or after is None
 
     def _recipe_is_current(self) -> bool:
         """Training may have gone on since results.json was written."""
         return self.results.get("rollouts") in (None, self.rollouts[-1]["rollouts"])
 
-    def _of_recipe(self, stage: str) -> dict[str, Any] | None:
+    def _recipe_figures(self, stage: str) -> dict[str, Any] | None:
         if f"success_{stage}" not in self.results:
             return None
         figures = {metric: self.results.get(f"{name}_{stage}") for metric, name in _RECIPE_NAMES.items()}
@@ -85,11 +94,11 @@ class Run:
         return {name: value for name, value in figures.items() if value is not None}
 
     def _evaluation_name(self) -> str | None:
-        """The first of those that were run at the most ends of training."""
+        """Choose a held-out evaluation, preferring one that was run both before and after training."""
         names = [line["evaluation"] for line in self.evaluations if not line["evaluation"].endswith(NOT_HELD_OUT)]
-        return min(dict.fromkeys(names), key=lambda name: self._ends_of(name).count(None), default=None)
+        return min(dict.fromkeys(names), key=lambda name: self._before_and_after(name).count(None), default=None)
 
-    def _ends_of(self, name: str | None) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
+    def _before_and_after(self, name: str | None) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
         lines = {line["rollouts"]: line for line in self.evaluations if line["evaluation"] == name}
         return lines.get(0), lines.get(self.rollouts[-1]["rollouts"])
 
@@ -97,10 +106,12 @@ class Run:
 def find_runs(paths: Iterable[str | Path]) -> list[Run]:
     """Each path is a run's folder, or a folder with runs somewhere below it."""
     folders: dict[Path, Path] = {}
-    for path in (Path(path).expanduser() for path in paths):
+    for given in paths:
+        path = Path(given).expanduser()
         if not path.is_dir():
             raise FileNotFoundError(f"{path} is no folder. Name the `output_dir` of a run, or a folder of such.")
-        if not (found := _runs_below(path)):
+        found = _runs_below(path)
+        if not found:
             raise FileNotFoundError(
                 f"{path} holds no run: there is no {PROGRESS_FILE} and no {ROLLOUT_FOLDER}/ in it."
             )
@@ -108,7 +119,8 @@ def find_runs(paths: Iterable[str | Path]) -> list[Run]:
     if not folders:
         raise ValueError("Name at least one run.")
     runs = list(map(_read_run, folders.values()))
-    if unplayed := ", ".join(str(run.folder) for run in runs if not run.rollouts):
+    unplayed = ", ".join(str(run.folder) for run in runs if not run.rollouts)
+    if unplayed:
         if not any(run.rollouts for run in runs):
             raise ValueError(f"No rollout has been played in {unplayed}, so there is nothing to report.")
         logger.warning(printable(f"Left out, since no rollout has been played there: {unplayed}."))
@@ -116,36 +128,46 @@ def find_runs(paths: Iterable[str | Path]) -> list[Run]:
 
 
 def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """Runs with equal settings, under their `run_name`, or else their method and the settings that set them apart."""
+    """Group runs with equal settings. A group's label is its `run_name` or method, and any settings that differ."""
     groups = []
-    for settings, members in _with_equal(list(map(_compared, runs)), runs):
+    for settings, members in _group_by_settings(list(map(_compared_settings, runs)), runs):
         if len({run.held_out_tasks for run in members} - {None}) > 1:
-            groups += _with_equal([settings | {"held_out_tasks": run.held_out_tasks} for run in members], members)
+            groups += _group_by_settings(
+                [settings | {"held_out_tasks": run.held_out_tasks} for run in members], members
+            )
         else:
             groups.append((settings, members))
     for _, members in groups:
-        ((seed, count),) = Counter(_seed(run) for run in members).most_common(1)
+        seeds = Counter(_seed(run) for run in members)
+        seed, count = seeds.most_common(1)[0]
         if count > 1:
-            twins = " and ".join(str(run.folder) for run in members if _seed(run) == seed)
-            raise ValueError(f"{twins} have the same settings and seed, so they are not independent. Leave one out.")
+            duplicates = " and ".join(str(run.folder) for run in members if _seed(run) == seed)
+            raise ValueError(
+                f"{duplicates} have the same settings and seed, so they are not independent. Leave one out."
+            )
 
     names = [_name(members) for _, members in groups]
     labelled: dict[str, list[Run]] = {}
     for name, (own, members) in zip(names, groups, strict=True):
-        namesakes = [other for other_name, (other, _) in zip(names, groups, strict=True) if other_name == name]
-        keys = sorted({key for other in namesakes for key in (*own, *other) if other.get(key) != own.get(key)})
+        same_name = [other for other_name, (other, _) in zip(names, groups, strict=True) if other_name == name]
+        keys = sorted({key for other in same_name for key in (*own, *other) if other.get(key) != own.get(key)})
         label = one_line(", ".join([name, *(f"{key}={own.get(key)}" for key in keys)]))
-        # Settings may differ in nothing that can be shown.
-        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = members
+        # Settings that differ may still print alike.
+        if label in labelled:
+            label = f"{label} ({len(labelled) + 1})"
+        labelled[label] = members
     return labelled
 
 
 def one_line(text: str) -> str:
-    """A user's text, without what a terminal would obey or an SVG could not hold."""
-    return "".join(filter(str.isprintable, " ".join(printable(text).split())))
+    """Return a user's text on one line, without control characters, which are unsafe in a terminal or an SVG."""
+    line = " ".join(printable(text).split())
+    return "".join(filter(str.isprintable, line))
 
 
-def _with_equal(settings: Sequence[dict[str, Any]], runs: Sequence[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
+def _group_by_settings(
+    settings: Sequence[dict[str, Any]], runs: Sequence[Run]
+) -> list[tuple[dict[str, Any], list[Run]]]:
     distinct = [own for place, own in enumerate(settings) if own not in settings[:place]]
     return [(one, [run for own, run in zip(settings, runs, strict=True) if own == one]) for one in distinct]
 
@@ -158,12 +180,13 @@ def _name(members: Sequence[Run]) -> str:
     names = {run.name for run in members}
     settings = members[0].settings
     method = label_of(settings.get("credit_method") or settings.get("method", "run"))
-    return one_line(str((len(names) == 1 and names.pop()) or method))
+    shared_name = names.pop() if len(names) == 1 else None
+    return one_line(str(shared_name or method))
 
 
-def _compared(run: Run) -> dict[str, Any]:
-    """A run from before a setting existed is like one that leaves it alone."""
-    own = {name: value for name, value in run.settings.items() if name not in _INCIDENTAL and value is not None}
+def _compared_settings(run: Run) -> dict[str, Any]:
+    """The settings that must be equal for two runs to be seeds of one experiment."""
+    own = {name: value for name, value in run.settings.items() if name not in _IGNORED_SETTINGS and value is not None}
     return _ADDED_SETTINGS | own | {"warm_start": run.warm_start}
 
 
@@ -179,11 +202,13 @@ def _read_run(folder: Path) -> Run:
     if (folder / PROGRESS_FILE).is_file():
         about, lines = read_progress(folder / PROGRESS_FILE)
     else:
-        about, lines = _describe_by_checkpoint(folder), []
+        about = _describe_by_checkpoint(folder)
+        lines = []
     lines = _with_early_failures(lines)
     rollouts = [line for line in lines if not line.get("evaluation")]
-    # A run of release 792a64c has no such lines, and one that was resumed from there lacks the first.
-    if rollouts[0]["rollouts"] > 1 if rollouts else (folder / ROLLOUT_FOLDER).is_dir():
+    # A run from release 792a64c has no progress lines, and if it was resumed later it lacks the first ones.
+    lacks_first_lines = rollouts[0]["rollouts"] > 1 if rollouts else (folder / ROLLOUT_FOLDER).is_dir()
+    if lacks_first_lines:
         rollouts = _count_rollouts(folder)
     evaluations = [line for line in lines if line.get("evaluation")]
     return Run(
@@ -193,13 +218,13 @@ def _read_run(folder: Path) -> Run:
         settings=about.get("settings") or {},
         rollouts=rollouts,
         evaluations=evaluations,
-        results=_results(folder / "results.json"),
-        test_tasks=_results(folder / "before_training.json").get("tasks"),
+        results=_read_results(folder / "results.json"),
+        test_tasks=_read_results(folder / "before_training.json").get("tasks"),
     )
 
 
 def _with_early_failures(lines: Sequence[Mapping[str, Any]]) -> list[Any]:
-    """An environment that reports only wins has an unknown success until its first, which shows that it was 0."""
+    """Fill in a success rate of 0 before the first known one, for environments that report only their wins."""
     first_known: dict[str | None, int] = {}
     for place, line in enumerate(lines):
         if "success_rate" in line:
@@ -231,7 +256,7 @@ def _count_rollouts(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def _results(path: Path) -> dict[str, Any]:
+def _read_results(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     figures = [f"{name}_{stage}" for name in _RECIPE_NAMES.values() for stage in ("before", "after")]

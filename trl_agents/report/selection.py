@@ -12,7 +12,7 @@ import pyarrow.dataset as pds
 
 from trl_agents._utils.rounding import are_equal
 
-_OF_EPISODES = ("rollout", "task_id", "success", "score", "reward_known")
+_EPISODE_COLUMNS = ("rollout", "task_id", "success", "score", "reward_known")
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,9 @@ class GroupSummary:
 
 
 def summarise_episodes(steps: pds.Dataset) -> list[dict[str, Any]]:
-    """One row for each episode, in the log's order. No long text is read."""
-    names = [name for name in _OF_EPISODES if name in steps.schema.names and steps.schema.field(name).type != "null"]
+    """Return one row for each episode, in the log's order, without reading the large text columns."""
+    present = [column.name for column in steps.schema if column.type != "null"]
+    names = [name for name in _EPISODE_COLUMNS if name in present]
     table = steps.to_table(["group", "episode", "reward", *names])
     table = table.append_column("row", pa.array(np.arange(len(table))))
     aggregates = [("row", "min"), ("reward", "sum"), ("reward", "count"), *((name, "max") for name in names)]
@@ -42,48 +43,62 @@ def summarise_groups(episodes: Sequence[Mapping[str, Any]]) -> list[GroupSummary
     by_group = defaultdict(list)
     for episode in episodes:
         by_group[episode["group"]].append(episode)
-    return [
-        GroupSummary(
+    summaries = []
+    for group, members in by_group.items():
+        known_rewards = [episode["reward"] for episode in members if episode["reward"] is not None]
+        successes = [episode.get("success") for episode in members]
+        summary = GroupSummary(
             group=group,
-            rollout=some[0].get("rollout"),
-            task_id=some[0].get("task_id"),
-            episodes=len(some),
-            rewards_differ=not are_equal([one["reward"] for one in some if one["reward"] is not None]),
-            successes=None if any(one.get("success") is None for one in some) else sum(one["success"] for one in some),
-            steps=sum(one["steps"] for one in some),
+            rollout=members[0].get("rollout"),
+            task_id=members[0].get("task_id"),
+            episodes=len(members),
+            rewards_differ=not are_equal(known_rewards),
+            successes=None if None in successes else successes.count(True),
+            steps=sum(episode["steps"] for episode in members),
         )
-        for group, some in by_group.items()
-    ]
+        summaries.append(summary)
+    return summaries
 
 
-def wanted(
+def requested_groups(
     summaries: Sequence[GroupSummary], rollouts: Collection[int] | None, groups: Collection[int | str] | None
 ) -> list[GroupSummary]:
-    if absent := set(rollouts or ()) - {one.rollout for one in summaries}:
-        numbers = [one.rollout for one in summaries if one.rollout is not None]
-        there = f"They run from {min(numbers)} to {max(numbers)}" if numbers else "No row has a `rollout`"
-        raise ValueError(f"There is no rollout {min(absent)}. {there}.")
-    summaries = [one for one in summaries if not rollouts or one.rollout in rollouts]
-    names = set(map(str, groups or ()))
-    if unknown := names - {name for one in summaries for name in (str(one.group), one.task_id)}:
+    """Return the groups that `view`'s `rollouts` and `groups` ask for. A name or number that is absent is an error."""
+    absent = set(rollouts or ()) - {summary.rollout for summary in summaries}
+    if absent:
+        numbers = [summary.rollout for summary in summaries if summary.rollout is not None]
+        available = f"They run from {min(numbers)} to {max(numbers)}" if numbers else "No row has a `rollout`"
+        raise ValueError(f"There is no rollout {min(absent)}. {available}.")
+    summaries = [summary for summary in summaries if not rollouts or summary.rollout in rollouts]
+    names = {str(name) for name in groups or ()}
+    unknown = names - {name for summary in summaries for name in (str(summary.group), summary.task_id)}
+    if unknown:
         raise ValueError(f"There is no group or task {min(unknown)!r}. The first group is {summaries[0].group!r}.")
-    return [one for one in summaries if not names or names & {str(one.group), one.task_id}]
+    return [summary for summary in summaries if not names or names & {str(summary.group), summary.task_id}]
 
 
 def by_priority(summaries: Sequence[GroupSummary]) -> Iterator[GroupSummary]:
-    """In an order of which any beginning covers the run evenly.
+    """Yield all groups whose rewards differ, and then the others, which have little credit to show."""
+    yield from _spread_over_run([summary for summary in summaries if summary.rewards_differ])
+    yield from _spread_over_run([summary for summary in summaries if not summary.rewards_differ])
 
-    Within a rollout, groups whose rewards differ come first, since credit has nothing to say of the others.
-    """
+
+def _spread_over_run(summaries: Sequence[GroupSummary]) -> Iterator[GroupSummary]:
+    """Take one group from each rollout in turn, so that any prefix of the order covers the run evenly."""
     by_rollout = defaultdict(list)
-    for summary in sorted(_by_halving(summaries), key=lambda one: not one.rewards_differ):
+    for summary in _bisection_order(summaries):
         by_rollout[summary.rollout or 0].append(summary)
-    for turn in zip_longest(*(by_rollout[number] for number in _by_halving(sorted(by_rollout)))):
+    queues = [by_rollout[number] for number in _bisection_order(sorted(by_rollout))]
+    for turn in zip_longest(*queues):
         yield from filter(None, turn)
 
 
-def _by_halving(items: Sequence[Any]) -> list[Any]:
-    """The last, the first, and then the others by ever finer halving."""
-    last = len(items) - 1
-    order = sorted(range(len(items)), key=lambda place: (place != last, place != 0, -(place & -place), place))
-    return [items[place] for place in order]
+def _bisection_order(items: Sequence[Any]) -> list[Any]:
+    """The last item, the first, and then the others on an ever finer grid."""
+
+    def rank(index: int) -> tuple[bool, bool, int]:
+        # The largest power of two that divides the index.
+        grid_spacing = index & -index
+        return index != len(items) - 1, index != 0, -grid_spacing
+
+    return [items[index] for index in sorted(range(len(items)), key=rank)]

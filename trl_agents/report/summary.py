@@ -18,14 +18,14 @@ from trl_agents.report.runs import Run, find_runs, group_runs, one_line
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _POINTS = 40
 _AXES = {"environment_steps": "environment steps", "seconds": "seconds of training"}
-# Okabe and Ito's palette, which does not rest on telling red from green.
+# Okabe and Ito's palette, which is safe for colour-blind readers.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 _MARKERS = "os^Dv*P"
 
 
 @dataclass(frozen=True)
 class Report:
-    """Its `str` is the table, in Markdown.
+    """A comparison of runs. `str(report)` is its table, in Markdown.
 
     Attributes:
         groups: For each row, the runs that differ only in their seed.
@@ -34,7 +34,7 @@ class Report:
     groups: Mapping[str, Sequence[Run]]
 
     def __str__(self) -> str:
-        budget = min(_end(runs, "environment_steps") or 0 for runs in self.groups.values())
+        budget = min(_common_end(runs, "environment_steps") or 0 for runs in self.groups.values())
         header = ["run", "seeds", "held-out before", "held-out after", "mean training success"]
         metrics = ["success_rate"]
         if not self._has_success():
@@ -43,7 +43,8 @@ class Report:
         rows = []
         for label, runs in self.groups.items():
             figures = [cell for metric in metrics for cell in _cells(runs, metric, budget)]
-            rows.append([label, len(runs), *figures, *(_mean_end(runs, axis) for axis in _AXES)])
+            lengths = [_mean_end(runs, axis) for axis in _AXES]
+            rows.append([label, len(runs), *figures, *lengths])
         return "\n\n".join([table([*header, "steps", "seconds"], rows), *self._notes(budget)])
 
     def _notes(self, budget: float) -> Iterable[str]:
@@ -57,8 +58,8 @@ class Report:
             if runs[0].warm_start:
                 warm_start = plain(one_line(str(runs[0].warm_start)))
                 yield f'{plain(label)}: "before" follows a warm start ({warm_start}), which is not counted.'
-            in_training = _crashed(line for run in runs for line in run.rollouts)
-            held_out = _crashed(figures for run in runs for figures in run.held_out if figures)
+            in_training = _count_crashes(line for run in runs for line in run.rollouts)
+            held_out = _count_crashes(figures for run in runs for figures in run.held_out if figures)
             if in_training or held_out:
                 yield (
                     f"{plain(label)}: {in_training} training episodes and {held_out} held-out episodes crashed. They "
@@ -66,7 +67,7 @@ class Report:
                 )
 
     def _has_success(self) -> bool:
-        return all(_has_figure(run, "success_rate") for runs in self.groups.values() for run in runs)
+        return all(_has_metric(run, "success_rate") for runs in self.groups.values() for run in runs)
 
     def plot(self, path: str | Path) -> None:
         """Save the curves of training success, or of reward where that is unknown, as PNG, SVG or PDF."""
@@ -77,15 +78,18 @@ class Report:
             raise ValueError(f"The plot is to be {path}. Name a file that ends in one of {', '.join(PLOT_SUFFIXES)}.")
         figure = Figure(figsize=(11, 4.2), layout="constrained")
         panels = figure.subplots(1, 2, sharey=True)
-        metric, name = ("success_rate", "success") if self._has_success() else ("reward", "reward")
+        metric = "success_rate" if self._has_success() else "reward"
+        name = metric.removesuffix("_rate")
         for panel, (axis, title) in zip(panels, _AXES.items(), strict=True):
             for runs, colour, marker in zip(self.groups.values(), cycle(_COLOURS), cycle(_MARKERS)):
-                end = _end(runs, axis)
+                end = _common_end(runs, axis)
                 if not end:
                     continue
                 curves = np.array([_curve(run, metric, axis, end) for run in runs])
                 estimates = [_estimate(values[~np.isnan(values)], metric) for values in curves.T]
-                means, low, high = np.array([(one.value, one.low, one.high) for one in estimates], dtype=float).T
+                means = np.array([estimate.value for estimate in estimates], dtype=float)
+                low = np.array([estimate.low for estimate in estimates], dtype=float)
+                high = np.array([estimate.high for estimate in estimates], dtype=float)
                 middles = (np.arange(_POINTS) + 0.5) * end / _POINTS
                 panel.plot(middles, means, color=colour, marker=marker, markevery=5, ms=4)
                 panel.fill_between(middles, low, high, color=colour, alpha=0.12, linewidth=0)
@@ -93,8 +97,9 @@ class Report:
         if metric == "success_rate":
             panels[0].set_ylim(0, 1)
         panels[0].set_ylabel(f"training {name}, with 95% intervals over seeds")
-        labels = [label + " (warm start)" * bool(runs[0].warm_start) for label, runs in self.groups.items()]
-        for text in panels[0].legend(panels[0].lines, labels, fontsize="small").get_texts():
+        labels = [f"{label} (warm start)" if runs[0].warm_start else label for label, runs in self.groups.items()]
+        legend = panels[0].legend(panels[0].lines, labels, fontsize="small")
+        for text in legend.get_texts():
             text.set_parse_math(False)
         with replacing(path) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower(), dpi=110)
@@ -109,51 +114,54 @@ def report(runs: str | Path | Iterable[str | Path]) -> Report:
     Returns:
         A report, to `print` as a table or to `plot`.
     """
-    return Report(group_runs(find_runs([runs] if isinstance(runs, str | Path) else runs)))
+    paths = [runs] if isinstance(runs, str | Path) else runs
+    return Report(group_runs(find_runs(paths)))
 
 
-def _has_figure(run: Run, metric: str) -> bool:
-    """An environment that never reports success has a rate of 0 until it first pays a reward, and then none."""
+def _has_metric(run: Run, metric: str) -> bool:
+    """Early zeros do not count: an environment without success logs a rate of 0 until it first pays a reward."""
     return metric in run.rollouts[-1] or any(line.get(metric) for line in run.rollouts)
 
 
 def _curve(run: Run, metric: str, axis: str, end: float) -> NDArray:
-    """The mean in each of some equal spans up to `end`, or NaN. A rollout's figure holds for as long as it took."""
+    """The metric's mean in `_POINTS` equal bins up to `end`, or NaN. Rollouts are weighted by their length."""
     ends = np.array([0, *(line[axis] for line in run.rollouts)], dtype=float)
 
     def areas(heights: Sequence[float]) -> NDArray:
         totals = np.cumsum([0, *(np.diff(ends) * heights)])
         return np.diff(np.interp(np.linspace(0, end, _POINTS + 1), ends, totals))
 
-    known = areas([metric in line for line in run.rollouts]) * _has_figure(run, metric)
+    known = areas([metric in line for line in run.rollouts]) * _has_metric(run, metric)
     sums = areas([line.get(metric, 0.0) for line in run.rollouts])
     return np.divide(sums, known, out=np.full(_POINTS, np.nan), where=known > 0)
 
 
 def _cells(runs: Sequence[Run], metric: str, budget: float) -> list[str]:
-    """The held-out figure before and after training, and the mean in training."""
+    """The table's cells for a metric: held-out before training, held-out after it, and the mean in training."""
     cells = []
-    for end in (0, 1):
-        evaluations = [run.held_out[end] for run in runs]
+    for stage in (0, 1):
+        evaluations = [run.held_out[stage] for run in runs]
         finished = [figures for figures in evaluations if figures is not None]
         values = [figures[metric] for figures in finished if metric in figures]
-        cells.append(_shown(values, metric, len(runs)) if finished else "")
+        cells.append(_format_mean(values, metric, len(runs)) if finished else "")
     curves = [_curve(run, metric, "environment_steps", budget) for run in runs]
     means = [float(np.nanmean(curve)) for curve in curves if not np.isnan(curve).all()]
-    return [*cells, _shown(means, metric, len(runs))]
+    return [*cells, _format_mean(means, metric, len(runs))]
 
 
-def _crashed(lines: Iterable[Mapping[str, Any]]) -> int:
+def _count_crashes(lines: Iterable[Mapping[str, Any]]) -> int:
     return round(sum(line.get("dropped_episodes", 0) for line in lines))
 
 
-def _end(runs: Sequence[Run], axis: str) -> float | None:
-    """How far all of the runs got, if they all have this axis."""
-    return min(run.rollouts[-1][axis] for run in runs) if all(axis in run.rollouts[-1] for run in runs) else None
+def _common_end(runs: Sequence[Run], axis: str) -> float | None:
+    """The end of the shortest run on this axis, or None if a run did not record it."""
+    if any(axis not in run.rollouts[-1] for run in runs):
+        return None
+    return min(run.rollouts[-1][axis] for run in runs)
 
 
 def _mean_end(runs: Sequence[Run], axis: str) -> str:
-    return f"{fmean(run.rollouts[-1][axis] for run in runs):,.0f}" if _end(runs, axis) is not None else ""
+    return f"{fmean(run.rollouts[-1][axis] for run in runs):,.0f}" if _common_end(runs, axis) is not None else ""
 
 
 def _estimate(values: Iterable[float], metric: str) -> Estimate:
@@ -161,7 +169,7 @@ def _estimate(values: Iterable[float], metric: str) -> Estimate:
     return mean_interval(rounded, 0, 1) if metric == "success_rate" else mean_interval(rounded)
 
 
-def _shown(values: Sequence[float], metric: str, runs: int) -> str:
+def _format_mean(values: Sequence[float], metric: str, runs: int) -> str:
     if not values:
         return "unknown"
     estimate = _estimate(values, metric)

@@ -1,34 +1,45 @@
 // One small chart for each curve. Its caption reads out the point under the pointer.
 
-function drawCurve({ title, unit, points }) {
-  const [width, height, left, top, bottom] = [260, 110, 44, 8, 20];
-  const [xs, ys] = [0, 1].map((axis) => points.map((point) => point[axis]));
-  const [first, last] = [xs[0], xs.at(-1)];
-  const isRate = /success|score|Malformed/i.test(title) && Math.min(...ys) >= 0 && Math.max(...ys) <= 1;
-  const [low, high] = isRate ? [0, 1] : [Math.min(0, ...ys), Math.max(0, ...ys)];
-  const x = (value) => left + ((value - first) / (last - first || 1)) * (width - left - 4);
-  const y = (value) => height - bottom - ((value - low) / (high - low || 1)) * (height - top - bottom);
+const CHART = { width: 260, height: 110, left: 44, right: 256, top: 8, bottom: 90 };
 
-  const reading = element("span", { class: "quiet" });
-  const read = ([at, value]) => (reading.textContent = `${brief(value)} at ${at}`);
-  const follow = (event) => {
+function drawCurve(curve) {
+  const { width, height, left, right, top, bottom } = CHART;
+  const points = curve.points.map(([at, value]) => ({ at, value }));
+  const values = points.map(({ value }) => value);
+  const first = points[0].at;
+  const last = points.at(-1).at;
+  const isRate = /success|score|Malformed/i.test(curve.title) && values.every((value) => value >= 0 && value <= 1);
+  const low = Math.min(0, ...values);
+  const high = isRate ? 1 : Math.max(0, ...values);
+  const x = (at) => left + ((at - first) / (last - first || 1)) * (right - left);
+  const y = (value) => bottom - ((value - low) / (high - low || 1)) * (bottom - top);
+
+  const describe = ({ at, value }) => `${brief(value)} at ${at}`;
+  const reading = element("span", { class: "quiet" }, describe(points.at(-1)));
+  const readNearestPoint = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
-    const distance = (point) => Math.abs(x(point[0]) - ((event.clientX - box.left) / box.width) * width);
-    read(points.reduce((best, point) => (distance(point) < distance(best) ? point : best)));
+    const pointer = ((event.clientX - box.left) / box.width) * width;
+    const distance = (point) => Math.abs(x(point.at) - pointer);
+    const nearest = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+    reading.textContent = describe(nearest);
   };
-  read(points.at(-1));
-  const label = (text, at, anchor) => shape("text", { x: at[0], y: at[1], "text-anchor": anchor }, String(text));
-  const chart = shape(
+  const gridLine = (value) => {
+    const text = brief(value).length > 6 ? value.toExponential(0) : brief(value);
+    return [
+      svgElement("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+      svgElement("text", { x: left - 4, y: y(value) + 4, "text-anchor": "end" }, text),
+    ];
+  };
+  const axisLabel = (text, position, anchor) => svgElement("text", { x: position, y: height - 5, "text-anchor": anchor }, text);
+  const chart = svgElement(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, onpointermove: follow },
-    [low, high].map((value) => [
-      shape("line", { x1: left, x2: width - 4, y1: y(value), y2: y(value) }),
-      label(brief(value).length > 6 ? value.toExponential(0) : brief(value), [left - 4, y(value) + 4], "end"),
-    ]),
-    label(first, [left, height - 5], "start"),
-    label(unit, [(left + width) / 2, height - 5], "middle"),
-    label(last, [width - 4, height - 5], "end"),
-    shape("polyline", { points: points.map(([a, b]) => `${x(a)},${y(b)}`).join(" ") }),
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": curve.title, onpointermove: readNearestPoint },
+    gridLine(low),
+    gridLine(high),
+    axisLabel(first, left, "start"),
+    axisLabel(curve.unit, (left + width) / 2, "middle"),
+    axisLabel(last, right, "end"),
+    svgElement("polyline", { points: points.map(({ at, value }) => `${x(at)},${y(value)}`).join(" ") }),
   );
-  return element("figure", {}, element("figcaption", {}, element("b", {}, title), reading), chart);
+  return element("figure", {}, element("figcaption", {}, element("b", {}, curve.title), reading), chart);
 }
