@@ -84,7 +84,7 @@ def view(
         groups: Show these only, named by their `group` or their `task_id`.
         max_megabytes: Groups are left out to stay below this. The curves always cover all episodes.
         columns, split: As in `load_rollouts`.
-        credit: Settings of `assign_credit`, which override those that are stored with the rollouts.
+        credit: Settings of `assign_credit`, in place of those that are stored with the rollouts.
 
     Returns:
         The page, with its `html` and `save(path)`.
