@@ -7,10 +7,11 @@ import argparse
 import os
 import platform
 
-from benchmarks.speed import against_grpo, credit, host, model_work, pacing, packs, shop
+from benchmarks.speed import against_grpo, credit, harness, host, model_work, pacing, packs, shop
 
 PARTS = [
     against_grpo.against_grpo_trainer,
+    harness.through_the_server,
     model_work.shadow_update,
     model_work.ricol_babyai,
     model_work.ricol_alfworld,

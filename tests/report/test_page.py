@@ -16,6 +16,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.credit.random_groups import random_group, shirt_group, write_lines
+from tests.harness.test_chains import group as fanned_out_group
 from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic
 from tests.worlds import corridor_tasks
 from trl_agents import load_rollouts
@@ -23,7 +24,7 @@ from trl_agents.cli import main
 from trl_agents.credit import assign_credit
 from trl_agents.recipes import train_and_report
 from trl_agents.report import view
-from trl_agents.storage.format import metadata_of, rollout_path
+from trl_agents.storage.format import episode_table, metadata_of, rollout_path
 
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 # Selects each step as a user would, and reads the tables that explain its credit.
@@ -698,3 +699,18 @@ def test_the_page_works_in_jupyter(browser, tmp_path):
             assert frame.locator(".lane").count() == 1
         finally:
             server.terminate()
+
+
+def test_an_agents_calls_are_shown_with_their_chains_and_the_sliders_follow_those(show, tmp_path):
+    rows = episode_table(0, fanned_out_group(0), {}).to_pylist()
+    tab = show(page_of(rows, tmp_path).html)
+    assert sum("↳" in name for name in tab.locator(".state").all_text_contents()) == 2
+    tab.click('[data-at="0:2"]')
+    assert tab.inner_text("#chain").startswith("This call continues step 1. The chain ends here")
+    assert "shelf 1 is full" in tab.inner_text("#prompt") and tab.inner_text("#reply") == "good"
+    tab.click('[data-at="0:0"]')
+    assert tab.inner_text("#chain") == "This call begins a chain of calls. The chain goes on at step 5."
+
+    tab.evaluate("recomputeCredit(groupAt(0), { ...shadow, gae_lambda: 0.9, dca_weight: 2 })")
+    shown = tab.evaluate("groupAt(0).episodes.flatMap(({ steps }) => steps.map((step) => step.credit[0].advantage))")
+    assert shown == pytest.approx(list(assign_credit(rows, gae_lambda=0.9, dca_weight=2)["advantage"]), abs=1e-5)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from trl_agents.credit.chains import has_branches, split_into_chains
 from trl_agents.credit.lookup import (
     SHADOW_PLUS,
     TERMS,
@@ -18,7 +19,7 @@ from trl_agents.credit.lookup import (
     settings_over,
 )
 from trl_agents.credit.noise import Noise
-from trl_agents.credit.protocol import CreditMethod, CreditSettings
+from trl_agents.credit.protocol import Credit, CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.credit.value_fit import ValueFit
 from trl_agents.episodes import Episode
@@ -63,7 +64,7 @@ def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings, fit: 
     columns = {name: np.zeros(total) for name in TERMS}
     counts: Counter[str] = Counter()
     for group, members in groups.items():
-        credit = call_method(members, settings, fitted[positions[group]])
+        credit = credit_group(members, settings, fitted[positions[group]])
         for name, column in columns.items():
             column[positions[group]] = getattr(credit, name)
         counts.update(credit.counts)
@@ -75,6 +76,23 @@ def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings, fit: 
         - settings.format_penalty * malformed
     )
     return CreditTable(columns, dict(counts))
+
+
+def credit_group(episodes: Sequence[Episode], settings: CreditSettings, fitted: Floats) -> Credit:
+    """Return a group's credit. Where an agent's calls branch, states are compared along each chain of calls."""
+    credit = call_method(episodes, settings, fitted)
+    if not any(map(has_branches, episodes)):
+        return credit
+    chains, places = split_into_chains(episodes)
+    along = call_method(chains, settings, fitted[places])
+    order = np.argsort(places)
+    # The episode term stays that of whole episodes, so one with many chains does not count for more in the baseline.
+    return Credit(
+        value=np.take(along.value, order),
+        step_advantage=np.take(along.step_advantage, order),
+        episode_advantage=credit.episode_advantage,
+        counts=along.counts,
+    )
 
 
 def settings_to_recompute(stored: Mapping[str, Any], given: Mapping[str, Any]) -> CreditSettings:

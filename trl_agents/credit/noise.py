@@ -7,11 +7,12 @@ varies. A state's key is its observation with those words masked and those lists
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from trl_agents.credit.chains import Chain, chains_of
 from trl_agents.credit.outline import TIME, Item, Listing, is_word, outline, words_in
 from trl_agents.episodes import Episode
 
@@ -64,11 +65,12 @@ class Noise:
         self._outlines: dict[str, Item] = {}
         self._has_noise = False
         self._is_plain = cache(self._decide_if_plain)
-        if not _has_differences(episodes):
+        chains = [_in_own_group(chain) for episode in episodes for chain in chains_of(episode)]
+        if not _has_differences(chains):
             return
         # In how many episodes each word is seen.
         self._counts = Counter(word for one in episodes for word in set(words_in("\n".join(one.observations))))
-        pairs = list(self._comparable_pairs(episodes))
+        pairs = list(self._comparable_pairs(chains))
         for first, second in pairs:
             self._compare_words(first, second)
         for first, second in pairs:
@@ -84,9 +86,17 @@ class Noise:
         if not self:
             return list(episodes)
         named = _named_things(episodes)
-        return [
-            one.with_state_keys([self._key(seen, named[one.group]) for seen in _observations(one)]) for one in episodes
-        ]
+        return [episode.with_state_keys(self._keys(episode, named[episode.group])) for episode in episodes]
+
+    def _keys(self, episode: Episode, named: frozenset[str]) -> list[str]:
+        """One for each step, and one for what follows the last."""
+        count = len(episode.steps)
+        keys = [""] * (count + 1)
+        for chain in chains_of(episode):
+            places = [*chain.places, count] if chain.places[-1] == count - 1 else chain.places
+            for place, seen in zip(places, _observations(chain.episode), strict=False):
+                keys[place] = self._key(seen, named)
+        return keys
 
     def _comparable_pairs(self, episodes: Sequence[Episode]) -> Iterator[tuple[_Seen, _Seen]]:
         """States after the same actions and the same kinds of answer. A call that failed is another kind."""
@@ -221,6 +231,11 @@ class Noise:
     def _decide_if_plain(self, word: str) -> bool:
         """An ordinary word, which is never noise: if "ok" becomes "error", something else has happened."""
         return is_word(word) and not _has_digit(word) and (len(word) < _ID_LENGTH or self._counts[word] > 1)
+
+
+def _in_own_group(chain: Chain) -> Episode:
+    """Only chains that were reached by the same actions should give the same text."""
+    return replace(chain.episode, group=f"{chain.episode.group} {chain.origin}") if chain.origin else chain.episode
 
 
 def _observations(episode: Episode) -> list[_Seen]:

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from trl_agents._utils.lazy import lazy_exports
-from trl_agents.envs.adapters import GymnasiumAdapter, OpenEnvAdapter, ToolAdapter
+from trl_agents.envs.adapters import GymnasiumAdapter, OpenEnvAdapter, TextArenaAdapter, ToolAdapter
 from trl_agents.envs.checkup import check_environment
+from trl_agents.envs.harness import Harness
 from trl_agents.envs.protocol import Environment
 from trl_agents.envs.suite import Suite
 
@@ -19,8 +20,10 @@ __all__ = [
     "BabyAI",
     "Environment",
     "GymnasiumAdapter",
+    "Harness",
     "OpenEnvAdapter",
     "Suite",
+    "TextArenaAdapter",
     "TextWorld",
     "ToolAdapter",
     "WebShop",

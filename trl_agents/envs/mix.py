@@ -6,6 +6,7 @@ from typing import Any
 
 from trl_agents._utils.references import name_of
 from trl_agents.envs.adapters import ToolAdapter
+from trl_agents.envs.harness import Harness
 from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory
 from trl_agents.envs.suite import Suite, suite_attribute, with_expert
 
@@ -104,6 +105,29 @@ def equipped(source: Source, tools: Sequence[Callable], is_judged: bool, in_trls
     return Equipped(source, tools, is_judged, in_trls_style)
 
 
+def factories_of(source: Source) -> list[EnvironmentFactory]:
+    return list(source.factories.values()) if isinstance(source, Mix) else [source]
+
+
+def routed(source: Source, task: Mapping[str, Any]) -> tuple[EnvironmentFactory, Mapping[str, Any]]:
+    """Return the task's factory, and the columns that are meant for it."""
+    return source.route(task) if isinstance(source, Mix) else (source, task)
+
+
+def harness_of(factory: EnvironmentFactory) -> Harness | None:
+    inner = factory.factory if isinstance(factory, Equipped) else factory
+    return inner if isinstance(inner, Harness) else None
+
+
+def has_harness(source: Source) -> bool:
+    return any(map(harness_of, factories_of(source)))
+
+
+def code_of(factory: EnvironmentFactory) -> Any:
+    """Return what the user wrote, for fingerprints: the factory, or the agent of a Harness."""
+    return factory.agent if isinstance(factory, Harness) else factory
+
+
 def has_only_prompts(source: Source) -> bool:
     return isinstance(source, Functions) and not source.tools
 
@@ -125,7 +149,7 @@ def environment_of(task: Mapping[str, Any]) -> str:
 def suite_code(source: Source) -> str | None:
     """The code that makes a built-in suite. None for any other factory, whose `repr` may hold private things."""
     is_ours = type(source).__module__.startswith("trl_agents.envs.") and callable(source)
-    return repr(source) if is_ours and not isinstance(source, Functions) else None
+    return repr(source) if is_ours and not isinstance(source, Functions | Harness) else None
 
 
 def _factory(name: str, factory: Any) -> EnvironmentFactory:

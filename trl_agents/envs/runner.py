@@ -9,7 +9,7 @@ from typing import Any
 from trl_agents.envs.adapters import ToolAdapter, adapt
 from trl_agents.envs.adapters.calls import Caller, Work, call_method, finish
 from trl_agents.envs.error_texts import traceback_text, without_credentials
-from trl_agents.envs.mix import Equipped, Mix, Source
+from trl_agents.envs.mix import Equipped, Source, routed
 from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked
 from trl_agents.episodes import TimeStep
 
@@ -77,8 +77,7 @@ class EnvironmentRunner:
 
     def answer(self, request: Request) -> Work[Outcome]:
         if isinstance(request, Reset):
-            source = self._source
-            factory, task = source.route(request.task) if isinstance(source, Mix) else (source, request.task)
+            factory, task = routed(self._source, request.task)
             self._call = replace(self._call, task_id=request.task_id)
         try:
             if isinstance(request, Reset):

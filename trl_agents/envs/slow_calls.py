@@ -39,7 +39,10 @@ class WatchedCall:
         _running_calls(os.getpid()).pop(self, None)
 
     def warn_if_slow(self) -> None:
-        seconds = time.monotonic() - self._began
+        self.warn_after(time.monotonic() - self._began)
+
+    def warn_after(self, seconds: float) -> None:
+        """Warn if it is slow to have taken so long."""
         if seconds < self.patience.get(self.name, FIRST_WARNING_SECONDS):
             return
         self.patience[self.name] = seconds * _BACK_OFF

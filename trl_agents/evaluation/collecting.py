@@ -15,6 +15,7 @@ from trl_agents.evaluation.judging import (
     RewardFuncs,
     judges_for,
     limits_of,
+    settings_for,
     source_to_play,
     without_unmeasured_rewards,
 )
@@ -73,7 +74,8 @@ def collect_episodes(
     check_count("episodes_per_task", episodes_per_task)
     check_count("batch_size", batch_size)
     check_range("random_action_rate", random_action_rate, high=1)
-    evaluated = policy_to_evaluate(policy, "default", settings, limits_of(source, rows, reward_funcs), batch_size)
+    given = settings_for(source, policy, "default", settings)
+    evaluated = policy_to_evaluate(policy, "default", given, limits_of(source, rows, reward_funcs), batch_size)
     judges = judges_for(evaluated, reward_funcs, reward_processing_classes, reward_weights, success_reward)
     seed = derive_seed(evaluated.seed if seed is None else seed, "demonstrations")
     assignments = [

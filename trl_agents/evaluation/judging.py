@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from trl_agents.envs.adapters import is_tool_class
-from trl_agents.envs.mix import Functions, Mix, Source, equipped, has_only_prompts
+from trl_agents.envs.harness import Harness
+from trl_agents.envs.mix import Functions, Source, equipped, has_harness, has_only_prompts, routed
 from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.episodes import Episode
-from trl_agents.evaluation.policies import EvaluatedPolicy
+from trl_agents.evaluation.policies import SCRIPTED, EvaluatedPolicy
 from trl_agents.evaluation.tasks import Tasks
 from trl_agents.rollout.judges import (
     Judges,
@@ -26,12 +27,26 @@ RewardFuncs = RewardFunc | Sequence[RewardFunc] | None
 
 def limits_of(source: Source, tasks: Tasks, reward_funcs: RewardFuncs) -> Mapping[str, Any]:
     """The acting settings for a model that has no saved ones. As in a trainer, TRL's arguments bring TRL's ways."""
+    if has_harness(source):
+        return Harness.limits
     if has_only_prompts(source):
         return {"action_mode": "tool", "prompt_style": "raw" if isinstance(tasks[0].get("prompt"), str) else "full"}
     has_tools = isinstance(source, Functions) or (isinstance(source, type) and is_tool_class(source))
     if has_tools and in_trls_style(reward_funcs, columns_of(tasks)):
         return {"action_mode": "tool", "retry_malformed": False}
     return suite_attribute(source, "limits")
+
+
+def settings_for(source: Source, policy: object, prompting: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the settings that were given, and those that a Harness needs, whatever the model was trained with."""
+    if not has_harness(source) or (isinstance(policy, str) and policy in SCRIPTED):
+        return given
+    idle = [name for name in ("prompt_builder", "action_parser", "stop_strings") if given.get(name)]
+    idle += ["prompting"] * (prompting != "default")
+    idle += ["action_mode"] * (given.get("action_mode") not in (None, "tool"))
+    if idle:
+        raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")
+    return {**given, "action_mode": "tool"}
 
 
 def judges_for(
@@ -90,7 +105,7 @@ def without_unmeasured_rewards(episodes: Sequence[Episode], source: Source, judg
         return list(episodes)
     marked = []
     for episode in episodes:
-        factory = source.route(episode.task)[0] if isinstance(source, Mix) else source
+        factory = routed(source, episode.task)[0]
         if isinstance(factory, Functions):
             episode = replace(episode.with_success(None), reward_known=False)
         marked.append(episode)

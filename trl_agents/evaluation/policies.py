@@ -29,7 +29,7 @@ from trl_agents.policy.settings import (
 if TYPE_CHECKING:
     from trl_agents.agent import Agent
 
-_SCRIPTED = {"random": random_policy, "expert": None}
+SCRIPTED = {"random": random_policy, "expert": None}
 _WEIGHTS_READ_OF_EACH_TENSOR = 4096
 _OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
 _OF_TEMPLATES = ("chat_template_kwargs", "reasoning_markers", "answer_prefix", "end_of_turn", "template_date")
@@ -92,12 +92,12 @@ def policy_to_evaluate(
     if prompting != "default" and given.get("action_mode") == "tool":
         raise ValueError('`action_mode` is "tool", but the prompting baselines write their actions in tags.')
 
-    if isinstance(policy, str) and policy in _SCRIPTED:
+    if isinstance(policy, str) and policy in SCRIPTED:
         if prompting != "default":
             raise ValueError(f'`prompting` is "{prompting}", but the {policy} policy reads no prompt.')
         _refuse(given, given.keys() - {"max_episode_steps"}, f"the {policy} policy")
         facts = {"policy": policy, "max_episode_steps": settings.max_episode_steps}
-        return EvaluatedPolicy(facts, settings, partial(nullcontext, _SCRIPTED[policy]), is_expert=policy == "expert")
+        return EvaluatedPolicy(facts, settings, partial(nullcontext, SCRIPTED[policy]), is_expert=policy == "expert")
     if isinstance(policy, Endpoint):
         return _served(policy, prompting, given, settings)
     return _local(policy, prompting, given, limits, batch_size)

@@ -31,6 +31,7 @@ from trl_agents.evaluation.judging import (
     check_success_is_measured,
     judges_for,
     limits_of,
+    settings_for,
     source_to_play,
     without_unmeasured_rewards,
 )
@@ -118,7 +119,8 @@ def evaluate(
     seeds = None if seeds is None else _checked_seeds(seeds)
 
     join_launched_ranks()
-    evaluated = policy_to_evaluate(policy, prompting, settings, limits_of(source, rows, reward_funcs), batch_size)
+    given = settings_for(source, policy, prompting, settings)
+    evaluated = policy_to_evaluate(policy, prompting, given, limits_of(source, rows, reward_funcs), batch_size)
     judges = judges_for(evaluated, reward_funcs, reward_processing_classes, reward_weights, success_reward)
     check_success_is_measured(evaluated.trained_with, reward_funcs, judges)
     pool = make_pool(

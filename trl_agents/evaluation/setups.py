@@ -16,7 +16,8 @@ from trl_agents._utils.hashing import checksum, row_checksum
 from trl_agents._utils.held_values import held_values
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.version import __version__
-from trl_agents.envs.mix import Functions, Mix, Source, suite_code
+from trl_agents.envs.harness import Harness
+from trl_agents.envs.mix import Functions, Mix, Source, code_of, factories_of, suite_code
 from trl_agents.envs.suite import suite_attribute
 from trl_agents.evaluation.earlier_setups import as_recorded_earlier, is_earlier
 from trl_agents.evaluation.held_out import count_trained_on
@@ -37,7 +38,7 @@ def describe_setup(
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
-    factories = source.factories.values() if isinstance(source, Mix) else [source]
+    factories = list(map(code_of, factories_of(source)))
     functions = judges.functions if judges else ()
     setup = {
         "format_version": FORMAT_VERSION,
@@ -66,7 +67,8 @@ def values_in_play(evaluated: EvaluatedPolicy, source: Source, judges: Judges | 
     parts = dict(evaluated.code)
     factories = source.factories if isinstance(source, Mix) else {"": source}
     for name, factory in factories.items():
-        parts[f"environment_factory.{name}".rstrip(".")] = factory.tools if isinstance(factory, Functions) else factory
+        code = factory.tools if isinstance(factory, Functions) else code_of(factory)
+        parts[f"environment_factory.{name}".rstrip(".")] = code
     if judges:
         parts |= {f"reward_funcs.{name}": one for name, one in zip(judges.names, judges.functions, strict=True)}
     values = dict(evaluated.checksums)
@@ -125,7 +127,7 @@ def _name(source: Source) -> str:
     """Only a built-in suite is shown with its options."""
     if isinstance(source, Mix):
         return ", ".join(f"{name}: {_name(factory)}" for name, factory in source.factories.items())
-    if isinstance(source, Functions):
+    if isinstance(source, Functions | Harness):
         return repr(source)
     return suite_code(source) or name_of(unwrapped(source))
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from trl_agents._utils.tool_calls import action_of, answer_action, call_from_json
-from trl_agents.episodes import Chat, Decision, Messages, Situation
+from trl_agents.episodes import Call, Chat, Decision, Messages, Situation
 from trl_agents.policy.backends.endpoint import Endpoint, Reply
 from trl_agents.policy.conversation import call_message, without_tokens
+from trl_agents.policy.outside import decision_for
 from trl_agents.policy.parsing import ActionParser, read_reply, split_thoughts
 from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text, source_of
 from trl_agents.policy.settings import ActingSettings
@@ -33,17 +34,24 @@ def decide_by_endpoint(
     options |= {"top_k": settings.top_k} if settings.top_k else {}
     waiting, decisions = dict(enumerate(situations)), {}
     while waiting:
-        chats = {i: as_messages(builder(situation)) for i, situation in waiting.items()}
-        replies = endpoint.complete([{**_request(chats[i], waiting[i], seeds[i]), **options} for i in chats])
+        chats = {i: one.call.messages if one.call else as_messages(builder(one)) for i, one in waiting.items()}
+        requests = [_request(chats[i], waiting[i], seeds[i]) | options for i in chats]
+        replies = endpoint.complete(
+            [_within_call(request, waiting[i].call) for i, request in zip(chats, requests, strict=True)]
+        )
         for i, reply in zip(chats, replies, strict=True):
             asked = waiting.pop(i)
-            if reply.refused and asked.history:
+            if reply.refused and asked.call:
+                decisions[i] = Decision("", well_formed=False, refusal=str(reply.problem))
+            elif reply.refused and asked.history:
                 # Most likely it is too long. Only the server knows its tokenizer and its limit.
                 waiting[i] = asked.without_oldest((len(asked.history) + 1) // 2)
             elif reply.text is None:
                 # A lost request says nothing of the model, so it must not count as a failed task.
                 problem = reply.problem or next(filter(None, (one.problem for one in replies)))
                 raise ConnectionError(f"The evaluation stops, since {problem}. Run it again to go on.")
+            elif asked.call:
+                decisions[i] = _answer_to(asked.call, reply, asked.step)
             else:
                 decision = _read(_up_to_a_stop(reply, settings.stop_strings or ()), asked, parser)
                 if not decision.action and (reply.declined or reply.cut_off):
@@ -66,6 +74,28 @@ def _request(chat: Messages, situation: Situation, seed: int) -> dict[str, Any]:
             for made in message["tool_calls"]
         ]
     return {"messages": messages, "seed": seed % 2**31, "tools": list(situation.tools) or None}
+
+
+def _within_call(request: dict[str, Any], call: Call | None) -> dict[str, Any]:
+    """Add what an outside agent has asked for."""
+    if call is None:
+        return request
+    choice: Any = "required" if call.required_tools else None
+    if len(call.required_tools) == 1:
+        choice = {"type": "function", "function": {"name": call.required_tools[0]}}
+    most_tokens = min(call.max_tokens or request["max_tokens"], request["max_tokens"])
+    return request | {"max_tokens": most_tokens, "stop": list(call.stop) or None, "tool_choice": choice}
+
+
+def _answer_to(call: Call, reply: Reply, number: int) -> Decision:
+    written = [json.dumps(one["function"], ensure_ascii=False) for one in reply.calls]
+    completion = "\n".join(filter(None, [reply.text, *written]))
+    try:
+        decision = decision_for(call, list(map(call_from_json, reply.calls)), reply.text or "", "", number)
+    except ValueError:
+        decision = replace(decision_for(call, (), completion, "", number), well_formed=False)
+    chat = Chat(call.messages, call.tools, "outside")
+    return replace(decision, prompt=as_text(call.messages), completion=completion, chat=chat, cut_off=reply.cut_off)
 
 
 def _up_to_a_stop(reply: Reply, stops: Sequence[str]) -> Reply:

@@ -74,7 +74,8 @@ def train_and_report(
         if not is_resumed and (warning := _too_long(trainer, len(test_tasks))):
             say(warning)
         say(f"Before training: playing {described}.")
-        stages = {"random": _random_baseline(trainer, test_tasks)}
+        # An outside agent has no list of actions to pick from.
+        stages = {} if trainer.player.has_harness else {"random": _random_baseline(trainer, test_tasks)}
         stages["before"] = _measure(trainer, test_tasks, "test_before")[0]
         on_saving_ranks(args, write_json, record, stages | {"tasks": which})
     trainer.train()
@@ -108,7 +109,7 @@ def train_and_report(
     if trainer.is_world_process_zero():
         write_json(Path(args.output_dir, "results.json"), results)
 
-    rows = {label: stages[stage] for stage, label in _STAGES.items()}
+    rows = {label: stages[stage] for stage, label in _STAGES.items() if stage in stages}
     rows |= {f"after, {name}": metrics for name, metrics in others.items()}
     say(_table(f"On {described}", rows))
     for kind in by_type["test"]:
@@ -157,7 +158,7 @@ def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
     """On a CPU, time a few steps. It takes a group to cost no more than one episode, so the run is seldom shorter."""
     args = trainer.args
     tasks = trainer.train_dataset
-    if not args.use_cpu or args.use_vllm or trainer.supervised:
+    if not args.use_cpu or args.use_vllm or trainer.supervised or trainer.player.has_harness:
         return None
     count, steps, passes = _TRIAL_OF_CHOOSING if args.action_mode == "choose" else _TRIAL_OF_WRITING
     assignments = assign_tasks(tasks, range(min(len(tasks), count)), 1, derive_seed(args.seed, "pace"))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trl_agents._utils.hashing import checksum
+from trl_agents.credit.chains import chains_of, has_branches, split_into_chains
 from trl_agents.credit.histories import build_trie, states_of
 from trl_agents.credit.methods import compared_states, discounted_returns
 from trl_agents.credit.noise import Noise
@@ -48,13 +50,15 @@ def group_data(rows: Sequence[Row], methods: Sequence[Method], main: Method, noi
     in_credit_table |= {method.column_prefix + "advantage" for method in methods if method.settings is None}
 
     texts = TextTable()
-    state_ids = _state_ids(episodes)
-    return_sums = _return_sums(episodes, shadow)
+    chains, numbers = split_into_chains(episodes)
+    of_chains = zip(numbers, _state_ids(chains), _return_sums(chains, shadow), strict=True)
+    states = {number: ids | sums for number, ids, sums in of_chains}
+    links = [link for episode in episodes for link in _links(episode)]
     step_data = []
     for number, (step, row) in enumerate(zip(steps, rows, strict=True)):
         figures = [[columns[name][number] for name in CREDIT_COLUMNS] for columns in credit.values()]
         details = _step_details(step, row, texts, skipped_columns=in_credit_table)
-        step_data.append(state_ids[number] | details | return_sums[number] | {"credit": _rounded(figures)})
+        step_data.append(states[number] | links[number] | details | {"credit": _rounded(figures)})
 
     episode_data = []
     end = 0
@@ -80,6 +84,20 @@ def _outcome(episode: Episode, last_row: Row, texts: TextTable) -> dict[str, Any
     if episode.imputed_reward:
         outcome["imputed"] = episode.imputed_reward
     return outcome
+
+
+def _links(episode: Episode) -> list[dict[str, Any]]:
+    """Where an agent's calls branch: each step's `parent`, and the step and reward with which its chain goes on."""
+    links: list[dict[str, Any]] = [{} if step.parent is None else {"parent": step.parent} for step in episode.steps]
+    for chain in chains_of(episode) if has_branches(episode) else ():
+        successors = [*chain.places[1:], None]
+        for place, successor, step in zip(chain.places, successors, chain.episode.steps, strict=True):
+            links[place] |= {
+                "successor": successor,
+                "chainReward": step.reward,
+                "chainAction": checksum([step.action]),
+            }
+    return links
 
 
 def _return_sums(episodes: Sequence[Episode], shadow: CreditSettings) -> list[dict[str, Any]]:

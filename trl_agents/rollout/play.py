@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,6 +12,8 @@ from trl_agents.episodes import Episode
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.rollout.drops import Dropped, check_drops
+from trl_agents.rollout.harness.loop import HarnessLoop
+from trl_agents.rollout.harness.pool import HarnessPool
 from trl_agents.rollout.judges import Judges
 from trl_agents.rollout.loop import Assignment, EpisodeLoop, Played
 from trl_agents.rollout.pool import Pool
@@ -72,6 +74,23 @@ def play(
         tick=lambda count: tick(count * ranks),
     )
 
+    def is_stepped(assignment: Assignment) -> bool:
+        return not (isinstance(pool, HarnessPool) and pool.has_agent_for(assignment.task))
+
+    def play_some(some: Sequence[Assignment], acting: Policy | None) -> Played:
+        played = loop.play(list(filter(is_stepped, some)), acting, stopwatch, total)
+        of_agents = list(filterfalse(is_stepped, some))
+        if not of_agents:
+            return played
+        if acting is None:
+            raise ValueError("A Harness has no expert. Have a model or an `Endpoint` answer its agent.")
+        assert isinstance(pool, HarnessPool)
+        agents = HarnessLoop(pool.route, settings.max_episode_steps, at_once, max_dropped_rate, loop.tick)
+        more = agents.play(of_agents, acting, stopwatch or Stopwatch(), total)
+        places: dict[Any, int] = {(one.group, one.index): place for place, one in enumerate(some)}
+        episodes = sorted([*played.episodes, *more.episodes], key=lambda one: places[one.group, one.index])
+        return Played(episodes, played.dropped + more.dropped)
+
     def on_all_ranks(work: Callable[[], Result]) -> list[Result]:
         return [work()] if alone else on_every_rank(work)
 
@@ -87,15 +106,20 @@ def play(
             return judges.score(episodes, names, environments)
 
     def judged_in_place(wave: Sequence[Assignment], played: Played) -> Played:
-        seats = {(one.group, one.index): seat for seat, one in enumerate(wave)}
-        environments = pool.instances([seats[int(one.group), int(one.index)] for one in played.episodes])
+        seats: dict[Any, int] = {(one.group, one.index): seat for seat, one in enumerate(filter(is_stepped, wave))}
+        own_seats = [seats.get((one.group, one.index)) for one in played.episodes]
+        environments = pool.instances([seat for seat in own_seats if seat is not None])
+        if environments is not None:
+            # An outside agent has no environment.
+            instances = iter(environments)
+            environments = [None if seat is None else next(instances) for seat in own_seats]
         scored = judged(played.episodes, in_place, environments)
         return Played(scored.episodes, played.dropped + scored.dropped)
 
     def play_share() -> Played:
         if not in_place:
             with policy as acting, interruptible():
-                return loop.play(share, acting, stopwatch, total)
+                return play_some(share, acting)
         # An environment is judged before the next wave resets it. The last wave leaves the policy first, since other
         # ranks may wait for this one in there.
         waves = [share[start : start + at_once] for start in range(0, max(len(share), 1), at_once)]
@@ -103,7 +127,7 @@ def play(
         with policy as acting:
             for wave in waves:
                 with interruptible():
-                    played = loop.play(wave, acting, stopwatch, total)
+                    played = play_some(wave, acting)
                 if wave is not waves[-1]:
                     parts.append(judged_in_place(wave, played))
         parts.append(judged_in_place(waves[-1], played))
@@ -129,7 +153,7 @@ def play(
 
 def _with_failures(episodes: Sequence[Episode], evidence: SuccessEvidence, is_judged: bool) -> list[Episode]:
     for episode in episodes:
-        is_rewarded = is_judged or any(step.reward for step in episode.steps)
+        is_rewarded = is_judged or not episode.reward_known or any(step.reward for step in episode.steps)
         evidence.note(environment_of(episode.task), episode.success, is_rewarded)
     settled = []
     for episode in episodes:

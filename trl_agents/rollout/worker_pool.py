@@ -14,11 +14,12 @@ import cloudpickle
 from trl_agents._utils.ranks import usable_cores
 from trl_agents.envs import slow_calls
 from trl_agents.envs.adapters.calls import Waiting
-from trl_agents.envs.mix import Source
+from trl_agents.envs.mix import Source, factories_of, harness_of, has_harness
 from trl_agents.envs.protocol import ContractError, same_state
 from trl_agents.envs.runner import Fault, Outcome, Request, Reset
 from trl_agents.envs.suite import suite_attribute
 from trl_agents.episodes import TimeStep
+from trl_agents.rollout.harness.pool import HarnessPool
 from trl_agents.rollout.pool import LocalPool, Pool
 from trl_agents.rollout.worker import Worker
 from trl_agents.rollout.worker_main import ImportBegan, ImportEnded, SlowCall
@@ -35,11 +36,17 @@ def make_pool(
     source: Source, workers: int | None = None, timeout: float | None = None, overlap: bool | None = None
 ) -> Pool:
     """With `workers` unset, they are used for a time limit, for `overlap`, and for a `slow` factory."""
+    seconds = timeout or DEFAULT_TIMEOUT
+    count = workers
     if workers is None and (
         timeout is not None or overlap or (suite_attribute(source, "slow") and os.name == "posix")
     ):
-        workers = max(1, min(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))
-    return WorkerPool(source, workers, timeout or DEFAULT_TIMEOUT) if workers else LocalPool(source)
+        count = max(1, min(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))
+    has_environments = not all(map(harness_of, factories_of(source)))
+    pool = WorkerPool(source, count, seconds) if count and has_environments else LocalPool(source)
+    if has_harness(source):
+        return HarnessPool(source, pool, workers, wants_processes=timeout is not None, timeout=seconds)
+    return pool
 
 
 @dataclass

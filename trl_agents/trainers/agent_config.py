@@ -56,8 +56,10 @@ class AgentConfig(BaseConfig):
         "'brief' leaves out the rules, the list of actions and earlier observations, to save time. 'raw' is a task's "
         "`prompt` without a chat template. If unset, text prompts with neither tools nor an environment have that.",
     )
-    max_prompt_length: int = option(
-        2048, "Most tokens in a prompt. The oldest history goes first, then the middle of the observation."
+    max_prompt_length: int | Unset = chosen_option(
+        2048,
+        "Most tokens in a prompt. The oldest history goes first, then the middle of the observation. The agent of a "
+        "`Harness` gets an error instead, and by default up to 8,192 tokens.",
     )
     action_mode: str | Unset = chosen_option(
         "generate",
@@ -110,7 +112,8 @@ class AgentConfig(BaseConfig):
     )
     environment_timeout: float | None = option(
         None,
-        "Most seconds for one `reset` or `step`. Setting it brings workers, in which it is 300 by default.",
+        "Most seconds for one `reset` or `step`, or between two calls of a `Harness`'s agent. Setting it brings "
+        "workers. With workers or a `Harness` it is 300 by default.",
         INCIDENTAL,
     )
     overlap_environments: bool | None = option(
@@ -218,7 +221,7 @@ class AgentConfig(BaseConfig):
         modes = [f"{level}_{treatment}" for level in ("token", "sequence") for treatment in ("truncate", "mask")]
         check_choice("vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, modes)
         if self.vllm_max_model_length is not None:
-            longest = self.max_prompt_length + self.value_of("max_completion_length")
+            longest = self.value_of("max_prompt_length") + self.value_of("max_completion_length")
             check_count("vllm_max_model_length", self.vllm_max_model_length, least=longest)
 
     @property

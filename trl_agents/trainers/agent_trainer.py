@@ -33,6 +33,7 @@ from trl_agents.trainers.assembly import Assembly, apply_choices
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
 from trl_agents.trainers.live_settings import LiveSettings
 from trl_agents.trainers.parts import Parts, checked_environments
+from trl_agents.trainers.resolution import choose_from_replies
 from trl_agents.trainers.run import warning_signs
 from trl_agents.trainers.run.record import Method
 from trl_agents.trainers.run.run import Start
@@ -53,8 +54,8 @@ class AgentTrainer(TRLSeam):
         train_dataset: The tasks. Each row is passed to an environment's `reset` as keywords. If there are none, a
             suite's own are taken, and any other environment gets rows with a `seed` alone.
         eval_dataset: Tasks for `evaluate`, or a dict of named sets of them.
-        environment_factory: Called with no arguments to make an environment. Or a dict of such factories, from which
-            each task's `environment` column picks one.
+        environment_factory: Called with no arguments to make an environment. Or a `Harness` around an existing
+            agent. Or a dict of those, from which each task's `environment` column picks one.
         tools: Plain functions for the model to call, alone or beside the methods of a tool class. With neither these
             nor an environment, an episode is one reply to the task's `prompt`.
         reward_funcs: Functions or reward models, as in `GRPOTrainer`. A function gets what its parameters name, such
@@ -230,6 +231,8 @@ class AgentTrainer(TRLSeam):
             if not self.supervised:
                 needs_rewards = any(one.needs_rewards for one in self.objectives) and not self.uses_expert
                 warning_signs.look_at_rollout(self.notices, batch, self.args, needs_rewards)
+            if batch.metrics and number == 0 and self.player.has_harness:
+                choose_from_replies(self.args, batch.episodes)
             self.revise_choices(batch.episodes)
             rollout = Rollout(
                 batch.episodes,

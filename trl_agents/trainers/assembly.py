@@ -11,7 +11,7 @@ from peft import PeftModel
 
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import leave_gloo_at_exit, on_first_rank
-from trl_agents.envs.mix import Functions, equipped, has_only_prompts
+from trl_agents.envs.mix import Functions, equipped, has_harness, has_only_prompts
 from trl_agents.envs.suite import with_expert
 from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, thaw
 from trl_agents.models.loading import tokenizer_in
@@ -105,6 +105,7 @@ class Assembly:
             has_functions=isinstance(parts.environments, Functions),
             has_only_prompts=has_only_prompts(parts.environments),
             has_text_prompts=has_only_prompts(parts.environments) and isinstance(train_dataset[0]["prompt"], str),
+            has_harness=has_harness(parts.environments),
             judged_in_trls_style=self._in_trls_style,
             suggested=source.suggested,
         )
@@ -177,6 +178,8 @@ class Assembly:
             with player.model_backend() as backend:
                 chosen = on_first_rank(lambda: calibrate(backend, player.make_mode, episodes, args, names, is_warm))
             args.fill_unset(**chosen)
+        if self._evidence.has_harness:
+            resolution.fit_prompts_to_the_context(args, seam.model)
         if self._in_trls_style and args.action_mode == "tool":
             args.fill_unset(retry_malformed=False)
         apply_choices(args, seam.model, player)

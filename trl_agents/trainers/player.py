@@ -10,7 +10,7 @@ from datasets import Dataset
 from trl_agents._utils.bars import bar
 from trl_agents._utils.ranks import joined, on_every_rank, own_share
 from trl_agents._utils.texts import storable
-from trl_agents.envs.mix import Source
+from trl_agents.envs.mix import Source, has_harness
 from trl_agents.episodes import Episode
 from trl_agents.models.runner import ModelRunner
 from trl_agents.policy.backends.transformers import TransformersBackend
@@ -83,6 +83,10 @@ class Player:
     def calls_tools(self) -> bool:
         """Whether the model's replies are read as tool calls."""
         return self.mode.settings.action_mode == "tool" and not self._has_only_prompts
+
+    @property
+    def has_harness(self) -> bool:
+        return has_harness(self._environments)
 
     def follow_settings(self) -> None:
         """Rebuild the parts whose settings have been changed on `args`."""

@@ -1,12 +1,14 @@
 """From the user's config to `trainer.args`: a copy in which the settings that were left unset have values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from trl_agents._utils.files import local_path
+from trl_agents.envs.harness import Harness
+from trl_agents.episodes import Episode
 from trl_agents.models.freezing import freeze_all_but_last_layers
 from trl_agents.policy.prompts import labels_actions
 from trl_agents.trainers import defaults
@@ -34,6 +36,7 @@ class Evidence:
         has_functions: The environment is a list of functions.
         has_only_prompts: That list is empty, so an episode is one reply.
         has_text_prompts: Those prompts are texts and not chats, which is TRL's standard format.
+        has_harness: An outside agent writes the prompts.
         judged_in_trls_style: A reward function is written for `GRPOTrainer`.
         suggested: Defaults inferred from the demonstrations.
     """
@@ -45,6 +48,7 @@ class Evidence:
     has_functions: bool = False
     has_only_prompts: bool = False
     has_text_prompts: bool = False
+    has_harness: bool = False
     judged_in_trls_style: bool = False
     suggested: Mapping[str, Any] = field(default_factory=dict)
 
@@ -57,6 +61,8 @@ def resolve(args: AgentConfig, evidence: Evidence) -> None:
     _choose_how_to_act(args, evidence)
     if evidence.has_only_prompts:
         _reply_once(args, evidence)
+    if evidence.has_harness:
+        _answer_calls(args, evidence)
     if args.max_tool_calling_iterations is not None:
         # One more step is for the answer.
         args.max_episode_steps = min(args.max_episode_steps, args.max_tool_calling_iterations + 1)
@@ -71,6 +77,9 @@ def resolve(args: AgentConfig, evidence: Evidence) -> None:
 
 def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
     """The names of the unset settings that are chosen in a trial of the model, as `calibrate` takes them."""
+    if evidence.has_harness:
+        # Its agent may have side effects, and would need real replies. See `choose_from_replies`.
+        return set()
     # A prompt builder is written for the settings that it was tried with.
     is_settled = evidence.prompt_builder or evidence.origin
     names = set()
@@ -88,6 +97,21 @@ def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
     if args.use_adaptive_entropy:
         names.add("entropy_target")
     return names
+
+
+def choose_from_replies(args: AgentConfig, episodes: Sequence[Episode]) -> None:
+    """Choose from the first rollout what could not be chosen in a trial."""
+    if args.use_adaptive_entropy:
+        decisions = [step.decision for episode in episodes for step in episode.steps]
+        args.fill_unset(entropy_target=defaults.token_entropy_target(decisions))
+
+
+def fit_prompts_to_the_context(args: AgentConfig, model: Any) -> None:
+    """Lower the long default of a `Harness` to what the model knows."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context:
+        room = max(context - args.max_completion_length, args.fallbacks()["max_prompt_length"])
+        args.fill_unset(max_prompt_length=min(args.max_prompt_length, room))
 
 
 def choose_what_is_trained(args: AgentConfig, model: nn.Module, supervised: bool) -> None:
@@ -136,6 +160,20 @@ def _reply_once(args: AgentConfig, evidence: Evidence) -> None:
     args.fill_unset(action_mode="tool")
     if not evidence.prompt_builder:
         args.fill_unset(prompt_style="raw" if evidence.has_text_prompts else "full")
+
+
+def _answer_calls(args: AgentConfig, evidence: Evidence) -> None:
+    """An outside agent writes the prompts and reads the replies, so settings for either would do nothing."""
+    idle = [name for name in ("prompt_builder", "action_parser") if getattr(evidence, name)]
+    idle += ["stop_strings"] * args.is_given("stop_strings")
+    idle += ["action_mode"] * (args.is_given("action_mode") and args.action_mode != "tool")
+    if idle:
+        raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")
+    longest = Harness.limits["max_prompt_length"]
+    if args.vllm_max_model_length:
+        longest = args.vllm_max_model_length - args.max_completion_length
+    args.fill_unset(action_mode="tool", history="transcript", prompt_style="full", stop_strings=None)
+    args.fill_unset(max_prompt_length=longest)
 
 
 def _writes_replies(args: AgentConfig, evidence: Evidence) -> bool:

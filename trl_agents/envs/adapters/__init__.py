@@ -5,10 +5,12 @@ from typing import Any
 
 from trl_agents.envs.adapters.gymnasium import GymnasiumAdapter
 from trl_agents.envs.adapters.openenv import OpenEnvAdapter
+from trl_agents.envs.adapters.textarena import TextArenaAdapter
 from trl_agents.envs.adapters.tools import ToolAdapter
+from trl_agents.envs.harness import Harness
 from trl_agents.envs.protocol import ContractError, Environment
 
-__all__ = ["GymnasiumAdapter", "OpenEnvAdapter", "ToolAdapter", "adapt", "is_tool_class"]
+__all__ = ["GymnasiumAdapter", "OpenEnvAdapter", "TextArenaAdapter", "ToolAdapter", "adapt", "is_tool_class"]
 
 _OPENENV_CLASSES = (
     ("openenv.core.env_server.interfaces", "Environment"),
@@ -26,8 +28,12 @@ def adapt(made: Any) -> Environment:
             raise ContractError(f"`environment_factory` returned a list that cannot be used. {error}") from None
     if _is_instance(made, "gymnasium", "Env") or _is_instance(made, "gem.core", "Env"):
         return GymnasiumAdapter(made)
+    if _is_instance(made, "textarena.core", "Env"):
+        return TextArenaAdapter(made)
     if any(_is_instance(made, *name) for name in _OPENENV_CLASSES):
         return OpenEnvAdapter(made)
+    if isinstance(made, Harness):
+        raise ContractError("`environment_factory` returned a Harness. Pass the Harness itself.")
     if not callable(getattr(made, "reset", None)):
         # Its repr could show the factory's arguments.
         kind = "None" if made is None else f"a {type(made).__name__}"

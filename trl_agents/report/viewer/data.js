@@ -25,6 +25,8 @@ function readGroup(index) {
   };
   // `nodes` has the steps that share each history.
   const group = { ...data, ...run.groups[index], index, episodes: data.episodes, goal: lookUp(data.goal), nodes: new Map() };
+  // Steps have the same `path` if all steps up to them are drawn alike.
+  const paths = new Map();
   for (const episode of group.episodes) {
     episode.group = group;
     episode.end = lookUp(episode.end);
@@ -32,14 +34,18 @@ function readGroup(index) {
       for (const name of TEXT_FIELDS) step[name] = lookUp(step[name]);
       step.episode = episode;
       step.t = t;
-      step.following = episode.steps[t + 1];
+      // An outside agent's calls can branch into several chains, and credit follows each of those.
+      step.following = episode.steps["successor" in step ? step.successor : t + 1];
+      const pathKey = `${episode.steps[t - 1]?.path} ${step.node}`;
+      if (!paths.has(pathKey)) paths.set(pathKey, paths.size);
+      step.path = paths.get(pathKey);
       step.actions = lookUp(step.actions);
       // Joined only when shown, since all prompts together can be many times the size of the page.
       step.readPrompt = () => lookUp(step.prompt)?.flat().join("");
       step.columns = (step.columns ?? []).map((ids) => ids.map(lookUp));
       step.credit = step.credit.map(([value, stepTerm, episodeTerm, advantage]) => ({ value, stepTerm, episodeTerm, advantage }));
       step.originalCredit = step.credit[0];
-      step.creditedReward = step.reward + (step.following ? 0 : (episode.imputed ?? 0));
+      step.creditedReward = (step.chainReward ?? step.reward) + (step.following ? 0 : (episode.imputed ?? 0));
       // An episode without a known reward is left out of every mean.
       if (episode.reward === null) return;
       if (!group.nodes.has(step.node)) group.nodes.set(step.node, []);

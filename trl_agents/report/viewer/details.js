@@ -3,7 +3,7 @@
 // `context` has the search's `pattern`, the `methods` to show, SHADOW's `settings`, the step's `lookAlikes`,
 // `isDrawn(step)`, and `onOpen(step)`, which follows a link. Each section returns elements, or false for none.
 function drawDetails(step, context) {
-  const sections = [hitSection, creditSection, probabilitySection, columnSection, weightSection, textSection];
+  const sections = [hitSection, chainSection, creditSection, probabilitySection, columnSection, weightSection, textSection];
   return sections.map((section) => section(step, context));
 }
 
@@ -20,6 +20,16 @@ function hitSection(step, { pattern }) {
   return element("p", { id: "hit", class: "note" }, element("b", {}, `In the ${hit.name}: `), excerpt);
 }
 
+function chainSection(step, { onOpen }) {
+  if (!("successor" in step)) return false;
+  const parent = step.episode.steps[step.parent ?? step.t - 1];
+  const linkTo = (other) => stepLink(other, `step ${other.t}`, onOpen);
+  const begins = !parent || parent.following !== step;
+  const start = begins ? ["This call begins a chain of calls", parent && [", after ", linkTo(parent)]] : ["This call continues ", linkTo(parent)];
+  const end = step.following ? ["The chain goes on at ", linkTo(step.following), "."] : "The chain ends here, and is credited with the episode's reward.";
+  return element("p", { id: "chain", class: "note" }, start, ". ", end);
+}
+
 function textSection(step, { pattern }) {
   const block = (id, title, text) => Boolean(text) && [heading(title), element("pre", { id }, highlighted(text, pattern))];
   const prompt = step.readPrompt();
@@ -30,7 +40,7 @@ function textSection(step, { pattern }) {
     !hasProbabilities(step) && block("feedback", "The critic's feedback", step.feedback),
     block("prompt", "Prompt", prompt),
     !prompt && block("admissible", "Admissible actions", step.actions.join("\n")),
-    !step.following && block("last", "The episode's last observation", step.episode.end),
+    step === step.episode.steps.at(-1) && block("last", "The episode's last observation", step.episode.end),
     block("reflection", "Its note for the next attempt", step.reflection),
   ];
 }
@@ -51,7 +61,7 @@ function creditRow(step, method) {
 function explainStepTerm(step, { gamma, gae_lambda }) {
   const { value, stepTerm } = step.credit[0];
   const next = step.following?.credit[0];
-  const imputed = step.creditedReward === step.reward ? "" : " (with the group's mean for the reward functions that skipped it)";
+  const imputed = step.creditedReward === (step.chainReward ?? step.reward) ? "" : " (with the group's mean for the reward functions that skipped it)";
   const later = next ? ` + ${gamma} × the next value ${fixed(next.value)}` : "";
   const carried = next ? ` + ${brief(gamma * gae_lambda)} (γλ) × the next step term ${signed(next.stepTerm)}` : ", as no step follows";
   return (
@@ -83,7 +93,7 @@ function stepLink(step, text, onOpen) {
 // The episodes that share a history may go on differently, so the link opens the one that a contradiction is about.
 function lookAlikeLink({ steps, contradiction }, { isDrawn, onOpen }) {
   const { t } = steps[0];
-  const target = contradiction ? contradiction.there.episode.steps[t] : (steps.find(isDrawn) ?? steps[0]);
+  const target = contradiction ? steps.find(({ episode }) => episode === contradiction.there.episode) : (steps.find(isDrawn) ?? steps[0]);
   const names = steps.map(({ episode }) => episode.name).join(", ");
   return stepLink(target, `step ${t} of episode${steps.length > 1 ? "s" : ""} ${clipped(names, 40)}`, onOpen);
 }

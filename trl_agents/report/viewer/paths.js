@@ -6,6 +6,9 @@ function stateName(seen) {
   return prefix + String.fromCharCode(65 + (seen % 26));
 }
 
+// Whether it is an outside agent's call that continues no earlier one, as the first call of a sub-agent does.
+const beginsChain = (step) => step.t > 0 && "successor" in step && !step.episode.steps.some((one) => one.following === step);
+
 // A lane is a row of the graph: a list of episodes that would be drawn alike. Lanes with a shared history are adjacent.
 function lanesOf(episodes, passes) {
   const lanes = new Map();
@@ -115,11 +118,11 @@ function drawPaths(lanes, { strips, found, onSelect }) {
     const { steps, end } = lane[0];
     cells.push(drawLaneHeader(lane, row, strips, found));
     steps.forEach((step, t) => {
-      const sharesHistory = (other) => other?.[0].steps[t]?.node === step.node;
+      const sharesHistory = (other) => other?.[0].steps[t]?.path === step.path;
       if (!sharesHistory(lanes[row - 1])) {
         const style = gridArea(row, 2 * t + 1, lanes.filter(sharesHistory).length);
         const attributes = { class: "state", style, "data-node": step.node, title: clipped(step.observation, 400) };
-        cells.push(element("div", attributes, stateName(step.seen)));
+        cells.push(element("div", attributes, beginsChain(step) && "↳", stateName(step.seen)));
       }
       cells.push(drawAction(lane, row, t, { strips, found, onSelect }));
     });

@@ -33,7 +33,7 @@ function hitIn(step, pattern) {
     observation: step.observation,
     reply: step.completion,
     feedback: step.feedback,
-    "last observation": step.following ? null : step.episode.end,
+    "last observation": step === step.episode.steps.at(-1) ? step.episode.end : null,
   };
   const name = Object.keys(texts).find((key) => matches(texts[key], pattern));
   return name && { name, text: texts[name] };

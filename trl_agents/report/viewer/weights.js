@@ -10,14 +10,13 @@ function recomputeCredit(group, { gamma, gae_lambda, dca_weight, step_advantage_
     values.set(node, (pooledReturn + dca_weight * ownReturn) / (pooledCount + dca_weight * steps.length));
   }
   for (const episode of group.episodes.filter(({ reward }) => reward !== null)) {
-    let next = { value: 0, stepTerm: 0 };
     for (const step of episode.steps.toReversed()) {
+      const next = step.following?.credit[0] ?? { value: 0, stepTerm: 0 };
       const value = values.get(step.node);
       const stepTerm = step.creditedReward + gamma * next.value - value + gamma * gae_lambda * next.stepTerm;
       const { episodeTerm } = step.originalCredit;
       const advantage = episodeTerm + step_advantage_weight * stepTerm - (step.malformed ? format_penalty : 0);
-      next = { value, stepTerm, episodeTerm, advantage };
-      step.credit[0] = isOriginal ? step.originalCredit : next;
+      step.credit[0] = isOriginal ? step.originalCredit : { value, stepTerm, episodeTerm, advantage };
     }
   }
 }
@@ -54,7 +53,7 @@ function findContradiction(group, ownNode, otherNode) {
     const successors = new Map();
     for (const here of group.nodes.get(pair.ownNode)) {
       for (const there of group.nodes.get(pair.otherNode)) {
-        if (here.action !== there.action) continue;
+        if ((here.chainAction ?? here.action) !== (there.chainAction ?? there.action)) continue;
         const outcomes = compareOutcomes(here, there);
         if (outcomes) return { before: pair.before, here, there, ...outcomes };
         if (!here.following || !there.following) continue;

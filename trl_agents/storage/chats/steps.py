@@ -30,7 +30,7 @@ def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) ->
     places = places[places.index(first) :]
     opening = messages[:first]
     rules = "\n".join(message["content"] for message in opening if message["role"] in SYSTEM_ROLES)
-    seen = _said([message for message in opening if message["role"] not in SYSTEM_ROLES])
+    seen = said_in([message for message in opening if message["role"] not in SYSTEM_ROLES])
     given: list[Any] = list(opening)
     steps: list[dict[str, Any]] = []
     for start, end in zip(places, [*places[1:], len(messages)], strict=True):
@@ -42,7 +42,7 @@ def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) ->
             "action": _action(reply),
             "completion": _completion(reply),
             "well_formed": not has_broken_call(reply),
-            "next_observation": _observation(reply, after),
+            "next_observation": observation_after(reply, after),
             "prompt_source": "outside",
             "prompt_messages": as_json(given),
             "completion_message": as_json(reply),
@@ -72,10 +72,10 @@ def _action(reply: Message) -> str:
 
 def _completion(reply: Message) -> str:
     thought = thought_of(reply)
-    return f"<think>{thought}</think>{_said([reply])}" if thought else _said([reply])
+    return f"<think>{thought}</think>{said_in([reply])}" if thought else said_in([reply])
 
 
-def _said(messages: Sequence[Message]) -> str:
+def said_in(messages: Sequence[Message]) -> str:
     texts = []
     for message in messages:
         texts.append(message["content"])
@@ -84,7 +84,7 @@ def _said(messages: Sequence[Message]) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _observation(reply: Message, after: Sequence[Message]) -> str:
+def observation_after(reply: Message, after: Sequence[Message]) -> str:
     results = in_order_of_calls(reply.get("tool_calls", ()), [one for one in after if one["role"] == "tool"])
     together = [join_results([result["content"] for result in results])] if results else []
     return "\n".join([*together, *(one["content"] for one in after if one["role"] != "tool")])

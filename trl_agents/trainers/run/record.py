@@ -12,7 +12,7 @@ from trl_agents._utils.fingerprints import fingerprint, options_checksum
 from trl_agents._utils.hashing import checksum
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents.credit.lookup import label_of
-from trl_agents.envs.mix import Mix, suite_code
+from trl_agents.envs.mix import code_of, factories_of, suite_code
 from trl_agents.models.adapters import BASE_FOLDER
 from trl_agents.models.head import transformers_model
 from trl_agents.objectives.base import Objective
@@ -100,10 +100,10 @@ class RunRecord:
         self._checksummed_tasks: tuple[Dataset | None, str] = (None, "")
 
         environments = parts.environments
-        factories = list(environments.factories.values()) if isinstance(environments, Mix) else environments
+        factories = list(map(code_of, factories_of(environments)))
         code = parts.tools or factories
         if parts.further_tools:
-            code = [*(factories if isinstance(factories, list) else [factories]), *parts.further_tools]
+            code = [*factories, *parts.further_tools]
         self._fingerprints: dict[str, str] = {}
         self._options: dict[str, str] = {}
         self.note_code("environment_factory", None if suite_code(environments) else code)

@@ -9,6 +9,7 @@ from accelerate.utils import is_peft_model
 from torch import nn
 
 from trl_agents._utils.notices import Notices, quoted
+from trl_agents._utils.ranks import shared
 from trl_agents.episodes import Episode, Step, is_rewarded
 from trl_agents.policy.settings import CUSTOM_PARTS
 from trl_agents.trainers.agent_config import AgentConfig
@@ -51,6 +52,10 @@ def look_at_rollout(notices: Notices, batch: Batch, args: AgentConfig, needs_rew
             if sign:
                 notices.give(kind, sign)
     if needs_rewards and not any(episode.reward_known for episode in episodes):
+        if not episodes[0].rewards:
+            raise shared(
+                ValueError("The agent gave no reward in a whole rollout. Return one, or pass `reward_funcs`.")
+            )
         notices.give("All reward functions returned None for a whole rollout, so nothing was learnt from it.")
     elif needs_rewards:
         # Replies that cannot be used have their own warnings, which name the cause.

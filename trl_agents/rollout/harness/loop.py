@@ -1,0 +1,185 @@
+"""Runs many outside agents side by side, and has the policy answer their calls in batches."""
+
+import math
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from trl_agents._utils.errors import RefusedCall
+from trl_agents.episodes import Decision, Episode
+from trl_agents.policy.protocol import Policy, StreamingPolicy
+from trl_agents.rollout.drops import Dropped, check_drops, log_drop
+from trl_agents.rollout.harness.call_log import Exchange
+from trl_agents.rollout.harness.hosting import AgentHost
+from trl_agents.rollout.harness.running import RunningAgent
+from trl_agents.rollout.loop import Assignment, Played
+from trl_agents.rollout.stopwatch import Stopwatch
+
+_POLL_SECONDS = 0.01
+# An idle policy waits for the agents that are still busy until no call has come for this long, to get a batch.
+_BATCHING_SECONDS = 0.25
+_LONGEST_BATCHING_SECONDS = 2.0
+# It waits this long even if all agents have called, since sub-agents that start together call a moment apart.
+_SETTLING_SECONDS = 0.02
+_STOPPING_SECONDS = 2.0
+
+# The host of a task's agent, and the columns that are meant for it.
+Route = Callable[[Mapping[str, Any]], tuple[AgentHost, Mapping[str, Any]]]
+
+
+@dataclass(frozen=True)
+class HarnessLoop:
+    """Plays episodes of outside agents, at most `at_once` at a time.
+
+    Attributes:
+        tick: Is called with 1 for each episode that ends or is dropped.
+    """
+
+    route: Route
+    max_episode_steps: int
+    at_once: int
+    max_dropped_rate: float
+    tick: Callable[[int], object]
+
+    def play(self, assignments: Sequence[Assignment], policy: Policy, stopwatch: Stopwatch, out_of: int) -> Played:
+        """Play each assignment to its end. Play stops once too many of `out_of` episodes are dropped."""
+        played = Played([], [])
+        waiting = deque(assignments)
+        running: list[RunningAgent] = []
+        stopper = _Stopper()
+        calls = _Calls(policy)
+        next_poll = 0.0
+        try:
+            while waiting or running:
+                with stopwatch("environments"):
+                    while waiting and len(running) < self.at_once:
+                        running.append(self._agent_for(waiting.popleft(), calls))
+                        running[-1].start()
+                    calls.receive()
+                    # A streaming policy comes by here between any two tokens.
+                    if time.monotonic() >= next_poll:
+                        for agent in list(running):
+                            outcome = agent.poll()
+                            if outcome:
+                                stopper.add(agent)
+                                running.remove(agent)
+                                self._note(outcome, played, out_of)
+                        stopper.insist()
+                        next_poll = time.monotonic() + _POLL_SECONDS
+                with stopwatch("acting"):
+                    calls.answer(all_have_called=all(agent.is_waiting for agent in running))
+        finally:
+            for agent in running:
+                stopper.add(agent)
+            stopper.finish()
+        return played
+
+    def _agent_for(self, assignment: Assignment, calls: "_Calls") -> RunningAgent:
+        host, task = self.route(assignment.task)
+        return RunningAgent(assignment, host, task, max_steps=self.max_episode_steps, submit=calls.submit)
+
+    def _note(self, outcome: Episode | Dropped, played: Played, out_of: int) -> None:
+        self.tick(1)
+        if isinstance(outcome, Episode):
+            played.episodes.append(outcome)
+            return
+        log_drop(outcome, played.dropped)
+        played.dropped.append(outcome)
+        check_drops(played.dropped, out_of, self.max_dropped_rate)
+
+
+class _Calls:
+    """The calls of all running agents, on their way through the policy."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._inbox: queue.SimpleQueue[tuple[RunningAgent, Exchange]] = queue.SimpleQueue()
+        self._batch: list[tuple[RunningAgent, Exchange]] = []
+        self._deciding: set[Exchange] = set()
+
+    def submit(self, agent: RunningAgent, exchange: Exchange) -> None:
+        self._inbox.put((agent, exchange))
+
+    def receive(self) -> None:
+        """Take in the calls that have come. If the policy has nothing to do, wait a moment for one."""
+        with suppress(queue.Empty):
+            self._batch.append(self._inbox.get(block=not self._deciding, timeout=_POLL_SECONDS))
+            while True:
+                self._batch.append(self._inbox.get_nowait())
+
+    def answer(self, all_have_called: bool) -> None:
+        """Do some of the policy's work."""
+        batch = self._take_batch() if self._deciding or self._is_complete(all_have_called) else []
+        asked = {exchange: agent.situation_for(exchange) for agent, exchange in batch}
+        if isinstance(self._policy, StreamingPolicy):
+            for exchange, (situation, seed) in asked.items():
+                try:
+                    self._policy.add(exchange, situation, seed)
+                except RefusedCall as refusal:
+                    exchange.answer.set_result(refusal)
+                else:
+                    exchange.situation = situation
+                    self._deciding.add(exchange)
+            decisions = self._policy.advance()
+            self._deciding -= decisions.keys()
+        else:
+            for exchange, (situation, _) in asked.items():
+                exchange.situation = situation
+            answers = self._policy(*zip(*asked.values(), strict=True)) if asked else []
+            decisions = dict(zip(asked, answers, strict=True))
+        for exchange, decision in decisions.items():
+            if not exchange.answer.done():
+                exchange.answer.set_result(_answer_of(decision))
+
+    def _is_complete(self, all_have_called: bool) -> bool:
+        now = time.monotonic()
+        ages = [now - exchange.arrived for _, exchange in self._batch]
+        patience = _SETTLING_SECONDS if all_have_called else _BATCHING_SECONDS
+        return min(ages, default=math.inf) >= patience or max(ages) >= _LONGEST_BATCHING_SECONDS
+
+    def _take_batch(self) -> list[tuple[RunningAgent, Exchange]]:
+        """Calls are numbered and seeded in an order that does not depend on which came first."""
+
+        def order(entry: tuple[RunningAgent, Exchange]) -> tuple[int, int, list[str]]:
+            agent, exchange = entry
+            texts = [message["content"] for message in exchange.call.messages]
+            return agent.assignment.group, agent.assignment.index, texts
+
+        batch = sorted((entry for entry in self._batch if not entry[1].answer.done()), key=order)
+        self._batch = []
+        return batch
+
+
+def _answer_of(decision: Decision) -> Decision | RefusedCall:
+    if not decision.refusal:
+        return decision
+    is_too_long = "context" in decision.refusal.lower()
+    return RefusedCall(decision.refusal, code="context_length_exceeded" if is_too_long else "invalid_value")
+
+
+class _Stopper:
+    """Agents whose episodes are over, until their threads and processes are gone."""
+
+    def __init__(self) -> None:
+        self._deadlines: dict[RunningAgent, float] = {}
+
+    def add(self, agent: RunningAgent) -> None:
+        self._deadlines.setdefault(agent, time.monotonic() + _STOPPING_SECONDS)
+
+    def insist(self) -> None:
+        for agent, deadline in list(self._deadlines.items()):
+            if agent.stop():
+                del self._deadlines[agent]
+            elif time.monotonic() > deadline:
+                del self._deadlines[agent]
+                agent.warn_of_survival()
+
+    def finish(self) -> None:
+        self.insist()
+        while self._deadlines:
+            time.sleep(_POLL_SECONDS)
+            self.insist()

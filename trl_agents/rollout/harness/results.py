@@ -1,0 +1,114 @@
+"""Calling an agent's function, and what its run came to."""
+
+import inspect
+import json
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from trl_agents.envs.protocol import ContractError
+from trl_agents.envs.runner import Fault, fault_of
+
+_CONNECTION = ("base_url", "api_key")
+_RESULT_KEYS = ("reward", "success", "score")
+# With these, the OpenAI Agents SDK, LangChain, LangGraph and pydantic-ai give up on a model that misbehaves.
+_ERRORS_OF_THE_MODEL = {
+    *("MaxTurnsExceeded", "ModelBehaviorError", "GraphRecursionError", "OutputParserException"),
+    *("StructuredOutputError", "UnexpectedModelBehavior", "UsageLimitExceeded"),
+}
+
+
+@dataclass(frozen=True)
+class AgentResult:
+    """How an agent's run ended.
+
+    Attributes:
+        fault: It crashed or hung.
+        blames_the_model: The fault is its framework's verdict on the model's replies, so it can be learnt from.
+        mistake: It returned something that is no reward, which stops the run.
+        last_line: A command's last line of output, which `read_last_line` has yet to judge.
+    """
+
+    reward: float | None = None
+    success: bool | None = None
+    score: float | None = None
+    fault: Fault | None = None
+    blames_the_model: bool = False
+    mistake: str = ""
+    last_line: str = ""
+
+
+def bind(agent: Callable[..., Any], base_url: str, api_key: str, task: Mapping[str, Any]) -> Callable[[], Any]:
+    """Return the call of the agent, with the columns of the task that it has parameters for."""
+    signature = inspect.signature(agent)
+    parameters = signature.parameters
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    keywords = {name: value for name, value in task.items() if takes_all or name in parameters}
+    for name in keywords.keys() & set(_CONNECTION):
+        raise ContractError(f"The tasks have a column `{name}`, which the agent gets from the Harness. Rename it.")
+    by_name = {name for name, one in parameters.items() if one.kind != one.POSITIONAL_ONLY}
+    takes_positions = any(one.kind < one.KEYWORD_ONLY for one in parameters.values())
+    positional: tuple[str, ...] = ()
+    if takes_positions and not by_name.issuperset(_CONNECTION):
+        positional = (base_url, api_key)
+    else:
+        keywords |= {"base_url": base_url, "api_key": api_key}
+    try:
+        signature.bind(*positional, **keywords)
+    except TypeError as error:
+        raise ContractError(
+            f"The agent cannot be called: {error}. It is given `base_url`, `api_key` and the task's columns "
+            f"({', '.join(task) or 'there are none'})."
+        ) from None
+    return partial(agent, *positional, **keywords)
+
+
+def result_of_call(call: Callable[[], Any], wait_for: Callable[[Any], Any]) -> AgentResult:
+    """Run the agent. `wait_for` is given what it returns, and awaits that if need be."""
+    try:
+        return result_of_value(wait_for(call()))
+    except BaseException as error:
+        return AgentResult(fault=fault_of(error), blames_the_model=_blames_the_model(error))
+
+
+def result_of_value(value: Any) -> AgentResult:
+    # numpy's and torch's scalars.
+    value = value.item() if getattr(value, "shape", None) == () else value
+    given = value if isinstance(value, Mapping) else {"success" if isinstance(value, bool) else "reward": value}
+    reward, success, score = map(given.get, _RESULT_KEYS)
+    are_numbers = all(one is None or hasattr(one, "__float__") for one in (reward, success, score))
+    if not (are_numbers and given.keys() & set(_RESULT_KEYS)) or success not in (None, True, False):
+        return AgentResult(
+            mistake=f"returned the {type(value).__name__} {value!r:.80}. Return a number, True or False, a dict with "
+            "`reward` and `success`, or None to leave the reward to `reward_funcs`."
+        )
+    reward = success if reward is None else reward
+    for number in (reward, score):
+        if number is not None and not math.isfinite(number):
+            return AgentResult(fault=Fault(f"returned {number}"))
+    return AgentResult(
+        reward=None if reward is None else float(reward),
+        success=None if success is None else bool(success),
+        score=None if score is None else float(score),
+    )
+
+
+def read_last_line(line: str, replies: Collection[str], is_judged: bool) -> AgentResult:
+    """Read a command's reward. Beside `reward_funcs` its output may be the model's answer, which is no reward."""
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return AgentResult()
+    if isinstance(value, Mapping):
+        is_a_result = bool(value.keys() & {"reward", "success"}) and not any(line in reply for reply in replies)
+    else:
+        is_a_result = isinstance(value, int | float) and not is_judged
+    return result_of_value(value) if is_a_result else AgentResult()
+
+
+def _blames_the_model(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_blames_the_model, error.exceptions))
+    return any(kind.__name__ in _ERRORS_OF_THE_MODEL for kind in type(error).__mro__)
