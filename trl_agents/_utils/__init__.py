@@ -1,1 +1,1 @@
-"""Small helpers that belong to no part."""
+"""Small helpers that several subpackages share."""

@@ -6,12 +6,12 @@ from tqdm.auto import tqdm
 
 from trl_agents._utils.ranks import rank_and_count
 
-# A job's log keeps every state of a bar, so there it is only a sign of life.
-_SECONDS_IN_A_LOG = 30.0
+# A log file keeps every refresh of a bar, so bars refresh rarely outside terminals and notebooks.
+_LOG_REFRESH_SECONDS = 30.0
 
 
 def bar(label: str, total: int, unit: str, shown: bool = True, initial: int = 0) -> tqdm:
-    """Return a bar that the first rank shows while it is open."""
+    """Return a progress bar that is shown on the first rank only, and is cleared when it closes."""
     is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         desc=label,
@@ -22,7 +22,7 @@ def bar(label: str, total: int, unit: str, shown: bool = True, initial: int = 0)
         miniters=0,
         smoothing=0,
         bar_format=f"{{l_bar}}{{bar}}| of {total} {unit} [{{elapsed}}<{{remaining}}]",
-        **{} if is_live else {"mininterval": _SECONDS_IN_A_LOG, "delay": _SECONDS_IN_A_LOG},
+        **({} if is_live else {"mininterval": _LOG_REFRESH_SECONDS, "delay": _LOG_REFRESH_SECONDS}),
     )
 
 

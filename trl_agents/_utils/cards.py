@@ -1,11 +1,11 @@
-"""Markdown for the Hub's cards, in which users' text stays text."""
+"""Markdown for model and dataset cards, with users' text escaped."""
 
 import re
 from collections.abc import Iterable
 
 
 def plain(value: object) -> str:
-    """One line that shows as it was written."""
+    """Return the value as one line of text, with Markdown and HTML escaped."""
     text = " ".join(str(value).split())
     # An underscore inside a word starts no emphasis.
     return re.sub(r"[\\`*\[\]<>|&#!~$]|\b_|_\b", lambda match: f"&#{ord(match[0])};", text)

@@ -1,4 +1,4 @@
-"""Checks of settings, with errors that name the setting, its value and what is allowed."""
+"""Validation of settings, with errors that name the setting, its value and what is allowed."""
 
 import math
 from collections.abc import Collection
@@ -22,7 +22,7 @@ def check_range(name: str, value: object, low: float = 0.0, high: float = math.i
 
 
 def check_version(where: object, version: float, newest: int) -> None:
-    """Refuse anything that a later release has stored."""
+    """Raise if stored data has a newer format version than this release reads."""
     if version > newest:
         raise ValueError(
             f"{where} has format_version {version}, and this release reads up to {newest}. Upgrade trl-agents."

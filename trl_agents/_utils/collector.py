@@ -1,18 +1,21 @@
-"""Keeping Python's garbage collector out of the way of work that makes small objects by the million."""
+"""Garbage collector tuning for work that creates millions of small objects."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_NEW_OBJECTS = 50_000
+_GC_THRESHOLD = 50_000
 
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """At Python's own threshold, a rollout sets off many walks through all the objects of torch and transformers."""
+    """Raise the garbage collection threshold within the block.
+
+    At Python's default threshold, a rollout triggers many scans of all the objects of torch and transformers.
+    """
     before = gc.get_threshold()
     # A threshold of 0 means that collection is off.
-    gc.set_threshold(before[0] and max(before[0], _NEW_OBJECTS))
+    gc.set_threshold(max(before[0], _GC_THRESHOLD) if before[0] else 0)
     try:
         yield
     finally:

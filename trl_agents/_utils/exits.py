@@ -1,4 +1,4 @@
-"""How commands and recipes end on a mistake in their input, or on Ctrl-C."""
+"""How commands and recipes exit on bad input or on Ctrl-C."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from trl_agents._utils.errors import EnvironmentFailure, RankFailure
 from trl_agents._utils.texts import printable
 
 TRACEBACK_VARIABLE = "TRL_AGENTS_TRACEBACK"
-_MISTAKES = (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure)
+_INPUT_ERRORS = (ValueError, OSError, ImportError, FloatingPointError, EnvironmentFailure, RankFailure)
 _MEMORY_ADVICE = (
     "The GPU ran out of memory. These save some without changing what is learnt: a lower `max_packed_tokens`, "
     "`per_device_eval_batch_size` or `vllm_gpu_memory_utilization`, and ZeRO-3 on more GPUs. LoRA on a model in bf16 "
@@ -30,7 +30,7 @@ def advise_on_memory(error: Exception) -> bool:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """Return a context in which a wrong value, a missing file and the like end the program with their message alone.
+    """Exit with only the error's message if the block fails on a wrong value, a missing file or similar.
 
     Other errors keep their traceback.
     """
@@ -42,7 +42,7 @@ def short_errors() -> Iterator[None]:
         print("Interrupted.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        if not (advise_on_memory(error) or isinstance(error, _MISTAKES)) or os.environ.get(TRACEBACK_VARIABLE):
+        if not (advise_on_memory(error) or isinstance(error, _INPUT_ERRORS)) or os.environ.get(TRACEBACK_VARIABLE):
             raise
         notes = getattr(error, "__notes__", [])
         lines = [f"Error: {error}", *notes, f"(Set {TRACEBACK_VARIABLE}=1 to see the traceback.)"]

@@ -1,4 +1,4 @@
-"""Files that are whole: writing one whole or not at all, and telling one that was cut short."""
+"""Atomic file writes, and detection of truncated files."""
 
 import json
 import os
@@ -13,7 +13,7 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only
 
 
 def local_path(path: str | Path) -> Path:
-    """The place that a path names now, whatever the working directory becomes."""
+    """Return the absolute path, which stays valid if the working directory changes. A URL is an error."""
     if re.match(r"[a-zA-Z][\w+]+://", str(path)):
         raise ValueError(f"{path} is an address, and not a folder of this machine. Use a local one, or mount it.")
     return Path(path).expanduser().absolute()
@@ -21,12 +21,12 @@ def local_path(path: str | Path) -> Path:
 
 @contextmanager
 def replacing(path: Path, writer: str = "") -> Iterator[Path]:
-    """A scratch file that takes the place of `path` if the block succeeds. An `OSError` names `path`.
+    """Yield a temporary file that replaces `path` if the block succeeds. An `OSError` names `path`.
 
-    Processes that may write the same file at once each give a `writer` of their own.
+    Processes that may write the same file at the same time must each pass a different `writer`.
     """
-    # `datasets` skips hidden files, so a write that is killed cannot spoil a folder of them.
-    # And pyarrow would take a relative path with a colon for an address.
+    # `datasets` skips hidden files, so a killed write cannot corrupt a dataset's folder. The path is absolute because
+    # pyarrow reads a relative path with a colon as a URL.
     partial = path.with_name(f".{path.name}{writer}.partial").absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,10 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def check_whole(paths: Iterable[Path]) -> None:
-    """Their readers' own errors do not say which file it is. Of weights, only the header or the index is read."""
+    """Raise an error that names the first damaged file, which the libraries' own errors do not.
+
+    Only the header or the index of a weights file is read.
+    """
     from safetensors import SafetensorError, safe_open
 
     for path in paths:
@@ -67,10 +70,10 @@ def check_whole(paths: Iterable[Path]) -> None:
 
 
 def hub_options(model_init_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that say where a model's files are."""
+    """Return the options of `from_pretrained` that locate a model's files."""
     return {name: model_init_kwargs[name] for name in _HUB_OPTIONS if name in model_init_kwargs}
 
 
 def _plain_number(value: Any) -> Any:
-    """A sweep over settings hands us numpy's."""
+    """Convert a numpy scalar, as hyperparameter sweeps pass, to a Python number."""
     return value.item()

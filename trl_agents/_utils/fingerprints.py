@@ -1,4 +1,4 @@
-"""Telling one of a user's functions, classes or objects from another, without storing what it holds."""
+"""Fingerprints that identify a user's function, class or object without storing the values that it holds."""
 
 import inspect
 import json
@@ -15,20 +15,20 @@ _SCALARS = (str, int, float, type(None))
 
 
 def fingerprint(part: object) -> str:
-    """Return its name, and a checksum of its own source and of the options that it was made with."""
+    """Return the name of `part`, with a checksum of its source and of the options that it was created with."""
     return f"{name_of(unwrapped(part))} ({checksum([json.dumps(_traits(part))])[:8]})"
 
 
 def options_checksum(part: object) -> str:
-    """Return one checksum of its code and options, which is the same for the seeds of one experiment."""
+    """Return one checksum of the code and options of `part`. Seeds are left out, so an experiment's runs share it."""
     values = {name: value for name, value in held_values("part", part).items() if not name.lower().endswith(".seed")}
     return checksum([json.dumps(values, sort_keys=True)])
 
 
 def source_checksum(parts: Iterable[object]) -> str | None:
-    """Return a checksum of the files that define them, or None if they are all ours. Their imports are not seen."""
+    """Return a checksum of the files that define `parts`, or None if all are built in. Imports are not followed."""
     sources = set()
-    for function in (function for part in parts for function in _functions_of(part) if not _is_ours(function)):
+    for function in (function for part in parts for function in _functions_of(part) if not _is_built_in(function)):
         with suppress(OSError):
             # The rest of a script or a notebook changes for other reasons.
             is_in_script = function.__module__ == "__main__"
@@ -37,13 +37,13 @@ def source_checksum(parts: Iterable[object]) -> str | None:
     return checksum(sorted(sources)) if sources else None
 
 
-def _is_ours(function: Any) -> bool:
-    """Ours change from release to release, and mean the same."""
+def _is_built_in(function: Any) -> bool:
+    """Return whether trl_agents defines the function. Its source may change between releases with no effect."""
     return (function.__module__ or "").startswith("trl_agents.")
 
 
 def _functions_of(part: Any) -> Iterator[Any]:
-    """The function itself, or the public methods of a class or of an object's class."""
+    """Yield the function itself, or a class's or object's `__init__`, `__call__` and non-dunder methods."""
     part = getattr(part, "func", getattr(part, "__func__", part))
     if inspect.isfunction(part):
         yield part
@@ -56,12 +56,13 @@ def _traits(part: Any) -> list[Any]:
     traits = [_plain(getattr(part, name, None)) for name in ("args", "keywords") if hasattr(part, "func")]
     for function in _functions_of(part):
         with suppress(OSError, ValueError):
-            traits += [] if _is_ours(function) else [inspect.getsource(function)]
-            # A list or an object that a function closes over is usually its state, and no option.
+            traits += [] if _is_built_in(function) else [inspect.getsource(function)]
+            # A list or an object in a closure is usually state rather than an option.
             cells = (cell.cell_contents for cell in function.__closure__ or ())
             traits += [value for value in cells if isinstance(value, _SCALARS)]
-    if inspect.isfunction(made_by := type(part).__init__) and not isinstance(part, type):
-        names = list(inspect.signature(made_by).parameters)[1:]
+    constructor = type(part).__init__
+    if inspect.isfunction(constructor) and not isinstance(part, type):
+        names = list(inspect.signature(constructor).parameters)[1:]
         traits += [_plain(getattr(part, name, getattr(part, f"_{name}", None))) for name in names]
     return traits
 

@@ -14,18 +14,18 @@ from trl_agents._utils.hashing import checksum
 from trl_agents._utils.options import NAMESPACES, Options, is_from_a_library, methods_of
 
 _SCALARS = (str, bytes, int, float, type(None))
-# Limits on the work, since a global variable may be a whole data set. A larger container is sampled.
-_DEEPEST = 16
-_MOST_ITEMS = 10_000
-_MOST_VALUES = 200_000
-_MOST_CHARACTERS = 100_000
+# These limit the work, since a global variable may hold a whole dataset. Larger containers are sampled.
+_MAX_DEPTH = 16
+_MAX_ITEMS = 10_000
+_MAX_VALUES = 200_000
+_MAX_CHARACTERS = 100_000
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def held_values(name: str, part: object) -> dict[str, str]:
     """Return a checksum for `part` and for each of the `Options` that it reaches, under names such as "NAME.level"."""
     options = Options()
-    # The first walk shows `options` all the code, so that in the second it knows which variables are state.
+    # The first walk lets `options` see all the code, so that the second knows which variables are state.
     _Walk(options).note(name, part, depth=0)
     walk = _Walk(options)
     walk.note(name, part, depth=0)
@@ -37,7 +37,7 @@ class _Walk:
         self._options = options
         self.texts: dict[str, list[str]] = defaultdict(list)
         self._count = 0
-        # By id, with the value itself, which keeps that id from being used again.
+        # Keyed by id. Holding the value itself keeps Python from reusing that id.
         self._seen: dict[int, tuple[object, str]] = {}
 
     def note(self, name: str, value: Any, depth: int) -> None:
@@ -45,16 +45,16 @@ class _Walk:
         self.texts[name].append(text)
 
     def _text(self, name: str, value: Any, depth: int) -> str:
-        """What stands for the value itself. Its variables are noted under names of their own."""
+        """Return the text to hash for the value itself. Its variables are recorded under their own names."""
         self._count += 1
         if isinstance(value, str | bytes):
-            return f"{len(value)} {value[:: len(value) // _MOST_CHARACTERS + 1]!r}"
+            return f"{len(value)} {value[:: len(value) // _MAX_CHARACTERS + 1]!r}"
         if isinstance(value, _SCALARS):
             return repr(value)
-        if depth > _DEEPEST or self._count > _MOST_VALUES:
+        if depth > _MAX_DEPTH or self._count > _MAX_VALUES:
             return type(value).__name__
         if id(value) not in self._seen:
-            # The name of its type stands for it within itself, and where it cannot be read.
+            # The type's name is the fallback for a cyclic reference and for a value that cannot be read.
             self._seen[id(value)] = value, type(value).__name__
             with suppress(Exception):
                 self._seen[id(value)] = value, self._read(name, value, depth)
@@ -68,11 +68,11 @@ class _Walk:
             elements = value.reshape(-1)
             return text_of([tuple(value.shape), elements[:: _stride(len(elements))].tolist()])
         if isinstance(value, Mapping):
-            items = (json.dumps([text_of(key), text_of(inner)]) for key, inner in islice(value.items(), _MOST_ITEMS))
+            items = (json.dumps([text_of(key), text_of(inner)]) for key, inner in islice(value.items(), _MAX_ITEMS))
             return checksum([str(len(value)), *sorted(items)])
         if isinstance(value, Set):
-            # Its order differs from process to process, so there is no sample to take.
-            return checksum(sorted(map(text_of, value))) if len(value) <= _MOST_ITEMS else f"{len(value)} items"
+            # A set's order differs between processes, so it cannot be sampled.
+            return checksum(sorted(map(text_of, value))) if len(value) <= _MAX_ITEMS else f"{len(value)} items"
         if isinstance(value, list | tuple | deque):
             return checksum([str(len(value)), *map(text_of, islice(value, 0, None, _stride(len(value))))])
         if isinstance(value, partial):
@@ -87,7 +87,7 @@ class _Walk:
 
 
 def _stride(length: int) -> int:
-    return length // _MOST_ITEMS + 1
+    return length // _MAX_ITEMS + 1
 
 
 def _identity(value: Any) -> str:
@@ -110,5 +110,5 @@ def _code_text(code: CodeType) -> str:
 
 
 def _constant_text(constant: object) -> str:
-    """A set's order differs from process to process."""
+    """Return the constant's `repr`. A set is sorted, since its order differs between processes."""
     return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)

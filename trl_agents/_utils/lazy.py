@@ -8,7 +8,7 @@ from typing import Any
 def lazy_exports(
     namespace: Mapping[str, Any], modules: Mapping[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`. `modules` maps each name to the submodule that defines it."""
+    """Return a package's `__getattr__` and `__dir__`. `modules` maps each name to the submodule that defines it."""
     package = namespace["__name__"]
 
     def get(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Which of the values that a user's code can reach are its options, and which are its state or not its concern."""
+"""Classifies the values that a user's code can reach as options, as state, or as irrelevant."""
 
 import argparse
 import inspect
@@ -23,13 +23,13 @@ class Options:
     """Finds the options of functions, classes and objects, and remembers what their code reads and assigns.
 
     Options are defaults, constructor arguments, and what code reads from its global, closure and class variables.
-    State is whatever that code assigns, a container that it changes or that a class holds, and a library's object. Of
-    such a container, only the items that are read by name count, and the literal that the source gives it.
+    State is anything that the code assigns, a container that it mutates or that a class holds, and a library's object.
+    For such a container, only the items that are read by name and its literal in the source count as options.
     """
 
     def __init__(self) -> None:
         self._attributes_read: set[str] = set()
-        # The id of a dict of globals, a closure's cell or an object, with the name that is assigned there.
+        # Each entry is the id of a globals dict, a closure cell or an object, and the name that is assigned in it.
         self._assigned: set[tuple[int, str]] = set()
         self._changed_containers: set[int] = set()
 
@@ -53,7 +53,8 @@ class Options:
         yield from ((name, value) for name, value in defaults.items() if value is not None)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         is_users = not is_from_a_library(function)
-        self._attributes_read |= attributes_read(code) if is_users else set()
+        if is_users:
+            self._attributes_read |= attributes_read(code)
         for use in dict.fromkeys(uses_in(code)):
             name = use.path[0]
             # A library's containers are its caches and registries.
@@ -67,9 +68,10 @@ class Options:
                 yield from self._of_use(use, function.__globals__, value, function.__module__)
 
     def _of_use(self, use: Use, owner: Any, value: Any, module: str) -> Variables:
-        """Follow the path from the variable's `value` for as long as it leads through data."""
+        """Yield the options that one use of a variable reads, following its path from `value` through plain data."""
         path = list(use.path[:1])
-        self._changed_containers.update([id(value)] if use.changes_items else [])
+        if use.changes_items:
+            self._changed_containers.add(id(value))
         for key in use.path[1:]:
             if self._is_assigned(owner, path[-1]):
                 return
@@ -80,12 +82,13 @@ class Options:
             owner = vars(value) if inspect.ismodule(value) else value
             value = inner
             path.append(key)
-            self._changed_containers.update([id(value)] if use.changes_items else [])
+            if use.changes_items:
+                self._changed_containers.add(id(value))
         if use.is_assigned:
             self._assigned.add((id(owner), path[-1]))
         if self._is_assigned(owner, path[-1]):
             return
-        # An item that is read by name and is missing is no use of the whole.
+        # Reading a missing item by name does not count as using the whole container.
         is_whole = all(hasattr(value, key) for key in use.path[len(path) :][:1])
         is_data = is_whole and isinstance(value, list | dict | set) and id(value) not in self._changed_containers
         if isinstance(value, Mapping) and (use.is_unpacked or (is_data and "seed" in value)):
@@ -110,7 +113,7 @@ class Options:
     def _of_object(self, value: Any) -> Variables:
         kind = type(value)
         if kind.__module__.startswith("trl_agents."):
-            # Ours have a `repr` with their options, and hold caches beside those.
+            # This package's objects show their options in `repr`, and their attributes include caches.
             return
         attributes = dict(getattr(value, "__dict__", {}))
         is_users = not is_from_a_library(kind)
@@ -138,7 +141,7 @@ class Options:
 
 
 def methods_of(kind: type) -> list[FunctionType]:
-    """Those that the user wrote, with the getters of properties."""
+    """Return the methods that the user wrote, including property getters."""
     members = (_function_in(member) for base in _own_bases(kind) for member in vars(base).values())
     return [member for member in members if isinstance(member, FunctionType)]
 
@@ -174,7 +177,7 @@ def _function_in(member: Any) -> Any:
 
 
 def _member(owner: Any, key: str) -> Any:
-    """An item or a plain attribute. Methods, and the insides of a library's modules and objects, are absent."""
+    """Return an item or a plain attribute, or `_ABSENT` for methods and for members of library modules and objects."""
     if isinstance(owner, Mapping):
         return owner.get(key, _ABSENT)
     if inspect.ismodule(owner):
@@ -200,7 +203,10 @@ def _unless_state(name: str, value: Any, module: str) -> Variables:
 
 
 def _is_state(value: Any) -> bool:
-    """A library's object is state, as a trainer or a connection is, unless it is callable or hashes by its value."""
+    """Return whether a value is state: a mutable container, or a library's object such as a trainer or connection.
+
+    A library's object is not state if it is callable or hashes by value.
+    """
     if isinstance(value, MutableMapping | MutableSequence | MutableSet):
         return True
     if value is None or callable(value) or isinstance(value, NAMESPACES):

@@ -1,4 +1,4 @@
-"""Sharing work among the processes of a distributed run. With one process, these do the obvious."""
+"""Sharing work among the ranks of a distributed run. Every function also works in a single process."""
 
 import atexit
 import os
@@ -18,19 +18,19 @@ Item = TypeVar("Item")
 
 
 def rank_and_count() -> tuple[int, int]:
-    # A process that has not imported torch is in no group, and need not spend seconds to find that out.
+    # A process that has not imported torch is in no process group, and importing it would take seconds.
     dist = sys.modules.get("torch.distributed")
     grouped = dist is not None and dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if dist and grouped else (0, 1)
 
 
 def usable_cores() -> int:
-    """Of this machine, for all its ranks together."""
+    """Return the number of CPU cores that this machine's ranks have in total."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def join_launched_ranks() -> None:
-    """Join the processes that `accelerate launch` or `torchrun` has started, unless a trainer has done that."""
+    """Initialize the process group of `accelerate launch` or `torchrun`, unless a trainer already has."""
     if int(os.environ.get("WORLD_SIZE", 1)) <= rank_and_count()[1]:
         return
     import torch
@@ -41,18 +41,20 @@ def join_launched_ranks() -> None:
     backend = "gloo"
     device = own_device()
     if device.type != "cpu":
-        # A trainer that is made later keeps this group, and its gradients must not travel through the host.
+        # A trainer that is created later reuses this group, and its gradients must not go through the CPU.
         torch.accelerator.set_device_index(device)
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    # A rank may wait long for one that has drawn longer episodes.
+    # A rank may wait a long time for another rank that has longer episodes.
     dist.init_process_group(backend, timeout=timedelta(days=1))
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def leave_gloo_at_exit() -> None:
-    """Gloo's threads abort a finished run if they free a tensor while Python shuts down.
+    """Destroy a gloo process group at exit.
 
-    NCCL is left alone: a rank that has failed would wait there for the others.
+    Otherwise gloo's threads abort a finished run if they free a tensor while Python shuts down.
+
+    An NCCL group is not destroyed, because a failed rank would block there, waiting for the others.
     """
     if rank_and_count()[1] > 1:
         dist = sys.modules["torch.distributed"]
@@ -61,13 +63,13 @@ def leave_gloo_at_exit() -> None:
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
-    """This rank's part of some work. Parts are contiguous, so that a group's like prompts meet on one rank."""
+    """Return this rank's slice of `items`. Slices are contiguous, so a group's similar prompts share a rank."""
     rank, ranks = rank_and_count()
     return items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
 
 
 def gather(value: Item) -> list[Item]:
-    """The value of each rank."""
+    """Return the values of all ranks, in rank order."""
     values: list[Any] = [value] * rank_and_count()[1]
     if len(values) > 1:
         sys.modules["torch.distributed"].all_gather_object(values, value)
@@ -75,7 +77,7 @@ def gather(value: Item) -> list[Item]:
 
 
 def shared(error: Exception) -> Exception:
-    """Mark an error that all ranks raise at the same point, after which they can still work together."""
+    """Mark an error as raised by all ranks at the same point, so that collective calls still work after it."""
     vars(error)["_on_every_rank"] = True
     return error
 
@@ -85,9 +87,10 @@ def raised_on_every_rank(error: Exception) -> bool:
 
 
 def on_every_rank(work: Callable[[], Item]) -> list[Item]:
-    """Do work in which ranks do not wait for each other, and return each rank's result. If one raises, all do.
+    """Run `work` on every rank and return all the results. If one rank raises, all ranks raise.
 
-    They raise `Interrupted` only if all do, so that they can go on to write a checkpoint together.
+    `work` must not wait for other ranks. `Interrupted` is raised on all ranks or on none, so that they can save a
+    checkpoint together.
     """
     result = None
     interruption = None
@@ -113,7 +116,7 @@ def on_every_rank(work: Callable[[], Item]) -> list[Item]:
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Keep any other run out of a folder. The lock goes with the process, however that ends."""
+    """Lock a folder against other runs. The lock is released when the process ends, even if it is killed."""
     lock = FileLock(folder / ".lock", timeout=0)
 
     def claim() -> None:
@@ -134,7 +137,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 def on_first_rank(work: Callable[[], Item]) -> Item:
-    """Such as writing shared files. The others wait for it, and get its result or its error."""
+    """Run `work` on the first rank, for example to write shared files. All ranks get its result or its error."""
     results: list[Any] = on_every_rank(lambda: work() if rank_and_count()[0] == 0 else None)
     return results[0]
 

@@ -1,4 +1,4 @@
-"""A user's code, named in a flag or a setting."""
+"""Importing and naming a user's code that a flag or a setting refers to."""
 
 import importlib
 import os
@@ -12,7 +12,7 @@ def import_object(reference: str, files: dict[str, dict[str, Any]] | None = None
     """Return what "MODULE:NAME" or "FILE.py:NAME" names. The working directory is searched for the module too.
 
     Args:
-        files: The variables of the files that have been run. With it, all that is named in one file shares them.
+        files: A cache of the globals of files that were already run. With it, each file is run only once.
     """
     place, _, name = reference.rpartition(":")
     if not place:
@@ -29,23 +29,23 @@ def import_object(reference: str, files: dict[str, dict[str, Any]] | None = None
 
 
 def name_of(part: object) -> str:
-    """The name of a function, a class or a callable object."""
+    """Return the name of a function, a class or a callable object."""
     return getattr(part, "__name__", type(part).__name__)
 
 
 def unwrapped(part: object) -> object:
-    """The function of a `partial`, or else the thing itself."""
+    """Return the function that a `partial` wraps, or else `part` itself."""
     return getattr(part, "func", part)
 
 
 class NamedFunction(str):
-    """A function in a setting. It reads, and is logged, as the text "module:name"."""
+    """A string of the form "module:name" that also carries its function, so a setting can be logged as text."""
 
     function: Callable
 
     @classmethod
     def of(cls, function: Callable, name: str | None = None) -> Self:
-        """Of a reference to a file, the `name` keeps only the module's name, since a path is private."""
+        """Wrap a function. If `name` refers to a file, only the module's name is kept, since paths are private."""
         place, _, own = (name or "").rpartition(":")
         module = os.path.basename(place).removesuffix(".py") or getattr(unwrapped(function), "__module__", None)
         named = cls(f"{module}:{own or name_of(unwrapped(function))}")
@@ -57,7 +57,7 @@ class NamedFunction(str):
 
 
 def type_hints(function: Any) -> dict[str, Any]:
-    """Empty if one of them cannot be resolved."""
+    """Return the function's type hints, or an empty dict if any of them cannot be resolved."""
     try:
         return get_type_hints(unwrapped(function))
     except (NameError, TypeError):

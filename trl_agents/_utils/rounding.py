@@ -1,4 +1,4 @@
-"""Comparisons of rewards that do not turn on rounding: 0.1 + 0.2 is 0.3, also where a judge computes in float32."""
+"""Reward comparisons that tolerate rounding: 0.1 + 0.2 equals 0.3, even if a judge computes in float32."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _LARGEST_FLOAT32_GAP = 1e-6
 
 
 def tolerance(scale: float) -> float:
-    """The largest gap that rounding explains, between numbers of about this size."""
+    """Return the largest difference that rounding can explain between numbers of about this size."""
     of_float32 = min(_FLOAT32_ERROR * abs(scale), _LARGEST_FLOAT32_GAP)
     return max(_FLOAT64_ERROR * max(abs(scale), 1.0), of_float32)
 
@@ -19,5 +19,5 @@ def reaches(value: float, threshold: float) -> bool:
 
 
 def are_equal(values: Sequence[float]) -> bool:
-    """True also for no values."""
+    """Return whether all values are equal up to rounding. This is true for an empty sequence."""
     return not values or reaches(min(values), max(values))

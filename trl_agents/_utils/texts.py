@@ -1,4 +1,4 @@
-"""Text from outside: from an environment, a critic or a server."""
+"""Sanitizing text from an environment, a critic or a server."""
 
 import re
 
@@ -13,14 +13,14 @@ _TERMINAL_CODE = re.compile(
 
 
 def storable(text: str) -> str:
-    """A plain `str` that tokenizers and Parquet take. Half of a character, as bad decoding leaves, becomes U+FFFD."""
-    # A subclass, such as an enum's member, might not survive the trip from a worker.
+    """Return a plain `str` that tokenizers and Parquet accept. Lone surrogates from bad decoding become U+FFFD."""
+    # A subclass of `str`, such as an enum member, might fail to pickle on its way from a worker.
     plain = str.__str__(text)
     return plain if plain.isascii() else _SURROGATE.sub("\ufffd", plain)
 
 
 def printable(text: str) -> str:
-    """Without what a terminal would take for a command, such as to clear the screen or to write over a line."""
+    """Remove terminal control codes, such as those that clear the screen or overwrite a line."""
     return _TERMINAL_CODE.sub("", storable(text))
 
 
@@ -29,5 +29,5 @@ def without_middle(text: str, most: int) -> str:
 
 
 def task_name(task_id: object) -> str:
-    """pandas turns whole numbers into floats once a column has had a gap."""
+    """Return a task id as text. 3.0 becomes "3", since pandas makes floats of a column with missing values."""
     return str(int(task_id) if isinstance(task_id, float) and task_id.is_integer() else task_id)

@@ -1,4 +1,4 @@
-"""Tool calls and final answers as the text of an action, which policies, environments and logs all read alike."""
+"""The text format of tool calls and final answers as actions, shared by policies, environments and logs."""
 
 import ast
 import json
@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-# What `ToolAdapter` writes for a model that is told of its tools in words. A chat template has its own way.
+# `ToolAdapter` writes these when the tools are described in the prompt. A chat template has its own format.
 TOOLS_IN_WORDS = "An action is one call to one of these tools, with literal arguments."
 NO_CALL_YET = "No tool has been called yet."
 
@@ -24,7 +24,7 @@ class ToolCall(NamedTuple):
 
 
 def action_of(calls: Sequence[ToolCall]) -> str:
-    """One call as a JSON object, and several as a list. Keys are sorted, so equal calls give equal text."""
+    """Serialize one call as a JSON object, or several as a list. Keys are sorted, so equal calls give equal text."""
     listed = [{"name": call.name, "arguments": json.loads(_json(call.arguments, sort_keys=True))} for call in calls]
     return _json(listed[0] if len(listed) == 1 else listed)
 
@@ -42,11 +42,12 @@ def answer_in(action: str) -> str | None:
 
 
 def read_calls(action: str) -> list[ToolCall]:
-    """Read JSON, with or without `<tool_call>` tags, or `name(1, key="value")`, or a bare name. Nothing is run."""
+    """Parse JSON, with or without `<tool_call>` tags, or `name(1, key="value")`, or a bare name. No code is run."""
     text = action.strip()
     if text.startswith("<tool_call>") and not TAGGED_CALL.sub("", text).strip():
         return [call for inner in TAGGED_CALL.findall(text) for call in read_calls(inner)]
-    if loaded := text.startswith(("{", "[")) and _loaded(text):
+    loaded = _loaded(text) if text.startswith(("{", "[")) else None
+    if loaded:
         return list(map(call_from_json, loaded if isinstance(loaded, list) else [loaded]))
     try:
         tree = ast.parse(text, mode="eval").body
@@ -56,7 +57,7 @@ def read_calls(action: str) -> list[ToolCall]:
 
 
 def call_from_json(call: Any) -> ToolCall:
-    """As transformers, OpenAI's API, Anthropic's or Llama writes it. A key that would be ignored is an error."""
+    """Parse a call in the format of transformers, OpenAI, Anthropic or Llama. An unknown key is an error."""
     call = call["function"] if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) else call
     if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
         raise ValueError(_ADVICE)
@@ -69,12 +70,12 @@ def call_from_json(call: Any) -> ToolCall:
 
 
 def join_results(results: Sequence[str]) -> str:
-    """The observation after some calls: the result of one, or a JSON list of several."""
+    """Return the observation after tool calls: a single result as it is, or several as a JSON list."""
     return results[0] if len(results) == 1 else _json(results)
 
 
 def split_results(observation: str, count: int) -> list[str]:
-    """One text for each of `count` calls. If the observation is not such a list, the last call gets all of it."""
+    """Split an observation into `count` results. If it is not a list of that length, the last call gets it all."""
     listed = _loaded(observation) if count > 1 else None
     if isinstance(listed, list) and len(listed) == count:
         return [result if isinstance(result, str) else _json(result) for result in listed]

@@ -1,4 +1,4 @@
-"""Which global and closure variables a function uses, and what it takes from them."""
+"""Bytecode analysis of which global and closure variables a function uses, and which parts of them."""
 
 import ast
 import dis
@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from types import CodeType
 
-_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
-_OF_CLOSURES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF")
+_GLOBAL_OPS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
+_CLOSURE_OPS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_CHANGING_METHODS = {
+_MUTATING_METHODS = {
     *("append", "extend", "insert", "add", "update", "setdefault"),
     *("pop", "popitem", "remove", "discard", "clear", "sort", "reverse"),
 }
@@ -20,7 +20,10 @@ _CHANGING_METHODS = {
 
 @dataclass(frozen=True)
 class Use:
-    """`args.limits["steps"]` has the `path` ("args", "limits", "steps"). `**options` is unpacked."""
+    """One use of a variable.
+
+    `args.limits["steps"]` has the `path` ("args", "limits", "steps"), and `**options` has `is_unpacked`.
+    """
 
     path: tuple[str, ...]
     is_assigned: bool = False
@@ -31,7 +34,7 @@ class Use:
 def uses_in(code: CodeType) -> Iterator[Use]:
     instructions = _instructions(code)
     for place, one in enumerate(instructions):
-        if one.opname in _OF_GLOBALS or (one.opname in _OF_CLOSURES and one.argval in code.co_freevars):
+        if one.opname in _GLOBAL_OPS or (one.opname in _CLOSURE_OPS and one.argval in code.co_freevars):
             if one.opname.startswith("STORE"):
                 yield Use((one.argval,), is_assigned=True)
             else:
@@ -40,7 +43,7 @@ def uses_in(code: CodeType) -> Iterator[Use]:
 
 
 def attributes_read(code: CodeType) -> set[str]:
-    """Of any object. Strings count too, as in `getattr(args, "level")`."""
+    """Return the attribute names that the code reads. String constants count, as in `getattr(args, "level")`."""
     reads = (one for one in _instructions(code) if one.opname in (*_ATTRIBUTE_LOADS, "LOAD_CONST"))
     return {one.argval for one in reads if isinstance(one.argval, str)}
 
@@ -50,7 +53,7 @@ def attributes_assigned(code: CodeType) -> set[str]:
 
 
 def literals_assigned(file: str, name: str) -> list[str]:
-    """The lists, dicts and sets that the file's source assigns to this name."""
+    """Return the list, dict and set literals that the file's source assigns to `name`."""
     found = []
     for node in _literal_assignments(Path(file).read_bytes()):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
@@ -66,7 +69,7 @@ def _literal_assignments(source: bytes) -> list[ast.Assign | ast.AnnAssign]:
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
+    """Return the code's instructions, including those of nested functions and comprehensions."""
     instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -75,7 +78,10 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _followed(path: tuple[str, ...], instructions: Sequence[dis.Instruction], place: int) -> Use:
-    """An augmented assignment, such as `stats.calls += 1`, begins with a COPY of its target."""
+    """Extend `path` by the attribute and item accesses that start at instruction `place`.
+
+    An augmented assignment, such as `stats.calls += 1`, begins with a COPY of its target.
+    """
     first = instructions[place]
     second = instructions[min(place + 1, len(instructions) - 1)]
     if first.opname in _ATTRIBUTE_LOADS and first.argval == "get" and _is_text(second):
@@ -92,12 +98,12 @@ def _followed(path: tuple[str, ...], instructions: Sequence[dis.Instruction], pl
 
 
 def _changes_items(instructions: Sequence[dis.Instruction], place: int) -> bool:
-    """Whether the value just loaded, or a part of it, is changed as in `cache[key] = 1` or `log.append(1)`."""
+    """Return whether the value just loaded, or a part of it, is mutated as in `cache[key] = 1` or `log.append(1)`."""
     above = 0
     for one in islice(instructions, place, None):
         if above == 1 and one.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY"):
             return True
-        if above == 0 and one.opname in _ATTRIBUTE_LOADS and one.argval in _CHANGING_METHODS:
+        if above == 0 and one.opname in _ATTRIBUTE_LOADS and one.argval in _MUTATING_METHODS:
             return True
         above += dis.stack_effect(one.opcode, one.arg, jump=False)
         if above < 0:
