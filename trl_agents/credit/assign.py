@@ -1,4 +1,4 @@
-"""Credit for many groups: from episodes for the trainer, from rows for everyone else."""
+"""Credit assignment over many groups, from episodes (in the trainer) or from logged rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,13 +37,13 @@ class CreditTable:
 
 
 def credit_episodes(episodes: Sequence[Episode], settings: CreditSettings, fit: ValueFit | None = None) -> CreditTable:
-    """Give credit group by group. The result keeps the order of `episodes`.
+    """Compute credit for each group. The result keeps the order of `episodes`.
 
-    An episode without a known reward is not shown to the method, and gets only the format penalty. Noise is learnt
-    from all the groups together.
+    An episode without a known reward is not passed to the method, and gets only the format penalty. Observation noise
+    is learnt from all the groups together.
 
     Args:
-        fit: For `shadow_plus`, that of the earlier rollouts. These episodes are added to it.
+        fit: For `shadow_plus`, the value fit of the earlier rollouts. It is updated with these episodes.
     """
     if settings.state_matching == "learned":
         episodes = Noise(episodes).keyed(episodes)
@@ -86,7 +86,7 @@ def credit_group(episodes: Sequence[Episode], settings: CreditSettings, fitted: 
     chains, places = split_into_chains(episodes)
     along = call_method(chains, settings, fitted[places])
     order = np.argsort(places)
-    # The episode term stays that of whole episodes, so one with many chains does not count for more in the baseline.
+    # The episode term comes from whole episodes, so an episode with many chains has no extra weight in the baseline.
     return Credit(
         value=np.take(along.value, order),
         step_advantage=np.take(along.step_advantage, order),
@@ -96,7 +96,7 @@ def credit_group(episodes: Sequence[Episode], settings: CreditSettings, fitted: 
 
 
 def settings_to_recompute(stored: Mapping[str, Any], given: Mapping[str, Any]) -> CreditSettings:
-    """`settings_over`, which is refused if the stored method had options that were not saved and are not given."""
+    """Return `settings_over(stored, given)`, or raise if options that were withheld from the file are not given."""
     if given.get("method") and label_of(find_method(given["method"])) == label_of(stored.get("method", "")):
         missing = sorted(stored.get("withheld_options", {}).keys() - given.keys())
         if missing:
@@ -108,7 +108,7 @@ def settings_to_recompute(stored: Mapping[str, Any], given: Mapping[str, Any]) -
 
 
 def episodes_for(settings: CreditSettings, rows: Rows) -> tuple[list[Episode], list[int]]:
-    """`episodes_from_rows`. Methods that read only transitions are spared the other columns, and their errors."""
+    """Convert rows to episodes. For methods that read only transitions, other columns are not parsed or validated."""
     return episodes_from_rows(rows, whole=settings.method not in ("shadow", "gigpo", "grpo", "rloo"))
 
 
@@ -140,7 +140,7 @@ def assign_credit(
         scale_rewards: "group" divides the episode term, and some methods' step term, by its standard deviation. By
             default "none", or "group" for HGPO and GraphGPO.
         step_advantage_weight: The weight of the step term in `advantage`. By default 1, or 5 for CRBC.
-        format_penalty: Taken off the `advantage` of rows whose `well_formed` is false.
+        format_penalty: Subtracted from the `advantage` of rows whose `well_formed` is false.
         state_matching: "exact" compares observations as they are. "learned" first finds their noise, such as
             clocks and ids, from the episodes of each `rollout`, or of the whole log if it has no such column.
         options: The method's own settings.
@@ -166,7 +166,7 @@ def assign_credit(
 def with_credit(rollouts: Dataset | Iterable[Row], settings: CreditSettings) -> Dataset:
     rows = rollouts if isinstance(rollouts, Dataset) else listed_rows(rollouts)
     columns = {name: np.zeros(len(rows)) for name in CREDIT_COLUMNS}
-    # Noise and the fit are learnt from whole rollouts. Otherwise only one group at a time has to be in memory.
+    # Noise and the value fit are learnt from whole rollouts. Otherwise only one group at a time is held in memory.
     fit = ValueFit() if settings.method == SHADOW_PLUS else None
     needs_rollouts = settings.state_matching == "learned" or fit is not None
     for numbers, some in rows_by(rows, "rollout" if needs_rollouts else "group"):

@@ -1,4 +1,4 @@
-"""An outside agent's episode as chains of calls, each of which credit can treat as an episode of its own.
+"""Splits an external agent's episode into chains of calls, which credit methods treat as separate episodes.
 
 A chain goes from a call to its last child. Its other children, such as sub-agents' first calls, begin further chains.
 """
@@ -13,11 +13,12 @@ from trl_agents.episodes import NO_PARENT, Episode, Step
 
 
 class Chain(NamedTuple):
-    """
+    """One chain of calls within an episode.
+
     Attributes:
-        episode: Its steps, which earn all that the whole episode earned.
-        places: Of those steps in the whole episode.
-        origin: Equal for chains that were reached by the same actions.
+        episode: The chain's steps, whose rewards sum to the whole episode's return.
+        places: The indices of those steps in the whole episode.
+        origin: A hash that is equal for chains that were reached by the same actions.
     """
 
     episode: Episode
@@ -40,7 +41,7 @@ def chains_of(episode: Episode) -> list[Chain]:
         children[parent].append(place)
 
     def nested_actions(place: int) -> list[str]:
-        """Those of the chains that ran between this step and the next of its own chain."""
+        """Return the actions of the chains that ran between this step and the next step of its own chain."""
         nested = children[place][:-1]
         for one in nested:
             nested.extend(children[one])
@@ -59,7 +60,7 @@ def chains_of(episode: Episode) -> list[Chain]:
         places = [place]
         while children[places[-1]]:
             places.append(children[places[-1]][-1])
-        # What sub-agents did is part of the action, since their results would otherwise look like chance.
+        # Sub-agents' actions count as part of this action. Otherwise their results would look stochastic.
         own = [_with_actions(steps[one], nested_actions(one)) for one in places]
         own[-1] = _ending(own[-1], episode, places, is_alone=children[NO_PARENT] == [place])
         chains.append(Chain(replace(episode, steps=tuple(own)), places, origin))
@@ -67,7 +68,7 @@ def chains_of(episode: Episode) -> list[Chain]:
 
 
 def split_into_chains(episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
-    """Return the chains of all episodes, and for each of their steps its place among the episodes' steps."""
+    """Return the chains of all episodes, and the index of each chain step among all the episodes' steps."""
     chains = []
     places: list[int] = []
     for episode in episodes:
@@ -83,7 +84,7 @@ def _with_actions(step: Step, nested: Sequence[str]) -> Step:
 
 
 def _ending(last: Step, episode: Episode, places: Sequence[int], is_alone: bool) -> Step:
-    """A chain's last step gets the rewards of all other chains. They do not tell its states apart."""
+    """Return a chain's last step with the other chains' rewards added. Those rewards do not separate states."""
     of_others = episode.total_reward - sum(episode.steps[place].reward for place in places)
     is_final = places[-1] == len(episode.steps) - 1
     return replace(

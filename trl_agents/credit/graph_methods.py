@@ -14,20 +14,25 @@ from trl_agents.credit.methods import against_peers, grpo, peer_means
 from trl_agents.credit.protocol import Credit, CreditSettings
 from trl_agents.episodes import Episode
 
-# Nodes that are no state.
-_GOAL, _FAILURE = 0, 1
+# The two terminal nodes, which are not observed states.
+_GOAL = 0
+_FAILURE = 1
 _GOAL_SCORE = 10.0
 
 
 def graphgpo(episodes: Sequence[Episode], settings: CreditSettings, distance_decay: float = 0.1) -> Credit:
-    """Score a step by how near to a win it leads, against the other steps from its state. Add the episode term."""
+    """Score each step by its next state's distance to a win, relative to the other steps from the same state.
+
+    The episode term is GRPO's.
+    """
     check_range("distance_decay", distance_decay, high=1)
     sources, targets, size = _edges(episodes, lambda episode: _GOAL if _has_gained(episode) else None)
     backwards = csr_array((np.ones(len(sources)), (targets, sources)), shape=(size, size))
     distances = shortest_path(backwards, unweighted=True, indices=_GOAL)
     distances[np.isinf(distances)] = distances[np.isfinite(distances)].max() + 1
     scores = _GOAL_SCORE * distance_decay ** distances[targets]
-    return Credit(*against_peers(scores, sources, settings), grpo(episodes, settings).episode_advantage)
+    values, step_term = against_peers(scores, sources, settings)
+    return Credit(values, step_term, grpo(episodes, settings).episode_advantage)
 
 
 def crbc(episodes: Sequence[Episode], settings: CreditSettings, least_deviation: float = 0.1) -> Credit:
@@ -48,21 +53,22 @@ def _edges(episodes: Sequence[Episode], end: Callable[[Episode], int | None]) ->
     """Return the node that each step leaves, the one that it leads to, and the number of nodes.
 
     Args:
-        end: The node that an episode's last step leads to, or None for the state that was logged.
+        end: Returns the node that an episode's last step leads to, or None to use the logged next state.
     """
     sources: list[object] = []
     targets: list[object] = []
     for episode in episodes:
         *path, last = (state for state, _ in states_of(episode))
-        known = last if episode.steps[-1].next_known else _FAILURE
+        logged = last if episode.steps[-1].next_known else _FAILURE
+        terminal = end(episode)
         sources += path
-        targets += [*path[1:], known if (node := end(episode)) is None else node]
+        targets += [*path[1:], logged if terminal is None else terminal]
     nodes = numbered([_GOAL, _FAILURE, *sources, *targets])
     return nodes[2 : 2 + len(sources)], nodes[2 + len(sources) :], int(nodes.max()) + 1
 
 
 def _succeeded(episode: Episode) -> bool:
-    """CRBC needs a goal. Where success is unknown, that is to terminate with a return above 0."""
+    """Return whether the episode reached the goal. If success is unknown, terminating with a return above 0 counts."""
     if episode.success is not None:
         return episode.success
     return episode.steps[-1].terminated and _has_gained(episode)

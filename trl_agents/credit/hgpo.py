@@ -25,7 +25,8 @@ def hgpo(
     steps = [(path, t) for path in paths for t in range(len(path) - 1)]
     times = np.array([t for _, t in steps])
 
-    total, weights = np.zeros_like(returns), np.zeros_like(returns)
+    total = np.zeros_like(returns)
+    weights = np.zeros_like(returns)
     for level in range(min(history_window, times.max()) + 1):
         peers = numbered(path[max(t - level, 0) : t + 1] for path, t in steps)
         gaps = without_rounding_errors(returns - peer_means(returns, peers), returns)
@@ -34,5 +35,6 @@ def hgpo(
             values = returns - gaps
         if settings.scale_rewards == "group":
             gaps /= np.sqrt(peer_means(gaps**2, peers)) + EPSILON
-        total, weights = total + weight * gaps, weights + weight
+        total += weight * gaps
+        weights += weight
     return Credit(values, total / (weights + EPSILON), np.zeros_like(returns))

@@ -1,4 +1,4 @@
-"""Algorithm 1 for a group with too many separated pairs to list, as a row of bits for each node."""
+"""Algorithm 1 for a group with too many separated pairs to list. It stores a bitset for each node instead."""
 
 from collections import defaultdict
 
@@ -16,10 +16,11 @@ def lookalike_pairs(trie: HistoryTrie) -> int:
 
 
 class SeparatedRows:
-    """For each node, which nodes of its bucket it is separated from."""
+    """Stores, for each node, a bitset of the nodes in its bucket that it is separated from."""
 
     def __init__(self, trie: HistoryTrie) -> None:
-        self._buckets, self._members = trie.buckets, _grouped(np.arange(len(trie.buckets)), trie.buckets)
+        self._buckets = trie.buckets
+        self._members = _grouped(np.arange(len(trie.buckets)), trie.buckets)
         places = np.empty_like(trie.buckets)
         for members in self._members.values():
             places[members] = np.arange(len(members))
@@ -29,7 +30,7 @@ class SeparatedRows:
         tried = {
             key: (places[nodes[rows]], outcomes[rows]) for key, rows in _grouped(np.arange(len(nodes)), trials).items()
         }
-        # Nodes that look alike, and were reached by one action from nodes that look alike.
+        # Cousins are look-alike nodes that were reached by the same action from look-alike parents.
         children = np.flatnonzero(trie.parents != NONE)
         ways = np.stack([trie.buckets, trie.arrivals, trie.buckets[trie.parents]], axis=1)
         ways = np.unique(ways, axis=0, return_inverse=True)[1].ravel()
@@ -37,7 +38,8 @@ class SeparatedRows:
             key: (places[some], places[trie.parents[some]]) for key, some in _grouped(children, ways[children]).items()
         }
 
-        leaving, born = _grouped(np.arange(len(nodes)), nodes), _grouped(children, trie.parents[children])
+        leaving = _grouped(np.arange(len(nodes)), nodes)
+        children_of = _grouped(children, trie.parents[children])
         self._rows: dict[int, NDArray[np.uint8]] = {}
         # A child has a higher number than its parent, so its row is ready first.
         for node in reversed(range(len(places))):
@@ -45,14 +47,14 @@ class SeparatedRows:
             for transition in leaving.get(node, ()):
                 where, results = tried[trials[transition]]
                 row[where[results != outcomes[transition]]] = True
-            for child in born.get(node, ()):
+            for child in children_of.get(node, ()):
                 where, parents = cousins[ways[child]]
                 row[parents[np.unpackbits(self._rows[child]).view(bool)[where]]] = True
             row[places[node]] = False
             self._rows[node] = np.packbits(row)
 
     def sums(self, of_nodes: NDArray) -> NDArray[np.float64]:
-        """For each node, the sum over the nodes that it is separated from."""
+        """Return, for each node, the sum of `of_nodes` over the nodes that it is separated from."""
         sums = np.zeros(len(of_nodes))
         for members in self._members.values():
             values = of_nodes[members].astype(np.float64)

@@ -1,4 +1,4 @@
-"""From a method's name or function to its settings, and the checked call of it."""
+"""Resolves a credit method by name or function, builds its settings, and validates what it returns."""
 
 import inspect
 import json
@@ -19,12 +19,12 @@ from trl_agents.credit.protocol import Credit, CreditMethod, CreditSettings
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode
 
-# These need only the group that they give credit to.
+# These methods need only the current group.
 METHODS: dict[str, Callable] = {one.__name__: one for one in (shadow, gigpo, grpo, rloo, hgpo, graphgpo, crbc)}
 SHADOW_PLUS = "shadow_plus"
 BUILT_IN = (*METHODS, SHADOW_PLUS)
-# Where a method's authors differ from the defaults of `CreditSettings`.
-_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+# Each method's published defaults, where they differ from those of `CreditSettings`.
+_METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "hgpo": {"scale_rewards": "group"},
     "graphgpo": {"scale_rewards": "group"},
     "crbc": {"gamma": 0.98, "step_advantage_weight": 5.0},
@@ -34,7 +34,7 @@ _SHARED = [setting.name for setting in fields(CreditSettings)]
 
 
 def label_of(method: str) -> str:
-    """Return a method's name as people write it."""
+    """Return a method's display name, such as "GiGPO"."""
     labels = ("SHADOW", "GiGPO", "GRPO", "RLOO", "HGPO", "GraphGPO", "CRBC", "PPO")
     return {label.lower(): label for label in labels}.get(method, method.rpartition(":")[2])
 
@@ -54,12 +54,12 @@ def find_method(method: str | CreditMethod, setting: str = "method") -> str:
 
 
 def make_settings(method: str | CreditMethod = "shadow", **given: Any) -> CreditSettings:
-    """Return checked settings. One that is absent or None gets the method's default."""
+    """Return validated settings. A setting that is absent or None gets the method's default."""
     name = find_method(method)
     given = {setting: value for setting, value in given.items() if value is not None}
     if isinstance(given.get("scale_rewards"), bool):
         given["scale_rewards"] = "group" if given["scale_rewards"] else "none"
-    settings = CreditSettings(name, **_OWN_DEFAULTS.get(name, {}) | given)
+    settings = CreditSettings(name, **_METHOD_DEFAULTS.get(name, {}) | given)
     _keywords(settings)
     try:
         json.dumps(settings.options, default=float)
@@ -69,9 +69,9 @@ def make_settings(method: str | CreditMethod = "shadow", **given: Any) -> Credit
 
 
 def settings_over(stored: Mapping[str, Any], given: Mapping[str, Any]) -> CreditSettings:
-    """Return the `given` settings, with the `stored` ones of a file for the rest. Other keywords are options.
+    """Return the `given` settings, with a file's `stored` settings as defaults. Unknown keys are method options.
 
-    What belongs to one method does not carry over to another. Code that only the file names is never imported.
+    Method-specific settings do not carry over to another method. Code that only the file names is never imported.
     """
     old = stored.get("method", "shadow")
     if given.get("method") is None and old not in BUILT_IN:
@@ -79,10 +79,11 @@ def settings_over(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Credit
             f"The stored credit comes from {old!r}, and code that a file names is never run. Name a `method`."
         )
     new = find_method(given.get("method") or old)
-    # A function that was in the training script is named by its module later.
-    is_other = label_of(new) != label_of(old)
-    own = {"scale_rewards", "options", *_OWN_DEFAULTS.get(old, ()), *_OWN_DEFAULTS.get(new, ())} if is_other else ()
-    kept = {name: value for name, value in stored.items() if name in _SHARED and name not in own}
+    # A function that was stored as part of the training script is later named by its module, so compare labels.
+    dropped: set[str] = set()
+    if label_of(new) != label_of(old):
+        dropped = {"scale_rewards", "options", *_METHOD_DEFAULTS.get(old, ()), *_METHOD_DEFAULTS.get(new, ())}
+    kept = {name: value for name, value in stored.items() if name in _SHARED and name not in dropped}
     shared = {name: value for name, value in given.items() if name in _SHARED and value is not None}
     options = {name: value for name, value in given.items() if name not in _SHARED}
     return make_settings(**kept | shared | {"method": new, "options": kept.get("options", {}) | options})
@@ -94,7 +95,8 @@ def call_method(episodes: Sequence[Episode], settings: CreditSettings, fitted: F
     Args:
         fitted: For `shadow_plus`, the fitted value of each step.
     """
-    who, steps = f"The credit method {settings.method}", sum(len(episode.steps) for episode in episodes)
+    who = f"The credit method {settings.method}"
+    steps = sum(len(episode.steps) for episode in episodes)
     where = f"group {episodes[0].group!r}"
     try:
         result = _function(settings, fitted)(episodes, settings, **_keywords(settings))
@@ -103,7 +105,8 @@ def call_method(episodes: Sequence[Episode], settings: CreditSettings, fitted: F
     credit = result if isinstance(result, Credit) else Credit(np.zeros(steps), result, np.zeros(steps))
 
     def checked(term: str) -> np.ndarray:
-        given, what = getattr(credit, term), f"`{term}`" if credit is result else "advantages"
+        given = getattr(credit, term)
+        what = f"`{term}`" if credit is result else "advantages"
         try:
             values = np.asarray(given, dtype=np.float64)
         except (TypeError, ValueError):
@@ -114,7 +117,8 @@ def call_method(episodes: Sequence[Episode], settings: CreditSettings, fitted: F
                 f"{who} returned {found} for {where}, which has {steps} steps. Return a flat list with one number "
                 "for each step, episode after episode."
             )
-        if len(bad := np.flatnonzero(~np.isfinite(values))):
+        bad = np.flatnonzero(~np.isfinite(values))
+        if len(bad):
             episode, t = [(one.index, t) for one in episodes for t in range(len(one.steps))][bad[0]]
             raise ValueError(f"{who} returned {values[bad[0]]} for step {t} of episode {episode!r} in {where}.")
         return values
@@ -132,10 +136,12 @@ def _function(settings: CreditSettings, fitted: Floats) -> Callable:
 
 
 def _keywords(settings: CreditSettings) -> Mapping[str, Any]:
-    """A user's function without parameters for options finds them in `settings.options`."""
-    signature, options = inspect.signature(_function(settings, np.empty(0))), settings.options
+    """Return the options to pass as keywords. A user's function without such parameters reads `settings.options`."""
+    signature = inspect.signature(_function(settings, np.empty(0)))
+    options = settings.options
     own = list(signature.parameters)[2:]
-    if taken := [name for name in own if name in _SHARED]:
+    taken = [name for name in own if name in _SHARED]
+    if taken:
         raise ValueError(
             f"The credit method {settings.method} has a parameter `{taken[0]}`, which is a setting of every method. "
             f"Read `settings.{taken[0]}`, or rename it."

@@ -20,13 +20,13 @@ from trl_agents.credit.shadow import (
 from trl_agents.episodes import Episode
 
 EPSILON = 1e-6
-# In `shadow_plus`: how many steps the fitted value counts for, and what is left of the episode term.
+# For `shadow_plus`: the weight of the fitted value, in steps, and the factor on the episode term.
 _FIT_WEIGHT = 8.0
 _EPISODE_WEIGHT = 0.25
 
 
 def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    """GAE on values averaged over states that look alike and behave alike, plus the episode term."""
+    """Compute GAE on values averaged over states that look alike and behave alike, plus the episode term."""
     trie, separated = compared_states(episodes, settings)
     returns = discounted_returns(episodes, settings.gamma)
     values = state_values(trie, separated, returns, settings.dca_weight)
@@ -35,7 +35,7 @@ def shadow(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
 
 
 def shadow_plus(fitted: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    """Not in the paper: SHADOW with its values shrunk towards those `fitted` over many groups."""
+    """Compute SHADOW's credit with its values shrunk towards those `fitted` over many groups. Not in the paper."""
     trie, separated = compared_states(episodes, settings)
     returns = discounted_returns(episodes, settings.gamma)
     sums = times_m(trie, separated, settings.dca_weight, returns)
@@ -55,44 +55,48 @@ def _gae(episodes: Sequence[Episode], values: Floats, settings: CreditSettings) 
 
 
 def compared_states(episodes: Sequence[Episode], settings: CreditSettings) -> tuple[HistoryTrie, Separated]:
-    """A group's histories, and which of those that look alike are kept apart."""
+    """Return a group's trie of histories, and the look-alike pairs in it that are separated."""
     trie = build_trie(episodes, compare_actions=settings.separate_states)
-    return trie, separated_pairs(trie) if settings.separate_states else np.empty((0, 2), dtype=np.int64)
+    if not settings.separate_states:
+        return trie, np.empty((0, 2), dtype=np.int64)
+    return trie, separated_pairs(trie)
 
 
 def gigpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    """Eq. 2: the discounted return against those of all steps with the same observation, plus the episode term."""
+    """Eq. 2: compare each step's discounted return with all steps of the same observation. Add the episode term."""
     trie = build_trie(episodes, compare_actions=False)
-    returns, anchors = discounted_returns(episodes, settings.gamma), trie.buckets[trie.step_nodes]
-    return Credit(*against_peers(returns, anchors, settings), grpo(episodes, settings).episode_advantage)
+    returns = discounted_returns(episodes, settings.gamma)
+    anchors = trie.buckets[trie.step_nodes]
+    values, step_term = against_peers(returns, anchors, settings)
+    return Credit(values, step_term, grpo(episodes, settings).episode_advantage)
 
 
 def grpo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    """Eq. 1: each episode's undiscounted return against the group's mean."""
+    """Eq. 1: compare each episode's undiscounted return with the group's mean."""
     totals = _totals(episodes)
-    return _against(np.full_like(totals, totals.mean()), episodes, settings)
+    return _episode_credit(np.full_like(totals, totals.mean()), episodes, settings)
 
 
 def rloo(episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
-    """Each episode's undiscounted return against the mean of the others. A lone episode gets no advantage."""
+    """Compare each episode's undiscounted return with the others' mean. A group of one gets no advantage."""
     totals = _totals(episodes)
     others = (totals.sum() - totals) / (len(totals) - 1) if len(totals) > 1 else totals
-    return _against(others, episodes, settings)
+    return _episode_credit(others, episodes, settings)
 
 
 def peer_means(scores: Floats, peers: Indices) -> Floats:
-    """For each step, the mean score of the steps that have its number in `peers`."""
+    """Return, for each step, the mean score of the steps that have the same number in `peers`."""
     return np.bincount(peers, scores)[peers] / np.bincount(peers)[peers]
 
 
 def without_rounding_errors(gaps: Floats, baselines: Floats) -> Floats:
-    """Set to 0 each gap that rounding explains. Dividing by a standard deviation would blow it up."""
+    """Zero each gap that rounding explains, since dividing by a standard deviation would amplify it."""
     tolerances = np.array([tolerance(baseline) for baseline in baselines.tolist()])
     return np.where(abs(gaps) <= tolerances, 0.0, gaps)
 
 
 def against_peers(scores: Floats, peers: Indices, settings: CreditSettings) -> tuple[Floats, Floats]:
-    """Return the peers' mean, and each score less that. Scaling divides by the sample standard deviation."""
+    """Return the peers' mean, and each score minus that mean. Scaling divides by the sample standard deviation."""
     means = peer_means(scores, peers)
     advantages = without_rounding_errors(scores - means, means)
     if settings.scale_rewards == "group":
@@ -101,7 +105,7 @@ def against_peers(scores: Floats, peers: Indices, settings: CreditSettings) -> t
     return means, advantages
 
 
-def _against(baselines: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
+def _episode_credit(baselines: Floats, episodes: Sequence[Episode], settings: CreditSettings) -> Credit:
     totals = _totals(episodes)
     lengths = _lengths(episodes)
     advantages = np.zeros_like(totals) if are_equal(totals.tolist()) else totals - baselines

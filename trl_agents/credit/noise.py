@@ -1,7 +1,7 @@
-"""Learnt state matching. The same task and the same actions should give the same text, so what differs is noise.
+"""Learnt state matching. The same task and actions should give the same text, so any difference is noise.
 
-Two kinds are learnt: the places in a text whose word varies, such as after "request id", and the lists whose order
-varies. A state's key is its observation with those words masked and those lists sorted. All else tells states apart.
+Two kinds of noise are learnt: positions whose word varies, such as after "request id", and lists whose order varies.
+A state's key is its observation with those words masked and those lists sorted. Any other difference separates states.
 """
 
 import re
@@ -16,16 +16,16 @@ from trl_agents.credit.chains import Chain, chains_of
 from trl_agents.credit.outline import TIME, Item, Listing, is_word, outline, words_in
 from trl_agents.episodes import Episode
 
-# Where something stands in a text, from the most exact description to the most general.
+# Descriptions of a position in a text, from the most specific to the most general.
 Place = tuple[Any, ...]
 _MASK = "\0"
-# A word of this length that has a digit is an id. Shorter ones may be counts, which chance can change for real.
+# A word at least this long that contains a digit is an id. Shorter ones may be counts, which can really vary.
 _ID_LENGTH = 6
-# The share of comparisons in which a thing has to differ. A clock often reads the same in two episodes.
+# The share of comparisons in which something must differ to be noise. A clock often reads the same in two episodes.
 _RATE_OF_IDS = 0.2
 _RATE_OF_NUMBERS = 0.6
 _RATE_BY_FORM_ALONE = 0.9
-_FEWEST_COMPARISONS = 3
+_MIN_COMPARISONS = 3
 _RATE_OF_ORDERS = 0.25
 _LATENCY = re.compile(r"[\d.]+ms|\d+\.\d+s")
 
@@ -39,23 +39,24 @@ class _Seen(NamedTuple):
 
 @dataclass
 class _Tally:
-    """How often two episodes were compared at each place, and how often they differed there."""
+    """Counts how often two episodes were compared at each place, and how often they differed there."""
 
     compared: Counter[Hashable] = field(default_factory=Counter)
     differed: Counter[Hashable] = field(default_factory=Counter)
 
     def add(self, place: Place, differs: bool) -> None:
         self.compared.update(set(place))
-        self.differed.update(set(place) if differs else ())
+        if differs:
+            self.differed.update(set(place))
 
     def rate(self, place: Place, fewest: int = 1) -> float | None:
-        """By the most exact description that has been compared often enough."""
+        """Return the rate of differences for the most specific description with at least `fewest` comparisons."""
         known = (one for one in place if self.compared[one] >= fewest)
         return next((self.differed[one] / self.compared[one] for one in known), None)
 
 
 class Noise:
-    """What is noise in the observations of some groups of episodes. It is false if there is none."""
+    """The observation noise that is learnt from groups of episodes. An instance is falsy if no noise was found."""
 
     def __init__(self, episodes: Sequence[Episode]) -> None:
         self._words = _Tally()
@@ -68,7 +69,7 @@ class Noise:
         chains = [_in_own_group(chain) for episode in episodes for chain in chains_of(episode)]
         if not _has_differences(chains):
             return
-        # In how many episodes each word is seen.
+        # The number of episodes in which each word appears.
         self._counts = Counter(word for one in episodes for word in set(words_in("\n".join(one.observations))))
         pairs = list(self._comparable_pairs(chains))
         for first, second in pairs:
@@ -89,7 +90,7 @@ class Noise:
         return [episode.with_state_keys(self._keys(episode, named[episode.group])) for episode in episodes]
 
     def _keys(self, episode: Episode, named: frozenset[str]) -> list[str]:
-        """One for each step, and one for what follows the last."""
+        """Return a state key for each step, and one for the final observation."""
         count = len(episode.steps)
         keys = [""] * (count + 1)
         for chain in chains_of(episode):
@@ -99,7 +100,7 @@ class Noise:
         return keys
 
     def _comparable_pairs(self, episodes: Sequence[Episode]) -> Iterator[tuple[_Seen, _Seen]]:
-        """States after the same actions and the same kinds of answer. A call that failed is another kind."""
+        """Yield pairs of states reached by the same actions and kinds of response. A failed call is another kind."""
         alike = defaultdict(list)
         for episode in _without_keys(episodes):
             history: Hashable = episode.group
@@ -142,7 +143,7 @@ class Noise:
         return found
 
     def _lists(self, seen: _Seen) -> list[tuple[Place, list[str]]]:
-        """Each list's items, in which any inner list is sorted."""
+        """Return the place and the items of each list in the text, with nested lists sorted."""
         found = []
 
         def note(items: list[str], place: Place) -> list[str]:
@@ -163,26 +164,26 @@ class Noise:
         return self._render(seen, masked, ordered)
 
     def _masked(self, word: str, place: Place) -> str:
-        # A name that two episodes always share is real, also beside noise or in a list that moves it about.
-        if self._names.rate((word,), _FEWEST_COMPARISONS) == 0:
+        # A name that is always the same across episodes is real, even next to noise or in a shuffled list.
+        if self._names.rate((word,), _MIN_COMPARISONS) == 0:
             return word
-        # A tool's error is seldom seen by two episodes together, so a latency is noise unless it was seen to repeat.
+        # Two episodes seldom hit the same tool error, so a latency counts as noise unless it was seen to repeat.
         if _LATENCY.fullmatch(word) or _LATENCY.fullmatch(f"{word}{place[0][1]}"):
             return word if self._words.rate(place) == 0 else _MASK
         if not (len(word) >= _ID_LENGTH or TIME.fullmatch(word)):
-            is_noise = (self._words.rate(place, _FEWEST_COMPARISONS) or 0) >= _RATE_OF_NUMBERS
+            is_noise = (self._words.rate(place, _MIN_COMPARISONS) or 0) >= _RATE_OF_NUMBERS
             return _MASK if is_noise else word
         rate = self._words.rate(place)
         if rate is not None:
             return _MASK if rate >= _RATE_OF_IDS else word
-        # No two episodes came to such a place together. A word that only one has seen may be known by its form.
+        # This place was never compared between two episodes. A word that only one episode saw is judged by its form.
         is_fresh = self._counts[word] == 1 and _has_digit(word)
         return _MASK if is_fresh and (self._forms.rate((_form(word),)) or 0) >= _RATE_BY_FORM_ALONE else word
 
     def _render(
         self, seen: _Seen, of_word: Callable[[str, Place], str], of_list: Callable[[list[str], Place], list[str]]
     ) -> str:
-        """Write the text out again, with each word that could be noise and each list passed through a function."""
+        """Rewrite the text, passing each word that could be noise to `of_word` and each list to `of_list`."""
 
         def render(item: Item, label: tuple[str, ...]) -> str:
             texts = []
@@ -208,7 +209,7 @@ class Noise:
                 place += ("{",)
             if listing.kind == "words":
                 words = tuple(part for item in listing.items for part in item)
-                # A number belongs to the word beside it, so such a sentence is no list.
+                # A number belongs to the word next to it, so a sentence with numbers is not treated as a list.
                 if not all(isinstance(part, str) and is_word(part) and not part.isdecimal() for part in words):
                     return render(words, label)
                 texts = render(words, label).split(" ")
@@ -221,20 +222,22 @@ class Noise:
         return render(self._outlines[seen.text], ())
 
     def _label_after(self, listing: Listing, label: tuple[str, ...]) -> tuple[str, ...]:
-        """A quoted word, such as a key in JSON, labels what follows it."""
+        """Return the label for the text after `listing`. A quoted word, such as a JSON key, labels what follows it."""
         if listing.kind != '"' or len(listing.items[0]) != 1:
             return label
         (words,) = listing.items[0]
         last = words.items[-1][0] if isinstance(words, Listing) and words.kind == "words" and words.items else None
-        return (*label[-1:], last if self._is_plain(last) else "#") if isinstance(last, str) else label
+        if not isinstance(last, str):
+            return label
+        return (*label[-1:], last if self._is_plain(last) else "#")
 
     def _decide_if_plain(self, word: str) -> bool:
-        """An ordinary word, which is never noise: if "ok" becomes "error", something else has happened."""
+        """Return whether this is an ordinary word, which is never noise: "ok" and "error" are different outcomes."""
         return is_word(word) and not _has_digit(word) and (len(word) < _ID_LENGTH or self._counts[word] > 1)
 
 
 def _in_own_group(chain: Chain) -> Episode:
-    """Only chains that were reached by the same actions should give the same text."""
+    """Return the chain as an episode grouped by origin. Only chains reached by the same actions should match."""
     return replace(chain.episode, group=f"{chain.episode.group} {chain.origin}") if chain.origin else chain.episode
 
 
@@ -248,7 +251,7 @@ def _without_keys(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 def _has_differences(episodes: Sequence[Episode]) -> bool:
-    """Whether the same task and actions ever gave different texts."""
+    """Return whether the same task and actions ever gave different texts."""
     first_seen: dict[int, str] = {}
     for episode in _without_keys(episodes):
         history = hash(episode.group)
@@ -260,7 +263,7 @@ def _has_differences(episodes: Sequence[Episode]) -> bool:
 
 
 def _named_things(episodes: Sequence[Episode]) -> dict[int | str, frozenset[str]]:
-    """For each group, the words and pairs of words in its actions. What can be acted on is no noise."""
+    """Return each group's words and word pairs that appear in actions. Anything an action names is not noise."""
     actions: dict[int | str, set[str]] = defaultdict(set)
     for episode in episodes:
         actions[episode.group].update(action for step in episode.steps for action in (step.action, *step.actions))
@@ -272,8 +275,16 @@ def _named_things(episodes: Sequence[Episode]) -> dict[int | str, frozenset[str]
 
 
 def _place_of(word: str, label: tuple[str, ...], unit: str) -> Place:
-    """By the words around it, and its kind. After a name the kind may differ: an id can be a short number."""
-    kind = "time" if TIME.fullmatch(word) else "id" if len(word) >= _ID_LENGTH else "number"
+    """Describe a word's position by its neighbours and its kind.
+
+    After a name, the most general description omits the kind, because an id can be a short number.
+    """
+    if TIME.fullmatch(word):
+        kind = "time"
+    elif len(word) >= _ID_LENGTH:
+        kind = "id"
+    else:
+        kind = "number"
     is_named = label[-1:] not in ((), ("#",))
     return (label, unit, kind), (label[-1:], unit, kind), (label[-1:], unit, None if is_named else kind)
 
@@ -291,5 +302,5 @@ def _is_name(word: str) -> bool:
 
 
 def _form(word: str) -> str:
-    """Its length and its punctuation, as in "xxx-xxxx"."""
+    """Return the word's pattern of length and punctuation, as in "xxx-xxxx"."""
     return re.sub(r"[^\W_]", "x", word)

@@ -1,4 +1,4 @@
-"""An observation as nested lists of words: its lines, sentences, enumerations and brackets, JSON's among them."""
+"""Parses an observation into nested lists of words: lines, sentences, enumerations and brackets, including JSON."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _WORD = re.compile(rf"{TIME.pattern}|\w+(?:[-.]\w+|(?<=\d),\d{{3}}\b)*")
 _ROW = r"""(?m:^(?:[^\w\n"\[\]{}]|\b\w\b)+$)"""
 _TOKEN = re.compile(rf"{_ROW}|{_WORD.pattern}|\n|\S")
 _CLOSING = {"(": ")", "[": "]", "{": "}", '"': '"'}
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _is_word(token: str) -> bool:
 
 
 def outline(text: str) -> Item:
-    """Every token of the text is in the result, apart from white space and the separators between items."""
+    """Parse the text. Every token is kept, apart from white space and the separators between items."""
     parts: list[Part] = []
     run: list[Item] = []
     for line in filter(None, _split(_nested(_TOKEN.findall(text)), {"\n"})):
@@ -71,7 +71,7 @@ def outline(text: str) -> Item:
 
 
 def _nested(tokens: Sequence[str]) -> list[Part]:
-    """Brackets become listings. One that is never closed stays a plain token."""
+    """Turn bracketed spans into listings. A bracket that is never closed stays a plain token."""
     stack: list[list[Part]] = [[]]
     for token in tokens:
         opening = stack[-1][0] if len(stack) > 1 else None
@@ -79,7 +79,7 @@ def _nested(tokens: Sequence[str]) -> list[Part]:
             inside = [part for part in stack.pop()[1:] if part != "\n"]
             items = [_enumeration(inside)] if opening == '"' else _split(inside, {","})
             stack[-1].append(Listing(opening, tuple(items)))
-        elif token in _CLOSING and opening != '"' and len(stack) < _DEEPEST:
+        elif token in _CLOSING and opening != '"' and len(stack) < _MAX_DEPTH:
             stack.append([token])
         else:
             stack[-1].append(token)
@@ -95,7 +95,7 @@ def _lines(lines: Sequence[Item]) -> Listing:
 
 
 def _enumeration(sentence: Sequence[Part]) -> Item:
-    """A sentence as its label and what it lists, as in "In stock: tea, milk and salt" or "files: a.txt b.txt"."""
+    """Split a sentence into its label and its items, as in "In stock: tea, milk and salt" or "files: a.txt b.txt"."""
     items = _split(sentence, {",", ";"})
     if "and" in items[-1]:
         items[-1:] = filter(None, _split(items[-1], {"and"}))
@@ -113,7 +113,7 @@ def _enumeration(sentence: Sequence[Part]) -> Item:
 
 
 def _after_colon(parts: Sequence[Part], count: int) -> int:
-    """The place after so many colons, or 0 if there are fewer."""
+    """Return the index after the first `count` colons, or 0 if there are fewer."""
     places = [place + 1 for place, part in enumerate(parts) if part == ":"]
     return places[count - 1] if len(places) >= count else 0
 

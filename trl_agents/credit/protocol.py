@@ -14,17 +14,17 @@ from trl_agents.episodes import Episode
 
 @dataclass(frozen=True)
 class CreditSettings:
-    """The second argument of a credit method. It is free to ignore any of these.
+    """The settings that a credit method receives as its second argument. A method may ignore any of them.
 
     Attributes:
-        method: Its name.
+        method: The method's name.
         gamma: The discount.
         gae_lambda: Lambda of generalised advantage estimation.
         dca_weight: SHADOW's extra weight for states that were reached by the same history.
         separate_states: Whether SHADOW keeps look-alike states apart when they behave differently.
-        scale_rewards: "group" asks for advantages that are divided by their standard deviation, "none" does not.
-        step_advantage_weight: What the caller multiplies the step term by.
-        format_penalty: What the caller takes off the advantage of a malformed reply.
+        scale_rewards: "group" to divide advantages by their standard deviation, or "none".
+        step_advantage_weight: The factor that the caller applies to the step term.
+        format_penalty: The penalty that the caller subtracts from the advantage of a malformed reply.
         state_matching: With "learned", states come with a `state_key` that leaves out their noise. "exact" adds none.
         options: The method's own settings, from `credit_options`.
     """
@@ -52,8 +52,8 @@ class CreditSettings:
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as they are stored with rollouts.
 
-        Options that are numbers are kept, as those of the built-in methods are. Any other may be a key, so only its
-        checksum is kept, among the "withheld_options".
+        Numeric options, which include those of all built-in methods, are stored as they are. Any other option may be
+        a secret, so only its checksum is stored, under "withheld_options".
         """
         stored = {name: value for name, value in vars(self).items() if name != "options"}
         if self.state_matching == "exact":
@@ -71,13 +71,13 @@ class CreditSettings:
 class Credit:
     """A group's credit. Each array has one number for each step, episode after episode.
 
-    A step's advantage is `episode_advantage + step_advantage_weight * step_advantage`, less the format penalty.
+    A step's advantage is `episode_advantage + step_advantage_weight * step_advantage`, minus the format penalty.
 
     Attributes:
         value: The method's estimate of each state's value. It is stored and shown, and not trained on.
         step_advantage: The term that differs between the steps of an episode.
-        episode_advantage: The term that they share.
-        counts: Figures that are summed over a rollout's groups, and logged as `credit/<name>`.
+        episode_advantage: The term that all steps of an episode share.
+        counts: Metrics that are summed over a rollout's groups, and logged as `credit/<name>`.
     """
 
     value: ArrayLike

@@ -1,7 +1,7 @@
 """Algorithm 1, Eq. 3 and Eq. 4 of the SHADOW paper (Liu, Lu and Yang, AAAI 2026).
 
 The paper's DOW matrix M is K + 1 within a history class, 1 between classes that look alike and were not separated, and
-0 elsewhere. So the list of separated pairs of classes says all there is to say, and M is never built.
+0 elsewhere. The list of separated pairs of classes therefore determines M, so M is never built.
 """
 
 import numpy as np
@@ -13,26 +13,32 @@ from trl_agents.credit.large_groups import MOST_LOOKALIKE_PAIRS, SeparatedRows, 
 Floats = NDArray[np.float64]
 Separated = Indices | SeparatedRows
 
-_FEW_PAIRS, _MOST_PAIRS = 1_000_000, 20_000_000
+# Limits on the pairs to list: the first if bitsets can be used instead, the second if the group is too large for them.
+_FEW_PAIRS = 1_000_000
+_MOST_PAIRS = 20_000_000
 
 
 def separated_pairs(trie: HistoryTrie) -> Separated:
-    """Algorithm 1 (DIS): the look-alike nodes (u, v), u < v, between which M is 0, as an array [pairs, 2].
+    """Algorithm 1 (DIS): return the look-alike nodes (u, v), u < v, between which M is 0, as an array [pairs, 2].
 
     A pair is separated when one action had different outcomes in the two, or led to a separated pair. A pair of nodes
     has only one pair of parents, so the paper's fixed point is reached by passing each separation up the trie.
-    Where the pairs are too many to list, the result is a row of bits for each node.
+    If there are too many pairs to list, the result is a bitset for each node.
     """
-    size, fits_rows = len(trie.parents), lookalike_pairs(trie) <= MOST_LOOKALIKE_PAIRS
+    size = len(trie.parents)
+    fits_rows = lookalike_pairs(trie) <= MOST_LOOKALIKE_PAIRS
     room = _FEW_PAIRS if fits_rows else _MOST_PAIRS
     u, v, room = _contradictions(trie, room)
     found = [np.empty(0, dtype=np.int64)]
     while len(u) and room >= 0:
         found.append(np.minimum(u, v) * size + np.maximum(u, v))
         same_action = trie.arrivals[u] == trie.arrivals[v]
-        u, v = trie.parents[u], trie.parents[v]
+        u = trie.parents[u]
+        v = trie.parents[v]
         inherits = same_action & (u != NONE) & (u != v) & (trie.buckets[u] == trie.buckets[v])
-        u, v, room = u[inherits], v[inherits], room - inherits.sum()
+        u = u[inherits]
+        v = v[inherits]
+        room -= inherits.sum()
     if room < 0 and not fits_rows:
         raise ValueError(
             f"A group has {np.bincount(trie.buckets).max():,} histories that look alike and behave differently. "
@@ -49,16 +55,18 @@ def state_values(trie: HistoryTrie, separated: Separated, returns: Floats, dca_w
 
 
 def times_m(trie: HistoryTrie, separated: Separated, dca_weight: float, per_step: Floats) -> Floats:
+    """Return the product of M and a vector with one entry for each step."""
     own = np.bincount(trie.step_nodes, per_step, len(trie.parents))
     alike = np.bincount(trie.buckets, own)[trie.buckets]
     return (alike - kept_apart(separated, own) + dca_weight * own)[trie.step_nodes]
 
 
 def kept_apart(separated: Separated, of_nodes: NDArray) -> Floats:
-    """For each node, the sum over the nodes that it is separated from."""
+    """Return, for each node, the sum of `of_nodes` over the nodes that it is separated from."""
     if isinstance(separated, SeparatedRows):
         return separated.sums(of_nodes)
-    (u, v), size = separated.T, len(of_nodes)
+    u, v = separated.T
+    size = len(of_nodes)
     return np.add(np.bincount(u, of_nodes[v], size), np.bincount(v, of_nodes[u], size), dtype=float)
 
 
@@ -69,7 +77,7 @@ def step_advantages(rewards: Floats, values: Floats, gamma: float, gae_lambda: f
 
 
 def discounted_sums(terms: Floats, factor: float) -> Floats:
-    """For each i, the sum over k >= i of factor^(k - i) terms[k]. Of rewards and gamma, this is R_gamma."""
+    """Return, for each i, the sum over k >= i of factor^(k - i) terms[k]. For rewards and gamma, this is R_gamma."""
     sums = terms.tolist()
     for i in range(len(sums) - 2, -1, -1):
         sums[i] += factor * sums[i + 1]
@@ -77,17 +85,24 @@ def discounted_sums(terms: Floats, factor: float) -> Floats:
 
 
 def _contradictions(trie: HistoryTrie, room: int) -> tuple[Indices, Indices, int]:
-    """The look-alike nodes in which one action had different outcomes, if there is `room`, and the room left."""
+    """Return the pairs of look-alike nodes in which one action had different outcomes, and the remaining budget.
+
+    `room` is the budget of pairs. If it is exceeded, no pairs are returned and the remainder is negative.
+    """
     nodes, actions, outcomes = trie.transitions.T
     trials = trie.buckets[nodes] * (actions.max() + 1) + actions
     results = trials * (outcomes.max() + 1) + outcomes
     order = np.argsort(results)
-    nodes, trials, results = nodes[order], trials[order], results[order]
+    nodes = nodes[order]
+    trials = trials[order]
+    results = results[order]
     # Sorted like this, a transition contradicts exactly those from the end of its result to the end of its trial.
     starts = np.searchsorted(results, results, side="right")
     counts = np.searchsorted(trials, trials, side="right") - starts
-    if (room := room - counts.sum()) < 0:
+    room -= counts.sum()
+    if room < 0:
         return nodes[:0], nodes[:0], room
     offsets = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    u, v = np.repeat(nodes, counts), nodes[np.repeat(starts, counts) + offsets]
+    u = np.repeat(nodes, counts)
+    v = nodes[np.repeat(starts, counts) + offsets]
     return u[u != v], v[u != v], room
