@@ -1,4 +1,4 @@
-"""Where the suites keep what they build."""
+"""The location of the suites' caches."""
 
 import os
 from pathlib import Path

@@ -21,18 +21,18 @@ from trl_agents.episodes import TimeStep
 
 # Below this many steps, observations may fail to repeat by chance.
 _STEPS_TO_JUDGE = 20
-# Sent where there is nothing else to try. A model writes such things too.
+# The action to send when there is no other to try. Models write such actions too.
 _PROBE = "look around"
 _CLOCK_TICK = 1.1
 
 
 @dataclass
 class Report:
-    """Print it to read it.
+    """The findings of `check_environment`. Print it to read them.
 
     Attributes:
-        problems: What would stop a run, or spoil its credit.
-        notes: What limits the ways to train, or may be intended.
+        problems: Faults that would stop a run or corrupt its credit.
+        notes: Findings that limit how the environment can be trained on, or that may be intended.
     """
 
     problems: list[str] = field(default_factory=list)
@@ -45,9 +45,11 @@ class Report:
         return not self.problems
 
     def __str__(self) -> str:
-        verdict = "No problems" if self.ok else f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
+        noun = "problems" if len(self.problems) > 1 else "problem"
+        verdict = "No problems" if self.ok else f"{len(self.problems)} {noun}"
         lines = [f"{verdict} in {self.episodes} random episodes of {self.steps} steps in all."]
-        lines += [*(f"Problem: {one}" for one in self.problems), *(f"Note: {one}" for one in self.notes)]
+        lines += [f"Problem: {problem}" for problem in self.problems]
+        lines += [f"Note: {note}" for note in self.notes]
         return printable("\n".join(lines))
 
     __repr__ = __str__
@@ -60,7 +62,7 @@ class _Trace:
     seen: list[TimeStep]
 
 
-class _Broken(Exception):
+class _BrokenEnvironment(Exception):
     pass
 
 
@@ -76,22 +78,25 @@ def check_environment(
     """Play the first tasks at random, replay each episode on a second instance, and compare.
 
     Args:
-        environment_factory: As for the trainers.
+        environment_factory: The same argument as the trainers take.
         tasks: A Dataset or a list of rows, as the trainers take.
-        max_tasks, episodes_per_task, max_episode_steps: How much is played.
-        actions: What to try where the environment lists none, or takes more than it lists.
+        max_tasks, episodes_per_task, max_episode_steps: Limits on how much is played.
+        actions: Actions to try where the environment lists none, or accepts more than it lists.
 
     Returns:
-        The findings. Their `str` is the report.
+        A report to print, with `ok`, `problems` and `notes`.
     """
     check_count("max_tasks", max_tasks)
     check_count("episodes_per_task", episodes_per_task)
     check_count("max_episode_steps", max_episode_steps)
-    source, rows = as_source(environment_factory), list(islice(tasks, max_tasks))
+    source = as_source(environment_factory)
+    rows = list(islice(tasks, max_tasks))
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         raise ValueError(f"`tasks` is {tasks!r:.60}. Pass a Dataset, or a list with a dict for each task.")
 
-    report, rng, in_use = Report(), random.Random(0), dict[int, object]()
+    report = Report()
+    rng = random.Random(0)
+    in_use: dict[int, object] = {}
     groups: list[list[_Trace]] = []
     # One finding of each kind is enough.
     found: dict[str, str] = {}
@@ -106,14 +111,15 @@ def check_environment(
                     group.append(_play(runner, reset, rng, max_episode_steps, actions))
                     started = started or time.monotonic()
                     found = _compare(group[-1], group[0], other) | found
-            # The time of day shows only once a second has passed.
+            # A clock in the observations changes only after a second has passed.
             time.sleep(max(started + _CLOCK_TICK - time.monotonic(), 0))
             found = found or _compare(groups[0][0], groups[0][0], other)
-        except _Broken as error:
+        except _BrokenEnvironment as error:
             found["broken"] = str(error)
 
     traces = [trace for group in groups for trace in group]
-    report.episodes, report.steps = len(traces), sum(len(trace.seen) - 1 for trace in traces)
+    report.episodes = len(traces)
+    report.steps = sum(len(trace.seen) - 1 for trace in traces)
     report.problems = list(found.values())
     if "broken" not in found:
         report.problems += _never_repeating(groups)
@@ -126,13 +132,13 @@ def check_environment(
 
 
 def _call(runner: EnvironmentRunner, requests: Sequence[Request]) -> TimeStep:
-    """Send the last of an episode's requests."""
+    """Send the last of an episode's requests. The earlier ones serve only for the error message."""
     try:
         outcome = runner(requests[-1])
     except ValueError as error:
-        raise _Broken(str(error)) from None
+        raise _BrokenEnvironment(str(error)) from None
     if isinstance(outcome, Fault):
-        raise _Broken(f"{_where(requests)}, the environment {outcome.summary}\n{outcome.details}".rstrip())
+        raise _BrokenEnvironment(f"{_where(requests)}, the environment {outcome.summary}\n{outcome.details}".rstrip())
     return outcome
 
 
@@ -145,9 +151,15 @@ def _where(requests: Sequence[Request]) -> str:
 
 def _play(runner: EnvironmentRunner, reset: Reset, rng: random.Random, limit: int, fallback: Sequence[str]) -> _Trace:
     trace = _Trace(reset.task_id, [reset], [_call(runner, [reset])])
-    while len(trace.seen) <= limit and not ((now := trace.seen[-1]).terminated or now.truncated):
-        choices = [*now.actions, *(fallback if now.free_form or not now.actions else ())] or [_PROBE]
-        trace.requests.append(Act(rng.choice(choices), last=len(trace.seen) == limit))
+    while len(trace.seen) <= limit:
+        now = trace.seen[-1]
+        if now.terminated or now.truncated:
+            break
+        choices = list(now.actions)
+        if now.free_form or not now.actions:
+            choices += fallback
+        action = rng.choice(choices or [_PROBE])
+        trace.requests.append(Act(action, last=len(trace.seen) == limit))
         trace.seen.append(_call(runner, trace.requests))
     return trace
 
@@ -184,14 +196,15 @@ def _difference(a: TimeStep, b: TimeStep) -> str:
 
 
 def _contrast(one: str, other: str) -> str:
-    """Both texts, from a little before the place where they part."""
+    """Return excerpts of both texts, starting a little before their first difference."""
     parting = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
     start = max(parting - 30, 0)
-    return " and then ".join(repr("…" * (start > 0) + text[start : start + 80]) for text in (one, other))
+    prefix = "…" if start > 0 else ""
+    return " and then ".join(repr(prefix + text[start : start + 80]) for text in (one, other))
 
 
 def _never_repeating(groups: Sequence[Sequence[_Trace]]) -> list[str]:
-    # For each task, the text of the live state after each distinct history.
+    # For each task, the text of the non-terminal state after each distinct history.
     tasks = [
         {
             tuple(trace.requests[1 : t + 1]): state_of(seen)[0]
@@ -202,19 +215,24 @@ def _never_repeating(groups: Sequence[Sequence[_Trace]]) -> list[str]:
         for group in groups
     ]
     advice = "SHADOW and GiGPO compare equal observations, so steps will get little credit of their own."
-    if clock := next(filter(None, map(_find_clock, tasks)), None):
+    clock = next(filter(None, map(_find_clock, tasks)), None)
+    if clock:
         return [
             f"A number in the observation follows the step, whatever the actions were: {clock}. {advice} If that is a "
             "clock or a counter, leave it out, or set `state_key` to the text without it."
         ]
-    histories, states = sum(map(len, tasks)), sum(len(set(texts.values())) for texts in tasks)
+    histories = sum(map(len, tasks))
+    states = sum(len(set(texts.values())) for texts in tasks)
     if states == histories >= _STEPS_TO_JUDGE:
         return [f"No observation ever repeated. {advice} Set `state_key` to what matters of a state."]
     return []
 
 
 def _find_clock(texts: Mapping[tuple[Request, ...], str]) -> str | None:
-    """Look for a number, known by the word before it, that has one value at each step and a new one at the next."""
+    """Return sample readings of a number that depends only on the step, or None.
+
+    A number is identified by the word before it, and must have one value at each step and a new one at the next.
+    """
     readings: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for history, text in texts.items():
         for before, number in re.findall(r"([^\W\d]*[^\w\n]*)(\d+(?:[:.]\d+)*)", text):
@@ -229,7 +247,8 @@ def _find_clock(texts: Mapping[tuple[Request, ...], str]) -> str | None:
 
 
 def _notes(traces: Sequence[_Trace], tried_others: bool) -> list[str]:
-    notes, seen = [], [time_step for trace in traces for time_step in trace.seen]
+    notes = []
+    seen = [time_step for trace in traces for time_step in trace.seen]
     if any(not (step.actions or step.terminated or step.truncated) for step in seen):
         notes.append(
             'Some states list no `actions`, so only `action_mode="generate"` can train on this. To have such states '

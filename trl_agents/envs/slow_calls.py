@@ -12,18 +12,18 @@ from trl_agents._utils.texts import printable
 logger = logging.getLogger(__name__)
 
 FIRST_WARNING_SECONDS = 30.0
-# After a warning, calls of that name may take this many times as long, so a tool that is merely slow goes quiet.
+# After a warning, the threshold for that name is this multiple of the wait, so a merely slow tool stops warning.
 _BACK_OFF = 4
 _CHECK_SECONDS = 0.5
 
 
 @dataclass(eq=False)
 class WatchedCall:
-    """A call that a background thread warns of if it takes long, from `begin` until `end`.
+    """A call that a background thread warns about if too much time passes between `begin` and `end`.
 
     Attributes:
         name: What was called, such as "the tool `search`".
-        patience: Seconds until the next warning, for each name that has had one. The calls of a pool share it.
+        patience: The warning threshold in seconds for each name that has had a warning. A pool's calls share it.
     """
 
     name: str
@@ -42,7 +42,7 @@ class WatchedCall:
         self.warn_after(time.monotonic() - self._began)
 
     def warn_after(self, seconds: float) -> None:
-        """Warn if it is slow to have taken so long."""
+        """Warn if `seconds` has reached the threshold for this call's name."""
         if seconds < self.patience.get(self.name, FIRST_WARNING_SECONDS):
             return
         self.patience[self.name] = seconds * _BACK_OFF
@@ -59,7 +59,7 @@ class WatchedCall:
 
 @cache
 def _running_calls(process: int) -> dict[WatchedCall, None]:
-    """Oldest first. Cached by process, because a fork does not inherit the thread."""
+    """Return the running calls, oldest first. The cache is per process, since a fork does not inherit the thread."""
     calls: dict[WatchedCall, None] = {}
     threading.Thread(target=_watch, args=(calls,), name="trl_agents slow calls", daemon=True).start()
     return calls

@@ -1,4 +1,4 @@
-"""A benchmark: environments, the tasks of its splits, and what else the trainers and evaluation can use."""
+"""The base class of benchmarks: environments, the tasks of each split, and optional hints for training."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 
 
 class Suite(ABC):
-    """The base of benchmarks. An instance is an `environment_factory`, and `trl-agents eval` takes the class.
+    """The base class of benchmarks. An instance is an `environment_factory`, and `trl-agents eval` takes the class.
 
     Attributes:
-        slow: Its environments are stepped in worker processes unless `environment_workers` says otherwise.
-        limits: The `max_episode_steps`, `max_prompt_length` and so on for evaluating a model without saved ones.
+        slow: Whether environments run in worker processes when `environment_workers` is unset.
+        limits: Defaults such as `max_episode_steps`, for evaluating a model that has no saved settings.
         split_names: The benchmark's own name for a split, such as `{"test": "valid_seen"}`. Reports show it.
         wants_expert: True on the copy that `with_expert` returns. Its environments should set `expert_action`.
     """
@@ -30,7 +30,7 @@ class Suite(ABC):
 
     @abstractmethod
     def tasks(self, split: str) -> "Dataset":
-        """Return the tasks of "train", "validation" or "test". Each row is the keywords of one `reset`."""
+        """Return the tasks of "train", "validation" or "test". Each row holds the keyword arguments of one `reset`."""
 
     def with_expert(self) -> Self:
         """Return a copy whose environments also set `expert_action` and `privileged`, for imitation or a critic."""
@@ -39,13 +39,13 @@ class Suite(ABC):
         return suite
 
     def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str | None:
-        """Return a checksum of the files behind `tasks`, so that no evaluation is continued on other data."""
+        """Return a checksum of the files behind `tasks`, so that an evaluation cannot resume on different data."""
         return None
 
 
 def suite_attribute(factory: object, name: str) -> Any:
-    """Return an attribute of a `Suite`. Any other factory may have it too, and otherwise gets the default."""
-    # On a class, a method belongs to the environments and not to their factory.
+    """Return a factory's `Suite` attribute. A factory that lacks it gets the default, or None for a method."""
+    # If the factory is a class, its methods belong to the environments and not to the factory.
     default = getattr(Suite, name)
     if callable(default):
         own = None if isinstance(factory, type) else getattr(factory, name, None)
@@ -54,6 +54,6 @@ def suite_attribute(factory: object, name: str) -> Any:
 
 
 def with_expert(factory: Any) -> Any:
-    """Return the factory whose environments set `privileged` and `expert_action`, or this one if there is none."""
+    """Return a factory whose environments set `privileged` and `expert_action`, or `factory` if it has no expert."""
     method = suite_attribute(factory, "with_expert")
     return method() if method else factory

@@ -16,9 +16,9 @@ from trl_agents._utils.references import name_of, type_hints, unwrapped
 
 
 def schema_of(tool: Any) -> dict[str, Any]:
-    """Of a function, or from a schema in any form that `function_schema` takes."""
+    """Return the JSON schema of a tool, given as a function or in any form that `function_schema` accepts."""
     if callable(tool):
-        # Each instance of a tool class would have the same docstrings parsed again.
+        # The cache is keyed by the underlying function, so a tool class's docstrings are parsed only once.
         return json.loads(_described(getattr(tool, "__func__", tool), inspect.ismethod(tool)))
     return function_schema(tool)
 
@@ -36,7 +36,7 @@ def _described(function: Callable, is_method: bool) -> str:
 
 
 def typed_arguments(tool: Callable, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Make the models, dataclasses and enums that the tool's signature asks for, or raise pydantic's error."""
+    """Convert arguments to the pydantic models, dataclasses and enums in the tool's signature, or raise."""
     adapters = _structured_parameters(getattr(tool, "__func__", tool))
     return {
         name: adapters[name].validate_python(value) if name in adapters else value for name, value in arguments.items()
@@ -45,7 +45,7 @@ def typed_arguments(tool: Callable, arguments: Mapping[str, Any]) -> dict[str, A
 
 @lru_cache(256)
 def _structured_parameters(function: Callable) -> dict[str, TypeAdapter]:
-    """The parameters whose types transformers cannot describe, and pydantic can."""
+    """Return an adapter for each parameter whose type pydantic can describe and transformers cannot."""
     adapters = {}
     for name, hint in type_hints(function).items():
         if name != "return" and _is_structured(hint):
@@ -63,7 +63,7 @@ def _is_structured(hint: Any) -> bool:
 
 
 def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
-    """Chat templates follow no `$ref`. A type inside itself is only said to be an object."""
+    """Inline each `$ref`, since chat templates do not follow them. A recursive reference becomes a plain object."""
     if isinstance(schema, list):
         return [_inlined(part, definitions) for part in schema]
     if not isinstance(schema, Mapping):
@@ -90,7 +90,10 @@ def _by_transformers(tool: Callable) -> dict[str, Any] | None:
 
 
 def _from_signature(tool: Callable) -> dict[str, Any]:
-    """transformers refuses a function unless each argument has a type and a line in the docstring."""
+    """Build a schema from the signature.
+
+    This is used when transformers cannot, since it needs a type and a docstring line for every argument.
+    """
     fixed = getattr(tool, "keywords", ())
     named = {
         name: one
@@ -107,7 +110,10 @@ def _from_signature(tool: Callable) -> dict[str, Any]:
 
 
 def _type_of(parameter: inspect.Parameter) -> dict[str, Any]:
-    """By its annotation, or else by its default. Some parsers convert a call's arguments to these types."""
+    """Return a parameter's schema from its annotation, or else from its default.
+
+    Some parsers convert a call's arguments to these types.
+    """
 
     def tool(value: Any) -> None: ...
 

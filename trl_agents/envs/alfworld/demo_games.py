@@ -1,4 +1,4 @@
-"""A small made-up kitchen with all six task types, on the domain and the grammar that the alfworld package ships."""
+"""A small synthetic kitchen with all six task types, built on the alfworld package's domain and grammar."""
 
 import random
 from pathlib import Path
@@ -15,7 +15,7 @@ _ADJECTIVES = {"clean": "clean", "heat": "hot", "cool": "cool"}
 
 
 class DemoGames:
-    """A game follows from its id, which names the task type, the thing, where it must go and the scene."""
+    """Generates each game from its id, which names the task type, the object, its destination and the scene."""
 
     def task_ids(self, split: str) -> list[str]:
         if split not in _SCENES:
@@ -41,30 +41,36 @@ class DemoGames:
 
 
 def _goal(kind: str, thing: str, target: str) -> tuple[str, str]:
-    """The task in words and in PDDL."""
+    """Return the task as a sentence and as a PDDL goal."""
     placed = f"(objectType ?o {thing}Type) (receptacleType ?r {target}Type) (inReceptacle ?o ?r)"
     verb = kind.split("_")[1]
     if verb == "at":
         lit = "(objectType ?p DeskLampType) (isToggled ?p) (inReceptacle ?p ?r) (receptacleAtLocation ?r ?l)"
         body = f"(objectType ?o {thing}Type) (holds agent1 ?o) {lit} (atLocation agent1 ?l)"
-        sentence, variables = f"look at {thing} under the desklamp", "?p - object ?l - location"
+        sentence = f"look at {thing} under the desklamp"
+        variables = "?p - object ?l - location"
     elif verb == "two":
         body = f"{placed} (objectType ?p {thing}Type) (inReceptacle ?p ?r) (not (= ?o ?p))"
-        sentence, variables = f"put two {thing} in {target}", "?p - object"
+        sentence = f"put two {thing} in {target}"
+        variables = "?p - object"
     elif verb in _ADJECTIVES:
-        sentence, variables = f"put a {_ADJECTIVES[verb]} {thing} in {target}", ""
+        sentence = f"put a {_ADJECTIVES[verb]} {thing} in {target}"
+        variables = ""
         body = f"{placed} (is{_ADJECTIVES[verb].title()} ?o)"
     else:
-        sentence, variables, body = f"put a {thing} in {target}", "", placed
+        sentence = f"put a {thing} in {target}"
+        variables = ""
+        body = placed
     return sentence, f"(exists (?o - object ?r - receptacle {variables}) (and {body}))"
 
 
 def _problem(rng: random.Random, thing: str, target: str, goal: str) -> str:
-    # alfworld numbers the things whose names have "_bar_" in them: "apple 1", "apple 2".
+    # alfworld numbers the objects whose names contain "_bar_": "apple 1", "apple 2".
     places = [*_SURFACES, *_APPLIANCES]
     things = {f"{thing}_bar_0": thing, **{f"{kind}_bar_1": kind for kind in _THINGS}}
     spots = {name: rng.choice([place for place in _SURFACES if place != target]) for name in things}
-    things["DeskLamp_bar_0"], spots["DeskLamp_bar_0"] = "DeskLamp", "Shelf"
+    things["DeskLamp_bar_0"] = "DeskLamp"
+    spots["DeskLamp_bar_0"] = "Shelf"
 
     objects = ["agent1 - agent", "loc_bar_start - location", *(f"{k}Type - otype" for k in (*_THINGS, "DeskLamp"))]
     objects += [f"{k}Type - otype" for k in ("Knife", "ButterKnife")] + ["SinkType - rtype"]
@@ -74,7 +80,8 @@ def _problem(rng: random.Random, thing: str, target: str, goal: str) -> str:
         objects += [f"{name} - receptacle", f"{place}Type - rtype", f"loc_bar_{i} - location"]
         facts += [f"(receptacleType {name} {place}Type)", f"(receptacleAtLocation {name} loc_bar_{i})"]
         facts += [f"(canContain {place}Type {kind}Type)" for kind in _THINGS]
-        facts += [f"(openable {name})"] * (place in _OPENABLE)
+        if place in _OPENABLE:
+            facts.append(f"(openable {name})")
         for item in (item for item, spot in spots.items() if spot == place):
             facts += [f"(inReceptacle {item} {name})", f"(objectAtLocation {item} loc_bar_{i})"]
     for item, kind in things.items():
@@ -82,5 +89,7 @@ def _problem(rng: random.Random, thing: str, target: str, goal: str) -> str:
         facts.append(f"(objectType {item} {kind}Type)")
         if kind in _THINGS:
             facts += [f"({quality} {item})" for quality in ("pickupable", "cleanable", "heatable", "coolable")]
-    parts = " ".join(objects), " ".join(facts), goal
-    return "(define (problem demo) (:domain alfred)\n(:objects {})\n(:init {})\n(:goal {}))".format(*parts)
+    return (
+        "(define (problem demo) (:domain alfred)\n"
+        f"(:objects {' '.join(objects)})\n(:init {' '.join(facts)})\n(:goal {goal}))"
+    )

@@ -1,4 +1,4 @@
-"""Fetching ALFWorld's game files."""
+"""Downloading ALFWorld's game files."""
 
 import os
 import shutil
@@ -13,28 +13,27 @@ from pathlib import Path
 from trl_agents.envs.alfworld.games import GAME_FILE, SPLITS
 from trl_agents.envs.error_texts import without_credentials
 
-# The archive from which `alfworld-download` 0.4.2 takes the games. The rest of what it fetches is for the 3D version.
+# The archive that `alfworld-download` 0.4.2 takes the games from. Its other downloads are for the 3D version.
 URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
 OFFICIAL_COUNTS = {"train": 3553, "valid_seen": 140, "valid_unseen": 134}
 
 
 def fetch_games(folder: Path, source: str = URL) -> int:
-    """Unpack an archive's games into the folder of the splits, and return how many were new. No file is replaced."""
+    """Unpack an archive's games into the splits' folder, and return how many were new. Existing files are kept."""
     shown = without_credentials(source)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
         archive = _download(source, Path(scratch, "games.zip")) if "://" in source else Path(source).expanduser()
         try:
             with zipfile.ZipFile(archive) as zipped:
-                members = {
-                    Path(folder, *parts[-4:]): name
-                    for name in zipped.namelist()
-                    if len(parts := name.split("/")) >= 4
-                    and (parts[-4] in SPLITS and parts[-1] == GAME_FILE and ".." not in parts)
-                }
+                members = {}
+                for name in zipped.namelist():
+                    parts = name.split("/")
+                    if len(parts) >= 4 and parts[-4] in SPLITS and parts[-1] == GAME_FILE and ".." not in parts:
+                        members[Path(folder, *parts[-4:])] = name
                 missing = {path: name for path, name in members.items() if not path.exists()}
                 for path, name in missing.items():
-                    # Reading checks the archive's checksum, and the rename makes a game appear whole or not at all.
+                    # Reading verifies the archive's checksum, and the rename makes each write atomic.
                     Path(scratch, GAME_FILE).write_bytes(zipped.read(name))
                     path.parent.mkdir(parents=True, exist_ok=True)
                     os.replace(Path(scratch, GAME_FILE), path)
@@ -46,7 +45,7 @@ def fetch_games(folder: Path, source: str = URL) -> int:
 
 
 def _download(url: str, path: Path) -> Path:
-    # urllib would take the password for a port, and quote it in its error.
+    # urllib would parse the password as a port, and quote it in its error.
     if "@" in urllib.parse.urlsplit(url).netloc:
         raise ValueError("`--source` has a user name, which is not supported. Fetch the archive, and name its path.")
     try:

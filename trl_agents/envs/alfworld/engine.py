@@ -1,4 +1,4 @@
-"""What plays a game, and the stock way of doing so: textworld's `PddlEnv` under alfworld's names."""
+"""The interface of a game engine, and the stock engine: textworld's `PddlEnv` with alfworld's entity names."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -23,14 +23,14 @@ class Engine(Protocol):
     def step(self, command: str) -> View: ...
 
     def facts(self) -> Iterable[Fact]:
-        """What holds now, for an expert."""
+        """Return the facts that hold in the current state, for an expert."""
 
     def close(self) -> None: ...
 
 
 @contextmanager
 def keeping_argv() -> Iterator[None]:
-    """The PDDL translator overwrites `sys.argv`."""
+    """Restore `sys.argv` after the block, because the PDDL translator overwrites it."""
     argv = sys.argv
     try:
         yield
@@ -38,7 +38,7 @@ def keeping_argv() -> Iterator[None]:
         sys.argv = argv
 
 
-# Each `PddlEnv` pins a copy of the planner's library on disk until the process ends, so none is ever thrown away.
+# Each `PddlEnv` keeps a copy of the planner's library on disk until the process ends, so closed ones are reused.
 _spare: dict[bool, list[Any]] = {False: [], True: []}
 
 

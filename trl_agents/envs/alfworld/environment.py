@@ -1,4 +1,4 @@
-"""One ALFWorld household."""
+"""The environment that plays ALFWorld games."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,20 +22,22 @@ class ALFWorldEnvironment:
     def __init__(self, games: Games, engine: Engine, with_expert: bool, searching: bool = False) -> None:
         self._games = games
         self._engine = engine
-        self.wants_expert, self._searching = with_expert, searching
+        self.wants_expert = with_expert
+        self._searching = searching
 
     def reset(self, task_id: str, **_: Any) -> TimeStep:
         game = self._games.read(task_id)
         self._goal = read_goal(game.problem) if self.wants_expert else None
         self._searcher = SearchingExpert(self._goal, derive_seed(task_id)) if self._goal and self._searching else None
         view = self._engine.start(game)
-        # The sentence is in the first observation alone, which soon leaves the prompt's history.
+        # The task is stated only in the first observation, which soon drops out of the prompt's history.
         goal = view.text.partition(_TASK_OPENING)[2].strip()
         return replace(self._time_step(view), goal=goal, rules=_RULES, success=False)
 
     def step(self, action: str) -> TimeStep:
         view = self._engine.step(action)
-        return replace(self._time_step(view), reward=SUCCESS_REWARD * view.won, terminated=view.won, success=view.won)
+        reward = SUCCESS_REWARD if view.won else 0.0
+        return replace(self._time_step(view), reward=reward, terminated=view.won, success=view.won)
 
     def close(self) -> None:
         self._engine.close()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trl_agents.envs.alfworld.engine import Fact
 
-# The state that a goal can ask for: the verb that brings it about, and the types of receptacle at which it works.
+# For each state that a goal can ask for: the verb that causes it, and the receptacle types where that verb works.
 _TREATMENTS = {
     "isclean": ("clean", ("sinktype", "sinkbasintype")),
     "ishot": ("heat", ("microwavetype",)),
@@ -17,7 +17,7 @@ _TREATMENTS = {
 
 @dataclass(frozen=True)
 class Goal:
-    """Things of a type, in a `state` if one is named: in one receptacle of a type, or in hand under a lamp."""
+    """Objects of type `thing`, in `state` if it is set, must be in one `receptacle` or held under a `lamp`."""
 
     thing: str
     state: str | None
@@ -26,7 +26,7 @@ class Goal:
 
 
 def read_goal(problem: str) -> Goal | None:
-    """The goal of a PDDL problem, or None if it is not of ALFWorld's kinds."""
+    """Return the goal of a PDDL problem, or None if it is not one of ALFWorld's task types."""
     text = problem.lower().partition("(:goal")[2]
     things = dict(re.findall(r"\(objecttype\s+(\?\S+)\s+([^\s)]+)", text))
     receptacle = re.search(r"\(receptacletype\s+\?\S+\s+([^\s)]+)", text)
@@ -39,10 +39,11 @@ def read_goal(problem: str) -> Goal | None:
 
 
 class Expert:
-    """Advice for one state."""
+    """Chooses the expert's action in one state."""
 
     def __init__(self, goal: Goal, facts: Iterable[Fact], commands: Sequence[str]) -> None:
-        self._goal, self._commands = goal, commands
+        self._goal = goal
+        self._commands = commands
         self._facts: dict[str, list[Fact]] = defaultdict(list)
         for predicate, *arguments in sorted(facts):
             self._facts[predicate].append(tuple(arguments))
@@ -50,7 +51,7 @@ class Expert:
         self._wanted = self._left("objecttype", goal.thing)
 
     def describe(self) -> str:
-        """Where the things that matter are."""
+        """Describe what the agent holds and where the task's objects are."""
         lines = [f"You hold the {self._held}." if self._held else "You hold nothing."]
         for thing in [*self._wanted, *self._left("objecttype", self._goal.lamp)]:
             lines += [f"The {thing} is at the {place}." for place in self._right("inreceptacle", thing)]
@@ -58,9 +59,10 @@ class Expert:
         return " ".join(lines)
 
     def action(self) -> str | None:
-        goal, held = self._goal, self._held
+        goal = self._goal
+        held = self._held
         targets = self._left("receptacletype", goal.receptacle)
-        # Two things must end up in the same receptacle, so stay with the one that has the most already.
+        # Two objects must end up in the same receptacle, so prefer the receptacle that already has the most.
         most = max(map(len, map(self._delivered, targets)), default=0)
         targets = [target for target in targets if len(self._delivered(target)) == most]
 
@@ -89,7 +91,10 @@ class Expert:
         return self._do([(place, [f"move {thing} to {place}", f"put {thing} in/on {place}"]) for place in places])
 
     def _do(self, options: Sequence[tuple[str, list[str]]]) -> str | None:
-        """Each option is a place and the wordings of a command to give there. Give it, or else open up, or go."""
+        """Return an option's command if one is admissible, or else a command that opens or goes to its place.
+
+        Each option is a place and the possible wordings of the command to give there.
+        """
         here = {location for _, location in self._facts["atlocation"]}
         away = [place for place, _ in options if here.isdisjoint(self._right("receptacleatlocation", place))]
         candidates = [

@@ -1,8 +1,8 @@
-"""The stock engine's text at a fraction of its cost. This is the one module that relies on textworld's private parts.
+"""A faster engine that gives the stock engine's text. Only this module relies on textworld's private API.
 
 The stock engine translates a game twice at each load and each reset, parses a template for each command at each step,
 and keeps its one state inside a copy of the planner. Here textworld's translator and parsers run once for each game,
-and an episode is no more than a state of that shared game.
+and an episode is only a state of that shared game.
 """
 
 import json
@@ -21,12 +21,12 @@ from trl_agents.envs.alfworld.translation import Translation, cached_translation
 
 KNOWN_VERSIONS = {"textworld": ("1.8.0",), "fast-downward-textworld": ("20.6.4",)}
 
-# Episodes keep their own game alive, so this only has to bridge the resets of a group.
+# An episode holds a reference to its own game, so this cache only has to last across the resets of a group.
 GAMES_IN_MEMORY = 16
-_MOST_FEEDBACKS = 2000
+_FEEDBACK_CACHE_SIZE = 2000
 _TASK_RULE = re.compile(r'("task"\s*:\s*\[\s*\{\s*"rhs"\s*:\s*)("(?:[^"\\]|\\.)*")(?=\s*\}\s*\])')
 
-# textworld's own variables and propositions are interned for good, so plain tuples stand in for them.
+# textworld interns its variables and propositions and never frees them, so plain tuples are used instead.
 Typed = tuple[str, str]  # An entity or a placeholder: its name and its type.
 Binding = dict[Typed, Typed]
 Signature = tuple[str, tuple[str, ...]]
@@ -35,7 +35,7 @@ Facts = dict[Signature, frozenset[Row]]
 
 
 def unknown_versions() -> list[str]:
-    """The installed packages that this engine has not been compared with."""
+    """Return the installed package versions that this engine has not been tested against."""
     unknown = []
     for package, known in KNOWN_VERSIONS.items():
         try:
@@ -48,7 +48,7 @@ def unknown_versions() -> list[str]:
 
 
 class FastEngine:
-    """Keeps its games' translations in `cache_dir`, if there is one."""
+    """Plays games from their compiled form. Translations are cached in `cache_dir`, if it is given."""
 
     def __init__(self, cache_dir: Path | None = None, games_in_memory: int = GAMES_IN_MEMORY) -> None:
         self._cache_dir = cache_dir
@@ -56,19 +56,22 @@ class FastEngine:
 
     def start(self, game: Game) -> View:
         self._game = self._compile(game, self._cache_dir)
-        self._state, self._facts = self._game.task.start, dict(self._game.facts)
+        self._state = self._game.task.start
+        self._facts = dict(self._game.facts)
         return self._view(self._game.narrate("#intro#", {}, self._facts))
 
     def step(self, command: str) -> View:
-        game, operator = self._game, self._choices.get(command.strip())
+        game = self._game
+        operator = self._choices.get(command.strip())
         if operator is None:
             return self._last._replace(text="Nothing happens.")
         self._state = game.task.successor(self._state, operator)
-        # As in the stock engine, the facts that the text is made from take even those effects whose condition fails.
+        # As in the stock engine, the facts behind the text get every effect, even one whose condition fails.
         for _, variable, value in operator.effects:
             (name, types), arguments = game.atoms[variable]
             signatures = (name, types), (f"not_{name}", types)
-            true, false = signatures[value], signatures[1 - value]
+            true = signatures[value]
+            false = signatures[1 - value]
             self._facts[true] = self._facts.get(true, frozenset()) | {arguments}
             self._facts[false] = self._facts.get(false, frozenset()) - {arguments}
         return self._view(game.feedback(operator, self._facts))
@@ -122,10 +125,12 @@ class _CompiledGame:
         demangler = Demangler(game_infos=self._infos)
         self.names = {name: demangler.demangle_alfred_name(name) for name in self._infos}
         for name, info in self._infos.items():
-            info.name, info.definite, info.indefinite = self.names[name], "the", "a"
+            info.name = self.names[name]
+            info.definite = "the"
+            info.indefinite = "a"
         self._commands: dict[Operator, str] = {}
         self._signatures: dict[tuple[str, Row], list[Signature]] = {}
-        # The changeable facts that the text in the making has read, and those that any of an action's texts has.
+        # The fluents (changeable facts) read by the text being generated, and by any earlier text of each action.
         self._fluents_read: set[Signature] = set()
         self._read_by_action: dict[str, list[Signature]] = defaultdict(list)
         self._feedbacks: dict[tuple[Any, ...], str] = {}
@@ -136,7 +141,7 @@ class _CompiledGame:
         return self._actions[name], {parameter: (entity, parameter[1]) for parameter, entity in pairs}
 
     def feedback(self, operator: Operator, facts: Facts) -> str:
-        """What the game says after an operator. It is remembered under the changeable facts that it may depend on."""
+        """Return the game's text after an operator. It is cached by the operator and the fluents that it may read."""
         read = self._read_by_action[operator.name.partition(" ")[0]]
         text = self._feedbacks.get((operator, *map(facts.get, read)))
         if text is None:
@@ -144,20 +149,20 @@ class _CompiledGame:
             self._fluents_read.clear()
             text = self.narrate(action.feedback_rule, binding, facts)
             read.extend(self._fluents_read.difference(read))
-            if len(self._feedbacks) >= _MOST_FEEDBACKS:
+            if len(self._feedbacks) >= _FEEDBACK_CACHE_SIZE:
                 self._feedbacks.clear()
             self._feedbacks[operator, *map(facts.get, read)] = text
         return text
 
     def choices(self, state: int, facts: Facts) -> dict[str, Operator]:
-        """The admissible commands, each with its operator."""
+        """Return the admissible commands, each with its operator."""
         choices: dict[str, Operator] = {}
         for operator in self.task.applicable(state):
             choices.setdefault(self._commands.get(operator) or self._command(operator, facts), operator)
         return choices
 
     def _command(self, operator: Operator, facts: Facts) -> str:
-        """What to type for an operator. It is remembered unless it depended on something that can change."""
+        """Return the command for an operator. It is cached unless it depends on a fluent."""
         action, binding = self.ground(operator)
         self._fluents_read.clear()
         command = self.narrate(action.template, binding, facts).format_map(self.names)
@@ -186,7 +191,8 @@ class _CompiledGame:
         *most, last = self._items(symbol.symbol, binding, facts) or [self.narrate("#list_empty#", binding, facts)]
         if not most:
             return last
-        separator, last_separator = (self.narrate(f"#list_{s}separator#", binding, facts) for s in ("", "last_"))
+        separator = self.narrate("#list_separator#", binding, facts)
+        last_separator = self.narrate("#list_last_separator#", binding, facts)
         return separator.join(most) + last_separator + last
 
     def _items(self, conditional: Any, binding: Binding, facts: Facts) -> list[str]:
@@ -209,7 +215,7 @@ class _CompiledGame:
         return solutions
 
     def _signatures_of(self, name: str, placeholders: Row) -> list[Signature]:
-        """A predicate with each combination of the placeholders' subtypes."""
+        """Return the predicate's signature for each combination of the placeholders' subtypes."""
         if (name, placeholders) not in self._signatures:
             kinds = self._types.multi_subtypes([self._types.get(kind) for _, kind in placeholders])
             self._signatures[name, placeholders] = [(name, tuple(kind.name for kind in some)) for some in kinds]
@@ -217,7 +223,7 @@ class _CompiledGame:
 
 
 def _matches(binding: Binding, placeholders: Row, table: frozenset[Row]) -> Iterator[Binding]:
-    """The binding, extended to each row that agrees with it. No two placeholders stand for the same entity."""
+    """Yield the binding extended by each row that agrees with it. No two placeholders get the same entity."""
     bound = tuple([place for place, placeholder in enumerate(placeholders) if placeholder in binding])
     for row in _index(table, bound).get(tuple([binding[placeholders[place]] for place in bound]), ()):
         extended = binding
@@ -232,7 +238,7 @@ def _matches(binding: Binding, placeholders: Row, table: frozenset[Row]) -> Iter
 
 @lru_cache(maxsize=4096)
 def _index(table: frozenset[Row], places: tuple[int, ...]) -> dict[Row, list[Row]]:
-    """The sorted rows, under what they have in these places."""
+    """Return the sorted rows, indexed by their values at `places`."""
     index = defaultdict(list)
     for row in sorted(table):
         index[tuple([row[place] for place in places])].append(row)
@@ -241,7 +247,7 @@ def _index(table: frozenset[Row], places: tuple[int, ...]) -> dict[Row, list[Row
 
 @cache
 def _compiler(games_in_memory: int) -> Callable[[Game, Path | None], _CompiledGame]:
-    """All engines of a process share it."""
+    """Return a cached compile function that all engines in the process share."""
     return lru_cache(maxsize=games_in_memory)(_compile)
 
 
@@ -253,7 +259,7 @@ def _compile(game: Game, cache_dir: Path | None) -> _CompiledGame:
 
 
 def _read_grammar(grammar: str) -> tuple[Mapping[str, Any], Mapping[str, list[Any]]]:
-    """The actions and the rules. Games differ only in their task's sentence, so the rest is parsed once."""
+    """Return a grammar's actions and rules. Games differ only in the task sentence, so the rest is parsed once."""
     from textworld.envs.pddl.textgen import ProductionRule
 
     matches = list(_TASK_RULE.finditer(grammar))

@@ -25,7 +25,7 @@ _TEXT_FIELDS = ("pddl_domain", "grammar", "pddl_problem")
 
 @dataclass(frozen=True)
 class Game:
-    """All that an engine needs."""
+    """The contents of a game file that an engine needs."""
 
     domain: str
     grammar: str
@@ -35,13 +35,13 @@ class Game:
 
     @property
     def wording(self) -> str:
-        """The verb for putting things down: "put" in the files of 2021, "move" in today's."""
+        """The verb for putting objects down: "put" in the 2021 game files, and "move" in later ones."""
         return "move" if '"move {o} to {r}"' in self.grammar else "put"
 
 
 class Games(Protocol):
     def task_ids(self, split: str) -> list[str]:
-        """The split's games, solvable or not, each as `<split>/<task>/<trial>`."""
+        """Return the ids of the split's games, solvable or not, each as `<split>/<task>/<trial>`."""
 
     def read(self, task_id: str) -> Game: ...
 
@@ -51,18 +51,18 @@ def task_type(task_id: str) -> str:
 
 
 def default_folder() -> Path:
-    """Where the alfworld package keeps its data."""
+    """Return the folder where the alfworld package keeps its data."""
     return Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser()
 
 
 def root_of(folder: Path) -> Path:
-    """The folder of the splits: `json_2.1.1` in this one, unless this one is that already."""
+    """Return the folder that holds the splits: `json_2.1.1` inside `folder`, or else `folder` itself."""
     named_directly = folder.name == ROOT or any((folder / split).is_dir() for split in SPLITS)
     return folder if named_directly and not (folder / ROOT).is_dir() else folder / ROOT
 
 
 class GameFolder:
-    """Games in the official layout."""
+    """Reads games from a folder in the official layout."""
 
     def __init__(self, folder: str | Path | None) -> None:
         top = (default_folder() if folder is None else Path(folder).expanduser()).absolute()
@@ -99,7 +99,9 @@ class GameFolder:
 
 
 def playable(games: Games, split: str, task_types: Collection[str] = TASK_TYPES) -> dict[str, str]:
-    """The wording of each game that the official loader keeps, by its id, sorted."""
-    # That loader looks for these words in the whole path, so that the name of a parent folder can hide every game.
+    """Return the wording of each game that the official loader keeps, sorted by task id."""
+    # The official loader searches the whole path for these words, so a parent folder's name can hide every game. Only
+    # the id is searched here.
     ids = [i for i in games.task_ids(split) if task_type(i) in task_types and not re.search("movable|Sliced", i)]
-    return {task_id: game.wording for task_id in sorted(ids) if (game := games.read(task_id)).solvable}
+    loaded = ((task_id, games.read(task_id)) for task_id in sorted(ids))
+    return {task_id: game.wording for task_id, game in loaded if game.solvable}

@@ -1,4 +1,4 @@
-"""A translated planning task, in Fast Downward's SAS format, with a state as the bits of one integer."""
+"""A translated planning task in Fast Downward's SAS format. A state is the bits of one integer."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-# A variable and its value. Value 0 is an atom and 1 its negation, since no invariants are sought in translation.
+# A variable and its value. Value 0 is an atom and 1 its negation, since translation generates no invariants.
 Assignment = tuple[int, int]
-_REMEMBERED_STATES = 512
+_STATE_CACHE_SIZE = 512
 
 
 class Condition(NamedTuple):
-    """Holds in a state if `state & mask == bits`."""
+    """A condition that holds in a state if `state & mask == bits`."""
 
     mask: int
     bits: int
 
     @classmethod
     def of(cls, assignments: Iterable[Assignment]) -> "Condition":
-        mask = bits = 0
+        mask = 0
+        bits = 0
         for variable, value in assignments:
             mask |= 1 << variable
             bits |= value << variable
@@ -39,7 +40,7 @@ class Operator:
 
 
 class PlanningTask:
-    """Stateless, so any number of episodes can share one.
+    """The operators, axioms and goal of one game. It is stateless, so any number of episodes can share it.
 
     Attributes:
         atoms: For each variable, its atom, as in "opened(fridge)".
@@ -48,7 +49,8 @@ class PlanningTask:
     def __init__(self, sas: str) -> None:
         self.atoms: list[str] = []
         self._layers: list[int] = []
-        operators, axioms = [], []
+        operators = []
+        axioms = []
         for kind, lines in _sections(sas):
             if kind == "variable":
                 _, layer, _, *values = lines
@@ -66,8 +68,8 @@ class PlanningTask:
                 variable, _, value = map(int, lines[-1].split())
                 axioms.append(Effect(Condition.of(_pairs(lines[1:-1])), variable, value))
 
-        # The order in which the planner lists what is applicable. Of two operators with one command, the first is
-        # taken.
+        # Sort in the order in which the planner lists applicable operators, because the first one is taken when two
+        # operators have the same command.
         operators.sort(key=lambda pair: pair[0])
         self._operators = [operator for _, operator in operators]
         self._guarded = _by_guard([preconditions for preconditions, _ in operators])
@@ -77,7 +79,7 @@ class PlanningTask:
             for layer in range(max(self._layers) + 1)
         ]
         self.start = self._derive(self._first)
-        self.applicable = lru_cache(maxsize=_REMEMBERED_STATES)(self._applicable)
+        self.applicable = lru_cache(maxsize=_STATE_CACHE_SIZE)(self._applicable)
 
     def _applicable(self, state: int) -> list[Operator]:
         candidates = (members for (mask, bits), members in self._guarded if state & mask == bits)
@@ -91,18 +93,21 @@ class PlanningTask:
         return state & self._goal.mask == self._goal.bits
 
     def _derive(self, state: int) -> int:
-        """Put the derived variables back to their defaults, then apply each layer's axioms until nothing changes."""
+        """Reset the derived variables to their defaults, then apply each layer's axioms until nothing changes."""
         state = state & ~self._derived | self._first & self._derived
         for layer in self._axioms:
-            while (changed := _apply(state, layer)) != state:
+            while True:
+                changed = _apply(state, layer)
+                if changed == state:
+                    break
                 state = changed
         return state
 
 
 def _by_guard(preconditions: list[list[Assignment]]) -> list[tuple[Condition, list[tuple[int, int, int]]]]:
-    """Each operator's condition and number, under the atom it needs that most operators need, such as a location.
+    """Group each operator's condition and number by its guard: its most widely needed atom, such as a location.
 
-    Few such atoms hold in a state, so most of the thousands of operators need no look.
+    Few guards hold in any one state, so most of the thousands of operators are never checked.
     """
     uses = Counter(pair for pairs in preconditions for pair in pairs if pair[1] == 0)
     groups = defaultdict(list)
@@ -131,9 +136,10 @@ def _pairs(lines: Iterable[str]) -> list[Assignment]:
 
 
 def _read_operator(lines: list[str]) -> tuple[list[Assignment], Operator]:
-    """The lines are a name, counted prevail conditions, counted effects and a cost."""
+    """Parse an operator. Its lines are a name, counted prevail conditions, counted effects and a cost."""
     count = int(lines[1])
-    preconditions, effects = _pairs(lines[2 : 2 + count]), []
+    preconditions = _pairs(lines[2 : 2 + count])
+    effects = []
     for line in lines[3 + count : -1]:
         _, *conditions, variable, before, after = map(int, line.split())
         effects.append(Effect(Condition.of(zip(conditions[::2], conditions[1::2], strict=True)), variable, after))

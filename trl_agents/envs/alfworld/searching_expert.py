@@ -1,4 +1,4 @@
-"""An expert that has to find things, as a policy does. One that walks straight to them cannot be imitated."""
+"""An expert that searches for objects, as a policy must. An expert that knows their places cannot be imitated."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -8,27 +8,28 @@ from trl_agents.envs.alfworld.expert import Expert, Goal
 
 
 class SearchingExpert:
-    """Advice for one episode. It knows where a thing is only once the agent has looked there.
+    """Chooses the expert's actions in one episode. It knows where an object is only once the agent has looked there.
 
     Args:
-        seed: Decides the order in which places are searched.
+        seed: The seed for the order in which places are searched.
     """
 
     def __init__(self, goal: Goal, seed: int) -> None:
-        self._goal, self._seed = goal, seed
+        self._goal = goal
+        self._seed = seed
         self._searched: set[str] = set()
 
     def action(self, facts: Iterable[Fact], commands: Sequence[str]) -> str | None:
-        """Call this in every state of the episode, whether or not the agent follows the advice."""
+        """Return the advised action. Call this in every state, whether or not the agent follows the advice."""
         facts = set(facts)
-        # A place can be examined only from in front of it.
+        # A place can be examined only while the agent is at it.
         here = {command.removeprefix("examine ") for command in commands if command.startswith("examine ")}
         self._searched |= {place for place in here if f"open {place}" not in commands}
         known = [fact for fact in facts if fact[0] != "inreceptacle" or fact[2] in self._searched]
         return Expert(self._goal, known, commands).action() or self._search(facts, commands)
 
     def _search(self, facts: set[Fact], commands: Sequence[str]) -> str | None:
-        """Go on to a place that has not been searched, first among the kinds that can hold what is missing."""
+        """Return a move to an unsearched place, preferring the types that can hold the missing object."""
         holding = any(fact[0] == "holds" for fact in facts)
         missing = self._goal.lamp if holding and self._goal.lamp else self._goal.thing
         kinds = {fact[1]: fact[2] for fact in sorted(facts) if fact[0] == "receptacletype"}

@@ -26,16 +26,17 @@ class ALFWorld(Suite):
 
     Args:
         data_dir: The folder that holds `json_2.1.1`. By default `$ALFWORLD_DATA`, or else `~/.cache/alfworld`.
-        engine: "fast", or "stock" for textworld's own. The text is the same.
+        engine: "fast", or "stock" for textworld's own. Both give the same text. The fast engine needs the textworld
+            version in constraints.txt, and otherwise the stock one is used.
         expert: "knowing" walks straight to what the task needs. "searching" has to find it, so it can be imitated.
-        cache_dir: Where the fast engine keeps compiled games. By default `~/.cache/trl_agents/alfworld`.
-        games_in_memory: How many of those each process keeps loaded. Raise it if few games are played many times.
+        cache_dir: Where the fast engine caches compiled games. By default `~/.cache/trl_agents/alfworld`.
+        games_in_memory: How many compiled games each process keeps. Raise it if few games are played many times.
 
     Attributes:
-        engine: The one in use: "stock" if the fast one does not know the installed textworld.
+        engine: The engine in use. It is "stock" if the fast engine does not support the installed textworld.
     """
 
-    # Loading a game takes a good part of a second, so the trainers use worker processes.
+    # Loading a game takes a large fraction of a second, so the trainers use worker processes.
     slow = True
     # The SHADOW and GiGPO papers report valid_seen.
     split_names: ClassVar[Mapping[str, str]] = {"test": "valid_seen", "validation": "valid_unseen"}
@@ -57,7 +58,7 @@ class ALFWorld(Suite):
 
     @classmethod
     def demo(cls, *, engine: str = "fast", expert: str = "knowing") -> "ALFWorld":
-        """A built-in kitchen with games of all six types, under the real rules. It needs no download."""
+        """Return a built-in kitchen with games of all six types, under the real rules. It needs no download."""
         suite = cls.__new__(cls)
         suite._set_options(engine, expert)
         suite.games = DemoGames()
@@ -74,11 +75,11 @@ class ALFWorld(Suite):
         return ALFWorldEnvironment(self.games, engine, self.wants_expert, self._searching)
 
     def tasks(self, split: str, task_types: Sequence[str] | str = TASK_TYPES) -> Dataset:
-        """The games that the official loader keeps, sorted, with their `task_type` and their `wording`.
+        """Return the games that the official loader keeps, sorted, with their `task_type` and `wording`.
 
         Args:
             split: An official name, or "test" for valid_seen and "validation" for valid_unseen.
-            task_types: Which of the six to keep.
+            task_types: Which of the six task types to keep.
         """
         check_choice("split", split, [*SPLITS, *self.split_names])
         kinds = [task_types] if isinstance(task_types, str) else task_types
@@ -94,7 +95,7 @@ class ALFWorld(Suite):
         return Dataset.from_dict({"task_id": list(wordings), "task_type": types, "wording": list(wordings.values())})
 
     def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str:
-        """A checksum of these tasks' games."""
+        """Return a checksum of these tasks' games."""
         games = (self.games.read(task["task_id"]) for task in tasks)
         return checksum(text for game in games for text in (game.domain, game.grammar, game.problem))
 
@@ -102,10 +103,12 @@ class ALFWorld(Suite):
         check_choice("expert", expert, ("knowing", "searching"))
         check_choice("engine", engine, ("fast", "stock"))
         require("ALFWorld", "alfworld", "alfworld", "textworld", "fast_downward")
-        if engine == "fast" and (unknown := unknown_versions()):
+        unknown = unknown_versions() if engine == "fast" else []
+        if unknown:
             logger.warning(
                 f"ALFWorld's fast engine has not been checked against {' and '.join(unknown)}, so the stock engine is "
                 "used. The text is the same, but it is many times slower. constraints.txt has the known versions."
             )
             engine = "stock"
-        self.engine, self._searching = engine, expert == "searching"
+        self.engine = engine
+        self._searching = expert == "searching"

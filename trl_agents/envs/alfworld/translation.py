@@ -1,4 +1,4 @@
-"""Translating a game's PDDL, which is nearly all the cost of loading it, and keeping the result on disk."""
+"""Translates a game's PDDL, which is nearly all the cost of loading it, and caches the result on disk."""
 
 import gc
 import gzip
@@ -19,20 +19,20 @@ from trl_agents.envs.alfworld.games import Game
 
 logger = logging.getLogger(__name__)
 
-# Raise this when the fields of `Translation` change their meaning.
-_LAYOUT = 1
+# The cache version. Increment it when the fields of `Translation` change their meaning.
+_CACHE_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Translation:
-    """What the translator makes of a domain and a problem. It is plain data, and is stored as JSON.
+    """The translator's output for a domain and a problem. It is plain data, and is stored as JSON.
 
     Attributes:
         sas: The grounded task, in Fast Downward's format.
         parameters: For each action, the name and the type of each parameter.
-        supertypes: For each type, those above it.
-        entities: The type of each thing.
-        facts: What holds at the start, each as a predicate followed by its arguments.
+        supertypes: The supertypes of each type.
+        entities: The type of each entity.
+        facts: The initial facts, each as a predicate followed by its arguments.
     """
 
     sas: str
@@ -43,13 +43,13 @@ class Translation:
 
 
 def cached_translation(game: Game, folder: Path) -> Translation:
-    """Read a game's translation from `folder`, or make it and store it there. A damaged file is made again."""
+    """Return a game's translation from the cache in `folder`. A missing or damaged file is rebuilt."""
     path = folder / _versions() / f"{checksum([game.domain, game.problem])}.json.gz"
     with suppress(OSError, EOFError, zlib.error, ValueError, TypeError):
         return Translation(**json.loads(gzip.decompress(path.read_bytes())))
     translation = translate(game)
     try:
-        # Several workers may be at the same game.
+        # Several workers may be translating the same game.
         with replacing(path, writer=str(os.getpid())) as partial:
             partial.write_bytes(gzip.compress(json.dumps(vars(translation)).encode(), compresslevel=4))
     except OSError as error:
@@ -60,7 +60,7 @@ def cached_translation(game: Game, folder: Path) -> Translation:
 def translate(game: Game) -> Translation:
     import fast_downward
 
-    # Translation makes objects by the hundred thousand, and each collection that they set off walks the whole heap.
+    # Translation creates hundreds of thousands of objects, and each garbage collection would scan the whole heap.
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -81,7 +81,7 @@ def translate(game: Game) -> Translation:
 
 @cache
 def _versions() -> str:
-    return f"{_LAYOUT}-{version('fast-downward-textworld')}"
+    return f"{_CACHE_VERSION}-{version('fast-downward-textworld')}"
 
 
 @cache

@@ -1,4 +1,4 @@
-"""One TextWorld interpreter."""
+"""The environment that plays TextWorld games."""
 
 import re
 from dataclasses import replace
@@ -11,12 +11,12 @@ from trl_agents.episodes import TimeStep
 
 _RULES = "You are playing a text adventure."
 _REFUSAL = "You can't do that."
-# The input prompt and the status line, whose count of moves would keep any observation from repeating.
+# The input prompt and the status line, whose move counter would keep observations from ever repeating.
 _STATUS = re.compile(r"\n>[^\n]*\s*\Z")
 
 
 class TextWorldEnvironment:
-    """`score` is the share of the game's points that has been won."""
+    """Runs one TextWorld interpreter. `score` is the share of the game's points that has been won."""
 
     def __init__(self, games: Games, with_expert: bool) -> None:
         self._games = games
@@ -26,7 +26,8 @@ class TextWorldEnvironment:
     def reset(self, **task: Any) -> TimeStep:
         import textworld
 
-        if (file := self._games.file(**task)) != self._file:
+        file = self._games.file(**task)
+        if file != self._file:
             self.close()
             wanted = ("admissible_commands", "objective", "description", "won", "lost", "score", "max_score")
             infos = textworld.EnvInfos(**dict.fromkeys(wanted, True), policy_commands=self.wants_expert)
@@ -42,12 +43,14 @@ class TextWorldEnvironment:
         return replace(self._state, goal=_tidy(state["objective"] or ""), rules=_RULES, success=False)
 
     def step(self, action: str) -> TimeStep:
-        # The game's parser also takes "restart", "quit" and "save", which writes a file.
+        # Unlisted actions are refused, since the game's parser also accepts "restart", "quit" and "save", which writes
+        # a file.
         if action not in self._state.actions:
             return replace(self._state, observation=_REFUSAL)
         state, _, done = self._env.step(action)
-        self._state, won = self._look(state, state.feedback), bool(state["won"])
-        return replace(self._state, reward=SUCCESS_REWARD * won, terminated=bool(done), success=won)
+        self._state = self._look(state, state.feedback)
+        won = bool(state["won"])
+        return replace(self._state, reward=SUCCESS_REWARD if won else 0.0, terminated=bool(done), success=won)
 
     def close(self) -> None:
         if self._file is not None:
@@ -57,7 +60,8 @@ class TextWorldEnvironment:
     def _look(self, state: Any, text: str) -> TimeStep:
         score = (state["score"] or 0) / (state["max_score"] or 1)
         seen = TimeStep(_tidy(_STATUS.sub("", text)), tuple(state["admissible_commands"]), score=score)
-        if not (plan := state.get("policy_commands")):
+        plan = state.get("policy_commands")
+        if not plan:
             return seen
         return replace(seen, privileged=f"A way to win from here: {', '.join(plan)}.", expert_action=plan[0])
 

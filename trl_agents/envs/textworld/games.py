@@ -1,4 +1,4 @@
-"""Where TextWorld's games come from: its generator, or a folder."""
+"""The two sources of TextWorld games: the generator, and a folder of game files."""
 
 import os
 import subprocess
@@ -29,15 +29,15 @@ textworld.make(options)
 
 class Games(Protocol):
     def tasks(self, split: str) -> dict[str, list[Any]]:
-        """The columns of a split."""
+        """Return the task columns of a split."""
 
     def file(self, **task: Any) -> Path:
-        """The `.z8` file of a task."""
+        """Return the `.z8` file of a task."""
 
 
 @dataclass(frozen=True)
 class GeneratedGames:
-    """A game is built when it is first played, and kept on disk."""
+    """Builds each game when it is first played, and caches it on disk."""
 
     rooms: int
     objects: int
@@ -65,7 +65,7 @@ class GeneratedGames:
         with tempfile.TemporaryDirectory(prefix=".building-", dir=path.parent) as scratch:
             built = Path(scratch, path.name)
             arguments = map(str, (self.rooms, self.objects, self.quest_length, seed, built))
-            # In a process of its own, because textworld keeps every fact that its generator has considered.
+            # Use a subprocess, because textworld never frees the facts that its generator has considered.
             result = subprocess.run(
                 [sys.executable, "-P", "-c", _GENERATOR, *arguments],
                 capture_output=True,
@@ -73,7 +73,7 @@ class GeneratedGames:
             )
             if result.returncode:
                 raise RuntimeError(f"TextWorld could not build {self.name} with seed {seed}:\n{result.stderr[-2000:]}")
-            # The `.z8` comes last, since it is what marks a game as built.
+            # The `.z8` file is moved last, since its presence marks a game as built.
             for suffix in (".json", ".z8"):
                 os.replace(built.with_suffix(suffix), path.with_suffix(suffix))
 
@@ -103,7 +103,7 @@ class GameFolder:
                 raise FileNotFoundError(
                     f"{needed} is missing. A game needs the .z8 and the .json that `tw-make` wrote."
                 )
-        # The interpreter ends the whole process on a story file that is cut short. Its header has the length.
+        # A truncated story file makes the interpreter exit the whole process, so check the length in its header.
         with path.open("rb") as story:
             header = story.read(64)
         if len(header) < 64 or header[0] != 8 or path.stat().st_size < int.from_bytes(header[26:28]) * 8:

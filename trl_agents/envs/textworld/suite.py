@@ -21,7 +21,7 @@ class TextWorld(Suite):
     Args:
         data_dir: A folder of your own games, with a subfolder for each split. If None, games are generated.
         rooms, objects, quest_length: The size of a generated game: 3, 6 and 3 if unset.
-        cache_dir: Where generated games are kept. By default `~/.cache/trl_agents/textworld`.
+        cache_dir: Where generated games are cached. By default `~/.cache/trl_agents/textworld`.
     """
 
     # Building a game takes seconds, so the trainers use worker processes.
@@ -43,11 +43,17 @@ class TextWorld(Suite):
             check_count(name, size)
         if data_dir is not None and (given or cache_dir):
             raise ValueError(f"`{next(iter(given), 'cache_dir')}` is for generated games, but `data_dir` is set.")
-        generated = GeneratedGames(rooms or 3, objects or 6, quest_length or 3, cache_folder("textworld", cache_dir))
+        generated = GeneratedGames(
+            rooms=rooms or 3,
+            objects=objects or 6,
+            quest_length=quest_length or 3,
+            cache_dir=cache_folder("textworld", cache_dir),
+        )
         self._games: Games = generated if data_dir is None else GameFolder(data_dir)
 
     def __repr__(self) -> str:
-        if not isinstance(games := self._games, GeneratedGames):
+        games = self._games
+        if not isinstance(games, GeneratedGames):
             return "TextWorld(data_dir=...)"
         return f"TextWorld(rooms={games.rooms}, objects={games.objects}, quest_length={games.quest_length})"
 
@@ -55,11 +61,15 @@ class TextWorld(Suite):
         return TextWorldEnvironment(self._games, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
-        """The seeds of "train", "validation" or "test", none of which is in two splits. Or a subfolder's games."""
+        """Return the seeds of "train", "validation" or "test", or with `data_dir` the games in that subfolder.
+
+        There are 1,000 training seeds and 100 of each other split, and no seed is in two splits. Games directly in
+        `data_dir` are "train".
+        """
         return Dataset.from_dict(self._games.tasks(split))
 
     def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str:
-        """A checksum of these tasks' games, unless they follow from their seeds."""
+        """Return a checksum of these tasks' games, or "generated" if their seeds determine them."""
         if isinstance(self._games, GeneratedGames):
             return "generated"
         return checksum(self._games.file(**task).read_bytes() for task in tasks)

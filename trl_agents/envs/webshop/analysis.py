@@ -1,4 +1,4 @@
-"""Text as search terms, the way Lucene analyses it for the original."""
+"""Turns text into search terms, as Lucene does in the original WebShop."""
 
 import unicodedata
 from functools import lru_cache
@@ -12,7 +12,7 @@ _STOP_WORDS = (
     "they this to was will with"
 )
 STOP_WORDS = frozenset(_STOP_WORDS.split())
-# Unicode's word breaks, as far as product texts need them.
+# The subset of Unicode's word-break rules that product texts need.
 _WORD = regex.compile(
     r"""(?xV1)
     \p{Extended_Pictographic} | [\p{Han}\p{Hiragana}]       # each is a word of its own
@@ -27,7 +27,7 @@ _SHORTEST_STEMMED = 3
 
 
 def words(text: str) -> list[str]:
-    """Lower-case words, less possessive endings and stop words."""
+    """Return the lower-case words, without possessive endings and stop words."""
     found = (_POSSESSIVE.sub("", match[0]) for match in _WORD.finditer(unicodedata.normalize("NFC", text).lower()))
     return [word for word in found if word not in STOP_WORDS]
 
@@ -42,7 +42,7 @@ def _stem(word: str) -> str:
 
     if len(word) < _SHORTEST_STEMMED:
         return word
-    # A stemmer can be neither pickled nor shared between threads, and costs next to nothing to make.
+    # A stemmer cannot be pickled or shared between threads, and is cheap to create.
     porter = Stemmer.Stemmer("porter", 0).stemWord
     stem = porter(word)
     # Lucene has the two rules that Porter added after his paper, so that "assembly" finds "assemble".

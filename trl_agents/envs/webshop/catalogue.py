@@ -19,9 +19,9 @@ class Product:
     """A product as the shop shows and scores it.
 
     Attributes:
-        price: What is charged. Where `price_tag` shows a range, this is one seeded draw from it.
-        query: The search that the product was collected under, which stands for its type.
-        instruction: The start of its synthetic goals, if it has any, which ask for `instruction_attributes`.
+        price: The price charged. If `price_tag` shows a range, this is a seeded draw from that range.
+        query: The search query that the product was scraped under, which serves as its type.
+        instruction: The opening text of its synthetic goals, if it has any. They ask for `instruction_attributes`.
     """
 
     asin: str
@@ -41,9 +41,9 @@ class Product:
 def read_products(
     records: Iterable[Mapping[str, Any]], annotations: Mapping[str, Mapping[str, Any]], source: str
 ) -> Iterator[tuple[Product, list[Any]]]:
-    """Each product at its lowest price, and what `restore_product` needs, as JSON's types.
+    """Yield each product at its lowest price, with the JSON-serializable fields that `restore_product` needs.
 
-    Like the original, it skips repeats and asins that are not valid.
+    As in the original, duplicates and invalid asins are skipped.
     """
     seen = set()
     for number, record in enumerate(records, start=1):
@@ -82,12 +82,12 @@ def restore_product(fields: list[Any], seed: int | None) -> Product:
 
 
 def as_strings(value: Iterable[str] | str | None) -> tuple[str, ...]:
-    """A list of strings, where the files sometimes have a lone string or null."""
+    """Return a tuple of strings from a field that the files give as a list, a single string or null."""
     return (value,) if isinstance(value, str) else tuple(map(str, value or ()))
 
 
 def as_keywords(value: Iterable[str] | str | None) -> tuple[str, ...]:
-    """Attributes or nouns, in the lower case that the score looks for them in."""
+    """Normalize attributes or nouns to the lower case that the score matches them in."""
     return tuple(unicodedata.normalize("NFC", word).strip().lower() for word in as_strings(value))
 
 
@@ -116,7 +116,7 @@ def _fields(asin: str, record: Mapping[str, Any], annotation: Mapping[str, Any])
 
 
 def _prices(pricing: str | float | None) -> list[float]:
-    """One price, or the two ends of a range."""
+    """Return one price, or the two ends of a price range."""
     numbers = re.findall(r"\d[\d,]*(?:\.\d+)?|\.\d+", "" if pricing is None else str(pricing))
     if any(re.search(r",(?!\d{3}(?!\d))", number.rstrip(",")) for number in numbers):
         raise ValueError(f"the price {pricing!r} needs a dot before its cents")
@@ -124,5 +124,5 @@ def _prices(pricing: str | float | None) -> list[float]:
 
 
 def count_synthetic_goals(product: Product) -> int:
-    """One for each combination of its options."""
+    """Return the product's number of synthetic goals, which is one for each combination of its options."""
     return 0 if product.instruction is None else math.prod(map(len, product.options.values()))

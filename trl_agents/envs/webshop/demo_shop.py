@@ -1,4 +1,4 @@
-"""A small made-up shop in the format of WebShop's files, with titles short enough for a CPU to train on."""
+"""A small synthetic shop in the format of WebShop's files, with titles short enough to train on with a CPU."""
 
 import random
 from typing import Any
@@ -31,10 +31,11 @@ _STOCK = {
 
 
 def demo_records() -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, list[str]]]:
-    """The products, their annotations and the nouns of their titles. The shop is the same every time."""
+    """Return the products, their annotations and the nouns of their titles. The result is deterministic."""
     rng = random.Random(0)
     records: list[dict[str, Any]] = []
-    annotations, nouns = {}, {}
+    annotations = {}
+    nouns = {}
     for kind, (department, *attributes) in _STOCK.items():
         for attribute in attributes:
             asin = f"D{len(records) + 1:02d}"

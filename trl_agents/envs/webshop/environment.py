@@ -1,4 +1,4 @@
-"""One shopper's session."""
+"""The environment that runs one WebShop session."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ class WebShopEnvironment:
         price_cap: float | None = None,
         **_: Any,
     ) -> TimeStep:
-        """Start on a goal. `asin` is a product that meets it, and stands for the type of thing that is wanted."""
+        """Start a session. `asin` is a product that meets the goal, and defines the type of product that is wanted."""
         if asin not in self._shop.products:
             raise ValueError(f"The task's `asin` is {asin!r}, which is not in this shop.")
         if not all(isinstance(option, Mapping) and "value" in option for option in options or ()):
@@ -54,10 +54,11 @@ class WebShopEnvironment:
         return self._time_step(goal=instruction, rules=_RULES)
 
     def step(self, action: str) -> TimeStep:
-        """A search works on every page. An action that cannot be taken leaves the page as it is."""
+        """Take an action. A search works on every page, and an invalid action leaves the page unchanged."""
         if self._here.bought:
             raise RuntimeError("The episode ended with a purchase. Call `reset` to start another.")
-        if match := _ACTION.match(action.strip()):
+        match = _ACTION.match(action.strip())
+        if match:
             argument = match[2].lower()
             if match[1] == "search":
                 self._go(Location(results=self._shop.index.search(argument)))
@@ -68,15 +69,22 @@ class WebShopEnvironment:
             return self._time_step()
         chosen = [value for _, value in self._here.chosen]
         score = purchase_score(self._goal, self._here.product, chosen, self._shop.nouns)
-        reward = score if self._graded else SUCCESS_REWARD * (score == 1)
-        return self._time_step(score, reward=reward, terminated=True, success=score == 1)
+        success = score == 1
+        success_reward = SUCCESS_REWARD if success else 0.0
+        reward = score if self._graded else success_reward
+        return self._time_step(score, reward=reward, terminated=True, success=success)
 
     def _go(self, location: Location) -> None:
-        self._here, self._page = location, page_at(location)
+        self._here = location
+        self._page = page_at(location)
 
     def _time_step(self, score: float = 0.0, **outcome: Any) -> TimeStep:
         on_search_page = self._here.results is None
-        header = [] if self._compact else ["WebShop"] * on_search_page + ["Instruction:", self._instruction]
+        header = []
+        if not self._compact:
+            if on_search_page:
+                header.append("WebShop")
+            header += ["Instruction:", self._instruction]
         fields = filter(None, (field.strip() for field in [*header, *self._page.fields]))
         actions = [f"click[{name}]" for name in self._page.links]
         if on_search_page:

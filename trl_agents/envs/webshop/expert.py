@@ -1,4 +1,4 @@
-"""A shopper who knows which product the goal was made from, and takes only listed actions."""
+"""An expert that knows which product the goal was made from, and takes only listed actions."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from trl_agents.envs.webshop.shop import Shop
 
 
 def expert_action(shop: Shop, goal: Goal, here: Location, queries: Sequence[str]) -> str | None:
-    """The next step towards buying the goal's product, or None where no suggested search finds it."""
+    """Return the next action towards buying the goal's product, or None if no suggested search finds it."""
     if here.product == goal.product:
         return "click[< prev]" if here.detail else f"click[{_best_click(shop, goal, here)}]"
 
@@ -26,7 +26,7 @@ def expert_action(shop: Shop, goal: Goal, here: Location, queries: Sequence[str]
 
 
 def describe_session(goal: Goal, here: Location) -> str:
-    """What no page shows."""
+    """Describe the hidden state: the goal's product and the options picked so far."""
     chosen = ", ".join(f"{name}: {value}" for name, value in here.chosen) or "none"
     return (
         f"A product that meets the goal: {goal.product.asin}, {goal.product.title}. Options picked so far: {chosen}."
@@ -34,7 +34,7 @@ def describe_session(goal: Goal, here: Location) -> str:
 
 
 def _best_search(shop: Shop, goal: Goal, queries: Sequence[str]) -> tuple[str | None, int]:
-    """The first of the queries that show the product soonest, and the page it is then on."""
+    """Return the first query that shows the product on the earliest page, and that page's number."""
     results = {query: shop.index.search(query) for query in queries}
     pages = {
         query: hits.index(goal.product) // PAGE_SIZE + 1 for query, hits in results.items() if goal.product in hits
@@ -43,12 +43,13 @@ def _best_search(shop: Shop, goal: Goal, queries: Sequence[str]) -> tuple[str | 
 
 
 def _best_click(shop: Shop, goal: Goal, here: Location) -> str:
-    """On the product's page: an option that raises the score, the goal's own wording first, or else Buy Now."""
+    """Return an option that raises the score, preferring the goal's own wording, or else "buy now"."""
 
     def score(location: Location) -> float:
         return purchase_score(goal, goal.product, [value for _, value in location.chosen], shop.nouns)
 
-    now, wanted = score(here), {value for _, value in goal.options}
+    now = score(here)
+    wanted = {value for _, value in goal.options}
     better = [
         name for name, after in page_at(here).links.items() if after.chosen != here.chosen and score(after) > now
     ]

@@ -1,4 +1,4 @@
-"""Finding, fetching and reading WebShop's data files."""
+"""Finding, downloading and reading WebShop's data files."""
 
 import codecs
 import hashlib
@@ -20,7 +20,7 @@ CATALOGUES = {"small": (PRODUCTS, ATTRIBUTES), "full": (FULL_PRODUCTS, FULL_ATTR
 HUMAN_INSTRUCTIONS = "items_human_ins.json"
 TITLE_NOUNS = "title_nouns.json"
 
-# Third parties' copies on the Hub, as (dataset, revision). The checksums make either one as good as the other.
+# Third-party copies on the Hub, as (dataset, revision). Downloads are verified, so the two are interchangeable.
 MIRRORS = (
     ("YWZBrandon/webshop-data", "ce990fff5aee388db2706f07820c578ab68e0453"),
     ("HongbangYuan/webshop", "0129d4a81dbdb827e76afd20a1e2c38b61098613"),
@@ -36,7 +36,7 @@ _LARGE = 100_000_000
 
 
 def locate(name: str, data_dir: Path | None) -> Path:
-    """The file in the user's folder, taken as it is, or else a checked download."""
+    """Return the file in `data_dir`, without verifying it, or a verified download if `data_dir` is None."""
     if data_dir is None:
         return download(name)
     if not data_dir.is_dir():
@@ -47,11 +47,11 @@ def locate(name: str, data_dir: Path | None) -> Path:
 
 
 def download(name: str) -> Path:
-    """Fetch a file into the Hub's cache, from the first mirror whose copy has the right checksum."""
+    """Download a file into the Hub's cache, from the first mirror whose copy has the right checksum."""
     failures = []
     for repository, revision in MIRRORS:
         try:
-            # A second try replaces a cached copy that has been damaged.
+            # The retry replaces a cached copy that is damaged.
             for again in (False, True):
                 path = hf_hub_download(repository, name, repo_type="dataset", revision=revision, force_download=again)
                 if _checked_once(Path(path), name):
@@ -66,7 +66,7 @@ def download(name: str) -> Path:
 
 
 def cached(name: str) -> Path | None:
-    """The file, if it has been downloaded before."""
+    """Return the file's path if it has been downloaded, or else None."""
     paths = (try_to_load_from_cache(repo, name, revision=revision, repo_type="dataset") for repo, revision in MIRRORS)
     return next((Path(path) for path in paths if isinstance(path, str)), None)
 
@@ -77,7 +77,7 @@ def has_published_checksum(path: Path, name: str) -> bool:
 
 
 def _checked_once(path: Path, name: str) -> bool:
-    """Hashing gigabytes at every start would take longer than all the rest, so a large file is remembered as good."""
+    """Verify the file's checksum. The result is cached for a large file, since hashing it would dominate start-up."""
     status = path.stat()
     if status.st_size < _LARGE:
         return has_published_checksum(path, name)
@@ -100,7 +100,7 @@ def read_json(path: Path, expected: type[list] | type[dict]) -> Any:
 
 
 def stream_list(path: Path) -> Iterator[Any]:
-    """The objects of a JSON list of any size, one at a time."""
+    """Yield the items of a JSON list without loading the whole file."""
     import ijson
 
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""WebShop's goals, as task rows, and their splits. The full shop has millions, so they are made on demand."""
+"""WebShop's goals as task rows, and their splits. The full shop has millions, so they are generated on demand."""
 
 import random
 from array import array
@@ -21,31 +21,35 @@ _SHUFFLE_SEED = 233
 
 
 class Goals:
-    """The goals of a shop, product after product.
+    """The goals of a shop, ordered by product.
 
     Args:
         written: The instructions of WebShop's crowd workers, by asin. If None, the goals are the synthetic ones.
-        held_out: The most goals in validation and in test.
+        held_out: The maximum numbers of validation goals and of test goals.
     """
 
     def __init__(
         self, store: Store, written: Mapping[str, Any] | None, split_by: str, held_out: tuple[int, int], seed: int
     ) -> None:
-        self._store, self._split_by, self._held_out, self._seed = store, split_by, held_out, seed
+        self._store = store
+        self._split_by = split_by
+        self._held_out = held_out
+        self._seed = seed
         self.kind = "synthetic" if written is None else "human"
-        self._written = {
-            number: _usable(asin, entries)
-            for asin, entries in (written or {}).items()
-            if (number := store.asins.find(asin)) is not None
-        }
+        self._written = {}
+        for asin, entries in (written or {}).items():
+            number = store.asins.find(asin)
+            if number is not None:
+                self._written[number] = _usable(asin, entries)
 
     def rows(self, split: str) -> Iterable[Task]:
-        """Shuffled once, as the original does, and numbered. Test comes first, then validation, then train."""
+        """Yield a split's goals, shuffled as in the original and numbered: test first, then validation, then train."""
         counts = self._store.goal_counts
         if self.kind == "human":
             counts = np.zeros_like(counts)
             counts[list(self._written)] = list(map(len, self._written.values()))
-        ends, shuffled = np.cumsum(counts), array("q", range(counts.sum()))
+        ends = np.cumsum(counts)
+        shuffled = array("q", range(counts.sum()))
         random.Random(_SHUFFLE_SEED).shuffle(shuffled)
         owners = ends.searchsorted(shuffled, side="right")
         for place in np.flatnonzero(self._splits(owners, counts) == SPLITS.index(split)):
@@ -55,16 +59,17 @@ class Goals:
             yield {"task_id": f"{self.kind}/{place:08d}", **goal}
 
     def _splits(self, owners: NDArray, counts: NDArray) -> NDArray:
-        """For each of the shuffled goals, its split's place in `SPLITS`."""
+        """Return, for each shuffled goal, the index of its split in `SPLITS`."""
         room = [0, *(min(most, len(owners) // 5) for most in self._held_out)]
         if self._split_by == "goal":
             return np.repeat(np.array([2, 1, 0], np.int8), [room[2], room[1], len(owners) - sum(room)])
         by_product = np.zeros(len(counts), np.int8)
-        # In the order of their first goals, the products with hundreds of goals would all come first.
+        # Order the products by a hash. Ordered by their first goals, products with hundreds of goals would come first.
         for owner in sorted(
             np.flatnonzero(counts).tolist(), key=lambda n: derive_seed(_SHUFFLE_SEED, self._store.at(n).asin)
         ):
-            by_product[owner] = split = next((split for split in (2, 1) if counts[owner] <= room[split]), 0)
+            split = next((split for split in (2, 1) if counts[owner] <= room[split]), 0)
+            by_product[owner] = split
             room[split] -= counts[owner]
         return by_product[owners]
 
@@ -81,8 +86,9 @@ class Goals:
         return _task(product, text, product.instruction_attributes, options, cap)
 
     def _human(self, owner: int, number: int) -> Task:
-        """Its options have no names."""
-        product, (place, entry) = self._store.at(owner), self._written[owner][number]
+        """Return a crowd worker's goal. Its options have no names."""
+        product = self._store.at(owner)
+        place, entry = self._written[owner][number]
         cap = _price_cap(product.price, derive_seed(self._seed, "cap", product.asin, place))
         options = [("", value) for value in as_strings(entry.get("instruction_options"))]
         return _task(
@@ -91,7 +97,7 @@ class Goals:
 
 
 def _usable(asin: str, entries: Any) -> list[tuple[int, Mapping[str, Any]]]:
-    """A product's written goals that ask for some attribute, each with its place among them all."""
+    """Return a product's human goals that ask for an attribute, each with its index among all of its goals."""
     if not isinstance(entries, list):
         raise ValueError(f"{HUMAN_INSTRUCTIONS}: {asin} has {entries!r:.60}, and not a list of goals.")
     for place, entry in enumerate(entries):

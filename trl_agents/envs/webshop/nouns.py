@@ -1,4 +1,4 @@
-"""The nouns of product titles, by which the score tells whether a purchase is the right type of thing."""
+"""The nouns of product titles, which the score uses to tell whether a purchase is the right type of product."""
 
 import importlib.util
 import logging
@@ -16,7 +16,7 @@ _SPACY_MODEL = "en_core_web_sm"
 
 
 class TitleNouns:
-    """Nouns from a list if it has the product, else from spaCy as in the original, else all words but stop words.
+    """Gets a title's nouns from a list, or else from spaCy as in the original, or else uses all but stop words.
 
     Attributes:
         source: "list", "spacy" or "words": the least exact of the three that this catalogue needs.

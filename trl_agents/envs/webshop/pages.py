@@ -1,4 +1,8 @@
-"""The shop's pages: what each shows, and where each of its clickables leads."""
+"""The shop's pages: what each shows, and where each of its clickables leads.
+
+Unlike in the original, option values with square brackets can be clicked, and the page after a purchase has different
+text.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +14,7 @@ _DETAILS = ("Description", "Features", "Reviews")
 
 @dataclass(frozen=True)
 class Location:
-    """Where a shopper is. The default is the search page.
+    """The shopper's position in the shop. The default is the search page.
 
     Attributes:
         results: The hits of the last search.
@@ -69,7 +73,8 @@ def _item_page(here: Location, product: Product) -> Page:
         **{detail.lower(): replace(here, detail=detail) for detail in _DETAILS},
         "buy now": replace(here, bought=True),
     }
-    fields, links = ["Back to Search", "< Prev"], dict(buttons)
+    fields = ["Back to Search", "< Prev"]
+    links = dict(buttons)
     for name, values in product.options.items():
         fields += [name, *values]
         others = tuple(option for option in here.chosen if option[0] != name)

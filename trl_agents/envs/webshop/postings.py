@@ -1,4 +1,4 @@
-"""An inverted index with Lucene's BM25 weights, as plain arrays that are built in batches and can be mapped."""
+"""An inverted index with Lucene's BM25 weights, as plain arrays that are built in batches and memory-mapped."""
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from trl_agents._utils.hashing import derive_seed
 
-_K1, _B = 0.9, 0.4
+_K1 = 0.9
+_B = 0.4
 _TERMS_IN_A_BATCH = 4_000_000
 _REMEMBERED_CHUNKS = 2_000_000
 
 
 class Lookup(NamedTuple):
-    """Strings to numbers, by their 63-bit hashes in order."""
+    """Maps strings to numbers by binary search over their sorted 63-bit hashes."""
 
     hashes: NDArray[np.int64]
     numbers: NDArray[np.int64]
@@ -28,12 +29,13 @@ class Lookup(NamedTuple):
         return cls(hashes[order], order)
 
     def find(self, key: str) -> int | None:
-        place = self.hashes.searchsorted(wanted := derive_seed(key))
+        wanted = derive_seed(key)
+        place = self.hashes.searchsorted(wanted)
         return int(self.numbers[place]) if place < len(self.hashes) and self.hashes[place] == wanted else None
 
 
 class Postings(NamedTuple):
-    """Term number t is in `documents[starts[t]:starts[t + 1]]`, where it is worth `weights`."""
+    """Term number t occurs in `documents[starts[t]:starts[t + 1]]`, with the same slice of `weights`."""
 
     starts: NDArray[np.int64]
     documents: NDArray[np.int32]
@@ -41,11 +43,13 @@ class Postings(NamedTuple):
 
 
 class IndexBuilder:
-    """Takes documents one at a time. `analyse` gives the terms of a text that has no white space."""
+    """Builds the index one document at a time. `analyse` returns the terms of a text without white space."""
 
     def __init__(self, analyse: Callable[[str], Sequence[str]]) -> None:
         self._chunks = _Chunks(analyse)
-        self._lengths, self._terms, self._counted = array("q"), array("q"), 0
+        self._lengths = array("q")
+        self._terms = array("q")
+        self._counted = 0
         self._batches: list[tuple[NDArray, NDArray, NDArray]] = []
 
     def add(self, text: str) -> None:
@@ -57,7 +61,8 @@ class IndexBuilder:
 
     def finish(self) -> tuple[Lookup, Postings]:
         self._count()
-        vocabulary, lengths = self._chunks.vocabulary, np.array(self._lengths)
+        vocabulary = self._chunks.vocabulary
+        lengths = np.array(self._lengths)
         frequencies = sum(np.bincount(terms, minlength=len(vocabulary)) for terms, _, _ in self._batches)
         starts = np.concatenate([[0], np.cumsum(frequencies)])
         idf = np.log1p((len(lengths) - frequencies + 0.5) / (frequencies + 0.5))
@@ -73,15 +78,16 @@ class IndexBuilder:
         return Lookup.of(vocabulary), postings
 
     def _count(self) -> None:
-        """Turn the terms since the last time into (term, document, count), sorted by term."""
+        """Convert the pending terms into a batch of (term, document, count), sorted by term."""
         documents = np.repeat(np.arange(self._counted, len(self._lengths)), self._lengths[self._counted :])
         pairs, counts = np.unique(np.array(self._terms, np.int64) << 32 | documents, return_counts=True)
         self._batches.append(((pairs >> 32).astype(np.int32), pairs.astype(np.int32), counts.astype(np.int32)))
-        self._terms, self._counted = array("q"), len(self._lengths)
+        self._terms = array("q")
+        self._counted = len(self._lengths)
 
 
 class _Chunks(dict[str, tuple[int, ...]]):
-    """The term numbers of each run of characters between spaces. Most have been seen before, and analysis is slow."""
+    """A cache of the term numbers of each run of characters between spaces. Most repeat, and analysis is slow."""
 
     def __init__(self, analyse: Callable[[str], Sequence[str]]) -> None:
         self._analyse = analyse
@@ -95,7 +101,7 @@ class _Chunks(dict[str, tuple[int, ...]]):
 
 
 def _rounded(lengths: NDArray) -> NDArray:
-    """Lucene keeps a document's length in one byte, which decides close rankings."""
+    """Round document lengths as Lucene does to store each in one byte. The rounding decides close rankings."""
     excess = np.maximum(lengths - 24, 0)
     dropped_bits = np.maximum(np.frexp(excess)[1] - 4, 0)
     return lengths - excess + (excess >> dropped_bits << dropped_bits)

@@ -1,4 +1,4 @@
-"""Searches to offer a policy that picks its actions from a list. They use nothing but the instruction's words."""
+"""Suggested searches for a policy that chooses from a list of actions. They use only the instruction's words."""
 
 import re
 
@@ -13,7 +13,7 @@ _DETAILS = re.compile(r" (?:with|for|that|which) .*")
 
 
 def suggest_queries(instruction: str) -> list[str]:
-    """Up to three queries, from the broadest to the most exact: the product, with its details, with its options."""
+    """Return up to three queries, broadest first: the product, then with its details, then with its options."""
     text = " ".join(re.sub(r"[\[\]]", " ", instruction.lower()).split())
     request = _OPENING.sub("", _PRICE.sub("", text)) or text
     product = _OPTIONS.sub("", request)

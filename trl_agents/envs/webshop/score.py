@@ -119,7 +119,7 @@ _LATIN_1_EXTRAS = dict.fromkeys(range(128, 256))
 
 @dataclass(frozen=True)
 class Goal:
-    """What the shopper wants. An option is (name, value), and has the name "" in a goal that a person wrote."""
+    """The shopper's goal. An option is (name, value), and its name is "" in a human-written goal."""
 
     product: Product
     attributes: Sequence[str]
@@ -130,7 +130,7 @@ class Goal:
 def purchase_score(
     goal: Goal, bought: Product, chosen: Iterable[str], nouns: Callable[[Product], Sequence[str]]
 ) -> float:
-    """The share of the goal's attributes, options and price cap that is met, times a factor for the product's type."""
+    """Return the share of the goal's attributes, options and price cap that is met, times a product-type factor."""
     texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
     attributes = sum(
         _matches_any(wanted, bought.attributes) or any(wanted in text for text in texts) for wanted in goal.attributes
@@ -153,7 +153,7 @@ def _type_factor(wanted: Product, bought: Product, nouns: Callable[[Product], Se
 def _wanted_option(name: str, value: str) -> str:
     if not name:
         return _colour_in(value)
-    # The original hands over the (name, value) tuple here. So it finds a colour only if one of the two is exactly
+    # The original passes the (name, value) tuple here. So it finds a colour only if one of the two is exactly
     # that colour, and otherwise matches the tuple as printed, which makes some goals impossible to meet.
     return next((colour for colour in _COLOURS if colour in (name, value)), str((name, value)))
 

@@ -15,21 +15,23 @@ MAX_RESULTS = 50
 class SearchIndex:
     def __init__(self, store: Store) -> None:
         self._store = store
-        # The episodes of a group make the same few searches, and an expert makes them at every step.
+        # The episodes of a group repeat the same few searches, and an expert runs them at every step.
         self.search = lru_cache(maxsize=64)(self._search)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SearchIndex, (self._store,)
 
     def _search(self, query: str) -> tuple[Product, ...]:
-        """The best products among those that match a word of the query. Ties go to the earlier product."""
-        store, scores = self._store, np.zeros(len(self._store), np.float32)
+        """Return the top products that match a word of the query. Ties go to the earlier product."""
+        store = self._store
+        scores = np.zeros(len(store), np.float32)
         starts, documents, weights = store.postings
         for term in terms(query):
-            if (number := store.terms.find(term)) is not None:
+            number = store.terms.find(term)
+            if number is not None:
                 span = slice(starts[number], starts[number + 1])
                 np.add.at(scores, documents[span], weights[span])
-        # The 50th best of a sample is a floor for the 50 best of all, and spares sorting a million scores.
+        # A sample's 50th best score is a lower bound for the top 50, which avoids sorting a million scores.
         sample = scores[:: max(len(scores) // 20_000, 1)]
         floor = np.sort(sample)[-MAX_RESULTS] if len(sample) >= MAX_RESULTS else 0
         matches = np.flatnonzero(scores >= floor if floor else scores > 0)

@@ -1,4 +1,4 @@
-"""What all of a suite's sessions share, and none of them changes."""
+"""The read-only data that all sessions of a suite share."""
 
 from dataclasses import dataclass
 

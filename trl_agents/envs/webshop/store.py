@@ -1,4 +1,4 @@
-"""A catalogue as a handful of arrays: in memory for a small shop, and mapped from a cache for a large one."""
+"""A catalogue as a few arrays, held in memory for a small shop and memory-mapped from a cache for a large one."""
 
 import io
 import json
@@ -23,7 +23,7 @@ from trl_agents.envs.webshop.postings import IndexBuilder, Lookup, Postings
 
 logger = logging.getLogger(__name__)
 
-# Raise it whenever the arrays or the analysis of text change.
+# Increment this whenever the arrays or the text analysis change.
 _CACHE_VERSION = 1
 _RECORDS = "records.bin"
 
@@ -34,22 +34,25 @@ class Store(Mapping[str, Product]):
     """The products by asin, in the file's order, and their search index.
 
     Attributes:
-        folder: The cache that is mapped, if any.
+        folder: The memory-mapped cache folder, if any.
         goal_counts: How many synthetic goals each product has.
     """
 
     def __init__(self, source: Arrays | Path, seed: int) -> None:
-        self._source, self._seed = source, seed
+        self._source = source
+        self._seed = seed
         self.folder = source if isinstance(source, Path) else None
         arrays = _mapped(source) if isinstance(source, Path) else source
-        self._records, self._offsets, self.goal_counts = arrays["records"], arrays["offsets"], arrays["goal_counts"]
+        self._records = arrays["records"]
+        self._offsets = arrays["offsets"]
+        self.goal_counts = arrays["goal_counts"]
         self.asins = Lookup(arrays["asin_hashes"], arrays["asin_numbers"])
         self.terms = Lookup(arrays["term_hashes"], arrays["term_numbers"])
-        self.postings = Postings(*(arrays[name] for name in Postings._fields))
+        self.postings = Postings(starts=arrays["starts"], documents=arrays["documents"], weights=arrays["weights"])
         self.at = lru_cache(maxsize=2048)(self._read)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A worker gets the name of the cache, and maps the same pages.
+        # A worker receives only the cache's path, and maps the same memory pages.
         return Store, (self._source, self._seed)
 
     def __len__(self) -> int:
@@ -59,7 +62,8 @@ class Store(Mapping[str, Product]):
         return (self.at(number).asin for number in range(len(self)))
 
     def __getitem__(self, asin: str) -> Product:
-        if (number := self.asins.find(asin)) is None or self.at(number).asin != asin:
+        number = self.asins.find(asin)
+        if number is None or self.at(number).asin != asin:
             raise KeyError(asin)
         return self.at(number)
 
@@ -78,7 +82,7 @@ def in_memory(records: Iterable[Mapping[str, Any]], annotations: Mapping[str, An
 
 
 def cached(product_file: Path, attribute_file: Path, cache_dir: Path, seed: int) -> Store:
-    """Map the cache of these files, after building it if they are new or have changed. Other processes wait."""
+    """Memory-map the cache of these files, building it first if they are new or changed. Other processes wait."""
     sources = [path.resolve() for path in (product_file, attribute_file)]
     home = cache_dir / f"{derive_seed(*map(str, sources)):016x}"
     stamps = [figure for path in sources for figure in (path.stat().st_size, path.stat().st_mtime_ns)]
@@ -89,9 +93,10 @@ def cached(product_file: Path, attribute_file: Path, cache_dir: Path, seed: int)
             return Store(folder, seed)
         except (OSError, ValueError, KeyError, EOFError):
             logger.warning(f"Indexing {product_file} into {home}. This is done once, and can take some minutes.")
-        # With it go the caches of earlier versions of the files, and what an interrupted build has left.
+        # This also removes the caches of older versions of the files, and the remains of an interrupted build.
         shutil.rmtree(home)
-        (scratch := home / "building").mkdir(parents=True)
+        scratch = home / "building"
+        scratch.mkdir(parents=True)
         with (scratch / _RECORDS).open("wb") as output:
             annotations = files.read_json(attribute_file, dict)
             arrays = _index(files.stream_list(product_file), annotations, str(product_file), output)
@@ -102,19 +107,25 @@ def cached(product_file: Path, attribute_file: Path, cache_dir: Path, seed: int)
 
 
 def _index(records: Iterable[Any], annotations: Mapping[str, Any], source: str, output: IO[bytes]) -> Arrays:
-    """One pass over the products, each of which is written to `output` and then let go."""
-    builder, asins, offsets, goal_counts = IndexBuilder(terms), [], array("q", [0]), array("q")
+    """Index the products in one pass. Each is written to `output` rather than kept in memory."""
+    builder = IndexBuilder(terms)
+    asins = []
+    offsets = array("q", [0])
+    goal_counts = array("q")
     for product, fields in read_products(records, annotations, source):
         offsets.append(offsets[-1] + output.write(json.dumps(fields, separators=(",", ":")).encode()))
         asins.append(product.asin)
         goal_counts.append(count_synthetic_goals(product))
         builder.add(document(product))
     vocabulary, postings = builder.finish()
+    asin_lookup = Lookup.of(asins)
     return {
         "offsets": np.array(offsets),
         "goal_counts": np.array(goal_counts),
-        **dict(zip(("asin_hashes", "asin_numbers"), Lookup.of(asins), strict=True)),
-        **dict(zip(("term_hashes", "term_numbers"), vocabulary, strict=True)),
+        "asin_hashes": asin_lookup.hashes,
+        "asin_numbers": asin_lookup.numbers,
+        "term_hashes": vocabulary.hashes,
+        "term_numbers": vocabulary.numbers,
         **postings._asdict(),
     }
 

@@ -21,7 +21,7 @@ from trl_agents.envs.webshop.nouns import TitleNouns
 from trl_agents.envs.webshop.search import SearchIndex
 from trl_agents.envs.webshop.shop import Shop
 
-# The goals in validation and in test. The full shop's are the original's.
+# The numbers of validation and test goals. The full shop uses the original's numbers.
 _HELD_OUT = {"small": (500, 500), "full": (1000, 500)}
 _TASK_FEATURES = Features(
     {
@@ -39,18 +39,21 @@ class WebShop(Suite):
     """WebShop: a factory of environments that share one catalogue, and their tasks.
 
     Args:
-        data_dir: A folder with the benchmark's files. If None, they are downloaded from the Hub and checked.
+        data_dir: A folder with the benchmark's files. If None, they are downloaded from the Hub and verified. The
+            files are `items_shuffle_1000.json` and `items_ins_v2_1000.json`, or `items_shuffle.json` and
+            `items_ins_v2.json` for the full catalogue; `items_human_ins.json` for human goals; and optionally
+            `title_nouns.json`, which maps each asin to its title's nouns.
         catalogue: "small" is the 1,000 products of the SHADOW paper. "full" is all 1.18 million.
         goals: "synthetic" (made from templates, as in the SHADOW paper) or "human" (written by crowd workers).
         split_by: "goal" is the published split, in which most test products are in train too. "product" keeps each
             product in one split.
         reward: "success" pays 10 for a score of 1, and otherwise 0. "score" pays the graded score.
         pages: "original" is the benchmark's text. "compact" has a field on each line and does not repeat the goal.
-        seed: Decides the prices that are drawn from a range, and the goals' price caps.
-        cache_dir: Where the full catalogue's index is kept. By default `~/.cache/trl_agents/webshop`.
+        seed: The seed for prices that are drawn from a range, and for the goals' price caps.
+        cache_dir: Where the full catalogue's index is cached. By default `~/.cache/trl_agents/webshop`.
     """
 
-    # The SHADOW paper's, for evaluating a model that has no saved ones.
+    # The SHADOW paper's limits, for evaluating a model that has no saved settings.
     limits: ClassVar[Mapping[str, int]] = {"max_episode_steps": 15, "max_prompt_length": 4096}
 
     def __init__(
@@ -75,7 +78,8 @@ class WebShop(Suite):
         if catalogue == "full":
             products = store.cached(product_file, attribute_file, cache_folder("webshop", cache_dir), seed)
         else:
-            records, annotations = files.read_json(product_file, list), files.read_json(attribute_file, dict)
+            records = files.read_json(product_file, list)
+            annotations = files.read_json(attribute_file, dict)
             products = store.in_memory(records, annotations, seed, str(product_file))
         noun_file = product_file.with_name(files.TITLE_NOUNS)
         self._stock(products, files.read_json(noun_file, dict) if noun_file.is_file() else {}, written, catalogue)
@@ -84,7 +88,7 @@ class WebShop(Suite):
     def demo(
         cls, *, split_by: str = "goal", reward: str = "success", pages: str = "original", seed: int = 0
     ) -> "WebShop":
-        """A built-in shop of 60 made-up products with short titles, on the same engine. It needs no download."""
+        """Return a built-in shop of 60 synthetic products with short titles. It needs no download."""
         suite = cls.__new__(cls)
         suite._set_options(split_by, reward, pages, seed)
         suite._arguments = None
@@ -100,9 +104,10 @@ class WebShop(Suite):
         return WebShopEnvironment(self._shop, self._reward, self._pages, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
-        """The goals of "train", "validation" or "test", in the benchmark's order. No goal is in two splits."""
+        """Return the goals of "train", "validation" or "test" in the benchmark's order. No goal is in two splits."""
         check_choice("split", split, SPLITS)
-        rows, folder = self._goals.rows(split), self._shop.products.folder
+        rows = self._goals.rows(split)
+        folder = self._shop.products.folder
         if folder is None or self._goals.kind == "human":
             return Dataset(pa.Table.from_pylist(list(rows), _TASK_FEATURES.arrow_schema))
         path = folder / f"goals-{self._split_by}-{self._seed}-{split}.arrow"
@@ -112,7 +117,7 @@ class WebShop(Suite):
         return Dataset.from_file(str(path))
 
     def data_version(self, tasks: Iterable[Mapping[str, Any]]) -> str:
-        """A checksum of the whole catalogue, since a search can lead to any product, and the source of title nouns."""
+        """Return the source of title nouns and a checksum of the whole catalogue, as a search can find any product."""
         return f"{self._shop.products.checksum()}, nouns from {self.noun_source}"
 
     @property
@@ -124,7 +129,10 @@ class WebShop(Suite):
         check_choice("split_by", split_by, ("goal", "product"))
         check_choice("reward", reward, ("success", "score"))
         check_choice("pages", pages, ("original", "compact"))
-        self._split_by, self._reward, self._pages, self._seed = split_by, reward, pages, seed
+        self._split_by = split_by
+        self._reward = reward
+        self._pages = pages
+        self._seed = seed
 
     def _stock(
         self, products: store.Store, nouns: Mapping[str, Sequence[str]], written: Mapping[str, Any] | None, size: str
@@ -134,8 +142,12 @@ class WebShop(Suite):
 
 
 def _write(rows: Iterable[Task], path: Path) -> None:
-    """There can be more rows than fit in memory."""
-    remaining, schema = iter(rows), _TASK_FEATURES.arrow_schema
+    """Write the rows to an Arrow file in batches, since they may not fit in memory."""
+    remaining = iter(rows)
+    schema = _TASK_FEATURES.arrow_schema
     with replacing(path) as partial, pa.ipc.new_stream(partial, schema) as writer:
-        while batch := list(islice(remaining, 10_000)):
+        while True:
+            batch = list(islice(remaining, 10_000))
+            if not batch:
+                break
             writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
