@@ -13,7 +13,7 @@ from trl_agents.cli import credit, data, demo, evaluation, export, play, report,
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trl-agents", description="Train LLM agents on long, sparse-reward tasks.")
     parser.add_argument("--version", action="version", version=__version__)
-    # An abbreviation would stop working when a flag is added that begins like it.
+    # An abbreviated flag would break once another flag with the same prefix is added.
     exact: Any = partial(argparse.ArgumentParser, allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=exact)
     for command in (demo, train, evaluation, report, view, credit, export, play, data):

@@ -29,7 +29,9 @@ def run(options: argparse.Namespace) -> None:
     sizes = table.group_by("group").aggregate([("episode", "count_distinct")])["episode_count_distinct"].to_pylist()
     print(f"Wrote {output}: {len(table)} steps of {sum(sizes)} episodes in {len(sizes)} groups.")
     print(", ".join(f"{name}={value}" for name, value in settings.to_dict().items()))
-    if lone := sizes.count(1):
+    singletons = sizes.count(1)
+    if singletons:
         print(
-            f"{lone} groups have one episode, and so no other to compare it with. A group is the episodes of a task."
+            f"{singletons} groups have one episode, and so no other to compare it with. A group is the episodes of a "
+            "task."
         )

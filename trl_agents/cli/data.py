@@ -1,4 +1,4 @@
-"""`trl-agents data`: fetch a benchmark's files, and check them."""
+"""`trl-agents data`: download and verify a benchmark's files."""
 
 import argparse
 import shutil
@@ -11,10 +11,10 @@ from trl_agents.envs.error_texts import without_credentials
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("data", help="fetch and check the files of ALFWorld or WebShop")
+    parser = commands.add_parser("data", help="download and verify the files of ALFWorld or WebShop")
     parser.add_argument("benchmark", choices=("alfworld", "webshop"))
-    parser.add_argument("--data_dir", type=Path, help="where the files belong (default: where the suite looks)")
-    parser.add_argument("--check", action="store_true", help="only check what is there")
+    parser.add_argument("--data_dir", type=Path, help="the folder for the files (default: the suite's default)")
+    parser.add_argument("--check", action="store_true", help="verify the existing files and download nothing")
     parser.add_argument("--source", help="ALFWorld: the path or URL of the games' archive, if not the official one")
     parser.add_argument(
         "--full", action="store_true", help="WebShop: all 1.18 million products (5.7 GB), and their index"
@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError("`--source` is only for fetching ALFWorld.")
     if options.full and options.benchmark != "webshop":
         raise ValueError("`--full` is only for WebShop.")
-    folder = options.data_dir and options.data_dir.expanduser()
+    folder = options.data_dir.expanduser() if options.data_dir else None
     if options.benchmark == "alfworld":
         _alfworld(folder, options.check, options.source)
     else:
@@ -60,10 +60,12 @@ def _webshop(folder: Path | None, only_check: bool, catalogue: str) -> None:
     for name in (*files.CATALOGUES[catalogue], files.HUMAN_INSTRUCTIONS):
         if folder is None:
             path = files.cached(name) if only_check else files.download(name)
-        elif not (path := folder / name).exists() and not only_check:
-            downloaded = files.download(name)
-            with replacing(path) as partial:
-                shutil.copyfile(downloaded, partial)
+        else:
+            path = folder / name
+            if not path.exists() and not only_check:
+                downloaded = files.download(name)
+                with replacing(path) as partial:
+                    shutil.copyfile(downloaded, partial)
         if path is None or not path.is_file():
             if name != files.HUMAN_INSTRUCTIONS:
                 raise FileNotFoundError(f"{name} is missing. Run this again without --check to fetch it.")
@@ -72,6 +74,6 @@ def _webshop(folder: Path | None, only_check: bool, catalogue: str) -> None:
             same = files.has_published_checksum(path, name)
             print(f"{path}: {'the published file' if same else 'differs from the published file'}")
     shop = WebShop(folder, catalogue=catalogue)
-    # The full shop's training goals run into millions, and are written only when they are asked for.
+    # The full catalogue has millions of training goals, which are generated only on demand.
     splits = ("validation", "test") if catalogue == "full" else ("train", "validation", "test")
     print(", ".join(f"{split}: {len(shop.tasks(split))} goals" for split in splits))

@@ -11,7 +11,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("demo", help="train a small model on BabyAI, in minutes on a CPU")
     parser.add_argument("--output_dir", help="for the model, rollouts and results.json (default: a new outputs/demo*)")
-    parser.add_argument("--seed", type=int, default=0, help="decides the order of the tasks and every sampled action")
+    parser.add_argument("--seed", type=int, default=0, help="the seed for the task order and for sampling actions")
     parser.add_argument("--model_name_or_path", default=MODEL, help="the settings are tuned for %(default)s")
     parser.add_argument("--max_rollouts", type=int, default=30, help="stop here if the task is not learnt sooner")
     parser.add_argument("--eval_tasks", type=int, default=64, help="held-out tasks to measure success on")
@@ -20,7 +20,7 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     start = time.perf_counter()
-    # Imported here so that `--help` answers at once.
+    # These imports are slow, so they are deferred to keep `--help` fast.
     from trl_agents.cli.early_stop import StopAtSuccess
     from trl_agents.envs import BabyAI
     from trl_agents.recipes import take_tasks, train_and_report
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     from trl_agents.trainers.shadow_trainer import ShadowTrainer
 
     output_dir = options.output_dir or unused_folder("outputs/demo")
-    # Before the model is fetched.
+    # Check the output folder before the model is downloaded.
     starting_checkpoint(Path(output_dir), resume=False)
     babyai = BabyAI("GoToObj", actions="move", captions="terse")
     test_tasks = take_tasks(babyai.tasks("test"), options.eval_tasks)
@@ -41,11 +41,11 @@ def run(options: argparse.Namespace) -> None:
         action_mode="choose",
         max_episode_steps=16,
         history_length=0,
-        # Episodes of one task meet the same few states, so a large group costs little more than a small one.
+        # Episodes of one task visit the same few states, so a large group costs little more than a small one.
         tasks_per_rollout=4,
         num_generations=16,
         updates_per_rollout=4,
-        # The untrained model is nearly sure of its actions, and would hardly explore at temperature 1.
+        # The untrained model has low entropy, and would hardly explore at temperature 1.
         temperature=2.0,
         entropy_coef=0.1,
         gamma=0.9,

@@ -1,4 +1,4 @@
-"""Naming an environment on the command line."""
+"""Command-line flags that select an environment and its tasks."""
 
 import argparse
 import functools
@@ -26,13 +26,13 @@ def add_environment_arguments(parser: argparse.ArgumentParser, split: str, more_
         metavar="NAME=VALUE",
         help="an argument of the suite or the factory, such as level=GoToObj; can be repeated",
     )
-    parser.add_argument("--split", help=f"of the suite's tasks (default: {split})")
+    parser.add_argument("--split", help=f"the split of the tasks (default: {split})")
     parser.add_argument("--tasks", metavar="FILE", help="your own task rows, as Parquet, JSON Lines, JSON or CSV")
     parser.set_defaults(default_split=split)
 
 
 def load_tasks(factory: Any, options: argparse.Namespace) -> Sequence[Any]:
-    """A factory without tasks of its own gets one empty task."""
+    """Return the tasks that the flags select. A factory without tasks of its own gets one empty task."""
     if options.tasks:
         from trl_agents.storage.sources import read_source
 
@@ -42,7 +42,8 @@ def load_tasks(factory: Any, options: argparse.Namespace) -> Sequence[Any]:
             raise ValueError(f"{options.environment} has no `tasks(split)`. Name a file of tasks with `--tasks`.")
         return [{}]
     split = options.split or options.default_split
-    if not len(tasks := factory.tasks(split)):
+    tasks = factory.tasks(split)
+    if not len(tasks):
         raise ValueError(f"The split {split!r} has no tasks.")
     return tasks
 
@@ -52,14 +53,14 @@ def load_factory(options: argparse.Namespace, files: dict | None = None) -> Any:
     for number, option in enumerate(options.option, 1):
         name, equals, value = option.partition("=")
         if not equals:
-            # Not quoted, since it may be a key.
+            # The value is left out of the message, since it may be an API key.
             raise ValueError(f"`--option` number {number} has no `=`. Write it as NAME=VALUE.")
         keywords[name] = _typed(value)
     return make_factory(options.environment, keywords, files)
 
 
 def make_factory(environment: str, keywords: dict[str, Any], files: dict | None = None) -> Any:
-    """The built-in suite of this name, or the user's own factory, with these arguments."""
+    """Return the named built-in suite or the user's own factory, with `keywords` as its arguments."""
     if environment in _NAMES:
         name, _, demo = environment.partition("-")
         suite = getattr(envs, _SUITES[name])
@@ -82,7 +83,7 @@ def make_factory(environment: str, keywords: dict[str, Any], files: dict | None 
 
 
 def load_reward_func(name: str, files: dict) -> Any:
-    """As `trl grpo` names them: one of `trl.rewards`, or a dotted path. Or else as FILE.py:NAME or MODULE:NAME."""
+    """Load a reward function by FILE.py:NAME, MODULE:NAME or, as in `trl grpo`, a dotted path or its TRL name."""
     if ":" in name or "." in name:
         return import_object(name if ":" in name else ":".join(name.rsplit(".", 1)), files)
     import trl.rewards
@@ -96,7 +97,7 @@ def load_reward_func(name: str, files: dict) -> Any:
 
 
 def _typed(text: str) -> Any:
-    """Numbers, booleans and lists as such. Anything else stays the text that it is."""
+    """Parse a number, a boolean or a list. Any other text is returned unchanged."""
     try:
         value = yaml.safe_load(text)
     except yaml.YAMLError:

@@ -29,7 +29,8 @@ def run(options: argparse.Namespace) -> None:
     output = options.output.expanduser()
     check_output(output, options.path)
     rollouts = load_rollouts(options.path, **log_options(options))
-    episodes = kept = episodes_from_rollouts(rollouts)
+    episodes = episodes_from_rollouts(rollouts)
+    kept = episodes
     if options.successful and any(episode.success is not None for episode in episodes):
         kept = [episode for episode in episodes if episode.success]
     elif options.successful:

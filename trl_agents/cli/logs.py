@@ -1,4 +1,4 @@
-"""Naming logged episodes and the settings of credit on the command line."""
+"""Command-line flags that select logged episodes and the credit settings."""
 
 import argparse
 import json
@@ -9,12 +9,13 @@ _NUMBERS = {
     "gae_lambda": "lambda of GAE (0.5)",
     "dca_weight": "K, the extra weight of states with the same history (6)",
     "step_advantage_weight": "the weight of the step term (1)",
-    "format_penalty": "taken off a step whose `well_formed` is false (0.1)",
+    "format_penalty": "subtracted from a step whose `well_formed` is false (0.1)",
 }
 
 
 def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
+    value = json.loads(text)
+    if not isinstance(value, dict):
         raise ValueError
     return value
 
@@ -22,7 +23,7 @@ def json_object(text: str) -> dict[str, Any]:
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path",
-        help="a run's folder; a file or folder of Parquet, JSON Lines or JSON; or a Dataset, saved or on the Hub",
+        help="a run's folder; a file or folder of Parquet, JSON Lines, JSON or CSV; or a Dataset, saved or on the Hub",
     )
     parser.add_argument(
         "--column",
@@ -31,19 +32,19 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OURS=YOURS",
         help="your name for a column, such as observation=obs or terminated=info.done; can be repeated",
     )
-    parser.add_argument("--split", help="which one, if a Dataset has several")
+    parser.add_argument("--split", help="the split to read, if a Dataset has several")
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     credit = parser.add_argument_group(
-        "credit", "By default, as stored with a run's rollouts, or else as in brackets."
+        "credit", "These default to the settings stored with a run's rollouts, or else to the values in brackets."
     )
     credit.add_argument(
         "--method",
         "--credit_method",
-        help="shadow (the default), gigpo, grpo, rloo, hgpo, graphgpo, crbc, or your own as MODULE:NAME or "
-        "FILE.py:NAME",
+        help="shadow (the default), shadow_plus, gigpo, grpo, rloo, hgpo, graphgpo, crbc, or your own as MODULE:NAME "
+        "or FILE.py:NAME",
     )
     credit.add_argument("--credit_options", type=json_object, metavar="JSON", help="the method's own settings")
     for name, text in _NUMBERS.items():
@@ -56,7 +57,7 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def log_options(options: argparse.Namespace) -> dict[str, Any]:
-    """For `load_rollouts`."""
+    """Return the keyword arguments for `load_rollouts`."""
     columns = {}
     for pair in options.column:
         ours, _, theirs = pair.partition("=")
@@ -67,7 +68,8 @@ def log_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def credit_options(options: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
+    """Return the credit settings that were given on the command line."""
     settings = {name: getattr(options, name) for name in (*_NUMBERS, "method", "scale_rewards", "state_matching")}
-    settings["separate_states"] = options.separate_states and options.separate_states == "true"
+    if options.separate_states is not None:
+        settings["separate_states"] = options.separate_states == "true"
     return (options.credit_options or {}) | {name: value for name, value in settings.items() if value is not None}

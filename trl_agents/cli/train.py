@@ -20,7 +20,7 @@ _CODE = ("prompt_builder", "action_parser", "state_key", "critic")
 
 @dataclass
 class TrainOptions:
-    """What a script would pass to the trainer. Code is named as FILE.py:NAME or MODULE:NAME."""
+    """The trainer's arguments that a script would pass. Code is named as FILE.py:NAME or MODULE:NAME."""
 
     trainer: str = option("shadow", ", ".join(_TRAINERS) + ".")
     environment: str | None = option(None, ENVIRONMENT_HELP + ".")
@@ -31,9 +31,9 @@ class TrainOptions:
     reward_funcs: list[str] | None = option(None, "Each as FILE.py:NAME, a dotted path, or a name in `trl.rewards`.")
     reward_model_name_or_path: str | None = option(None, "A reward model, which comes before the functions.")
     tasks: str | None = option(
-        None, "A file of task rows, as Parquet, JSON Lines, JSON or CSV. By default, a suite's own."
+        None, "A file of task rows, as Parquet, JSON Lines, JSON or CSV. Defaults to the suite's own tasks."
     )
-    validation_tasks: str | None = option(None, "Such a file for `eval_strategy`.")
+    validation_tasks: str | None = option(None, "A file of validation tasks, for `eval_strategy`.")
     prompt_builder: str | None = option(None, "As FILE.py:NAME.")
     action_parser: str | None = option(None, "As FILE.py:NAME.")
     state_key: str | None = option(None, "As FILE.py:NAME.")
@@ -41,9 +41,10 @@ class TrainOptions:
 
 
 def add_command(commands: Any) -> None:
-    # Its flags are the fields of the configs, which need torch. With no prefix, this parser passes them all on.
+    # The flags are the configs' fields, and importing those needs torch. An unusable prefix makes this parser pass all
+    # flags through.
     parser = commands.add_parser(
-        "train", help="train as a YAML file or flags say, like `trl grpo`", add_help=False, prefix_chars="\0"
+        "train", help="train from a YAML file or flags, like `trl grpo`", add_help=False, prefix_chars="\0"
     )
     parser.add_argument("flags", nargs="*")
     parser.set_defaults(run=run)
@@ -83,7 +84,7 @@ def run(command: argparse.Namespace) -> None:
 
 
 def _trainer_class(flags: list[str]) -> Any:
-    """It decides which other settings there are, so it is read first."""
+    """Return the selected trainer class. It is parsed first, because it determines which other settings exist."""
     from trl_agents.recipes.parsing import read_yaml
 
     parser = argparse.ArgumentParser("trl-agents train", add_help=False, allow_abbrev=False)
@@ -96,7 +97,7 @@ def _trainer_class(flags: list[str]) -> Any:
 
 
 def _code(options: TrainOptions) -> dict[str, Any]:
-    """The trainer's arguments that are code."""
+    """Import the trainer's arguments that are code, such as tools and reward functions."""
     keywords = options.environment_options or {}
     if keywords and not options.environment:
         raise ValueError("`environment_options` is set, but there is no `environment`.")
@@ -120,7 +121,7 @@ def _code(options: TrainOptions) -> dict[str, Any]:
 
 
 def _tasks(options: TrainOptions, script: Any, mixture: Any, factory: Any, config: Any) -> tuple[Any, Any]:
-    """Return the training tasks and the validation tasks. With None, the trainer asks the environment."""
+    """Return the training and validation tasks. If the former are None, the trainer asks the environment for them."""
     from datasets import load_dataset
     from trl import get_dataset
 

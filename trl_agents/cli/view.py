@@ -13,7 +13,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--output", type=Path, default=Path("view.html"), help="default: %(default)s")
     parser.add_argument("--rollouts", type=int, nargs="+", help="take the groups from these rollouts only")
     parser.add_argument("--groups", nargs="+", help="show these groups, by their `group` or their `task_id`")
-    parser.add_argument("--max_megabytes", type=float, default=16, help="the page's size (default: %(default)s)")
+    parser.add_argument("--max_megabytes", type=float, default=16, help="the page's size limit (default: %(default)s)")
     parser.set_defaults(run=run)
 
 
