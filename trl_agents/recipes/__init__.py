@@ -1,4 +1,4 @@
-"""What the scripts under `recipes/` are made of, for use in your own."""
+"""The building blocks of the scripts under `recipes/`, for use in your own scripts."""
 
 from trl_agents._utils.exits import short_errors
 from trl_agents.evaluation.tasks import take_tasks

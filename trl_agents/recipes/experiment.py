@@ -1,4 +1,4 @@
-"""The experiment that the demo and the recipes run: measure, train, measure again, and save."""
+"""The experiment that the demo and the recipes run: evaluate, train, save, and evaluate again."""
 
 import json
 import time
@@ -29,9 +29,10 @@ from trl_agents.trainers.trl_seam import surviving_upload_errors
 _RANDOM_EPISODES_PER_TASK = 8
 _STAGES = {"random": "random policy", "before": "before training", "after": "after training"}
 _BEFORE = "before_training.json"
-# The tasks and steps to time, and what a step costs with its update, as a multiple of playing it. Decoding costs far
-# more than the update, and far less in a batch than alone.
-_TRIAL_OF_CHOOSING, _TRIAL_OF_WRITING = (2, 2, 3), (8, 1, 1)
+# For the timing trial: the number of tasks, the number of steps, and the cost of a step with its update as a multiple
+# of playing it. Decoding costs far more than the update, and far less per sample in a batch than alone.
+_CHOOSE_TRIAL = (2, 2, 3)
+_GENERATE_TRIAL = (8, 1, 1)
 _LONG_RUN_SECONDS = 3600
 
 
@@ -48,12 +49,12 @@ def train_and_report(
     Args:
         trainer: Any of the trainers.
         test_tasks: The held-out tasks.
-        started: The `time.perf_counter()` from which the run's duration is counted. By default, now.
-        other_tests: Further held-out tasks by name, which are measured after training.
-        notes: Further entries for the file.
+        started: The `time.perf_counter()` from which the run's duration is counted. Defaults to the time of the call.
+        other_tests: More sets of held-out tasks by name, which are evaluated after training.
+        notes: Extra entries for `results.json`.
 
     Returns:
-        The content of the file.
+        The content of `results.json`.
     """
     started = time.perf_counter() if started is None else started
     args = trainer.args
@@ -64,29 +65,31 @@ def train_and_report(
 
     is_held_out = trainer.player.check_held_out(test_tasks)
     described = f"{len(test_tasks)} {'held-out tasks' if is_held_out else 'tasks, NOT HELD OUT'}"
-    # A trainer that has been trained goes on, and has nothing to check against its own folder.
+    # A trainer that has already trained just continues, so its output folder needs no check.
     is_resumed = bool(trainer.state.global_step or trainer.check_start()[0])
-    record, which = Path(args.output_dir, _BEFORE), tasks_checksum(test_tasks)
+    record = Path(args.output_dir, _BEFORE)
+    test_checksum = tasks_checksum(test_tasks)
     stages: dict[str, Any] = on_first_rank(
         lambda: json.loads(record.read_bytes()) if is_resumed and record.exists() else {}
     )
-    if stages.pop("tasks", None) != which:
-        if not is_resumed and (warning := _too_long(trainer, len(test_tasks))):
+    if stages.pop("tasks", None) != test_checksum:
+        warning = None if is_resumed else _long_run_warning(trainer, len(test_tasks))
+        if warning:
             say(warning)
         say(f"Before training: playing {described}.")
-        # An outside agent has no list of actions to pick from.
+        # An external agent has no list of actions for a random policy to pick from.
         stages = {} if trainer.player.has_harness else {"random": _random_baseline(trainer, test_tasks)}
         stages["before"] = _measure(trainer, test_tasks, "test_before")[0]
-        on_saving_ranks(args, write_json, record, stages | {"tasks": which})
+        on_saving_ranks(args, write_json, record, stages | {"tasks": test_checksum})
     trainer.train()
-    # Saved first, so that nothing that goes wrong later can cost the model.
+    # Save first, so that a failure in evaluation cannot lose the model.
     trainer.save_locally()
     trainer.save_state()
     others: dict[str, dict[str, float]] = {}
     by_type = {}
     stages["after"], by_type["test"] = _measure(trainer, test_tasks, "test_after")
     if "success_rate" in stages["after"]:
-        # An environment that reports only wins had an unknown success until its first.
+        # If an environment reports only wins, its success rate is unknown until the first win, and was really 0.
         stages = {stage: {"success_rate": 0.0, **metrics} for stage, metrics in stages.items()}
     for name, tasks in (other_tests or {}).items():
         others[name], by_type[name] = _measure(trainer, tasks, name)
@@ -124,7 +127,7 @@ def train_and_report(
 
 
 def _figures(stages: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
-    """The entries of results.json. A success or a reward that is unknown is null."""
+    """Return the metric entries of results.json. An unknown success rate or reward is null."""
     figures: dict[str, Any] = {}
     for stage, metrics in stages.items():
         figures[f"success_{stage}"] = metrics.get("success_rate")
@@ -154,13 +157,16 @@ def _shown(figure: float | None) -> str:
     return "unknown" if figure is None else f"{figure:.2f}"
 
 
-def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
-    """On a CPU, time a few steps. It takes a group to cost no more than one episode, so the run is seldom shorter."""
+def _long_run_warning(trainer: AgentTrainer, test_count: int) -> str | None:
+    """Time a few steps on a CPU, and return a warning if the run would be long.
+
+    The estimate assumes that a group costs no more than one episode, so the run is seldom shorter.
+    """
     args = trainer.args
     tasks = trainer.train_dataset
     if not args.use_cpu or args.use_vllm or trainer.supervised or trainer.player.has_harness:
         return None
-    count, steps, passes = _TRIAL_OF_CHOOSING if args.action_mode == "choose" else _TRIAL_OF_WRITING
+    count, steps, passes = _CHOOSE_TRIAL if args.action_mode == "choose" else _GENERATE_TRIAL
     assignments = assign_tasks(tasks, range(min(len(tasks), count)), 1, derive_seed(args.seed, "pace"))
     settings = replace(args.acting_settings(), max_episode_steps=min(args.max_episode_steps, steps))
     stopwatch = Stopwatch()
@@ -181,7 +187,7 @@ def _too_long(trainer: AgentTrainer, test_count: int) -> str | None:
 
 
 def _measure(trainer: AgentTrainer, tasks: Dataset, prefix: str) -> tuple[dict[str, float], dict[str, float | None]]:
-    """Return the metrics without their prefix, and the success of each `task_type`."""
+    """Evaluate, and return the metrics without their prefix and the success rate of each `task_type`."""
     episodes, metrics = trainer.evaluate_episodes(tasks, prefix)
     kinds = Counter(map(str, tasks["task_type"] if "task_type" in tasks.column_names else ()))
     by_type = {}

@@ -28,7 +28,7 @@ class SettingsParser(TrlParser):
         raise ValueError(f"{message}. See `--help`.")
 
     def read(self, flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return the settings of the file, and all that are given. Flags beat the file."""
+        """Return the file's settings, and those merged with the flags. Flags override the file."""
         strays = [flag.partition("=")[0] for flag in self.parse_known_args(flags)[1] if flag.startswith("--")]
         self._refuse_unknown(strays, "The command")
         given = self._given(flags)
@@ -36,7 +36,7 @@ class SettingsParser(TrlParser):
         return from_file, from_file | given
 
     def instances(self, defaults: Mapping[str, Any], flags: Sequence[str]) -> tuple[Any, ...]:
-        """Return one of each dataclass, with the flags' values or else the `defaults`."""
+        """Return an instance of each dataclass, with values from the flags or else from `defaults`."""
         self.set_defaults_with_config(**defaults)
         try:
             parsed = self.parse_args_into_dataclasses(flags, look_for_args_file=False)
@@ -52,7 +52,7 @@ class SettingsParser(TrlParser):
             raise ValueError(f"{where} has unknown settings: {', '.join(listed)}. See `--help` for the names.")
 
     def _given(self, flags: Sequence[str]) -> dict[str, Any]:
-        """The values of just those flags that are there."""
+        """Return the values of only the flags that were passed."""
         unset = object()
         namespace = argparse.Namespace(**dict.fromkeys(vars(self.parse_args([])), unset))
         return {name: value for name, value in vars(self.parse_args(flags, namespace)).items() if value is not unset}
@@ -67,7 +67,7 @@ class SettingsParser(TrlParser):
         for name, value in settings.items():
             if value is None and (defaults[name] is not None or (name in self.fallbacks and not written[name])):
                 raise ValueError(f"{path}: `{name}` has no value. Give it one, or remove the line.")
-        # YAML takes `save_strategy: no` for a boolean, and numbers may be quoted. Read each as its flag would be.
+        # YAML reads `save_strategy: no` as a boolean, and numbers may be quoted, so parse each value like its flag.
         plain = [name for name, value in settings.items() if not isinstance(value, list | dict | None)]
         try:
             return settings | self._given([f"--{name}={written[name]}" for name in plain])
@@ -76,14 +76,14 @@ class SettingsParser(TrlParser):
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return a file's settings as YAML reads them, and as they are written."""
+    """Return a file's settings twice: as parsed by YAML, and as raw strings."""
     try:
-        # From bytes, YAML finds the encoding itself, and skips a byte-order mark.
+        # Given bytes, YAML detects the encoding and skips a byte-order mark.
         content = path.read_bytes()
         settings = yaml.load(content, _Loader)
         written = yaml.load(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        # Its own text quotes the line, which may hold a key.
+        # YAML's own message quotes the line, which may contain a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise ValueError(f"{path} is not valid YAML, at line {line}: {error.problem}") from None
     except yaml.YAMLError as error:
@@ -93,7 +93,7 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     lines: dict[str, int] = {}
     root: Any = yaml.compose(content, yaml.BaseLoader)
     for key, _ in root.value:
-        # YAML would keep the last value, without a word.
+        # YAML would silently keep the last value of a duplicate key.
         line = key.start_mark.line + 1
         if key.value in lines:
             raise ValueError(f"{path}: `{key.value}` is set twice, at lines {lines[key.value]} and {line}. Keep one.")
@@ -102,13 +102,13 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    """A renamed setting has often just lost a prefix, as `torch_dtype` has."""
+    """Return a "did you mean" hint. A renamed setting has often just lost a prefix, as `torch_dtype` did."""
     guesses = [one for one in known if name.endswith(f"_{one}")] or get_close_matches(name, known, n=1)
     return f" (did you mean {max(guesses, key=len)}?)" if guesses else ""
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes `1e-6` for a number, as YAML 1.2 does."""
+    """Reads `1e-6` as a number, as YAML 1.2 does."""
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")

@@ -25,30 +25,30 @@ from trl_agents.trainers.base_config import CHECKPOINTING_OPTIONS, SAMPLES_ON_A_
 
 Settings = Mapping[str, Any]
 
-# With room for fewer replies than this, vLLM is no faster than our own sampler.
-_FEWEST_VLLM_REPLIES = 16
+# With cache for fewer concurrent replies than this, vLLM is no faster than the built-in sampler.
+_MIN_VLLM_REPLIES = 16
 _TOKENS_OF_ALL_ACTIONS = 256
-# The rest of a card is a margin for the estimate. What is taken only for speed must leave a wider one.
+# The usable share of GPU memory. The rest is a safety margin, which is wider for changes that only add speed.
 _USABLE = 0.95
 _USABLE_FOR_SPEED = 0.85
-# Most prompts and replies are far below their limits. vLLM queues those for which its cache has no room.
-_CACHED_SHARE_OF_THE_LIMIT = 0.5
-# For the estimate of time, as in ALFWorld: 600 of 2,048 tokens, and 100 of 512.
-_USUAL_SHARE_OF_A_PROMPT = 0.3
-_USUAL_SHARE_OF_A_REPLY = 0.2
-_REPLIES_AT_ONCE = (64, 32, 16)
+# Most prompts and replies are far below their limits. vLLM queues requests that do not fit its KV cache.
+_KV_CACHE_SHARE = 0.5
+# Typical lengths for the time estimate, from ALFWorld: 600 of 2,048 prompt tokens and 100 of 512 reply tokens.
+_TYPICAL_PROMPT_SHARE = 0.3
+_TYPICAL_REPLY_SHARE = 0.2
+_EVAL_BATCH_SIZES = (64, 32, 16)
 _SMALLER_PACKS = (4096, 2048)
-# The fastest first: a multiple of the preset's pack, and whether activations are computed again.
+# Fastest first: a multiple of the preset's `max_packed_tokens`, and whether gradient checkpointing stays on.
 _FASTER_UPDATES = ((2, False), (1.5, False), (1, False), (0.75, False), (2, True))
-# A larger pack gets room for one sample in so many tokens, so that the tokens are what bounds it.
+# The batch size is raised to one sample per this many tokens, so that the token limit is what bounds a batch.
 _TOKENS_PER_SAMPLE = 256
-# With these, a pass keeps more than is estimated, so no room is spent on speed.
+# These settings use more memory than is estimated, so spare memory is not spent on speed.
 _UNESTIMATED = ("load_in_8bit", "load_in_4bit", "use_dora", "lora_modules_to_save", "separate_value_model")
 
 
 @dataclass(frozen=True)
 class Cards:
-    """The GPUs of a run, and how the launcher shards the model over them. `memory` is each one's bytes."""
+    """The GPUs of a run, and how the launcher shards the model over them. `memory` is in bytes per GPU."""
 
     memory: float
     count: int = 1
@@ -60,7 +60,7 @@ class Cards:
     def find(
         cls, gpu_memory: float | None, gpus: int | None, zero_stage: int | None, deepspeed: str | None = None
     ) -> Self | None:
-        """Return those that the flags describe, and for the rest those of this launch. None if there are none."""
+        """Return the GPUs that the flags describe, with defaults from this launch, or None if there are no GPUs."""
         present = device_memory(own_device()) if has_accelerator() and torch.cuda.is_available() else 0
         if gpu_memory is None and not present:
             return None
@@ -75,18 +75,20 @@ class Cards:
             zero = json.loads(Path(file).read_bytes()).get("zero_optimization", {})
             stage = stage if zero.get("stage") == "auto" else zero.get("stage", 0)
             offload = zero.get("offload_optimizer", {}).get("device", "none") != "none"
-        # The usual cards of 16 GB, the T4 and the V100, have no bf16.
+        # The common 16 GB GPUs, the T4 and the V100, do not support bf16.
         bf16 = has_bf16() if present else (gpu_memory or 0) > 16
         return cls(gpu_memory * GB if gpu_memory else present, count, stage, offload, bf16)
 
     def __str__(self) -> str:
-        sharding = f", ZeRO-{self.zero_stage}{' with offload' * self.offload}" if self.zero_stage else ""
-        return f"{self.count} GPU{'s' * (self.count > 1)} of {self.memory / GB:.0f} GB{sharding}"
+        gpus = "GPUs" if self.count > 1 else "GPU"
+        offload = " with offload" if self.offload else ""
+        sharding = f", ZeRO-{self.zero_stage}{offload}" if self.zero_stage else ""
+        return f"{self.count} {gpus} of {self.memory / GB:.0f} GB{sharding}"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's settings with their memory. `changes` are those that were made to the preset for these cards."""
+    """A run's settings and their estimated memory. `changes` holds what was changed in the preset to fit the GPUs."""
 
     settings: Settings
     changes: Settings
@@ -102,11 +104,11 @@ class Plan:
         return self.fits_in(_USABLE)
 
     def fits_in(self, share: float) -> bool:
-        """Whether the peak is at most this share of a card."""
+        """Return whether the peak memory is at most this share of a GPU's memory."""
         return self.cards is None or (self.memory.peak <= share * self.cards.memory and not self._vllm_lacks_room())
 
     def changed(self, changes: Settings, given: Settings) -> Self:
-        """Return the plan with those of the changes that the user has not `given` another value."""
+        """Return the plan with `changes` applied, except to settings that the user has `given`."""
         own = {name: value for name, value in changes.items() if name not in given}
         own = {name: value for name, value in own.items() if value != self.settings.get(name)}
         return replace(self, settings={**self.settings, **own}, changes={**self.changes, **own})
@@ -116,7 +118,7 @@ class Plan:
         return 0 < work.vllm < vllm_bytes(self.shape, 1, work.longest)
 
     def notes(self) -> list[str]:
-        """Return what a run says before it starts."""
+        """Return the messages to print before the run starts."""
         notes = []
         settings = self.settings
         if self.changes:
@@ -179,7 +181,7 @@ def shape_of(settings: Settings) -> Shape:
     where = {"revision": settings.get("model_revision"), **hub_options(options if isinstance(options, dict) else {})}
     name = settings["model_name_or_path"]
     if name not in SHAPES:
-        # For its error, if the model cannot be found.
+        # Called only to raise a clear error if the model cannot be found.
         find_agent_file(name, where)
         adapter = find_adapter_config_file(name, **where)
         if adapter:
@@ -189,15 +191,20 @@ def shape_of(settings: Settings) -> Shape:
 
 
 def workload(settings: Settings, cards: Cards | None) -> Workload:
-    """Return what decides the memory of training, and of evaluation."""
+    """Return the quantities that determine the memory of training and evaluation."""
     writes = settings["action_mode"] != "choose"
     half = bool(settings["bf16"] or settings["fp16"])
-    bits = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
+    if settings.get("load_in_4bit"):
+        weight_bytes = 0.5
+    elif settings.get("load_in_8bit"):
+        weight_bytes = 1.0
+    else:
+        weight_bytes = 4 if settings.get("dtype", "float32") == "float32" else 2
     colocated = settings["use_vllm"] and settings["vllm_mode"] == "colocate"
     flags = [settings.get(name) for name in CHECKPOINTING_OPTIONS]
     reply = settings["max_completion_length"] if writes else _TOKENS_OF_ALL_ACTIONS
     work = Workload(
-        weight_bytes=bits / 8 if bits else 4 if settings.get("dtype", "float32") == "float32" else 2,
+        weight_bytes=weight_bytes,
         half=half or (cards is not None and cards.bf16 and settings["bf16"] is None),
         lora_rank=settings["lora_r"] if settings.get("use_peft") else 0,
         trainable_layers=settings["trainable_layers"],
@@ -214,19 +221,19 @@ def workload(settings: Settings, cards: Cards | None) -> Workload:
     )
     if cards is None:
         return work
-    vllm = settings["vllm_gpu_memory_utilization"] * cards.memory * colocated
+    vllm = settings["vllm_gpu_memory_utilization"] * cards.memory if colocated else 0.0
     return replace(
         work, vllm=vllm, ranks=cards.count, zero_stage=cards.zero_stage, offload=cards.offload, card=cards.memory
     )
 
 
 def traffic(settings: Settings, cards: Cards) -> Traffic:
-    """Return what decides the time of a rollout."""
+    """Return the quantities that determine the duration of a rollout."""
     return Traffic(
         episodes=_episodes(settings, cards),
         episode_steps=settings["max_episode_steps"],
-        prompt=round(_USUAL_SHARE_OF_A_PROMPT * settings["max_prompt_length"]),
-        reply=round(_USUAL_SHARE_OF_A_REPLY * workload(settings, cards).reply),
+        prompt=round(_TYPICAL_PROMPT_SHARE * settings["max_prompt_length"]),
+        reply=round(_TYPICAL_REPLY_SHARE * workload(settings, cards).reply),
         writes=settings["action_mode"] != "choose",
         uses_vllm=settings["use_vllm"],
         iterations=settings["num_iterations"],
@@ -234,12 +241,12 @@ def traffic(settings: Settings, cards: Cards) -> Traffic:
 
 
 def fit(base: Settings, given: Settings, lora: Settings | None, cards: Cards) -> Plan:
-    """Return the plan that fits with the least change, made as fast as the cards allow. Or else the smallest one.
+    """Return the least-changed plan that fits the GPUs, tuned for speed. If none fits, return the smallest plan.
 
     Args:
-        base: The defaults, with the preset over them.
-        given: What the user has set, which is never changed.
-        lora: What the preset changes for LoRA, if it may turn to that.
+        base: The defaults, overridden by the preset.
+        given: The user's settings, which are never changed.
+        lora: The preset's changes for LoRA, or None if the plan may not switch to LoRA.
     """
     settings = {**base, **given}
     preset = Plan(settings, {}, shape_of(settings), cards)
@@ -251,9 +258,9 @@ def fit(base: Settings, given: Settings, lora: Settings | None, cards: Cards) ->
 
 
 def _candidates(base: Settings, lora: Settings | None, cards: Cards) -> Iterator[dict[str, Any]]:
-    """Changes to the preset that save memory, the cheapest first."""
+    """Yield changes to the preset that save memory, the cheapest first."""
     packs = _shrinking(base["max_packed_tokens"], _SMALLER_PACKS)
-    batches = _shrinking(base["per_device_eval_batch_size"], _REPLIES_AT_ONCE)
+    batches = _shrinking(base["per_device_eval_batch_size"], _EVAL_BATCH_SIZES)
     passes = sorted(product(packs, batches), key=math.prod, reverse=True)
     trainings: list[dict[str, Any]] = [{}] if lora is None else [{}, {"use_peft": True, **lora}]
     for training in trainings:
@@ -270,11 +277,14 @@ def _shrinking(start: int, sizes: Sequence[int]) -> list[int]:
 
 
 def _with_vllm(plan: Plan, given: Settings) -> Plan:
-    """Where vLLM is installed and has room, it gets what a rank's episodes need at usual lengths, or what is left."""
+    """Enable vLLM if it is installed and fits.
+
+    It gets the memory that a rank's episodes need at typical lengths, or else the memory that is left.
+    """
     settings = plan.settings
     cards = plan.cards
     assert cards is not None
-    # TRL cannot send such weights to vLLM, and vLLM may not run on a card without bf16.
+    # TRL cannot send such weights to vLLM, and vLLM may not run on a GPU without bf16.
     unsuited = any(map(settings.get, ("load_in_8bit", "load_in_4bit", "lora_modules_to_save"))) or not cards.bf16
     wanted = given.get("use_vllm", settings["action_mode"] != "choose" and find_spec("vllm") and not unsuited)
     if not wanted or settings["vllm_mode"] != "colocate" or (settings["bf16"] is False and "use_vllm" not in given):
@@ -282,12 +292,12 @@ def _with_vllm(plan: Plan, given: Settings) -> Plan:
     longest = settings["max_prompt_length"] + settings["max_completion_length"]
 
     def percent_for(replies: int) -> int:
-        needed = vllm_bytes(plan.shape, replies, round(_CACHED_SHARE_OF_THE_LIMIT * longest))
+        needed = vllm_bytes(plan.shape, replies, round(_KV_CACHE_SHARE * longest))
         return math.ceil(100 * needed / cards.memory)
 
-    least = percent_for(_FEWEST_VLLM_REPLIES)
-    most = percent_for(max(_episodes_at_once(settings, cards), _FEWEST_VLLM_REPLIES))
-    # Someone who asks for vLLM keeps TRL's default for its sleep, which not every set-up can do.
+    least = percent_for(_MIN_VLLM_REPLIES)
+    most = percent_for(max(_episodes_at_once(settings, cards), _MIN_VLLM_REPLIES))
+    # If the user sets `use_vllm`, sleep mode keeps TRL's default, because not every set-up supports it.
     own = {"use_vllm": True, "vllm_enable_sleep_mode": "use_vllm" not in given, "vllm_max_model_length": longest}
     for percent in range(most, least - 1, -1):
         trial = plan.changed(own | {"vllm_gpu_memory_utilization": percent / 100}, given)
@@ -297,7 +307,7 @@ def _with_vllm(plan: Plan, given: Settings) -> Plan:
 
 
 def _with_faster_updates(plan: Plan, given: Settings) -> Plan:
-    """Spend the room that is left on larger passes, and on keeping activations. Neither changes what is learnt."""
+    """Spend spare memory on larger batches and on disabling gradient checkpointing. Neither affects learning."""
     settings = plan.settings
     attends_with_sdpa = settings.get("attn_implementation") in (None, "sdpa")
     if not (plan.shape.is_plain and attends_with_sdpa) or any(map(settings.get, _UNESTIMATED)):
@@ -320,10 +330,10 @@ def _with_faster_updates(plan: Plan, given: Settings) -> Plan:
 
 
 def _episodes(settings: Settings, cards: Cards | None) -> int:
-    """Of one rank, in a rollout."""
+    """Return the number of episodes that one rank plays in a rollout."""
     return math.ceil(settings["tasks_per_rollout"] * settings["num_generations"] / (cards.count if cards else 1))
 
 
 def _episodes_at_once(settings: Settings, cards: Cards | None) -> int:
-    """Of one rank, in a rollout or in an evaluation."""
+    """Return the most episodes that one rank plays at once, in a rollout or an evaluation."""
     return max(_episodes(settings, cards), settings["per_device_eval_batch_size"])

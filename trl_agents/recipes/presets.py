@@ -19,7 +19,7 @@ from trl_agents.recipes.planning import Cards, Plan, Settings, fit, shape_of
 from trl_agents.recipes.resuming import kept_settings, trained_weights
 from trl_agents.trainers.run.files import starting_checkpoint, unused_folder, wants_to_resume
 
-# Settings that answer the same question. When the user gives one, a preset's answer must not get in its way.
+# Mutually exclusive settings. If the user sets one of a set, the preset's values for that set are dropped.
 _ALTERNATIVES = ({"updates_per_rollout", "samples_per_update"}, {"max_steps", "max_rollouts", "num_train_epochs"})
 
 
@@ -31,14 +31,14 @@ def parse_recipe(
     *,
     pocket: Mapping[str, Any] | None = None,
 ) -> tuple[Any, ...]:
-    """Parse flags into one instance of each dataclass. Flags beat `--config FILE.yaml`, which beats the presets.
+    """Parse flags into an instance of each dataclass. Flags override `--config FILE.yaml`, which overrides presets.
 
     A resumed run keeps its checkpoint's values where the preset has others.
 
     Args:
         classes: Dataclasses whose fields are the flags, such as a config and TRL's `ModelConfig`.
-        gpu: The defaults where there is a GPU. They are fitted to its memory.
-        cpu: The defaults where there is none. In both, "with_peft" holds what changes with `--use_peft`, and
+        gpu: The defaults on a GPU. They are adjusted to fit its memory.
+        cpu: The defaults without a GPU. In both, "with_peft" holds what changes with `--use_peft`, and
             "with_generate" what changes with `--action_mode generate`.
         argv: The flags. By default, those of the command line.
         pocket: The defaults of `--preset pocket`, if the recipe has it.
@@ -53,22 +53,31 @@ def parse_recipe(
     )
     planning = parser.add_argument_group("planning")
     planning.add_argument("--dry_run", action="store_true", help="Print the plan and its memory, and load no weights.")
-    planning.add_argument("--gpu_memory", type=float, metavar="GB", help="Plan for cards of this size.")
-    planning.add_argument("--gpus", type=int, help="Plan for so many. By default, the launcher's processes.")
-    planning.add_argument("--zero_stage", type=int, choices=range(4), help="Plan for this, not for the launcher's.")
+    planning.add_argument("--gpu_memory", type=float, metavar="GB", help="Plan for GPUs with this much memory.")
+    planning.add_argument("--gpus", type=int, help="Plan for this many GPUs. Defaults to the number of ranks.")
+    planning.add_argument(
+        "--zero_stage", type=int, choices=range(4), help="Plan for this ZeRO stage. Defaults to the launcher's."
+    )
     fallbacks = parser.fallbacks
     flags = list(sys.argv[1:] if argv is None else argv)
     from_file, given = parser.read(flags)
 
     on_cpu = bool(given.get("use_cpu")) or not has_accelerator()
-    # A laptop's GPU is no match for the full settings either.
-    cards = Cards.find(*map(given.get, ("gpu_memory", "gpus", "zero_stage", "deepspeed")))
-    cards = None if given.get("use_cpu") or given.get("preset") == "pocket" else cards
+    cards = Cards.find(
+        gpu_memory=given.get("gpu_memory"),
+        gpus=given.get("gpus"),
+        zero_stage=given.get("zero_stage"),
+        deepspeed=given.get("deepspeed"),
+    )
+    if given.get("use_cpu") or given.get("preset") == "pocket":
+        cards = None
+    # Apple's MPS is also too slow for the full settings.
     small = not cards and (on_cpu or torch.backends.mps.is_available())
     kind = given.get("preset", "cpu" if small else "gpu")
     preset = dict(presets[kind])
     dry_run = given.get("dry_run") or (on_cpu and "gpu_memory" in given)
-    if not dry_run and (planned := given.keys() & {"gpus", "zero_stage"}):
+    planned = given.keys() & {"gpus", "zero_stage"}
+    if planned and not dry_run:
         raise ValueError(f"`{min(planned)}` only plans, so it needs `--dry_run`. The launcher decides for a real run.")
     chosen = preset | given
     if not chosen.get("use_peft"):
@@ -77,10 +86,10 @@ def parse_recipe(
         preset["output_dir"] = unused_folder(preset["output_dir"])
     elif "output_dir" not in given:
         raise ValueError("`resume_from_checkpoint` needs the `output_dir` of the run to go on with.")
-    # The trainer would find this out too, but only once the model is loaded.
+    # The trainer checks the output folder too, but only after it has loaded the model.
     checkpoint = starting_checkpoint(Path((preset | given)["output_dir"]), given.get("resume_from_checkpoint"))
     saved = trained_weights(checkpoint, kind) if checkpoint else {}
-    # Someone who names the preset, or resumes, has decided what is trained.
+    # Do not switch to LoRA if the user named the preset, chose which weights are trained, or is resuming.
     lora = None if saved or given.keys() & {"preset", "use_peft", "trainable_layers"} else preset.get("with_peft")
     variants = {
         "with_peft": (preset | saved | given).get("use_peft"),
@@ -90,7 +99,7 @@ def parse_recipe(
         changes = preset.pop(name, {})
         if applies:
             preset |= changes
-    # PEFT's own choice is two layers of attention, and it has none for newer models.
+    # By default PEFT targets only two attention projections, and it has no default for newer models.
     if variants["with_peft"] and "lora_target_parameters" not in given:
         preset.setdefault("lora_target_modules", "all-linear")
     preset |= saved
@@ -122,7 +131,7 @@ def parse_recipe(
 
 
 def refuse_lora_settings(given: Iterable[str]) -> None:
-    """For a run without `use_peft`."""
+    """Raise if a LoRA setting is given. Call this for a run without `use_peft`."""
     for name in given:
         if re.match("lora_|use_[dr].*ora", name):
             raise ValueError(f"`{name}` is set, but has no effect without `use_peft`.")
@@ -142,7 +151,7 @@ def model_init_kwargs(model: ModelConfig) -> dict[str, Any]:
 def _plan(
     base: Settings, given: Settings, lora: Settings | None, cards: Cards | None, adapts: bool, dry_run: bool
 ) -> Plan:
-    """Say what was changed for the cards. A dry run ends here, with an error if the run does not fit."""
+    """Plan the run and print what was changed to fit the GPUs. A dry run exits here, with 1 if it does not fit."""
     settings = {**base, **given}
     if not settings.get("model_name_or_path"):
         print("The pocket model is built on the spot, and needs next to no memory.")
@@ -157,14 +166,14 @@ def _plan(
 
 
 def use_all_cores() -> None:
-    """`accelerate launch` gives a process one thread unless it is told otherwise, even if it is the only process."""
+    """Use all cores in a single-process run, where `accelerate launch` defaults to one thread."""
     launched_alone = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("WORLD_SIZE", "1") == "1"
     if launched_alone and os.environ.get("OMP_NUM_THREADS") == "1" and not _asked_for_threads():
         torch.set_num_threads(min(usable_cores(), psutil.cpu_count(logical=False) or 1))
 
 
 def _asked_for_threads() -> bool:
-    """Only the launcher's own process shows whether that 1 is the user's."""
+    """Return whether the user set the thread count, which only the launcher's process shows."""
     try:
         launcher = psutil.Process(os.getppid())
         return "OMP_NUM_THREADS" in launcher.environ() or any("--num_cpu_threads" in f for f in launcher.cmdline())

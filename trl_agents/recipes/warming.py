@@ -25,27 +25,32 @@ _SHARED = (
 def warm_start(
     model: str, config: AgentConfig, demonstrate: Callable[[], Dataset], peft_config: Any = None, **settings: Any
 ) -> str:
-    """Imitate some demonstrations before a run, with its prompts and on its hardware.
+    """Train on demonstrations before a run, with that run's prompt and hardware settings.
 
     Args:
         model: The name or path of the model to start from.
-        config: Of the run that follows. The result is saved in `warm_start/` in its output folder.
-        demonstrate: Gives the demonstrations. It is not called for a run that is resumed.
-        peft_config: Trains an adapter, which the run then trains further.
+        config: The config of the run that follows. The result is saved in `warm_start/` in its output folder.
+        demonstrate: Returns the demonstrations. It is not called for a resumed run.
+        peft_config: If given, an adapter is trained, which the run then trains further.
         settings: Further fields of the `ImitationConfig`.
 
     Returns:
-        What to pass as the next trainer's `model`.
+        The name or path to pass as the next trainer's `model`.
     """
     output_dir = local_path(config.output_dir)
     folder = output_dir / _FOLDER
     checkpoint = starting_checkpoint(output_dir, config.resume_from_checkpoint)
     if checkpoint:
-        # The checkpoint has the weights. This is only the reference, if there is one.
+        # The checkpoint has the weights. The returned model serves only as the reference model, if there is one.
         folder = folder if folder.exists() else checkpoint.parent / _FOLDER
         return str(folder) if (folder / AGENT_FILE).exists() and not (folder / INCOMPLETE).exists() else model
-    # One that is left from a run that stopped before its first rollout may have had other settings.
-    on_first_rank(lambda: holds_a_run(folder) and folder.rename(unused_folder(str(folder))))
+
+    def move_stale_folder() -> None:
+        # A warm start left by a run that stopped before its first rollout may have had other settings.
+        if holds_a_run(folder):
+            folder.rename(unused_folder(str(folder)))
+
+    on_first_rank(move_stale_folder)
     shared = {name: getattr(config, name) for name in _SHARED}
     args = ImitationConfig(str(folder), save_strategy="no", logging_strategy="no", **shared | settings)
     trainer = ImitationTrainer(model, args, demonstrations=demonstrate(), peft_config=peft_config)
