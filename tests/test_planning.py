@@ -66,7 +66,7 @@ def dry_run(monkeypatch, capsys):
 def on_cards(monkeypatch):
     def parse(gigabytes, *flags, bf16=True):
         monkeypatch.setattr(presets, "has_accelerator", lambda: True)
-        monkeypatch.setattr(planning.Cards, "find", lambda *_: planning.Cards(gigabytes * 1e9, bf16=bf16))
+        monkeypatch.setattr(planning.Cards, "find", lambda **_: planning.Cards(gigabytes * 1e9, bf16=bf16))
         paper = runpy.run_path(str(PROJECT / "recipes/shadow_webshop.py"))["PAPER"]
         return parse_recipe((ShadowConfig, ModelConfig), paper, {}, list(map(str, flags)))
 

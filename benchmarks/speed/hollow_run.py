@@ -121,7 +121,7 @@ def planned(flags):
     # The default on a GPU, which the plan may change.
     paper |= {"activation_checkpointing": True}
     cards = Cards(80 * GB, count=2, zero_stage=3 if "--deepspeed" in flags else 0)
-    with patch.object(Cards, "find", lambda *_: cards):
+    with patch.object(Cards, "find", lambda **_: cards):
         config, model = parse_recipe((ShadowConfig, ModelConfig), paper, paper, flags)
     model.lora_r //= NARROWING
     return config, get_peft_config(model)
