@@ -93,7 +93,7 @@ def sample_with_generate(
                 done[i] = limits.is_complete(tokens[i])
         return torch.zeros_like(logits).scatter_(1, drawn[:, :1].long(), 1.0)
 
-    inputs = left_padded(prompts, model.device)
+    inputs = left_padded(model, prompts)
     del inputs["position_ids"]
     # The model's own defaults, such as a repetition penalty, would change the distribution that is trained.
     holder = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model

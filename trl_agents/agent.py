@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from trl_agents._utils.checks import check_range
@@ -22,8 +22,9 @@ from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Episode, Situation, TimeStep, Turn
 from trl_agents.models.adapters import load_adapter
 from trl_agents.models.inputs import end_ids
-from trl_agents.models.loading import load_model, load_tokenizer, unsharded
+from trl_agents.models.loading import load_model, load_processing_class, tokenizer_in, unsharded
 from trl_agents.models.runner import ModelRunner
+from trl_agents.models.vision import attach_processor
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.backends.vllm import VLLMBackend
 from trl_agents.policy.chat import ChatFormat
@@ -52,7 +53,7 @@ class Agent:
     """A model with the prompt and action settings that it was trained under. Make one with `from_pretrained`.
 
     Args:
-        model, tokenizer: A causal language model, and its tokenizer with a chat template.
+        model, tokenizer: A causal language model, and its tokenizer with a chat template. For images, its processor.
         prompt_builder, action_parser: As for the trainers.
         seed: Decides every draw. By default, the seed of the run that trained it.
         autocast: "bfloat16" or "float16" for mixed precision.
@@ -68,7 +69,7 @@ class Agent:
     def __init__(
         self,
         model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: Any,
         *,
         prompt_builder: PromptBuilder | None = None,
         action_parser: ActionParser | None = None,
@@ -78,7 +79,11 @@ class Agent:
         vllm_gpu_memory_utilization: float = 0.8,
         **settings: Any,
     ) -> None:
-        self.model, self.tokenizer, self.seed = model.eval(), tokenizer, seed
+        self.model = model.eval()
+        self.processing_class = tokenizer
+        self.tokenizer = tokenizer_in(tokenizer)
+        self.seed = seed
+        attach_processor(model, tokenizer)
         self.settings = ActingSettings(**settings)
         self.settings = replace(self.settings, history=ActingSettings().updated(settings).history)
         self.mode = make_mode(tokenizer, end_ids(model), self.settings, prompt_builder, action_parser)
@@ -130,7 +135,9 @@ class Agent:
             require("`use_vllm`", "vllm", "vllm")
             if "subfolder" in options:
                 raise ValueError("`use_vllm` cannot read a `subfolder`. Download that folder, and pass its path.")
-        tokenizer, device = load_tokenizer(path, options), own_device()
+        device = own_device()
+        spare_the_cpu = device.type == "cpu" and not (saved or settings.get("use_vllm"))
+        tokenizer = load_processing_class(path, options, spare_the_cpu)
         # Refuses a tokenizer without a template before the weights are read.
         ChatFormat(tokenizer, settings=ActingSettings().updated(saved).updated(settings))
         # A model that no trainer of ours has saved runs in fp32 on a CPU, where half precision is slow.
@@ -213,5 +220,5 @@ class Agent:
         if self._vllm is None:
             options = {"gpu_memory_utilization": self._vllm_share, "max_num_seqs": batch_size}
             options["trust_remote_code"] = bool(self.loaded_from and self.loaded_from[1].get("trust_remote_code"))
-            self._vllm = VLLMBackend.start(self.model, self.tokenizer, mode.settings, self._autocast, **options)
+            self._vllm = VLLMBackend.start(self.model, self.processing_class, mode.settings, self._autocast, **options)
         return self._vllm

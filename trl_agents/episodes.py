@@ -16,6 +16,83 @@ NO_PARENT = -1
 
 
 @dataclass(frozen=True)
+class EncodedImage:
+    """An image as the bytes of a PNG or JPEG file.
+
+    Attributes:
+        id: A hash of its pixels, by which alone images are compared.
+        size: Its width and height.
+        data: Empty where only the id has been read.
+    """
+
+    id: str
+    size: tuple[int, int] = field(default=(0, 0), compare=False)
+    data: bytes = field(default=b"", compare=False, repr=False)
+
+    @property
+    def mark(self) -> str:
+        """The text that stands for it. A prompt has the image where its text has this."""
+        return f"<image:{self.id}>"
+
+
+Images = tuple[EncodedImage, ...]
+
+
+def with_marks(text: str, images: Sequence[EncodedImage]) -> str:
+    """The text, followed by the marks of the images that it does not place itself."""
+    if not images:
+        return text
+    return text + "".join(image.mark for image in images if image.mark not in text)
+
+
+class ImageToken(int):
+    """Takes the place of the model's image placeholder among a prompt's token ids.
+
+    Its value is negative and made of the image's hash. So prompts with different images differ as token ids, and no
+    prefix tree, cache or merging of equal samples can take them for one.
+
+    Attributes:
+        placeholder: The token id that the model reads.
+        count: How many placeholders the image takes.
+    """
+
+    image: EncodedImage
+    placeholder: int
+    count: int
+
+    def __new__(cls, image: EncodedImage, placeholder: int, count: int) -> "ImageToken":
+        token = super().__new__(cls, -1 - int(image.id, 16) // 4)
+        token.image = image
+        token.placeholder = placeholder
+        token.count = count
+        return token
+
+    def __reduce__(self) -> tuple[type, tuple[EncodedImage, int, int]]:
+        return ImageToken, (self.image, self.placeholder, self.count)
+
+    def __deepcopy__(self, _: object) -> "ImageToken":
+        return self
+
+
+def plain_ids(tokens: Sequence[int]) -> list[int]:
+    """The token ids as the model's processor gives them."""
+    return [token.placeholder if isinstance(token, ImageToken) else token for token in tokens]
+
+
+def image_tokens(tokens: Sequence[int]) -> list[ImageToken]:
+    """One token for each image in a sequence, in their order."""
+    if min(tokens, default=0) >= 0:
+        return []
+    placeholders = [token for token in tokens if isinstance(token, ImageToken)]
+    found = []
+    place = 0
+    while place < len(placeholders):
+        found.append(placeholders[place])
+        place += placeholders[place].count
+    return found
+
+
+@dataclass(frozen=True)
 class TimeStep:
     """What an environment returns from `reset` and `step`.
 
@@ -36,6 +113,8 @@ class TimeStep:
         tools: For `action_mode="tool"`: functions, or their JSON schemas. They hold until a later step gives others.
         messages: For `action_mode="tool"`: the chat messages that the model sees in the place of the observation, and
             after `reset` in the place of the goal too. The observation still tells states apart.
+        images: What the agent sees with the observation, as PIL images or uint8 arrays. They tell states apart too.
+        goal_images: Images that belong to the goal, and so stay in view. Set by `reset`.
     """
 
     observation: str
@@ -54,6 +133,8 @@ class TimeStep:
     expert_action: str | None = None
     tools: Sequence[Any] | None = field(default=None, hash=False)
     messages: Messages = field(default=(), hash=False)
+    images: Sequence[Any] = field(default=(), hash=False)
+    goal_images: Sequence[Any] = field(default=(), hash=False)
 
     def updated_by(self, later: "TimeStep") -> "TimeStep":
         """Return this first time step of an episode, with any new rules and tools that a `later` one brings."""
@@ -109,12 +190,13 @@ class Turn(NamedTuple):
     messages: Messages = ()
     message: Mapping[str, Any] | None = None
     is_from_outside: bool = False
+    images: Images = ()
 
     @classmethod
     def of(cls, state: "TimeStep | Step", decision: "Decision") -> "Turn":
         response = decision.response
         return cls(
-            observation=state.observation,
+            observation=with_marks(state.observation, state.images),
             actions=tuple(state.actions),
             free_form=state.free_form,
             action=decision.action,
@@ -124,6 +206,7 @@ class Turn(NamedTuple):
             messages=state.messages,
             message=decision.message,
             is_from_outside=decision.is_from_outside,
+            images=tuple(state.images),
         )
 
 
@@ -144,6 +227,9 @@ class Situation:
         opening: The `messages` that `reset` gave.
         step: How many steps came before. Situations that differ only in this are equal.
         call: An outside agent's request, which is the whole prompt.
+        images: Of the present `TimeStep`. In `goal`, `observation` and `history`, each image is a mark in the text,
+            which becomes the image wherever a prompt has it.
+        earlier_images: Those of the goal and of `history`.
     """
 
     goal: str
@@ -161,6 +247,8 @@ class Situation:
     opening: Messages = field(default=(), hash=False)
     step: int = field(default=0, compare=False)
     call: Call | None = field(default=None, hash=False)
+    images: Images = ()
+    earlier_images: Images = ()
 
     @classmethod
     def of(
@@ -176,8 +264,8 @@ class Situation:
         recent = tuple(past if history == "transcript" else past[max(len(past) - history_length, 0) :])
         is_chat = history == "transcript" or action_mode == "tool"
         return cls(
-            goal=first.goal,
-            observation=now.observation,
+            goal=with_marks(first.goal, first.goal_images),
+            observation=with_marks(now.observation, now.images),
             actions=tuple(now.actions),
             rules=first.rules,
             history=tuple((turn.observation, turn.action) for turn in recent),
@@ -190,6 +278,8 @@ class Situation:
             messages=now.messages,
             opening=first.messages,
             step=len(past),
+            images=tuple(now.images),
+            earlier_images=(*first.goal_images, *(image for turn in recent for image in turn.images)),
         )
 
     def without_oldest(self, count: int) -> "Situation":
@@ -277,13 +367,13 @@ class Step:
 
     Attributes:
         observation, actions, free_form, state_key, privileged, expert_action: Of the `TimeStep` in which it was taken.
-        messages: Of that one too.
+        messages, images: Of that one too.
         rules, tools: Those that held there.
         decision: The policy's `action`, whether the reply was `well_formed`, the `prompt` and `completion` texts,
             the `chat` that the model was given, and its `completion_message`.
         reward, terminated: Of the `TimeStep` that it led to. The last step's reward includes that of `reward_funcs`.
         environment_reward: If it does, the environment's alone.
-        next_observation, next_actions, next_state_key, next_messages: Of that one too.
+        next_observation, next_actions, next_state_key, next_messages, next_images: Of that one too.
         truncated: The environment or `max_episode_steps` cut the episode off here.
         situation: What the policy was shown. It is not stored, and `Episode.situations` makes it again.
         next_known: False where a log does not say what an episode's last step led to.
@@ -312,6 +402,19 @@ class Step:
     messages: Messages = field(default=(), hash=False)
     next_messages: Messages = field(default=(), hash=False)
     parent: int | None = None
+    images: Images = ()
+    next_images: Images = ()
+
+    @property
+    def state(self) -> str:
+        """What credit compares of its state: the key, or else the observation with the marks of its images."""
+        return with_marks(self.observation, self.images) if self.state_key is None else self.state_key
+
+    @property
+    def next_state(self) -> str:
+        """The same of the state that it led to."""
+        key = self.next_state_key
+        return with_marks(self.next_observation, self.next_images) if key is None else key
 
     @property
     def own_reward(self) -> float:
@@ -338,7 +441,7 @@ class Episode:
         index: Which episode of its group it is.
         steps: Its transitions, in order.
         task_id: The task's `task_id`, or else its row number.
-        goal, rules: As `reset` gave them.
+        goal, rules, goal_images: As `reset` gave them.
         success: Whether it solved its task, or None if nothing measured that.
         score: As the last `step` gave it.
         ending: "success", "failure", "finished" (with unknown success), "step_limit" or "truncated". None if a log
@@ -365,6 +468,7 @@ class Episode:
     rewards: Mapping[str, float | None] = field(default_factory=dict, hash=False)
     reward_known: bool = True
     imputed_reward: float = 0.0
+    goal_images: Images = ()
 
     @property
     def final_answer(self) -> str | None:
@@ -391,9 +495,13 @@ class Episode:
         return replace(self, success=success, ending=ending)
 
     def with_state_keys(self, keys: Sequence[str]) -> "Episode":
-        """Return a copy with a key for each state and for the one after the last step. A state's own key stays."""
+        """Return a copy with a key for each observation, the last included. Own keys stay, and images still count."""
         steps = [
-            replace(step, state_key=step.state_key or key, next_state_key=step.next_state_key or next_key)
+            replace(
+                step,
+                state_key=step.state_key or with_marks(key, step.images),
+                next_state_key=step.next_state_key or with_marks(next_key, step.next_images),
+            )
             for step, key, next_key in zip(self.steps, keys, keys[1:], strict=False)
         ]
         return replace(self, steps=tuple(steps))
@@ -411,10 +519,13 @@ class Episode:
         if action_mode == "tool" and all(step.decision.is_from_outside for step in self.steps):
             return list(self._outside_situations(history_length, history))
         first = TimeStep("", goal=self.goal, rules=self.rules, tools=self.tools, messages=self.steps[0].messages)
+        first = replace(first, goal_images=self.goal_images)
         past: list[Turn] = []
         situations = []
         for step in self.steps:
-            now = TimeStep(step.observation, step.actions, free_form=step.free_form, messages=step.messages)
+            now = TimeStep(
+                step.observation, step.actions, free_form=step.free_form, messages=step.messages, images=step.images
+            )
             first = first.updated_by(replace(now, rules=step.rules, tools=step.tools))
             situations.append(Situation.of(first, now, past, history_length, action_mode, history))
             past.append(step.turn)

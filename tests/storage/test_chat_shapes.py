@@ -336,8 +336,8 @@ def test_each_line_of_verls_dump_is_an_episode(tmp_path, columns):
     ("message", "cause"),
     [
         (said("narrator", "Meanwhile."), "its role is 'narrator'"),
-        (said("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), "'image_url'"),
-        (said("tool", [*text("A frame:"), {"type": "image", "source": {}}]), "'image'"),
+        (said("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), "never fetched or opened"),
+        (said("tool", [*text("A frame:"), {"type": "image", "source": {}}]), "block has no image"),
         (said("assistant", [{"type": "server_tool_use", "name": "search"}]), "'server_tool_use'"),
         (said("user", [{"type": "text", "body": "Hello."}]), "without a `text`"),
         (said("user", {"question": "Why?"}), "neither text nor a block"),

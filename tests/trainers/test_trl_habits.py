@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from datasets import Dataset, Image
+from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
@@ -325,12 +325,6 @@ def test_an_untrained_model_is_evaluated_with_trls_arguments_as_in_a_trainer(tmp
         assert run(tools=[rest]).results[0].reward == 1
     with pytest.raises(FileExistsError, match="further_tools"):
         run()
-
-
-def test_pictures_that_the_model_would_not_see_are_refused(tmp_path):
-    rows = Dataset.from_list([{"prompt": "What is it?", "image": None}]).cast_column("image", Image())
-    with pytest.raises(ValueError, match="pictures in `image`"):
-        swapped(tmp_path, rows, reward_funcs=nothing)
 
 
 def test_any_environment_gives_a_function_its_turns_as_messages(tmp_path):

@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trl_agents._utils.images import as_text
+
 
 def derive_seed(*parts: int | str) -> int:
     """Return a 63-bit seed that is the same for the same parts in every process and on every platform."""
@@ -22,7 +24,7 @@ def checksum(parts: Iterable[str | bytes | memoryview]) -> str:
 
 
 def row_checksum(row: Mapping[str, Any]) -> str:
-    return checksum([json.dumps(dict(row), sort_keys=True, default=str)])
+    return checksum([json.dumps(dict(row), sort_keys=True, default=as_text)])
 
 
 def concealed(value: object) -> str | None:

@@ -1,15 +1,17 @@
 """Chat messages and tool schemas in the one form that is kept, which is the one that `apply_chat_template` takes.
 
 A message has a `role` and a text as `content`. Each of its `tool_calls` has a `function`, with a `name` and a dict of
-`arguments`. Any other key stays as it came.
+`arguments`. Its `images`, if it has any, are those whose marks are in its content. Other keys stay as they came.
 """
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trl_agents._utils.images import data_url, images_in, with_images
 from trl_agents._utils.texts import storable
 from trl_agents._utils.tool_calls import ToolCall
+from trl_agents.episodes import EncodedImage, Messages
 
 Message = dict[str, Any]
 
@@ -24,8 +26,18 @@ _SCHEMA_KEYS = ("inputSchema", "input_schema")
 
 
 def as_json(value: Any) -> str:
-    """JSON text that Parquet and tokenizers take."""
-    return storable(json.dumps(value, ensure_ascii=False, default=str))
+    """JSON text that Parquet and tokenizers take. An image becomes a data URL."""
+    return storable(json.dumps(value, ensure_ascii=False, default=_json_form))
+
+
+def _json_form(value: Any) -> str:
+    return data_url(value.data) if isinstance(value, EncodedImage) else str(value)
+
+
+def copied(messages: Messages) -> list[Message]:
+    """A deep copy in plain types. It shares the images, which cannot be changed."""
+    plain = json.loads(as_json([{**message, "images": None} for message in messages]))
+    return [with_images(copy, images_in([message])) for copy, message in zip(plain, messages, strict=True)]
 
 
 def thought_of(message: Mapping[str, Any]) -> str:

@@ -105,11 +105,12 @@ def _show_messages(situation: Situation) -> str:
 
 
 def _show_tokens(model: str, settings: ActingSettings) -> Callable[[Situation], str]:
-    from trl_agents.models.loading import load_tokenizer
+    from trl_agents._utils.hardware import has_accelerator
+    from trl_agents.models.loading import load_processing_class
     from trl_agents.policy.chat import ChatFormat
     from trl_agents.policy.prompts import Prompter
 
-    chat = ChatFormat(load_tokenizer(model), settings=settings)
+    chat = ChatFormat(load_processing_class(model, {}, spare_the_cpu=not has_accelerator()), settings=settings)
     prompter = Prompter(chat, default_prompt, settings.max_prompt_length)
 
     def show(situation: Situation) -> str:

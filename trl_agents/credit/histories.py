@@ -82,18 +82,14 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
 def states_of(episode: Episode) -> list[tuple[str, tuple[str, ...]]]:
     """What is compared of each state, and of the one after the last step: its key or observation, and its actions."""
     last = episode.steps[-1]
-    states = [(_key(step.state_key, step.observation), step.actions) for step in episode.steps]
-    return [*states, (_key(last.next_state_key, last.next_observation), last.next_actions)]
+    states = [(step.state, step.actions) for step in episode.steps]
+    return [*states, (last.next_state, last.next_actions)]
 
 
 def numbered(keys: Iterable[Hashable]) -> Indices:
     """Return a number for each key, from 0 in the order of first appearance. Equal keys get the same one."""
     ids: dict[Hashable, int] = {}
     return np.array([_number(ids, key) for key in keys])
-
-
-def _key(state_key: str | None, observation: str) -> str:
-    return observation if state_key is None else state_key
 
 
 def _number(ids: dict[Hashable, int], key: Hashable) -> int:

@@ -114,7 +114,7 @@ def _trials(
 
 
 def _states(episode: Episode) -> list[str]:
-    return [step.state_key or step.observation for step in episode.steps]
+    return [step.state for step in episode.steps]
 
 
 def _actions(episode: Episode) -> list[str]:

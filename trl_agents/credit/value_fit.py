@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 
 from trl_agents.credit.methods import discounted_returns
 from trl_agents.credit.shadow import Floats
-from trl_agents.episodes import Episode, Step
+from trl_agents.episodes import Episode, Step, with_marks
 
 _FILE = "value_fit.npz"
 # Words are hashed into so many features. A checkpoint's sums depend on this number and on the hash.
@@ -67,7 +67,7 @@ def _features(episodes: Sequence[Episode]) -> csr_array:
 
 def _text_of(step: Step, episode: Episode) -> str:
     """A log may have no prompts."""
-    return step.decision.prompt or f"{episode.goal} {step.observation}"
+    return step.decision.prompt or f"{episode.goal} {with_marks(step.observation, step.images)}"
 
 
 @lru_cache(maxsize=256)

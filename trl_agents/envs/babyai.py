@@ -1,4 +1,4 @@
-"""BabyAI (Chevalier-Boisvert et al. 2019): minigrid's levels, with the agent's view put into words."""
+"""BabyAI (Chevalier-Boisvert et al. 2019): minigrid's levels, with the agent's view put into words or drawn."""
 
 import contextlib
 import difflib
@@ -26,7 +26,10 @@ _RULES = {
         " and forward moves you one step. You are at an object, and can act on it, when it is 1 step forward."
     ),
     "terse": "You walk in a grid world.",
+    "pixels": "You walk in a grid world. You are the red triangle at the bottom of the picture, and face upwards.",
 }
+# The view is 7 tiles wide, so a frame has 224 x 224 pixels.
+_TILE_PIXELS = 32
 _SEEDS = {
     "train": range(10_000),
     "validation": range(1_000_000, 1_001_000),
@@ -41,9 +44,17 @@ class BabyAI(Suite):
         level: A level's name, such as "GoToObj" or "GoToLocal", or its Gymnasium id.
         actions: "all" (the six of `ACTIONS`), "move" (left, right and forward) or a list of names.
         captions: "full" describes walls and objects in sentences. "terse" lists only the objects, in few tokens.
+        observations: "text" gives those captions. "pixels" gives a picture of the agent's view in their place.
     """
 
-    def __init__(self, level: str = "GoToLocal", actions: str | Sequence[str] = "all", captions: str = "full") -> None:
+    def __init__(
+        self,
+        level: str = "GoToLocal",
+        actions: str | Sequence[str] = "all",
+        captions: str = "full",
+        observations: str = "text",
+    ) -> None:
+        check_choice("observations", observations, ("text", "pixels"))
         check_choice("captions", captions, _CAPTIONS)
         if isinstance(actions, str):
             check_choice("actions", actions, _ACTION_SETS)
@@ -53,12 +64,15 @@ class BabyAI(Suite):
         self.level, self._gym_id = _find_level(level)
         self.actions = tuple(dict.fromkeys(actions))
         self.captions = captions
+        self.observations = observations
 
     def __repr__(self) -> str:
-        return f"BabyAI({self.level!r}, actions={list(self.actions)}, captions={self.captions!r})"
+        view = f"captions={self.captions!r}" if self.observations == "text" else "observations='pixels'"
+        return f"BabyAI({self.level!r}, actions={list(self.actions)}, {view})"
 
     def __call__(self) -> "BabyAIEnvironment":
-        return BabyAIEnvironment(self._gym_id, self.actions, self.captions, self.wants_expert)
+        view = self.captions if self.observations == "text" else "pixels"
+        return BabyAIEnvironment(self._gym_id, self.actions, view, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
         """The tasks of "train", "validation" or "test". A task is a level seed, and no seed is in two splits."""
@@ -70,14 +84,14 @@ class BabyAI(Suite):
 class BabyAIEnvironment:
     """One grid world. `score` is minigrid's own reward, which shrinks with the length of the episode."""
 
-    def __init__(self, gym_id: str, actions: tuple[str, ...], captions: str, with_expert: bool) -> None:
+    def __init__(self, gym_id: str, actions: tuple[str, ...], view: str, with_expert: bool) -> None:
         import gymnasium
 
         # The "minigrid:" prefix registers the levels, which a fresh process has not done yet.
         self._world = gymnasium.make(f"minigrid:{gym_id}", disable_env_checker=True).unwrapped
         self._actions = actions
-        self._caption = _CAPTIONS[captions]
-        self._rules = _RULES[captions]
+        self._caption = _CAPTIONS.get(view)
+        self._rules = _RULES[view]
         self.wants_expert = with_expert
 
     def reset(self, seed: int, **_: Any) -> TimeStep:
@@ -108,7 +122,11 @@ class BabyAIEnvironment:
         self._world.close()
 
     def _look(self, view: dict[str, Any], last_action: int | None) -> TimeStep:
-        state = TimeStep(self._caption(view["image"]), self._actions, score=0.0)
+        if self._caption:
+            state = TimeStep(self._caption(view["image"]), self._actions, score=0.0)
+        else:
+            frame = self._world.get_frame(tile_size=_TILE_PIXELS, agent_pov=True)  # type: ignore[attr-defined]
+            state = TimeStep("", self._actions, score=0.0, images=(frame,))
         if self._bot is None:
             return state
         advice = self._bot.advise(last_action)

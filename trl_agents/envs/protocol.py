@@ -1,6 +1,5 @@
 """What the trainers ask of an environment."""
 
-import json
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,11 +7,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
-from trl_agents._utils.messages import as_json
+from trl_agents._utils.images import images_in, read_images, task_images, with_images
+from trl_agents._utils.messages import copied
 from trl_agents._utils.texts import MOST_ACTIONS, MOST_CHARACTERS, storable
 from trl_agents.envs.tool_schemas import schema_of
-from trl_agents.episodes import Messages, TimeStep
-from trl_agents.storage.chats.messages import read_messages
+from trl_agents.episodes import Images, Messages, TimeStep, with_marks
+from trl_agents.storage.chats.messages import place_images, read_messages
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
 SUCCESS_REWARD = 10.0
@@ -23,7 +23,7 @@ _FLAGS = ("terminated", "truncated", "success", "free_form")
 
 
 class Environment(Protocol):
-    """Two methods, on text. An instance is reset many times; a `close()` method, if there is one, is called last."""
+    """Two methods. An instance is reset many times; a `close()` method, if there is one, is called last."""
 
     def reset(self, *args: Any, **task: Any) -> TimeStep:
         """Start an episode. The keywords are the columns of one row of the task dataset."""
@@ -42,7 +42,8 @@ class ContractError(ValueError):
 
 def state_of(time_step: TimeStep) -> tuple[str, frozenset[str]]:
     """What credit tells states apart by."""
-    return time_step.observation if time_step.state_key is None else time_step.state_key, frozenset(time_step.actions)
+    seen = with_marks(time_step.observation, time_step.images)
+    return seen if time_step.state_key is None else time_step.state_key, frozenset(time_step.actions)
 
 
 def same_state(a: TimeStep, b: TimeStep) -> bool:
@@ -96,8 +97,49 @@ def checked(result: object, source: str) -> TimeStep:
         except (TypeError, ValueError) as error:
             raise ContractError(f"{source} returned `tools` that cannot be used: {error}") from None
     score = None if result.score is None else float(result.score)
-    return TimeStep(
+    step = TimeStep(
         actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
+    )
+    return _showing(step, _checked_images(result, "images", source), _checked_images(result, "goal_images", source))
+
+
+def with_task_images(first: TimeStep, task: Mapping[str, Any], source: str) -> TimeStep:
+    """Add the task's `image` or `images` column to the goal, unless `reset` has given images itself."""
+    if first.images or first.goal_images:
+        return first
+    try:
+        return _showing(first, (), task_images(task))
+    except ValueError as error:
+        raise ContractError(f"{source} has images that cannot be used, in {error}") from None
+
+
+def _checked_images(step: TimeStep, name: str, source: str) -> Images:
+    images = getattr(step, name)
+    try:
+        return () if images is None else read_images(images)
+    except ValueError as error:
+        raise ContractError(f"{source} returned `{name}` that cannot be used: {error}") from None
+
+
+def _showing(step: TimeStep, images: Images, goal_images: Images) -> TimeStep:
+    """Messages take the place of the observation and the goal in a prompt, so they get the images of both."""
+    in_messages = images_in(step.messages)
+    if not (images or goal_images or in_messages):
+        return step
+    messages = list(step.messages)
+    if messages:
+        messages = read_messages(place_images(messages, tuple(one for one in goal_images if one not in in_messages)))
+        unplaced = [image for image in images if image not in in_messages]
+        if unplaced and messages[-1]["role"] not in ("user", "tool"):
+            messages.append({"role": "user", "content": ""})
+        last = {**messages[-1], "content": with_marks(messages[-1]["content"], unplaced)}
+        messages[-1] = with_images(last, unplaced)
+    return replace(
+        step,
+        goal=with_marks(step.goal, goal_images),
+        messages=tuple(messages),
+        images=(*images, *(image for image in in_messages if image not in (*images, *goal_images))),
+        goal_images=goal_images,
     )
 
 
@@ -114,6 +156,7 @@ def _is_plain(step: TimeStep) -> bool:
     return (
         step.tools is None
         and step.messages == ()
+        and all(type(images) is tuple and not images for images in (step.images, step.goal_images))
         and step.state_key != ""
         and all(map(math.isfinite, numbers))
         and len(set(filter(None, step.actions))) == len(step.actions)
@@ -124,13 +167,12 @@ def _is_plain(step: TimeStep) -> bool:
 
 def _checked_messages(messages: object, source: str) -> Messages:
     try:
-        text = as_json(read_messages(messages))
+        # A copy, since the environment may go on changing its own list.
+        read = tuple(copied(read_messages(messages)))
     except ValueError as error:
         raise ContractError(f"{source} returned `messages` that cannot be used: {error}") from None
-    # A copy, since the environment may go on changing its own list.
-    copied = tuple(json.loads(text))
-    _check_sizes({"messages": max((message["content"] for message in copied), key=len, default="")}, (), source)
-    return copied
+    _check_sizes({"messages": max((message["content"] for message in read), key=len, default="")}, (), source)
+    return read
 
 
 def _check_sizes(texts: Mapping[str, object], actions: Sequence[object], source: str) -> None:

@@ -10,7 +10,7 @@ from trl_agents.envs.adapters import ToolAdapter, adapt
 from trl_agents.envs.adapters.calls import Caller, Work, call_method, finish
 from trl_agents.envs.error_texts import traceback_text, without_credentials
 from trl_agents.envs.mix import Equipped, Source, routed
-from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked
+from trl_agents.envs.protocol import ContractError, Environment, EnvironmentFactory, checked, with_task_images
 from trl_agents.episodes import TimeStep
 
 logger = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class EnvironmentRunner:
         self._name = type(self._made).__name__
         # The episodes of a group share a row, so an environment that edits its task must get a copy.
         result = yield from call_method(self._call, self._environment, "reset", **copy.deepcopy(dict(task)))
-        return self._checked(result, "reset")
+        return with_task_images(self._checked(result, "reset"), task, f"The task {self._call.task_id!r}")
 
     def _make(self, factory: EnvironmentFactory) -> Work[None]:
         made = yield from self._call("`environment_factory`", factory)

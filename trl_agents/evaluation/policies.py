@@ -170,7 +170,7 @@ def _local(
         check_vllm_mode(settings.action_mode)
 
     def acting_with(builder: PromptBuilder) -> Callable[[], AbstractContextManager[Policy]]:
-        mode = make_mode(agent.tokenizer, own_mode.chat.stop_ids, settings, builder, parser)
+        mode = make_mode(agent.processing_class, own_mode.chat.stop_ids, settings, builder, parser)
         return partial(agent.acting, mode, batch_size)
 
     saved = origin.agent_file

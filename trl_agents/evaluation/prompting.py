@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from trl_agents.episodes import Episode, Messages, ParsedAction, Situation
+from trl_agents.episodes import Episode, Messages, ParsedAction, Situation, TimeStep
 from trl_agents.policy.parsing import ActionParser, parse_action
 from trl_agents.policy.prompts import PromptBuilder, chat_for, describe_history
 
@@ -49,8 +49,10 @@ def reflection_prompt(situation: Situation) -> Messages:
 
 def looking_back(episode: Episode) -> Situation:
     """At the end of an episode. Its rules hold the notes on earlier attempts."""
-    history = tuple((step.observation, step.action) for step in episode.steps)
-    return Situation(episode.goal, episode.steps[-1].next_observation, rules=episode.rules, history=history)
+    first = TimeStep("", goal=episode.goal, rules=episode.rules, goal_images=episode.goal_images)
+    last = episode.steps[-1]
+    end = TimeStep(last.next_observation, images=last.next_images)
+    return Situation.of(first, end, [step.turn for step in episode.steps], len(episode.steps), "generate")
 
 
 def note_in(reply: str) -> str:

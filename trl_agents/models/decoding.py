@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer
 
-from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.episodes import Query, Response, TokenIds, image_tokens
 from trl_agents.models.cuda_graphs import Step
 from trl_agents.models.head import transformers_model
 from trl_agents.models.inputs import cache_keyword, forward
@@ -24,6 +24,7 @@ from trl_agents.models.prefix_tree import Packing, PrefixTree
 from trl_agents.models.reach import Window, masks_for
 from trl_agents.models.sampling import EndTest, ReplyLimits, check_logp, draw_tokens
 from trl_agents.models.scoring import run_tree
+from trl_agents.models.vision import vision_of
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class _Reply:
     prompt: TokenIds
     seed: int
     is_complete: EndTest
+    # With M-RoPE an image takes fewer positions than tokens, and this is the difference.
+    lag: int
     tokens: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
 
@@ -87,14 +90,18 @@ class ContinuousSampler:
         self._shares_rows = weight.is_cpu and capture is None
         # For each layer, its keys and its values as [rows, heads, length, head size].
         self._layers: list[list[Tensor]] = []
-        # Each row's token, position, seed and count of drawn tokens.
-        self._inputs = torch.zeros(batch_size, 4, dtype=torch.long, device=self._device)
+        # Each row's token, position, seed, count of drawn tokens and lag.
+        self._inputs = torch.zeros(batch_size, 5, dtype=torch.long, device=self._device)
         self._replays: dict[tuple[int, int], Step] = {}
         self._tokens = 0
         self._packed: PackedWeights | None = None
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
-        self._waiting.append(_Reply(key, prompt, seed, self._limits.end_test(ends)))
+        vision = vision_of(self._model)
+        lag = 0
+        if vision and vision.has_rope_rows and image_tokens(prompt):
+            lag = len(prompt) - 1 - int(vision.positions(self._model, prompt).max())
+        self._waiting.append(_Reply(key, prompt, seed, self._limits.end_test(ends), lag))
 
     @torch.no_grad()
     def advance(self) -> dict[Hashable, Response]:
@@ -104,9 +111,11 @@ class ContinuousSampler:
         if not self._rows:
             return {}
         replies = [reply for row in self._rows for reply in row]
-        inputs = [[(one.tokens or one.prompt)[-1], one.position, one.seed, len(one.tokens)] for one in replies]
+        inputs = [
+            [(one.tokens or one.prompt)[-1], one.position, one.seed, len(one.tokens), one.lag] for one in replies
+        ]
         step, rows = self._step_for(len(replies), max(one.position for one in replies) + 1)
-        self._inputs[:rows] = torch.tensor(inputs + [[0] * 4] * (rows - len(inputs)))
+        self._inputs[:rows] = torch.tensor(inputs + [[0] * 5] * (rows - len(inputs)))
 
         with self._weights_for(_TOKENS_OF_A_STEP):
             drawn = step().tolist()
@@ -222,22 +231,22 @@ class ContinuousSampler:
 
     def _step(self, rows: int, length: int) -> Tensor:
         """Return [rows, 2]: the drawn token and its log-probability. Nothing in here waits for the device."""
-        tokens, positions, seeds, counts = self._inputs[:rows].unbind(1)
-        return self._draw(self._logits(tokens, positions, length), seeds, counts)
+        tokens, positions, seeds, counts, lags = self._inputs[:rows].unbind(1)
+        return self._draw(self._logits(tokens, positions, lags, length), seeds, counts)
 
     def _shared_step(self, replies: int, length: int) -> Tensor:
         """`_step`, where some rows of the cache have several replies."""
-        tokens, positions, seeds, counts = self._inputs[:replies].unbind(1)
+        tokens, positions, seeds, counts, lags = self._inputs[:replies].unbind(1)
         sizes = torch.tensor(list(map(len, self._rows)))
         firsts = sizes.cumsum(0) - sizes
-        logits = self._logits(tokens[firsts], positions[firsts], length)
+        logits = self._logits(tokens[firsts], positions[firsts], lags[firsts], length)
         return self._draw(logits.repeat_interleave(sizes, dim=0), seeds, counts)
 
     def _draw(self, logits: Tensor, seeds: Tensor, counts: Tensor) -> Tensor:
         limits = self._limits
         return draw_tokens(logits, seeds, counts, limits.temperature, limits.top_p, limits.top_k)
 
-    def _logits(self, tokens: Tensor, positions: Tensor, length: int) -> Tensor:
+    def _logits(self, tokens: Tensor, positions: Tensor, lags: Tensor, length: int) -> Tensor:
         rows = len(tokens)
         everyone = torch.arange(rows, device=self._device)
         past = DynamicCache()
@@ -252,7 +261,7 @@ class ContinuousSampler:
         return forward(
             self._model,
             input_ids=tokens[:, None],
-            position_ids=positions[:, None],
+            position_ids=(positions - lags)[:, None],
             attention_mask=masks_for(transformers_model(self._model).config, length, mask),
             use_cache=True,
             **{self._keyword: past},

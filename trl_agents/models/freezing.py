@@ -22,10 +22,18 @@ def freeze_all_but_last_layers(model: PreTrainedModel, count: int) -> None:
 
 
 def freeze_non_text_towers(model: PreTrainedModel) -> None:
-    """No text reaches a vision or audio tower, and DDP would wait for its gradients."""
+    """Freeze any vision or audio tower, with its projector and any adapters on those."""
     if _decoder(model) is not model:
-        parts = _decoder(model), model.get_input_embeddings(), model.get_output_embeddings()
-        _freeze_all_but(model, nn.ModuleList(filter(None, parts)))
+        _freeze_all_but(model, _text_parts(model))
+
+
+def has_trained_towers(model: PreTrainedModel) -> bool:
+    text = {id(parameter) for parameter in _text_parts(model).parameters()}
+    return any(parameter.requires_grad and id(parameter) not in text for parameter in model.parameters())
+
+
+def _text_parts(model: PreTrainedModel) -> nn.Module:
+    return nn.ModuleList(filter(None, [_decoder(model), model.get_input_embeddings(), model.get_output_embeddings()]))
 
 
 def train_in_float32(model: nn.Module, reference: nn.Module | None, autocasts: bool) -> None:

@@ -9,24 +9,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trl_agents.episodes import TokenIds
+from trl_agents.episodes import ImageToken, TokenIds, image_tokens
 from trl_agents.models.head import transformers_model
+from trl_agents.models.vision import vision_for_images, vision_of
 
 
-def left_padded(sequences: Sequence[TokenIds], device: torch.device) -> dict[str, Tensor]:
-    """Inputs for rows of uneven length that all end in the last column."""
+def left_padded(model: nn.Module, sequences: Sequence[TokenIds]) -> dict[str, Any]:
+    """`forward`'s inputs for rows of uneven length that all end in the last column."""
+    device = next(model.parameters()).device
     width = max(map(len, sequences))
     ids = torch.tensor([(0,) * (width - len(row)) + row for row in sequences], device=device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
-    return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
+    images = [token for row in sequences for token in image_tokens(row)]
+    if not images:
+        return inputs
+    return {**inputs, **vision_for_images(model).padded_inputs(model, sequences, ids), "images": images}
 
 
-def forward(model: nn.Module, *args: Any, **inputs: Any) -> Any:
-    """A mixture of experts that is set to return its routers' logits would fail on our masks, for a loss that is
-    not used."""
+def forward(model: nn.Module, input_ids: Tensor, images: Sequence[ImageToken] = (), **inputs: Any) -> Any:
+    """Call the model. `images` are those that `input_ids` has, row after row."""
+    # A mixture of experts that returns its routers' logits would fail on our masks, for a loss that is not used.
     if getattr(transformers_model(model).config.get_text_config(), "output_router_logits", False):
         inputs["output_router_logits"] = False
-    return model(*args, **inputs)
+    vision = vision_for_images(model) if images else vision_of(model)
+    if vision and (images or vision.runs_without_images(model)):
+        return vision.forward(model, images, input_ids, **inputs)
+    return model(input_ids=input_ids, **inputs)
 
 
 def end_ids(model: Any) -> list[int]:

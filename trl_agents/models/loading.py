@@ -1,14 +1,22 @@
 """Loading a model or its tokenizer, outside of TRL."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import PROCESSOR_NAME, cached_file, find_adapter_config_file
 
 from trl_agents._utils.files import hub_options
+
+logger = logging.getLogger(__name__)
+
+# A tile of this many pixels a side takes a CPU seconds.
+_LARGE_TILE = 256
+_IF_IT_EXISTS = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
 def load_tokenizer(model: str | Path, model_init_kwargs: Mapping[str, Any] | None = None) -> PreTrainedTokenizerBase:
@@ -18,6 +26,37 @@ def load_tokenizer(model: str | Path, model_init_kwargs: Mapping[str, Any] | Non
         return AutoTokenizer.from_pretrained(str(model), **hub_options(options), **trust)
     except (OSError, ValueError) as error:
         raise ValueError(f"No tokenizer could be loaded from {model}. {error}") from error
+
+
+def load_processing_class(model: str | Path, options: Mapping[str, Any], spare_the_cpu: bool = False) -> Any:
+    """Return the model's processor if it takes images, and otherwise its tokenizer.
+
+    Args:
+        spare_the_cpu: Have each image be one tile. SmolVLM's processor would make 17 of even the smallest.
+    """
+    where = {"trust_remote_code": options.get("trust_remote_code", False), **hub_options(options)}
+    tokenizer = load_tokenizer(model, options)
+    is_adapter = find_adapter_config_file(str(model), **hub_options(options))
+    if is_adapter:
+        takes_images = cached_file(str(model), PROCESSOR_NAME, **hub_options(options), **_IF_IT_EXISTS)
+    else:
+        takes_images = hasattr(AutoConfig.from_pretrained(str(model), **where), "vision_config")
+    if not takes_images:
+        return tokenizer
+    try:
+        processor = AutoProcessor.from_pretrained(str(model), **where)
+    except (OSError, ImportError, ValueError) as error:
+        logger.warning(
+            f"{model} can be given only text, since its processor cannot be loaded. Some need "
+            f"`pip install 'trl_agents[vision]'`. {str(error).strip():.200}"
+        )
+        return tokenizer
+    images: Any = getattr(processor, "image_processor", None)
+    splits = getattr(images, "do_image_splitting", False) and getattr(images, "max_image_size", None)
+    if spare_the_cpu and splits and splits["longest_edge"] >= _LARGE_TILE:
+        images.do_image_splitting = False
+        logger.warning("On a CPU, images are not split into tiles. To split them, pass the model's processor.")
+    return processor if images else tokenizer
 
 
 def tokenizer_in(processing_class: Any) -> Any:

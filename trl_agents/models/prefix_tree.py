@@ -8,7 +8,7 @@ from operator import ne
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_agents.episodes import Query, TokenIds
+from trl_agents.episodes import Query, TokenIds, image_tokens
 
 ROOT = -1
 
@@ -124,6 +124,7 @@ class Packing:
         share_prefixes: A pass is a prefix tree, and not a padded row for each reply.
         merge_equal: Equal queries are computed once.
         border: Queries that feed a sequence longer than this share no pass with those that do not.
+        pads_images: Queries with images get padded rows all the same, in passes of their own.
     """
 
     max_queries: int
@@ -131,13 +132,20 @@ class Packing:
     share_prefixes: bool = True
     merge_equal: bool = True
     border: int | None = None
+    pads_images: bool = False
 
     def ordered(self, queries: Iterable[Query]) -> list[Query]:
         """Each beside those with which it shares the most."""
         return sorted(
             set(queries) if self.merge_equal else queries,
-            key=lambda query: (self._is_long(query), query.prompt, query.replies),
+            key=lambda query: (self._kind(query), query.prompt, query.replies),
         )
+
+    def is_a_tree(self, query: Query) -> bool:
+        return self.share_prefixes and not (self.pads_images and image_tokens(query.prompt))
+
+    def _kind(self, query: Query) -> tuple[bool, bool]:
+        return self._is_long(query), self.is_a_tree(query)
 
     def _is_long(self, query: Query) -> bool:
         return self.border is not None and len(query.prompt) + max(map(len, query.replies)) - 1 > self.border
@@ -146,11 +154,11 @@ class Packing:
         tree = PrefixTree()
         members = list[Query]()
         for query in self.ordered(queries):
-            if self.share_prefixes:
+            if self.is_a_tree(query):
                 tree.add_query(query)
-            tokens = len(tree) if self.share_prefixes else padded_size([*members, query])
+            tokens = len(tree) if self.is_a_tree(query) else padded_size([*members, query])
             is_full = len(members) == self.max_queries or tokens > self.max_tokens
-            if members and (is_full or self._is_long(query) != self._is_long(members[-1])):
+            if members and (is_full or self._kind(query) != self._kind(members[-1])):
                 yield members
                 tree = PrefixTree()
                 members = []

@@ -12,6 +12,7 @@ from trl_agents.episodes import Query
 from trl_agents.models.inputs import attention_for_any_shape
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.scoring import Scores
+from trl_agents.models.vision import on_all_ranks
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,5 @@ class ReferenceModel:
             self.frozen.eval()
             model = self.frozen
             start = nullcontext()
-        with start, self.autocast(), attention_for_any_shape():
+        with start, self.autocast(), attention_for_any_shape(), on_all_ranks(model):
             return self.runner.score(model, queries, temperature)

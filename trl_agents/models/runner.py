@@ -1,12 +1,13 @@
 """Forward passes with the short cuts that a model can take."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import nn
 
-from trl_agents.episodes import Query
+from trl_agents.episodes import Query, image_tokens
 from trl_agents.models.cuda_graphs import CUDAGraphs
 from trl_agents.models.decoding import ContinuousSampler
 from trl_agents.models.head import transformers_model
@@ -15,8 +16,11 @@ from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing
 from trl_agents.models.probe import Shortcuts, can_refill, can_share_a_prompt, probe
 from trl_agents.models.reach import rope_border
-from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler, sample_replies
+from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler, SplitSampler, sample_replies
 from trl_agents.models.scoring import Scores, score
+from trl_agents.models.vision import vision_of
+
+logger = logging.getLogger(__name__)
 
 
 class ModelRunner:
@@ -34,6 +38,7 @@ class ModelRunner:
         self._can_refill: bool | None = None
         self._can_share_a_prompt: bool | None = None if share_prefixes else False
         self._border: int | None = None
+        self._pads_images = False
         self.is_examined = False
 
     def examine(self, model: nn.Module) -> Shortcuts:
@@ -42,12 +47,24 @@ class ModelRunner:
         self._border = rope_border(transformers_model(model).config)
         if self.shortcuts is None:
             self.shortcuts = probe(model)
+            vision = vision_of(model)
+            self._pads_images = bool(self.shortcuts.share_prefixes and vision and not vision.allows_tree)
+            if self._pads_images:
+                logger.warning(
+                    "Prefixes are not shared in prompts with images, because the model gives those a mask of its own. "
+                    "Results are the same, but take longer."
+                )
         return self.shortcuts
 
     def packing(self, max_queries: int) -> Packing:
         assert self.shortcuts is not None
         return Packing(
-            max_queries, self.max_packed_tokens, self.shortcuts.share_prefixes, self._merge_equal, self._border
+            max_queries,
+            self.max_packed_tokens,
+            share_prefixes=self.shortcuts.share_prefixes,
+            merge_equal=self._merge_equal,
+            border=self._border,
+            pads_images=self._pads_images,
         )
 
     def new_cache(self, model: nn.Module) -> PrefixCache | None:
@@ -71,7 +88,8 @@ class ModelRunner:
     ) -> list[Scores]:
         """Score the queries in one forward pass."""
         assert self.shortcuts is not None
-        tree = self.shortcuts.share_prefixes
+        is_padded = self._pads_images and any(image_tokens(query.prompt) for query in queries)
+        tree = self.shortcuts.share_prefixes and not is_padded
         chunk_head = self.shortcuts.chunk_head
         return score(model, queries, tree, temperature, with_entropy, cache, chunk_head, with_states)
 
@@ -88,13 +106,14 @@ class ModelRunner:
         cache = cache if len({parameter.device for parameter in model.parameters()}) == 1 else None
         if cache and self._can_refill is None:
             self._can_refill = can_refill(model)
+        sample = partial(sample_replies, model, **limits.keywords)
+        in_batches = BatchSampler(sample, batch_size, partial(self._kind, limits))
         if not (cache and self._can_refill):
-            return BatchSampler(
-                partial(sample_replies, model, **limits.keywords), batch_size, partial(self._kind, limits)
-            )
+            return in_batches
         weight = next(model.parameters())
         capture = CUDAGraphs(weight.device) if weight.is_cuda else None
-        return ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)
+        continuous = ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)
+        return SplitSampler(continuous, in_batches) if self._pads_images else continuous
 
     def _kind(self, limits: ReplyLimits, length: int) -> int:
         """Replies that may pass LongRoPE's border share a batch only if they would pass it at the same token."""

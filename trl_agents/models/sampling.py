@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.episodes import Query, Response, TokenIds, image_tokens
 from trl_agents.models.inputs import cache_keyword, forward, left_padded
 
 # Whether a reply's last token ends it.
@@ -89,6 +89,21 @@ class BatchSampler:
                 keys, prompts, seeds = zip(*alike[start : start + size], strict=True)
                 replies.update(zip(keys, self._sample(prompts, seeds), strict=True))
         return replies
+
+
+class SplitSampler:
+    """Sends the prompts that have images to a `Sampler` of their own."""
+
+    def __init__(self, for_text: Sampler, for_images: Sampler) -> None:
+        self._for_text = for_text
+        self._for_images = for_images
+
+    def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
+        sampler = self._for_images if image_tokens(prompt) else self._for_text
+        sampler.add(key, prompt, seed, ends)
+
+    def advance(self) -> dict[Hashable, Response]:
+        return self._for_text.advance() | self._for_images.advance()
 
 
 def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: bool) -> Tensor:
@@ -173,7 +188,7 @@ def sample_replies(
     replies leave the batch."""
     device = next(model.parameters()).device
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    inputs = left_padded(list(distinct), device)
+    inputs = left_padded(model, list(distinct))
     past = None
     keyword = cache_keyword(model)
     tokens: list[list[int]] = [[] for _ in prompts]
@@ -198,7 +213,7 @@ def sample_replies(
         inputs = {
             "input_ids": drawn[going, :1].to(device, torch.long),
             "attention_mask": nn.functional.pad(inputs["attention_mask"][sources], (0, 1), value=1),
-            "position_ids": inputs["position_ids"][sources, -1:] + 1,
+            "position_ids": inputs["position_ids"][..., sources, -1:] + 1,
         }
         live = [live[k] for k in going]
         rows = list(range(len(going)))

@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trl_agents.episodes import Query
+from trl_agents.episodes import Query, image_tokens
 from trl_agents.models.head import capturing_states, plain_head, read_out, reading_out, transformers_model
 from trl_agents.models.inputs import cache_keyword, forward, left_padded
 from trl_agents.models.prefix_cache import ABSENT, PrefixCache
-from trl_agents.models.prefix_tree import PrefixTree, padded_size
+from trl_agents.models.prefix_tree import ROOT, PrefixTree, padded_size
 from trl_agents.models.reach import Window, masks_for
 from trl_agents.models.tree_attention import TreeMask
+from trl_agents.models.vision import vision_for_images
 
 # A tree's attention costs more than that of rows, so it has to save tokens: most of them if attention is dense.
 _MOST_OF_THE_TOKENS = {"sdpa": 0.85, "eager": 0.4}
@@ -109,7 +110,9 @@ def score_after_prompt(model: nn.Module, query: Query, temperature: float, most_
     """For a model that takes no tree: the prompt is computed once, and its cache is copied for each reply."""
     device = next(model.parameters()).device
     keyword = cache_keyword(model)
-    first = forward(model, **left_padded([query.prompt], device), use_cache=True, logits_to_keep=1)
+    inputs = left_padded(model, [query.prompt])
+    first = forward(model, **inputs, use_cache=True, logits_to_keep=1)
+    start = inputs["position_ids"].max() + 1
     logps = []
     for replies in (query.replies[at : at + most_rows] for at in range(0, len(query.replies), most_rows)):
         # Padding comes last, where it changes nothing before it.
@@ -117,7 +120,7 @@ def score_after_prompt(model: nn.Module, query: Query, temperature: float, most_
         ids = torch.tensor([reply + (0,) * (width - len(reply)) for reply in replies], device=device)
         past = copy.deepcopy(first[keyword])
         past.reorder_cache(torch.zeros_like(ids[:, 0]))
-        positions = torch.arange(width - 1, device=device).expand(len(ids), -1) + len(query.prompt)
+        positions = torch.arange(width - 1, device=device).expand(len(ids), -1) + start
         later = forward(model, input_ids=ids[:, :-1], position_ids=positions, use_cache=True, **{keyword: past}).logits
         for row, reply in enumerate(replies):
             logits = torch.cat([first.logits[0, -1:], later[row, : len(reply) - 1]]).float() / temperature
@@ -149,7 +152,16 @@ def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cach
         return torch.empty(0)
     weight = next(model.parameters())
     past = cache and cache.load(slots[slots != ABSENT])
-    inputs, order = tree_inputs(tree, slots, predicting, weight.dtype, weight.device, transformers_model(model).config)
+    config = transformers_model(model).config
+    fresh = np.flatnonzero(slots == ABSENT)
+    # No branch and no cached prefix ends inside an image, so a pass has its images whole.
+    images = image_tokens([tree.tokens[node] for node in fresh]) if min(tree.tokens) < 0 else None
+    vision = None if images is None else vision_for_images(model)
+    both_ways = bool(vision and vision.attends_both_ways)
+    inputs, order = tree_inputs(tree, slots, predicting, weight.dtype, weight.device, config, both_ways)
+    inputs["images"] = images or ()
+    if vision and vision.has_rope_rows:
+        inputs["position_ids"] = torch.from_numpy(_rope_rows(model, tree)[:, None, fresh]).to(weight.device)
     output = forward(model, **inputs, use_cache=cache is not None, **({cache_keyword(model): past} if cache else {}))
     if cache:
         cache.store(tree, order, past, predicting)
@@ -163,6 +175,7 @@ def tree_inputs(
     dtype: torch.dtype,
     device: torch.device,
     config: Any = None,
+    images_both_ways: bool = False,
 ) -> tuple[dict[str, Any], NDArray]:
     """Return the inputs of a pass over the nodes that have no slot, and the order of all nodes among the keys."""
     fresh = np.flatnonzero(slots == ABSENT)
@@ -175,8 +188,13 @@ def tree_inputs(
     }
     inputs: dict[str, Any] = {name: torch.from_numpy(one).to(device) for name, one in numbers.items()}
     # A tree without a branch is an ordinary sequence.
-    if len(fresh) < len(tree) or depths[-1] + 1 < len(tree):
+    if len(fresh) < len(tree) or depths[-1] + 1 < len(tree) or images_both_ways:
         starts, ends = tree.spans()
+        if images_both_ways:
+            # Tokens whose spans start together see each other.
+            tokens = np.array(tree.tokens)
+            goes_on = (tokens < 0) & (tokens == np.roll(tokens, 1))
+            starts = starts[np.maximum.accumulate(np.where(goes_on, 0, np.arange(len(tree))))]
 
         def mask(window: Window | None) -> Tensor:
             near = (depths[order], window.floor(depths[fresh])) if window else None
@@ -184,6 +202,15 @@ def tree_inputs(
 
         inputs["attention_mask"] = masks_for(config, int(depths.max()) + 1, mask) if config else mask(None)
     return inputs, order
+
+
+def _rope_rows(model: nn.Module, tree: PrefixTree) -> NDArray:
+    """M-RoPE's positions of all nodes, as [3, nodes]."""
+    positions = np.zeros((3, len(tree)), np.int64)
+    for parent, start, end in tree.runs():
+        first = 0 if parent == ROOT else positions[:, parent].max() + 1
+        positions[:, start:end] = vision_for_images(model).positions(model, tree.tokens[start:end], first)
+    return positions
 
 
 def _is_worth_sharing(model: nn.Module, tokens: int, queries: Sequence[Query]) -> bool:
@@ -194,6 +221,4 @@ def _is_worth_sharing(model: nn.Module, tokens: int, queries: Sequence[Query]) -
 def _run_padded(model: nn.Module, queries: Sequence[Query], width: int) -> Tensor:
     """Return the output at the last `width` positions. A model that does not know `logits_to_keep` gives all."""
     rows = [query.prompt + reply[:-1] for query in queries for reply in query.replies]
-    return forward(
-        model, **left_padded(rows, next(model.parameters()).device), logits_to_keep=width, use_cache=False
-    ).logits
+    return forward(model, **left_padded(model, rows), logits_to_keep=width, use_cache=False).logits

@@ -184,11 +184,13 @@ class _Layout:
         ends = self._ends[len(self._ends) - len(self._places) :]
         # A token's parent comes before it, so if the token just before is an ancestor, it is the parent.
         branches = np.flatnonzero((places[1:] < places[:-1]) | (places[1:] >= ends[:-1])) + 1
+        # Tokens that share a place see each other, as those of an image may.
+        is_causal = not self._window and (places[1:] != places[:-1]).all()
         chains = [
             (start, end)
             for start, end in pairwise([0, *branches.tolist(), len(places)])
             if end - start >= _LONG_CHAIN
-            and not self._window
+            and is_causal
             and ((self._starts < places[start]) & (self._ends > places[start])).sum() <= 2 * (end - start)
         ]
         done = 0

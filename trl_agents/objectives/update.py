@@ -13,6 +13,7 @@ from trl_agents._utils.ranks import gather, shared
 from trl_agents.episodes import Query, Response
 from trl_agents.models.reference import ReferenceModel
 from trl_agents.models.scoring import Scores
+from trl_agents.models.vision import on_all_ranks
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
 from trl_agents.objectives.batching import MicroBatch, Sample
 from trl_agents.policy.modes.base import Mode
@@ -90,7 +91,9 @@ class Update:
         references = self._reference.score(batch.queries, temperature) if self._runs_reference else None
         with_entropy = self._mode.by_token and any(one.needs_entropy for one in self._present.values())
         with_states = any(one.needs_states for one in self._present.values())
-        scores = self._reference.runner.score(model, batch.queries, temperature, with_entropy, with_states=with_states)
+        runner = self._reference.runner
+        with on_all_ranks(model):
+            scores = runner.score(model, batch.queries, temperature, with_entropy, with_states=with_states)
 
         total = 0 * scores[0].logps.sum()
         for number, objective in self._present.items() if batch.weight else ():

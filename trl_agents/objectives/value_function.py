@@ -15,6 +15,7 @@ from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Query, Response
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.scoring import Scores
+from trl_agents.models.vision import attach_processor, vision_of
 from trl_agents.objectives.base import Rollout, ScoredBatch
 from trl_agents.policy.backends.transformers import TransformersBackend
 
@@ -53,6 +54,9 @@ class ValueFunction:
                 raise ValueError(
                     "`value_model` has a smaller vocabulary than the policy. They must share a tokenizer."
                 )
+            vision = vision_of(policy)
+            if vision:
+                attach_processor(body, vision.processing.processor)
             self._runner.examine(body)
             trained = [parameter for parameter in body.parameters() if parameter.requires_grad]
             groups.append({"params": trained, "lr": _SEPARATE_FACTOR * args.learning_rate})

@@ -2,16 +2,17 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from trl_agents._utils.images import images_in
 from trl_agents._utils.messages import THOUGHT_KEYS, Message, thought_of
 from trl_agents._utils.texts import storable
-from trl_agents.episodes import Messages, TokenIds, Tools
+from trl_agents.episodes import Images, Messages, TokenIds, Tools
+from trl_agents.models.image_processing import ImageProcessing
+from trl_agents.models.loading import tokenizer_in
 from trl_agents.policy.conversation import TOKENS, without_tokens
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.policy.template import ANSWER, ASKED, THOUGHT, ChatTemplate
@@ -25,7 +26,7 @@ Encoded = tuple[str, TokenIds]
 
 
 class ChatFormat:
-    """A tokenizer and its chat template. In "choose", a prompt goes on to where an answer would begin.
+    """A tokenizer or a processor, and its chat template. In "choose", a prompt goes on to where an answer would begin.
 
     Attributes:
         is_raw: A prompt is one text, which is tokenized as it stands, without the chat template.
@@ -34,15 +35,22 @@ class ChatFormat:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, eos_ids: Iterable[int] = (), settings: ActingSettings | None = None
+        self, processing_class: Any, eos_ids: Iterable[int] = (), settings: ActingSettings | None = None
     ) -> None:
         settings = settings or ActingSettings()
+        processing = ImageProcessing.of(processing_class)
+        tokenizer = tokenizer_in(processing_class)
+        if processing and processing_class.chat_template not in (None, tokenizer.chat_template):
+            # The tokenizer's own may be that of the text model, which writes no image.
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = processing_class.chat_template
         self.tokenizer = tokenizer
         self.is_raw = settings.prompt_style == "raw"
         if self.is_raw:
             tokenizer = copy.copy(tokenizer)
             tokenizer.chat_template = _NO_TEMPLATE
-        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs or {}, settings.template_date)
+        options = settings.chat_template_kwargs or {}
+        self.template = ChatTemplate(tokenizer, options, settings.template_date, processing)
         self.reasoning = Reasoning.of(self.template, settings.reasoning_markers, settings.answer_prefix)
         self._prompt_end = self.reasoning.answer_prefix if settings.action_mode == "choose" else ""
         self._start_caches()
@@ -77,7 +85,7 @@ class ChatFormat:
         self._cached_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self.template.encode(text, as_text=True))
         self._cached_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._whole(list(map(dict, items))))
         self._cached_decoding = lru_cache(_REMEMBERED_REPLIES)(self.tokenizer.decode)
-        self._cached_part = lru_cache(_REMEMBERED_PROMPTS)(lambda make, key: make(*json.loads(key)))
+        self._cached_part = lru_cache(_REMEMBERED_PROMPTS)(lambda make, key, *more: make(*json.loads(key), *more))
 
     @cached_property
     def tools(self) -> PlainTools:
@@ -90,15 +98,24 @@ class ChatFormat:
 
     def encode_prompt(self, messages: Messages, tools: Tools = ()) -> Encoded:
         """Return the text and the token ids of a chat, up to where the model's reply begins."""
+        images = images_in(messages)
+        if images:
+            self._check_takes_images()
+            messages = [{key: value for key, value in one.items() if key != "images"} for one in messages]
         if self.is_raw:
             return self._raw(messages, tools)
-        if not tools and all(len(message) == 2 for message in messages):
+        if not (tools or images) and all(len(message) == 2 for message in messages):
             return self._cached_chat(tuple(tuple(message.items()) for message in messages))
         if not (replies := [place for place, message in enumerate(messages) if TOKENS in message]):
-            return self._whole(messages, tools)
+            return self._whole(messages, tools, images)
+
+        def part(make: Callable[..., Encoded], *arguments: Any) -> Encoded:
+            key = json.dumps(arguments)
+            return self._cached_part(make, key, tuple(image for image in images if image.mark in key))
+
         # Writing the whole chat anew would change the earlier turns: their tokens, their thoughts and their calls.
         chat = without_tokens(messages)
-        parts = [self._cached_part(self._whole, json.dumps([chat[: replies[0]], tools]))]
+        parts = [part(self._whole, chat[: replies[0]], tools)]
         for start, end in pairwise([*replies, len(chat)]):
             reply, after = chat[start], chat[start + 1 : end]
             ids = tuple(messages[start][TOKENS] or self._cached_part(self.encode_message, json.dumps([reply, tools])))
@@ -107,7 +124,10 @@ class ChatFormat:
             if ids[-len(self.ending) :] == self.ending and not (calls and self.tools.stop):
                 ids = ids[: -len(self.ending)]
             ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-            parts += [(self._cached_decoding(ids), ids), self._cached_part(self._between, json.dumps([calls, after]))]
+            if images and self.template.processing:
+                # vLLM would look for an image wherever the model has sampled an image token.
+                ids = tuple(token for token in ids if token not in self.template.processing.reserved)
+            parts += [(self._cached_decoding(ids), ids), part(self._between, calls, after)]
         return "".join(text for text, _ in parts), tuple(token for _, ids in parts for token in ids)
 
     def encode_reply(self, text: str) -> TokenIds:
@@ -195,6 +215,15 @@ class ChatFormat:
             return message
         return message | {"content": THINK[0] + thought + THINK[1] + content}
 
+    def _check_takes_images(self) -> None:
+        if self.template.processing is None:
+            raise ValueError(
+                f"A prompt has an image, but the model {self.tokenizer.name_or_path!r} has only a tokenizer, so it "
+                "reads only text. Use a vision-language model, and as any `processing_class` pass its processor."
+            )
+        if self.is_raw:
+            raise ValueError('A prompt has an image, which needs the chat template. Unset `prompt_style="raw"`.')
+
     def _raw(self, messages: Messages, tools: Tools) -> Encoded:
         """As in TRL, control tokens in the text are control tokens, since it may have been through a template."""
         if tools or len(messages) > 1:
@@ -204,20 +233,21 @@ class ChatFormat:
         text = messages[0]["content"]
         return text, tuple(self.tokenizer(text, verbose=False)["input_ids"])
 
-    def _whole(self, messages: Messages, tools: Tools = ()) -> Encoded:
+    def _whole(self, messages: Messages, tools: Tools = (), images: Images = ()) -> Encoded:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages, tools = self.tools.for_template(messages, tools)
-        frame, texts = self.template.frame(self._taking_turns(messages), tools)
+        frame, texts = self.template.frame(self._taking_turns(messages), tools, images)
         return self.template.fill(frame + self._prompt_end, texts)
 
-    def _between(self, calls: Sequence[Any], after: Messages) -> Encoded:
+    def _between(self, calls: Sequence[Any], after: Messages, images: Images) -> Encoded:
         """From the end of a reply with these calls, over the messages `after` it, to the start of the next reply."""
         if calls and isinstance(self.tools, OwnTools):
-            frame, texts = self._frame_of_calls({"role": "assistant", "content": "", "tool_calls": calls}, after, ())
+            calling = {"role": "assistant", "content": "", "tool_calls": calls}
+            frame, texts = self._frame_of_calls(calling, after, (), images)
             return self.template.fill(self.tools.split(frame)[1], texts)
         after = self.tools.for_template(after, ())[0] if any(one["role"] == "tool" for one in after) else after
         frame, texts = self.template.frame(
-            [ASKED, {"role": "assistant", "content": ANSWER}, *self._taking_turns(after)]
+            [ASKED, {"role": "assistant", "content": ANSWER}, *self._taking_turns(after)], images=images
         )
         if ANSWER not in frame:
             raise ValueError('The chat template leaves out the model\'s earlier turns. Use `history="window"`.')
@@ -237,12 +267,14 @@ class ChatFormat:
     def _must_alternate(self) -> bool:
         return not self.template.attempt([ASKED, ASKED])
 
-    def _frame_of_calls(self, message: Mapping[str, Any], after: Messages, tools: Tools) -> tuple[str, list[str]]:
+    def _frame_of_calls(
+        self, message: Mapping[str, Any], after: Messages, tools: Tools, images: Images = ()
+    ) -> tuple[str, list[Any]]:
         chat, calls = [ASKED, message, *after], message["tool_calls"]
         if len(calls) > 1 and not self.template.attempt(*self.tools.for_template(chat, tools)):
             # Llama's template refuses several calls, which its model may write all the same.
             chat[1] = {**message, "tool_calls": calls[:1]}
-        return self.template.frame(*self.tools.for_template(chat, tools))
+        return self.template.frame(*self.tools.for_template(chat, tools), images=images)
 
     def _stops(self) -> set[str]:
         return {self.tokenizer.decode([token]) for token in self.stop_ids if token < len(self.tokenizer)}

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from trl_agents._utils.hashing import checksum
+from trl_agents._utils.images import in_blocks, trl_block, with_images
 from trl_agents._utils.messages import SYSTEM_ROLES, Message, in_order_of_calls
 from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, read_calls, split_results
-from trl_agents.episodes import Episode, Messages, Situation, TimeStep, Tools, Turn
+from trl_agents.episodes import Episode, Messages, Situation, TimeStep, Tools, Turn, with_marks
 
 State = Situation | TimeStep | Turn
 # An assistant's message that has this key is put into the prompt as those very tokens, or, if it holds None, as the
@@ -61,10 +62,18 @@ def prompt_and_completion(episode: Episode) -> tuple[list[Message], list[Message
         completion.append(reply)
         if number < len(steps) - 1 or reply.get("tool_calls"):
             completion += _messages_after(
-                step.turn, reply, TimeStep(step.next_observation, messages=step.next_messages)
+                step.turn,
+                reply,
+                TimeStep(with_marks(step.next_observation, step.next_images), messages=step.next_messages),
             )
-    prompt = prompt or _opening(episode.goal, episode.rules, first.observation)
-    return copy.deepcopy(list(map(dict, prompt))), copy.deepcopy(list(map(dict, completion)))
+    prompt = prompt or _opening(episode.goal, episode.rules, first.turn.observation)
+    images = [*episode.goal_images, *(image for step in steps for image in (*step.images, *step.next_images))]
+
+    def in_trls_form(messages: Messages) -> list[Message]:
+        chat = [one if one["role"] == "assistant" or not images else with_images(one, images) for one in messages]
+        return [in_blocks(message, trl_block) for message in copy.deepcopy(chat)]
+
+    return in_trls_form(prompt), in_trls_form(completion)
 
 
 def calls_in(action: str, tools: Tools) -> list[ToolCall]:

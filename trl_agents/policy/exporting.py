@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trl_agents._utils.images import in_blocks, openai_block
 from trl_agents._utils.tool_calls import answer_in
 from trl_agents.episodes import Chat, Episode, Messages, Step
 from trl_agents.policy.conversation import calls_in, reply_message, without_tokens
-from trl_agents.policy.prompts import default_prompt
+from trl_agents.policy.prompts import build_messages, default_prompt
 
 
 def conversations_of(episode: Episode, is_foreign: bool) -> list[dict[str, Any]]:
@@ -32,6 +33,8 @@ def conversations_of(episode: Episode, is_foreign: bool) -> list[dict[str, Any]]
         last = chat
     if episode.steps[-1].decision.is_from_outside:
         messages += episode.steps[-1].next_messages
+    for row in rows:
+        row["messages"] = [in_blocks(message, openai_block) for message in row["messages"]]
     return [row | {"reward": episode.total_reward if episode.reward_known else None} for row in rows]
 
 
@@ -55,7 +58,7 @@ def _transcripts(episode: Episode, is_foreign: bool) -> Iterator[Chat]:
         reply: Mapping[str, Any] = {"role": "assistant", "content": turn.reply or turn.action}
         if mode == "tool":
             reply = reply_message(turn, situation.tools, number)
-        messages = (*without_tokens(default_prompt(replace(situation, is_chat=True))), reply)
+        messages = (*without_tokens(build_messages(default_prompt, replace(situation, is_chat=True))), reply)
         yield Chat(messages, situation.tools, "prompt_style")
 
 

@@ -9,11 +9,24 @@ from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from trl_agents._utils.errors import PromptTooLong, RefusedCall
+from trl_agents._utils.images import MARK, with_images
 from trl_agents._utils.messages import SYSTEM_ROLES
 from trl_agents._utils.tool_calls import NO_CALL_YET
-from trl_agents.episodes import Call, Chat, ChatSource, Messages, Situation, TokenIds, Tools
+from trl_agents.episodes import (
+    Call,
+    Chat,
+    ChatSource,
+    Images,
+    Messages,
+    Situation,
+    TokenIds,
+    Tools,
+    image_tokens,
+    with_marks,
+)
 from trl_agents.policy.conversation import State, as_turns, tool_prompt, with_matched_calls, without_tokens
 from trl_agents.policy.outside import forced_opening
+from trl_agents.storage.chats.messages import blocks_of, place_images, read_messages
 
 if TYPE_CHECKING:
     from trl_agents.policy.chat import ChatFormat
@@ -93,10 +106,34 @@ def _describe(state: State, action_mode: str, past: Sequence[str] = ()) -> str:
     return "\n".join([*listed, *past, f"Observation: {state.observation}"])
 
 
-def as_messages(built: Any) -> Messages:
-    """What a prompt builder returned."""
+def build_messages(builder: PromptBuilder, situation: Situation) -> Messages:
+    """The builder's messages, with their images. Any of the goal or of the observation that it left out are added."""
+    messages = as_messages(builder(situation), situation.images)
+    if not (situation.images or situation.earlier_images):
+        return messages
+    needed = [*(image for image in situation.earlier_images if image.mark in situation.goal), *situation.images]
+    left_out = [image for image in needed if not any(image.mark in message["content"] for message in messages)]
+    *earlier, last = messages
+    chat = [*earlier, {**last, "content": with_marks(last["content"], left_out)}]
+    known = (*situation.earlier_images, *situation.images)
+    return [message if message["role"] == "assistant" else with_images(message, known) for message in chat]
+
+
+def as_messages(built: Any, images: Images = ()) -> Messages:
+    """What a prompt builder returned. Its empty image blocks get the `images`."""
     if isinstance(built, str):
         return [{"role": "user", "content": built}]
+    blocks = [
+        block
+        for message in (built if isinstance(built, list | tuple) else ())
+        if isinstance(message, Mapping)
+        for block in blocks_of(message.get("content"))
+    ]
+    if blocks:
+        try:
+            return read_messages(place_images(built, images) if {"type": "image"} in blocks else built)
+        except ValueError as error:
+            raise ValueError(f"`prompt_builder` returned messages that cannot be used: {error}") from None
     if not (isinstance(built, Sequence) and built and all(map(_is_message, built))):
         raise ValueError(
             f'`prompt_builder` returned {built!r:.80}. Return a string, or a list of {{"role": ..., "content": text}}.'
@@ -160,7 +197,7 @@ class Prompter:
         return situation
 
     def messages(self, situation: Situation) -> Messages:
-        return as_messages(self.builder(situation))
+        return build_messages(self.builder, situation)
 
     def encode(self, messages: Messages, tools: Tools) -> Prompt | None:
         """Apply the chat template and tokenize. Return None if the prompt is too long."""
@@ -192,6 +229,9 @@ class Prompter:
         if best is None:
             _, ids = self.chat.encode_prompt(self.messages(_keeping(bare, 0)), situation.tools)
             offered = f"{len(situation.tools)} tools" if situation.tools else f"{len(situation.actions)} actions"
+            images = image_tokens(ids)
+            if images:
+                offered += f", with {len(images)} images of {sum(one.count for one in images):,} tokens,"
             raise ValueError(
                 f"`max_prompt_length` is {self.max_length}, but the rules, the goal and the {offered} alone take "
                 f"{len(ids)} tokens. Raise it, with room for an observation of "
@@ -274,8 +314,15 @@ def _keeping(situation: Situation, characters: int) -> Situation:
     """With at most so many characters of what is seen now. A chat without a goal may lose some of its question."""
 
     def cut(text: str) -> str:
-        tail = characters // 2
-        return text if len(text) <= characters else text[: characters - tail] + _CUT_MARK + text[len(text) - tail :]
+        if len(text) <= characters:
+            return text
+        start = characters - characters // 2
+        end = len(text) - characters // 2
+        # An image is never cut, and never left out.
+        marks = [mark for mark in MARK.finditer(text) if mark.end() > start and mark.start() < end]
+        start = min([start, *(mark.start() for mark in marks)])
+        end = max([end, *(mark.end() for mark in marks)])
+        return text[:start] + _CUT_MARK + "".join(mark[0] for mark in marks) + text[end:]
 
     def cut_all(messages: Messages) -> Messages:
         return tuple(

@@ -11,7 +11,7 @@ from trl_agents.policy.backends.endpoint import Endpoint, Reply
 from trl_agents.policy.conversation import call_message, without_tokens
 from trl_agents.policy.outside import decision_for
 from trl_agents.policy.parsing import ActionParser, read_reply, split_thoughts
-from trl_agents.policy.prompts import PromptBuilder, as_messages, as_text, source_of
+from trl_agents.policy.prompts import PromptBuilder, as_text, build_messages, source_of
 from trl_agents.policy.settings import ActingSettings
 
 _DECLINED = "The model refused to answer, which counts as a step without an action."
@@ -34,7 +34,7 @@ def decide_by_endpoint(
     options |= {"top_k": settings.top_k} if settings.top_k else {}
     waiting, decisions = dict(enumerate(situations)), {}
     while waiting:
-        chats = {i: one.call.messages if one.call else as_messages(builder(one)) for i, one in waiting.items()}
+        chats = {i: one.call.messages if one.call else build_messages(builder, one) for i, one in waiting.items()}
         requests = [_request(chats[i], waiting[i], seeds[i]) | options for i in chats]
         replies = endpoint.complete(
             [_within_call(request, waiting[i].call) for i, request in zip(chats, requests, strict=True)]

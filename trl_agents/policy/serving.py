@@ -21,6 +21,31 @@ _TEXT_OF = """\
 {{ message.content if message.content is string else (message.content or []) | map(attribute="text") | join }}
 {%- endmacro %}
 """
+# The parts that join texts lie between these two, so that an image keeps its place.
+_IMAGES_AS_MARKS = """\
+{% set chat = namespace(messages=[], text="") %}
+{% for message in messages %}
+  {% set chat.text = message.content if message.content is string else "" %}
+  {% for block in [] if message.content is string else message.content or [] %}
+    {% set chat.text = chat.text ~ (block.text if block.type == "text" else "\ue004") %}
+  {% endfor %}
+  {% set chat.messages = chat.messages + [dict(message, content=chat.text)] %}
+{% endfor %}
+{% set messages = chat.messages %}
+"""
+_MARKS_AS_IMAGES = """\
+{% set chat = namespace(messages=[], blocks=[]) %}
+{% for message in messages %}
+  {% set chat.blocks = [] %}
+  {% for text in message.content.split("\ue004") %}
+    {% set image = [] if loop.first else [{"type": "image"}] %}
+    {% set chat.blocks = chat.blocks + image + ([{"type": "text", "text": text}] if text else []) %}
+  {% endfor %}
+  {% set has_images = "\ue004" in message.content %}
+  {% set chat.messages = chat.messages + [dict(message, content=chat.blocks) if has_images else message] %}
+{% endfor %}
+{% set messages = chat.messages %}
+"""
 _TAGGED_TOOLS = """\
 {% set chat = namespace(messages=[], results=[], lines=[]) %}
 {% for message in messages %}
@@ -127,6 +152,8 @@ def _preamble(chat: ChatFormat, calls_tools: bool) -> str:
         parts.append(_ARGUMENTS_AS_TEXT)
     if not template.has_system_role:
         parts.append(_SYSTEM_IN_THE_FIRST_TURN)
+    if template.processing and (_TAGGED_TOOLS in parts or _SYSTEM_IN_THE_FIRST_TURN in parts):
+        parts = [_IMAGES_AS_MARKS, *parts, _MARKS_AS_IMAGES]
     if template.wants_blocks:
         parts.append(_TEXT_IN_BLOCKS)
     return "".join([_TEXT_OF, *parts, END_OF_PREAMBLE]) if parts else ""

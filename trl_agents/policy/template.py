@@ -10,9 +10,11 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from trl_agents.episodes import Messages, TokenIds, Tools
+from trl_agents._utils.images import in_blocks, with_images
+from trl_agents.episodes import EncodedImage, Images, ImageToken, Messages, TokenIds, Tools
+from trl_agents.models.image_processing import ImageProcessing
 
-# Stands in for a text. It is made of private-use characters, which no template writes or trims.
+# Stands in for a text or an image. It is made of private-use characters, which no template writes or trims.
 _SLOT = "\ue000{}\ue001"
 _SLOTS = re.compile(_SLOT.format(r"(\d+)"))
 # For looking at where a template puts each part of a chat.
@@ -29,9 +31,17 @@ class ChatTemplate:
     Args:
         options: Further variables of the template.
         day: What the template takes for today, as YYYY-MM-DD, or "today".
+        processing: The model's processor, if it takes images.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any], day: str) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: Mapping[str, Any],
+        day: str,
+        processing: ImageProcessing | None = None,
+    ) -> None:
+        self.processing = processing
         name = repr(tokenizer.name_or_path)
         if "MistralCommon" in type(tokenizer).__name__:
             raise ValueError(
@@ -50,7 +60,8 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder.values()
         # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
         unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1}
-        unmarked = {token for token in unmarked - {"<think>", "</think>"} if token in self.source}
+        written = self.source + (tokenizer.decode([processing.placeholder]) if processing else "")
+        unmarked = {token for token in unmarked - {"<think>", "</think>"} if token in written}
         controls = {*unmarked, *(t.content for t in added if t.special), *tokenizer.all_special_tokens}
         self.controls = re.compile("|".join(map(re.escape, sorted({*controls, _SLOT[0]}, key=len, reverse=True))))
         inside = [f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in sorted(unmarked)]
@@ -69,7 +80,8 @@ class ChatTemplate:
         """The template's own text. With `prompt`, up to where the model's reply begins."""
         chat = [dict(message) for message in messages]
         for message in chat if self.wants_blocks else ():
-            message["content"] = [{"type": "text", "text": message["content"]}]
+            if isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
         options = {**({"tools": list(tools)} if tools else {}), **self.options}
         if "strftime_now" in self.source:
             own = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
@@ -87,30 +99,68 @@ class ChatTemplate:
         except ValueError:
             return ""
 
-    def frame(self, messages: Messages, tools: Tools = ()) -> tuple[str, list[str]]:
-        """Return the prompt with a slot for each text that the template would misread or change, and those texts."""
+    def frame(self, messages: Messages, tools: Tools = (), images: Images = ()) -> tuple[str, list[Any]]:
+        """Return the prompt with slots, and what fills them: images, and texts that the template would misread.
+
+        Args:
+            images: Those whose marks in the messages are to become images.
+        """
         if not self.has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        texts: list[str] = []
+        texts: list[Any] = []
+        shown: list[EncodedImage] = []
+        if images:
+            messages = [_with_image_blocks(message, images, shown) for message in messages]
         chat, tools = self._shielded([messages, tools], texts)
-        if changed := _missing(chat, frame := self.render(chat, tools)):
-            for message in changed:
-                message["content"] = _slot(message["content"], texts)
-            if lost := _missing(chat, frame := self.render(chat, tools)):
+        frame = self.render(chat, tools)
+        changed = _missing(chat, frame)
+        if changed:
+            for _, holder, key in changed:
+                holder[key] = _slot(holder[key], texts)
+            frame = self.render(chat, tools)
+            for role, holder, key in _missing(chat, frame):
                 raise ValueError(
-                    f"The chat template leaves out a message of the role {lost[0]['role']!r}, so the model would not "
-                    f"see {self.fill(lost[0]['content'], texts)[0]!r:.80}. Use other roles, or another template."
+                    f"The chat template leaves out a message of the role {role!r}, so the model would not "
+                    f"see {self.fill(holder[key], texts)[0]!r:.80}. Use other roles, or another template."
                 )
-        return frame, texts
+        return self._with_image_slots(frame, shown, texts) if shown else frame, texts
 
-    def fill(self, frame: str, texts: Sequence[str]) -> tuple[str, TokenIds]:
-        """Return the text and the token ids of a frame, or of a part of one."""
+    def fill(self, frame: str, texts: Sequence[Any]) -> tuple[str, TokenIds]:
+        """Return the text and the token ids of a frame, or of a part of one. In the text, an image is its mark."""
         pieces = [(texts[int(one)], True) if i % 2 else (one, False) for i, one in enumerate(_SLOTS.split(frame))]
-        text = "".join(piece for piece, _ in pieces)
+        images = [piece for piece, _ in pieces if isinstance(piece, EncodedImage)]
+        if not images:
+            return "".join(piece for piece, _ in pieces), self._encode_pieces(pieces)
+        assert self.processing is not None
+        expanded: list[tuple[str, bool]] = []
+        stand_ins: list[ImageToken] = []
+        for piece, is_text in pieces:
+            if isinstance(piece, EncodedImage):
+                expansion = self.processing.expansion(piece.size)
+                stand_ins += [ImageToken(piece, self.processing.placeholder, expansion.count)] * expansion.count
+                expanded.append((expansion.text, False))
+            else:
+                expanded.append((piece, is_text))
+        remaining = iter(stand_ins)
+        ids = self._encode_pieces(expanded)
+        text = "".join(piece if isinstance(piece, str) else piece.mark for piece, _ in pieces)
+        return text, tuple(next(remaining) if token == self.processing.placeholder else token for token in ids)
+
+    def _encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> TokenIds:
         if not any(is_text and self.controls.search(piece) for piece, is_text in pieces):
-            return text, self.encode(text, as_text=False)
-        return text, tuple(token for piece in pieces for token in self.encode(*piece))
+            return self.encode("".join(piece for piece, _ in pieces), as_text=False)
+        return tuple(token for piece in pieces for token in self.encode(*piece))
+
+    def _with_image_slots(self, frame: str, images: Sequence[EncodedImage], texts: list[Any]) -> str:
+        assert self.processing is not None
+        first, *rest = frame.split(self.processing.token)
+        if len(rest) != len(images):
+            raise ValueError(
+                f"The chat template writes {len(rest)} images where the messages have {len(images)}. It may take "
+                "them only from the user, or not at all. Use another template."
+            )
+        return first + "".join(_slot(image, texts) + after for image, after in zip(images, rest, strict=True))
 
     def encode(self, text: str, as_text: bool) -> TokenIds:
         pieces = self._inside_unmarked.split(text) if as_text else [text]
@@ -147,17 +197,32 @@ def _stopped_clock(day: date) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
 
 
-def _slot(text: str, texts: list[str]) -> str:
-    texts.append(text)
+def _with_image_blocks(message: Mapping[str, Any], images: Images, shown: list[EncodedImage]) -> Mapping[str, Any]:
+    """The message's images are added to `shown`. A mark that the model wrote stays text."""
+
+    def block(image: EncodedImage) -> dict[str, str]:
+        shown.append(image)
+        return {"type": "image"}
+
+    return message if message["role"] == "assistant" else in_blocks(with_images(message, images), block)
+
+
+def _slot(filling: str | EncodedImage, texts: list[Any]) -> str:
+    texts.append(filling)
     return _SLOT.format(len(texts) - 1)
 
 
-def _missing(chat: Sequence[Any], text: str) -> list[Any]:
-    """Templates may trim a message, quote it as JSON, or drop the thoughts of the model's earlier turns."""
-    return [
-        message
-        for message in chat
-        if message["role"] != "assistant"
-        and (content := message["content"].strip()) not in text
-        and json.dumps(content, ensure_ascii=False)[1:-1] not in text
-    ]
+def _missing(chat: Sequence[Any], text: str) -> list[tuple[str, Any, str]]:
+    """Each text that a template has changed or dropped: its message's role, the dict that holds it, and its key.
+
+    Templates may trim a message, quote it as JSON, or drop the thoughts of the model's earlier turns.
+    """
+    missing = []
+    for message in (one for one in chat if one["role"] != "assistant"):
+        content = message["content"]
+        places = [(message, "content")] if isinstance(content, str) else [(one, "text") for one in content]
+        for holder, key in places:
+            words = holder.get(key, "").strip()
+            if words not in text and json.dumps(words, ensure_ascii=False)[1:-1] not in text:
+                missing.append((message["role"], holder, key))
+    return missing

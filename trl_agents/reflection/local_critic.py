@@ -5,14 +5,15 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from trl_agents._utils.checks import check_count
 from trl_agents._utils.hardware import has_accelerator, is_sharded, own_device
 from trl_agents.episodes import Messages
 from trl_agents.models.inputs import attention_for_any_shape, end_ids
-from trl_agents.models.loading import load_model, load_tokenizer, unsharded
+from trl_agents.models.loading import load_model, load_processing_class, unsharded
 from trl_agents.models.sampling import BatchSampler, sample_replies
+from trl_agents.models.vision import attach_processor
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.settings import find_agent_file
 from trl_agents.reflection.model_critic import CUT_OFF, ModelCritic
@@ -23,7 +24,7 @@ class LocalCritic(ModelCritic):
 
     Args:
         model: A model's name or path, or a model. It must not be the one that is being trained.
-        tokenizer: Its tokenizer, if that cannot be loaded by the model's name.
+        tokenizer: Its tokenizer or its processor, if that cannot be loaded by the model's name.
         batch_size: Most requests in one forward pass.
         model_init_kwargs: For `from_pretrained`. By default the model goes to this rank's GPU in its saved precision,
             or stays on the CPU in fp32.
@@ -33,7 +34,7 @@ class LocalCritic(ModelCritic):
     def __init__(
         self,
         model: str | PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase | None = None,
+        tokenizer: Any = None,
         *,
         style: str = "name",
         max_new_tokens: int = 256,
@@ -51,7 +52,10 @@ class LocalCritic(ModelCritic):
         if is_sharded(model):
             raise ValueError("The critic's model is sharded by ZeRO-3, but each rank needs all of it. Pass its name.")
         self.model = cast(Any, model).eval()
-        tokenizer = tokenizer or load_tokenizer(self.model.name_or_path, model_init_kwargs)
+        tokenizer = tokenizer or load_processing_class(
+            self.model.name_or_path, model_init_kwargs or {}, spare_the_cpu=not has_accelerator()
+        )
+        self.sees_images = attach_processor(self.model, tokenizer) is not None
         self._chat = ChatFormat(tokenizer, end_ids(self.model))
 
     def replies(self, chats: Sequence[Messages]) -> list[str | None]:

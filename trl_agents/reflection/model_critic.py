@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from trl_agents._utils.checks import check_choice, check_count
-from trl_agents.episodes import Messages
+from trl_agents._utils.images import MARK, with_images
+from trl_agents.episodes import Images, Messages, with_marks
 from trl_agents.policy.parsing import match_action
 from trl_agents.reflection.requests import CriticRequest
 from trl_agents.reflection.verdicts import STYLES, naming, verdict
@@ -44,6 +45,7 @@ class ModelCritic(ABC):
     """
 
     uses_expert = False
+    sees_images = True
 
     def __init__(self, style: str, max_new_tokens: int, lookahead: int) -> None:
         check_choice("style", style, STYLES)
@@ -60,9 +62,23 @@ class ModelCritic(ABC):
         # Replies are greedy, so the same question would get the same answer.
         questions = [(self._system(request), self._question(request)) for request in requests]
         distinct = list(dict.fromkeys(questions))
-        chats = [[{"role": "system", "content": a}, {"role": "user", "content": b}] for a, b in distinct]
+        images = dict(zip(questions, map(self._images, requests), strict=True))
+        chats = [
+            [
+                {"role": "system", "content": system},
+                with_images({"role": "user", "content": asked}, images[system, asked]),
+            ]
+            for system, asked in distinct
+        ]
         replies = dict(zip(distinct, self.replies(chats), strict=True))
         return [self._feedback(replies[key], request) for key, request in zip(questions, requests, strict=True)]
+
+    def _images(self, request: CriticRequest) -> Images:
+        """A critic that reads only text can go by the `privileged` text. Without any, its images are refused."""
+        if request.privileged and not self.sees_images:
+            return ()
+        steps = request.steps[: self.lookahead + 1]
+        return (*request.goal_images, *(image for step in steps for image in step.images), *steps[-1].next_images)
 
     def _system(self, request: CriticRequest) -> str:
         return f"{_ROLE} The agent was told: {request.rules}" if request.rules else _ROLE
@@ -71,7 +87,8 @@ class ModelCritic(ABC):
         lines, known = [f"Goal: {request.goal}"], list[str]()
         shown = request.steps[: self.lookahead + 1]
         for number, step in enumerate(shown, start=1):
-            lines.append(f"Step {number}. Seen: {step.observation if number == 1 else _brief(step.observation)}")
+            seen = step.observation if number == 1 else _brief(step.observation)
+            lines.append(f"Step {number}. Seen: {with_marks(seen, step.images)}")
             # Most of the hidden state, such as a map, stays the same from step to step.
             hidden = (step.privileged or "").splitlines()
             if news := [line for line in hidden if line not in known]:
@@ -80,12 +97,13 @@ class ModelCritic(ABC):
             if number == 1:
                 lines.append(f"Possible actions: {' ; '.join(step.actions)}")
             lines.append(f"Action: {step.action}" + (f" (reward {step.reward:g})" if step.reward else ""))
-        lines.append(f"Then seen: {_brief(shown[-1].next_observation)}")
+        lines.append(f"Then seen: {with_marks(_brief(shown[-1].next_observation), shown[-1].next_images)}")
         if skipped := len(request.steps) - len(shown):
             lines.append(f"Steps that followed: {skipped}.")
         if request.success is not None:
             lines.append(f"In the end the agent {'reached' if request.success else 'did not reach'} its goal.")
-        return "\n".join([*lines, "", _QUESTIONS[self.style]])
+        question = "\n".join([*lines, "", _QUESTIONS[self.style]])
+        return question if self._images(request) else MARK.sub("", question)
 
     def _feedback(self, reply: str | None, request: CriticRequest) -> str | None:
         """The reply's reasoning, and its last conclusion in the standard words."""

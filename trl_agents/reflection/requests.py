@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.texts import MOST_CHARACTERS, storable
-from trl_agents.episodes import Episode, Step
+from trl_agents.episodes import Episode, Images, Step
 
 SCOPES = ("all", "failed_episodes", "failed_groups")
 
@@ -21,6 +21,7 @@ class CriticRequest:
         success: Whether the episode solved its task, or None if nothing measured that.
         rules: The environment's standing instructions.
         seed: For any random draw, so that a run can be repeated.
+        goal_images: Those of the goal. A step has its own as `images` and `next_images`.
     """
 
     goal: str
@@ -28,6 +29,7 @@ class CriticRequest:
     success: bool | None
     rules: str = ""
     seed: int = 0
+    goal_images: Images = ()
 
     @property
     def privileged(self) -> str | None:
@@ -49,6 +51,7 @@ def requests_for(episodes: Sequence[Episode], seed: int) -> list[CriticRequest]:
             episode.success,
             episode.rules,
             derive_seed(seed, "critic", episode.group, episode.index, t),
+            episode.goal_images,
         )
         for episode in episodes
         for t in range(len(episode.steps))

@@ -248,6 +248,8 @@ class _Running:
                 tools=self._first.tools or (),
                 messages=before.messages,
                 next_messages=after.messages,
+                images=tuple(before.images),
+                next_images=tuple(after.images),
             )
         )
         if after.terminated:
@@ -274,4 +276,5 @@ class _Running:
             ending=self.ending,
             task=assignment.task,
             tools=self._steps[0].tools,
+            goal_images=tuple(self._first.goal_images),
         )

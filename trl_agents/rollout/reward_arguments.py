@@ -11,7 +11,7 @@ from typing import Any
 
 from trl_agents._utils.ranks import gather
 from trl_agents.envs.protocol import ContractError
-from trl_agents.episodes import Episode, TokenIds
+from trl_agents.episodes import Episode, TokenIds, plain_ids
 from trl_agents.policy.conversation import prompt_and_completion
 
 # The keywords that `GRPOTrainer` passes, beside the dataset's columns.
@@ -213,5 +213,5 @@ def _completion_ids(episode: Episode) -> list[int]:
     for response, following in zip(responses, [*next_prompts, ()], strict=False):
         prompt = response.query.prompt
         goes_on = len(following) > len(prompt) and following[: len(prompt)] == prompt
-        ids += following[len(prompt) :] if goes_on else response.query.replies[response.chosen]
+        ids += plain_ids(following[len(prompt) :]) if goes_on else response.query.replies[response.chosen]
     return ids

@@ -12,6 +12,7 @@ from trl_agents.storage.chats.messages import parsed
 from trl_agents.storage.chats.shapes import LoggedChat, chats_in, episodes_in
 from trl_agents.storage.chats.steps import steps_of_chat
 from trl_agents.storage.format import CREDIT_COLUMNS, FORMAT_VERSION
+from trl_agents.storage.image_columns import logged_images
 from trl_agents.storage.rows import (
     COLUMN_TYPES,
     TEXT_COLUMNS,
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _NEEDED = ("group", "episode", "observation", "action", "reward")
 _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
+_FROM_NEXT_ROW |= {"next_image_ids": "image_ids"}
 # Other frameworks may well use these names for something else, and no step is told from another by them.
 _ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
 _ONLY_SHOWN |= {"random_action", "prompt_shortened", "environment_reward"}
@@ -62,6 +64,8 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
             f'`--column {missing[0]}=NAME` or `columns={{"{missing[0]}": NAME}}`.'
         )
 
+    for number, row in enumerate(rows):
+        row |= logged_images(row, steps.place(number))
     _keep_originals(rows)
     _set_types(steps, rows)
     _check_rollouts(steps, rows, "step" in present)
@@ -312,6 +316,6 @@ def _derive(episode: list[dict[str, Any]], present: set[str]) -> None:
             row["truncated"] = row is episode[-1] and not row["terminated"]
     for row, following in zip(episode, [*episode[1:], {}], strict=True):
         for name, source in _FROM_NEXT_ROW.items():
-            if row.get(name) is None and source in row:
+            if row.get(name) is None and (source in row or source in following):
                 row[name] = following.get(source)
         row.setdefault("next_observation", None)

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trl_agents._utils.files import replacing
+from trl_agents._utils.images import as_text
 from trl_agents.episodes import Episode
+from trl_agents.storage.image_columns import IMAGE_FEATURES, IMAGE_FIELDS, image_columns
 from trl_agents.storage.message_columns import MESSAGE_COLUMNS, message_columns
 
 FORMAT_VERSION = 1
@@ -20,6 +22,9 @@ TRAINED_TASKS_FILE = "trained_tasks.json"
 EPISODE_FOLDER = "episodes"
 # The key of a Parquet file's metadata under which are the settings that gave its credit, as JSON.
 METADATA_KEY = b"trl_agents"
+_LARGEST_DICTIONARY = 2**30
+# One Arrow array holds at most 2 GB, and a row may have large images.
+_ROWS_IN_AN_ARRAY = 64
 
 CREDIT_COLUMNS = ("value", "step_advantage", "episode_advantage", "advantage")
 
@@ -64,6 +69,7 @@ _SCHEMA = pa.schema(
         "parent_step": pa.int64(),
         "format_version": pa.int64(),
         **dict.fromkeys(MESSAGE_COLUMNS, pa.string()),
+        **IMAGE_FIELDS,
     }
 )
 COLUMNS = frozenset(_SCHEMA.names)
@@ -74,7 +80,7 @@ def rollout_path(output_dir: Path, rollout: int) -> Path:
 
 
 def metadata_of(credit: Mapping[str, Any] | None) -> dict[bytes, bytes]:
-    return {METADATA_KEY: json.dumps({"credit": credit}, default=float).encode()}
+    return {METADATA_KEY: json.dumps({"credit": credit}, default=float).encode(), **IMAGE_FEATURES}
 
 
 def write_episodes(
@@ -92,7 +98,7 @@ def write_episodes(
     """
     table = episode_table(rollout, episodes, columns).replace_schema_metadata(metadata_of(credit))
     _widen_earlier_files(path)
-    _write(table, path)
+    write_table(table, path)
 
 
 def _widen_earlier_files(path: Path) -> None:
@@ -104,7 +110,7 @@ def _widen_earlier_files(path: Path) -> None:
             table = pq.ParquetFile(earlier).read()
             for column in lacking:
                 table = table.append_column(column, pa.nulls(len(table), column.type))
-            _write(table, earlier)
+            write_table(table.replace_schema_metadata(table.schema.metadata | IMAGE_FEATURES), earlier)
 
 
 def _lacking(path: Path) -> list[pa.Field]:
@@ -118,13 +124,17 @@ def _lacking(path: Path) -> list[pa.Field]:
     ]
 
 
-def _write(table: pa.Table, path: Path) -> None:
+def write_table(table: pa.Table, path: Path, rows_at_once: int | None = None) -> None:
+    """Parquet's dictionary encoding keeps an image once, however many rows have it, if the dictionary may grow."""
+    has_images = "images" in table.column_names and table["images"].null_count < len(table)
+    limit = _LARGEST_DICTIONARY if has_images else None
     with replacing(path) as partial:
-        pq.write_table(table, partial, compression="zstd")
+        pq.write_table(table, partial, rows_at_once, compression="zstd", dictionary_pagesize_limit=limit)
 
 
 def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[str, Any]) -> pa.Table:
     """One row for each step, with the further `columns`."""
+    episodes = list(episodes)
     rows = [
         {
             "rollout": rollout,
@@ -169,7 +179,11 @@ def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[st
         for episode in episodes
         for t, (step, messages) in enumerate(zip(episode.steps, message_columns(episode.steps), strict=True))
     ]
-    table = pa.Table.from_pylist(rows, schema=_SCHEMA)
+    for number, images in image_columns(episodes):
+        rows[number] |= images
+    size = _ROWS_IN_AN_ARRAY if any("images" in row for row in rows) else max(len(rows), 1)
+    parts = [pa.Table.from_pylist(rows[at : at + size], schema=_SCHEMA) for at in range(0, max(len(rows), 1), size)]
+    table = pa.concat_tables(parts)
     for name, values in columns.items():
         table = table.append_column(name, pa.array(values))
     return table
@@ -188,4 +202,4 @@ def _as_json(value: Any) -> Any:
         return {str(name): _as_json(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return value if isinstance(value, str | int | float | None) else as_text(value)

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+from trl_agents._utils.images import with_images
 from trl_agents._utils.messages import as_json
-from trl_agents.episodes import Chat, ChatSource, Messages, Step, Tools
+from trl_agents.episodes import Chat, ChatSource, Images, Messages, Step, Tools
 
 MESSAGE_COLUMNS = (
     *("prompt_source", "prompt_messages", "prompt_tools", "completion_message"),
@@ -29,17 +30,26 @@ def message_columns(steps: Sequence[Step]) -> Iterator[dict[str, str | None]]:
         columns: dict[str, str | None] = dict.fromkeys(MESSAGE_COLUMNS)
         if chat:
             columns["prompt_source"] = chat.source
-            columns["prompt_messages"] = as_json(earlier.abridged(chat.messages))
+            columns["prompt_messages"] = messages_json(earlier.abridged(chat.messages))
             columns["prompt_tools"] = None if chat.tools == tools else as_json(chat.tools)
             tools = chat.tools
             earlier.add(number, (*chat.messages, step.decision.completion_message))
         if step.decision.message:
             columns["completion_message"] = as_json(step.decision.message)
         if step.messages:
-            columns["observation_messages"] = as_json(step.messages)
+            columns["observation_messages"] = messages_json(step.messages)
         if step.next_messages and number == len(steps) - 1:
-            columns["next_observation_messages"] = as_json(step.next_messages)
+            columns["next_observation_messages"] = messages_json(step.next_messages)
         yield columns
+
+
+def messages_json(entries: Sequence[Any]) -> str:
+    """Without the messages' images, which have columns of their own. Their marks stay in the content."""
+    return as_json([_without_images(entry) if "images" in entry else entry for entry in entries])
+
+
+def _without_images(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key != "images"}
 
 
 class _EarlierChats:
@@ -87,9 +97,10 @@ def _shared_length(messages: Messages, place: int, earlier: Messages, start: int
 
 
 class MessageReader:
-    """Gives the steps of one episode their messages, step after step."""
+    """Gives the steps of one episode their messages, step after step, with those of its `images` that they name."""
 
-    def __init__(self) -> None:
+    def __init__(self, images: Images) -> None:
+        self._images = images
         self._chats: list[Messages] = []
         self._tools: Tools = ()
 
@@ -111,8 +122,8 @@ class MessageReader:
         return replace(
             step,
             decision=decision,
-            messages=_messages(row, "observation_messages"),
-            next_messages=_messages(row, "next_observation_messages"),
+            messages=self._messages(row, "observation_messages"),
+            next_messages=self._messages(row, "next_observation_messages"),
         )
 
     def _prompt(self, row: Mapping[str, Any]) -> Messages:
@@ -124,8 +135,14 @@ class MessageReader:
                         raise ValueError(f"`prompt_messages` refers to {entry}, which no earlier step has.")
                     messages += self._chats[number][start:stop]
                 case _:
-                    messages.append(_message(entry, "prompt_messages"))
+                    messages.append(self._with_images(_message(entry, "prompt_messages")))
         return tuple(messages)
+
+    def _messages(self, row: Mapping[str, Any], column: str) -> Messages:
+        return tuple(self._with_images(_message(entry, column)) for entry in _listed(row, column))
+
+    def _with_images(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        return with_images(message, self._images) if self._images and message["role"] != "assistant" else message
 
 
 def _loaded(row: Mapping[str, Any], column: str) -> Any:
@@ -144,10 +161,6 @@ def _listed(row: Mapping[str, Any], column: str) -> list[Any]:
     if not isinstance(value, list | None):
         raise ValueError(f"`{column}` is {value!r:.80}, but must be a JSON list.")
     return value or []
-
-
-def _messages(row: Mapping[str, Any], column: str) -> Messages:
-    return tuple(_message(entry, column) for entry in _listed(row, column))
 
 
 def _message(entry: Any, column: str) -> Mapping[str, Any]:

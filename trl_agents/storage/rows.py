@@ -11,8 +11,19 @@ from typing import Any, get_args
 
 from trl_agents._utils.checks import check_version
 from trl_agents._utils.texts import task_name
-from trl_agents.episodes import NO_PARENT, Decision, Ending, Episode, Step, Tools, terminal_ending
+from trl_agents.episodes import (
+    NO_PARENT,
+    Decision,
+    EncodedImage,
+    Ending,
+    Episode,
+    Images,
+    Step,
+    Tools,
+    terminal_ending,
+)
 from trl_agents.storage.format import FORMAT_VERSION
+from trl_agents.storage.image_columns import images_of_row
 from trl_agents.storage.message_columns import MessageReader
 
 Row = Mapping[str, Any]
@@ -60,8 +71,10 @@ def episodes_from_rows(rows: Rows, whole: bool = False) -> tuple[list[Episode], 
         whole: Also read the task, the replies and the outcome, and not just the transitions.
     """
     episodes, order = [], []
+    images = [images_of_row(row, rows.place(number)) for number, row in enumerate(rows.rows)] if whole else []
+    known = {image.id: image for some in images for image in some}
     for (group, index), numbers in rows_by_episode(rows).items():
-        steps = tuple(_step(rows, number) for number in numbers)
+        steps = tuple(_step(rows, number, known) for number in numbers)
         for number, step in zip(numbers[:-1], steps, strict=False):
             if step.terminated or step.truncated:
                 raise ValueError(
@@ -74,13 +87,16 @@ def episodes_from_rows(rows: Rows, whole: bool = False) -> tuple[list[Episode], 
             reward_known=rows.read(numbers[-1], "reward_known", default=True),
             imputed_reward=rows.read(numbers[-1], "imputed_reward", default=0.0),
         )
-        episodes.append(_with_details(episode, rows, numbers) if whole else episode)
+        if whole:
+            own = [*(image for number in numbers for image in images[number]), *steps[-1].next_images]
+            episode = _with_details(episode, rows, numbers, tuple(dict.fromkeys(own)))
+        episodes.append(episode)
         order += numbers
     return episodes, order
 
 
-def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episode:
-    steps = _detailed_steps(episode, rows, numbers)
+def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int], images: Images) -> Episode:
+    steps = _detailed_steps(episode, rows, numbers, images)
     first = partial(rows.read, numbers[0])
     last = partial(rows.read, numbers[-1])
     success = last("success", None)
@@ -98,11 +114,12 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int]) -> Episo
         success=success,
         score=last("score", None),
         ending=ending,
+        goal_images=tuple(image for image in images if image.mark in first("goal", "")),
     )
 
 
-def _detailed_steps(episode: Episode, rows: Rows, numbers: Sequence[int]) -> list[Step]:
-    reader = MessageReader()
+def _detailed_steps(episode: Episode, rows: Rows, numbers: Sequence[int], images: Images) -> list[Step]:
+    reader = MessageReader(images)
     steps: list[Step] = []
     tools: Tools = ()
     for step, number in zip(episode.steps, numbers, strict=True):
@@ -173,8 +190,13 @@ def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
     return {key: [numbers[t] for t in range(len(numbers))] for key, numbers in found.items()}
 
 
-def _step(rows: Rows, number: int) -> Step:
+def _step(rows: Rows, number: int, known: Mapping[str, EncodedImage]) -> Step:
+    """Credit compares only the ids of images, so those that are not `known` are not read."""
     row = rows.rows[number]
+
+    def images(column: str) -> Images:
+        return tuple(known.get(one) or EncodedImage(one) for one in rows.read(number, column, default=()))
+
     if "observation" in row and is_absent(row["observation"]):
         raise ValueError(f"{rows.place(number)}: `observation` is null, but must be text.")
     actions, key = rows.read(number, "actions"), rows.read(number, "state_key", default=None) or None
@@ -194,6 +216,8 @@ def _step(rows: Rows, number: int) -> Step:
         environment_reward=rows.read(number, "environment_reward", default=None),
         next_known=seen_next and not (actions and is_absent(row.get("next_actions"))),
         parent=_parent(rows, number),
+        images=images("image_ids"),
+        next_images=images("next_image_ids"),
     )
 
 
@@ -260,7 +284,7 @@ _COLUMNS: dict[Callable[[Any], Any], str] = {
     _whole: "step parent_step rollout format_version",
     _text: "observation action next_observation state_key next_state_key goal prompt completion feedback "
     "ending expert_action reflection rules privileged task_row",
-    _texts: "actions next_actions",
+    _texts: "actions next_actions image_ids next_image_ids",
     _finite: "reward score environment_reward imputed_reward",
     _numbers: "action_probs feedback_probs target",
     _flag: "terminated truncated well_formed success free_form random_action prompt_shortened reward_known",

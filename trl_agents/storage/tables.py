@@ -14,10 +14,13 @@ from datasets import Dataset, Features, Json, List, Value
 from datasets.fingerprint import generate_random_fingerprint
 
 from trl_agents._utils.files import replacing
+from trl_agents._utils.images import data_url
 from trl_agents._utils.messages import as_json
 from trl_agents.episodes import Episode
 from trl_agents.storage.chats.padding import is_padded
 from trl_agents.storage.foreign import standardise
+from trl_agents.storage.format import write_table
+from trl_agents.storage.image_columns import IMAGE_FEATURES
 from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.sources import data_files, own_files, parquet_batches, read_source
 
@@ -102,7 +105,7 @@ def rows_by(rollouts: Dataset | Sequence[Row], column: str) -> Iterator[tuple[li
 def table_of(rows: Sequence[Row]) -> pa.Table:
     """With every column that any row has. One whose values have no common type holds them as JSON."""
     names = dict.fromkeys(name for row in rows for name in row)
-    return pa.table({name: _column([row.get(name) for row in rows]) for name in names})
+    return pa.table({name: _column([row.get(name) for row in rows]) for name in names}, metadata=IMAGE_FEATURES)
 
 
 def check_output(path: Path, source: str | Path) -> None:
@@ -117,8 +120,7 @@ def save_table(table: pa.Table, path: Path, metadata: Mapping[bytes, bytes]) -> 
     """In the format that the name ends with. Only Parquet has room for the metadata."""
     if path.suffix.lower() != ".parquet":
         return save_as_json((row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist()), path)
-    with replacing(path) as partial:
-        pq.write_table(table.replace_schema_metadata(metadata), partial, 8 * _ROWS_AT_ONCE, compression="zstd")
+    write_table(table.replace_schema_metadata(metadata), path, 8 * _ROWS_AT_ONCE)
 
 
 def save_as_json(rows: Iterable[Row], path: Path) -> None:
@@ -127,8 +129,13 @@ def save_as_json(rows: Iterable[Row], path: Path) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write(opening)
         for number, row in enumerate(rows):
-            file.write(between * bool(number) + json.dumps(row, ensure_ascii=False, default=str))
+            file.write(between * bool(number) + json.dumps(row, ensure_ascii=False, default=_as_text))
         file.write(closing)
+
+
+def _as_text(value: Any) -> str:
+    is_image = isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+    return data_url(value) if is_image else str(value)
 
 
 def save_chats_as_parquet(rows: Sequence[Row], path: Path) -> None:

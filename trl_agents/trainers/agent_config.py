@@ -104,6 +104,11 @@ class AgentConfig(BaseConfig):
         "Train only the last layers, at most this many. If unset: all, or 8 on a CPU if `learning_rate` is too.",
         DEFINES_THE_RUN,
     )
+    train_vision_tower: bool = option(
+        False,
+        "Train the vision tower and its projector too. A frozen tower computes each distinct image only once.",
+        DEFINES_THE_RUN,
+    )
     save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
     environment_workers: int | None = option(
         None,

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from trl_agents._utils.collector import rare_collections
@@ -64,7 +64,7 @@ class AgentTrainer(TRLSeam):
         reward_processing_classes: For each of `reward_funcs`, None or the tokenizer of a reward model.
         objectives: The parts of the loss. A named trainer adds them to its own.
         task_sampler: Picks each rollout's tasks from the results so far. By default, passes over all tasks.
-        processing_class: The tokenizer, if it is not the model's own.
+        processing_class: The tokenizer or the processor, if it is not the model's own.
         callbacks: As in `Trainer`.
         optimizers: As in `Trainer`.
         quantization_config: As in `GRPOTrainer`.
@@ -94,7 +94,7 @@ class AgentTrainer(TRLSeam):
         reward_processing_classes: Any = None,
         objectives: Sequence[Objective] = (),
         task_sampler: TaskSampler | None = None,
-        processing_class: PreTrainedTokenizerBase | None = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         quantization_config: Any = None,

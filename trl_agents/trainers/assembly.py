@@ -9,12 +9,13 @@ from typing import Any
 from datasets import Dataset
 from peft import PeftModel
 
+from trl_agents._utils.images import task_images
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import leave_gloo_at_exit, on_first_rank
 from trl_agents.envs.mix import Functions, equipped, has_harness, has_only_prompts
 from trl_agents.envs.suite import with_expert
-from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, thaw
-from trl_agents.models.loading import tokenizer_in
+from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, has_trained_towers, thaw
+from trl_agents.models.vision import attach_processor, vision_of
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.hindsight import hindsight_among
 from trl_agents.objectives.update import check_objectives
@@ -104,7 +105,7 @@ class Assembly:
             action_parser=parts.action_parser,
             has_functions=isinstance(parts.environments, Functions),
             has_only_prompts=has_only_prompts(parts.environments),
-            has_text_prompts=has_only_prompts(parts.environments) and isinstance(train_dataset[0]["prompt"], str),
+            has_text_prompts=has_only_prompts(parts.environments) and _is_only_text(train_dataset[0]),
             has_harness=has_harness(parts.environments),
             judged_in_trls_style=self._in_trls_style,
             suggested=source.suggested,
@@ -120,7 +121,9 @@ class Assembly:
         """Return the arguments with which the seam loads the model."""
         check_objectives(objectives)
         self._objectives = objectives
-        model = preflight.checked_model(self._model, self._origin.agent_file, processing_class, self.args)
+        origin = self._origin.agent_file
+        own = processing_class or preflight.own_processing_class(self._model, origin, self.args)
+        model = preflight.checked_model(self._model, origin, own, self.args)
         self._is_loaded_by_name = isinstance(model, str)
         if not self._is_loaded_by_name:
             thaw(model)
@@ -129,7 +132,7 @@ class Assembly:
         return {
             "model": model,
             "args": self.args,
-            "processing_class": processing_class or preflight.processor_stand_in(model, self.args),
+            "processing_class": own,
             "peft_config": None if keeps_its_adapter else self._peft_config,
             "needs_reference": needs_reference(objectives),
         }
@@ -137,7 +140,7 @@ class Assembly:
     def make_player(self, seam: TRLSeam, signals: StopSignals) -> Player:
         parts = self._parts
         wants_expert = any(objective.wants_expert for objective in self._objectives)
-        tokenizer = tokenizer_in(seam.processing_class)
+        attach_processor(seam.model, seam.processing_class, seam.ref_model)
         environments = with_expert(parts.environments) if wants_expert else parts.environments
         return Player(
             self.args,
@@ -148,7 +151,7 @@ class Assembly:
             check_held_out=self._check_held_out,
             make_mode=partial(
                 make_mode,
-                tokenizer,
+                seam.processing_class,
                 seam.eos_token_ids,
                 prompt_builder=parts.prompt_builder,
                 action_parser=parts.action_parser,
@@ -221,10 +224,23 @@ class Assembly:
         )
 
 
+def _is_only_text(task: Mapping[str, Any]) -> bool:
+    return isinstance(task["prompt"], str) and not task_images(task)
+
+
 def apply_choices(args: AgentConfig, model: Any, player: Player) -> None:
     """Make the trained layers and the prompts follow the settings that have been chosen."""
     thaw(model)
-    freeze_non_text_towers(model)
+    vision = vision_of(model)
+    if not args.train_vision_tower:
+        freeze_non_text_towers(model)
+    elif not (vision and has_trained_towers(model)):
+        raise ValueError(
+            "`train_vision_tower` is set, but no weight of a vision tower can be trained. It needs a vision-language "
+            "model with its processor, and with LoRA, `target_modules` in the tower."
+        )
+    if vision:
+        vision.set_trained(args.train_vision_tower)
     if args.trainable_layers:
         freeze_all_but_last_layers(model, args.trainable_layers)
     player.mode = player.make_mode(args.acting_settings())

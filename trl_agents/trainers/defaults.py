@@ -64,6 +64,10 @@ def history_length(episodes: Sequence[Episode], chat: ChatFormat) -> int:
     """As many steps as fit a small budget, so that a short episode is seen whole."""
     texts = [f"{step.observation[: 8 * _HISTORY_TOKENS]} {step.action}" for one in episodes for step in one.steps]
     tokens = fmean(len(chat.encode_reply(text)) for text in texts)
+    processing = chat.template.processing
+    if processing:
+        images = [image for one in episodes for step in one.steps for image in step.images]
+        tokens += sum(len(processing.expansion(image.size).ids) for image in images) / len(texts)
     return min(max(int(_HISTORY_TOKENS / tokens), _LEAST_HISTORY), _MOST_HISTORY)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from transformers import AutoConfig, AutoProcessor
 from transformers.integrations import get_available_reporting_integrations
 from transformers.utils import find_adapter_config_file
 
@@ -15,8 +14,9 @@ from trl_agents._utils.files import hub_options, local_path
 from trl_agents._utils.references import name_of
 from trl_agents.envs.mix import Functions
 from trl_agents.models.adapters import load_adapter
-from trl_agents.models.loading import load_tokenizer, tokenizer_in
+from trl_agents.models.loading import load_processing_class
 from trl_agents.policy.chat import ChatFormat
+from trl_agents.policy.settings import AGENT_FILE
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.parts import Parts
 from trl_agents.trainers.run.files import nearest_existing
@@ -33,6 +33,8 @@ def check_arguments(model: Any, args: AgentConfig, parts: Parts, peft_config: An
         raise ValueError("`prompt_style` is set, but has no effect beside a `prompt_builder`.")
     if args.trainable_layers and (peft_config or isinstance(model, PeftModel)):
         raise ValueError("`trainable_layers` is for full training. With LoRA, use its `layers_to_transform`.")
+    if args.trainable_layers and args.train_vision_tower:
+        raise ValueError("`trainable_layers` freezes all else, but `train_vision_tower` is set. Unset one of them.")
     if args.use_vllm:
         require("`use_vllm`", "vllm", "vllm")
     asked = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()
@@ -60,7 +62,6 @@ def check_evaluation(args: AgentConfig, parts: Parts, eval_dataset: Any) -> None
 
 def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, args: AgentConfig) -> Any:
     """Its small files show a tokenizer that cannot write a chat. The adapter of a warm start is loaded."""
-    tokenizer = tokenizer_in(processing_class)
     options = args.loading_options
     is_adapter = isinstance(model, str) and find_adapter_config_file(model, **hub_options(options))
     if is_adapter and not origin.get("warm_start"):
@@ -68,28 +69,22 @@ def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, 
             f"{model} is an adapter. To train it further, resume its run, or pass as `model` what "
             f"`peft.AutoPeftModelForCausalLM.from_pretrained({model!r}, is_trainable=True)` returns."
         )
-    if isinstance(model, str) and tokenizer is None:
-        tokenizer = load_tokenizer(model, options)
-    if tokenizer is not None:
-        ChatFormat(tokenizer, settings=args.acting_settings())
+    if processing_class is not None:
+        ChatFormat(processing_class, settings=args.acting_settings())
     if not is_adapter:
         return model
     # Its precision defaults to TRL's.
     return load_adapter(model, origin, {"dtype": "float32", **options}, is_trainable=True)
 
 
-def processor_stand_in(model: Any, args: AgentConfig) -> Any:
-    """The tokenizer of a model that also sees pictures, if its processor, which TRL would load, cannot be had."""
-    options = args.loading_options
-    if not isinstance(model, str):
+def own_processing_class(model: Any, origin: Mapping[str, Any], args: AgentConfig) -> Any:
+    """The model's processor or tokenizer. None for a text model that is given as an object: TRL loads that one's."""
+    if not (isinstance(model, str) or hasattr(model.config, "vision_config")):
         return None
-    where = {"trust_remote_code": options["trust_remote_code"], **hub_options(options)}
-    try:
-        if hasattr(AutoConfig.from_pretrained(model, **where), "vision_config"):
-            AutoProcessor.from_pretrained(model, **where)
-    except (OSError, ImportError):
-        return load_tokenizer(model, options)
-    return None
+    name = model if isinstance(model, str) else model.name_or_path
+    # An earlier run has saved its processor as it used it, and vLLM loads its own.
+    is_settled = args.use_vllm or (origin and isinstance(model, str)) or Path(name, AGENT_FILE).exists()
+    return load_processing_class(name, args.loading_options, spare_the_cpu=args.use_cpu and not is_settled)
 
 
 def _check_writable(folder: Path) -> None:

@@ -116,7 +116,7 @@ def fit_prompts_to_the_context(args: AgentConfig, model: Any) -> None:
 
 def choose_what_is_trained(args: AgentConfig, model: nn.Module, supervised: bool) -> None:
     """Choose the layers to train and then the learning rate, where those are unset."""
-    if args.use_cpu and not args.is_given("learning_rate"):
+    if args.use_cpu and not (args.is_given("learning_rate") or args.train_vision_tower):
         args.fill_unset(trainable_layers=defaults.layers_on_a_cpu(model))
     if args.trainable_layers:
         freeze_all_but_last_layers(model, args.trainable_layers)

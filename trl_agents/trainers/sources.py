@@ -205,4 +205,4 @@ def _uses_tools(step: Step) -> bool:
 
 
 def _checksum_of(episode: Episode) -> str:
-    return checksum([episode.goal, *(text for step in episode.steps for text in (step.observation, step.action))])
+    return checksum([episode.goal, *(text for step in episode.steps for text in (step.turn.observation, step.action))])

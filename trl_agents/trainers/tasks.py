@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, Image, IterableDataset
+from datasets import Dataset, IterableDataset
 
 from trl_agents._utils.hashing import checksum, row_checksum, task_key
 from trl_agents._utils.notices import Notices
@@ -58,10 +58,6 @@ def check_tasks(name: str, tasks: Dataset | None, source: Source) -> None:
             f"Without an environment, `{name}` needs a `prompt` column. Its columns are: "
             f"{', '.join(tasks.column_names)}."
         )
-    for column in {"image", "images"}.intersection(tasks.column_names) if isinstance(source, Functions) else ():
-        feature = tasks.features[column]
-        if isinstance(getattr(feature, "feature", feature), Image):
-            raise ValueError(f"`{name}` has pictures in `{column}`, which the model would not see. Remove the column.")
     if isinstance(source, Mix):
         for kind in tasks.unique(ROUTING_COLUMN) if ROUTING_COLUMN in tasks.column_names else [None]:
             source.route({ROUTING_COLUMN: kind})

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.images import as_text
 
 # The names under which environments commonly list their actions and report a win.
 ACTION_KEYS = ("admissible_commands", "admissible_actions", "legal_actions", "valid_actions", "actions")
@@ -18,7 +19,7 @@ def task_seed(task: Mapping[str, Any]) -> int:
     """The row's `seed`, or one made from the whole row, so that the episodes of a group start alike."""
     if task.get("seed") is not None:
         return int(task["seed"])
-    return derive_seed(json.dumps(task, sort_keys=True, default=str)) % 2**31
+    return derive_seed(json.dumps(task, sort_keys=True, default=as_text)) % 2**31
 
 
 def first_of(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""Gymnasium's and GEM's environments that can be played in text."""
+"""Gymnasium's and GEM's environments whose observations are text or frames."""
 
 import inspect
 import logging
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from trl_agents._utils.images import is_image
 from trl_agents.envs.adapters.colours import without_colours
 from trl_agents.envs.adapters.common import ACTION_KEYS, first_of, success_at_reset, success_of, task_seed
 from trl_agents.envs.protocol import ContractError
@@ -19,6 +20,9 @@ from trl_agents.episodes import TimeStep
 
 _TEXT_KEYS = ("text", "observation")
 _GOAL_KEYS = ("goal", "mission")
+# A smaller array is a grid of codes, such as minigrid's view, and no picture.
+_LEAST_FRAME_SIDE = 8
+_LEAST_GREY_SIDE = 32
 # GEM pays this for a win, and less for a near miss.
 _GEM_WIN = 1.0
 
@@ -28,6 +32,9 @@ logger = logging.getLogger(__name__)
 class GymnasiumAdapter:
     """Plays a `gymnasium.Env` whose actions are `Text` or `Discrete`, or a text environment in GEM's style.
 
+    An observation that is a frame, or a dict's frames, are shown as images. Where an observation is neither text nor
+    a frame, the model sees what `render_mode="ansi"` or `"rgb_array"` draws.
+
     A task's `seed` column is passed to `reset` as its seed, and the other columns as its `options`. In GEM's style,
     `reset` takes no options and returns the instructions, which become the goal. `info["suffix"]` joins each
     observation, and an action is put in `\\boxed{}` if the instructions ask for that.
@@ -35,7 +42,7 @@ class GymnasiumAdapter:
     Args:
         env: The environment.
         actions: For `Discrete`, a name for each number. For `Text`, the list to show where `info` has none.
-        describe: From an observation to text. Not needed for a string, a dict with "text", or `render_mode="ansi"`.
+        describe: From an observation to text, which is then all that the model sees of it.
         goal: For tasks that have none in a `goal` column, in `info` or in the observation.
         rules: Standing instructions for every prompt.
         success_reward: The least last reward that counts as a success. For GEM's own environments, 1. Without it
@@ -119,36 +126,57 @@ class GymnasiumAdapter:
             self._generators = _swap_generators(outer)
 
     def _look(self, observation: Any, info: Mapping[str, Any]) -> TimeStep:
-        parts = info.get("prefix"), self._text(observation), info.get("suffix")
+        seen = self._seen(observation)
+        parts = info.get("prefix"), seen.observation, info.get("suffix")
         text = "\n".join(part for part in parts if part and isinstance(part, str))
         if self._numbers is None:
             listed = first_of(info, ACTION_KEYS)
-            return TimeStep(text, self._actions if listed is None else listed, free_form=True)
+            return TimeStep(text, self._actions if listed is None else listed, free_form=True, images=seen.images)
         allowed = info.get("action_mask", [True] * len(self._numbers))
-        return TimeStep(text, [name for name, ok in zip(self._numbers, allowed, strict=True) if ok])
+        actions = [name for name, ok in zip(self._numbers, allowed, strict=True) if ok]
+        return TimeStep(text, actions, images=seen.images)
 
-    def _text(self, observation: Any) -> str:
+    def _seen(self, observation: Any) -> TimeStep:
+        """The text and the frames of an observation."""
         if self._describe:
-            return self._describe(observation)
-        text = first_of(observation, _TEXT_KEYS) if isinstance(observation, Mapping) else observation
-        if isinstance(text, str):
-            if isinstance(observation, Mapping):
-                _warn_of_unshown(tuple(k for k, v in observation.items() if v is not text and k not in _GOAL_KEYS))
-            return without_colours(text)
-        if getattr(self.env, "render_mode", None) == "ansi":
-            return without_colours(self.env.render())
+            return TimeStep(self._describe(observation))
+        parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+        text = first_of(parts, _TEXT_KEYS)
+        text = text if isinstance(text, str) else None
+        render_mode = getattr(self.env, "render_mode", None)
+        if text is None and render_mode == "ansi":
+            return TimeStep(without_colours(self.env.render()))
+        frames = {name: _frames_in(value) for name, value in parts.items()}
+        images = tuple(frame for some in frames.values() for frame in some)
+        if text is not None or images:
+            others = (name for name, value in parts.items() if value is not text and not frames[name])
+            _warn_of_unshown(tuple(name for name in others if name not in _GOAL_KEYS))
+            return TimeStep(without_colours(text or ""), images=images)
+        if render_mode == "rgb_array":
+            return TimeStep("", images=(self.env.render(),))
         raise ContractError(
-            f"The observation {observation!r:.60} is not text. Wrap the environment in "
-            '`GymnasiumAdapter(env, describe=...)`, or make it with `render_mode="ansi"`.'
+            f"The observation {observation!r:.60} is not text or a frame of uint8 pixels. Wrap the environment in "
+            '`GymnasiumAdapter(env, describe=...)`, or make it with `render_mode="ansi"` or `"rgb_array"`.'
         )
+
+
+def _frames_in(value: Any) -> list[Any]:
+    """The value if it is a frame, in colour or grey, and its frames if it is a stack of colour frames."""
+    if not isinstance(value, np.ndarray):
+        return [value] if is_image(value) else []
+    if value.ndim == 4:
+        return [frame for one in value for frame in _frames_in(one)]
+    is_frame = is_image(value[..., None] if value.ndim == 2 else value)
+    least = _LEAST_GREY_SIDE if value.ndim == 2 else _LEAST_FRAME_SIDE
+    return [value] if is_frame and min(value.shape[:2]) >= least else []
 
 
 @cache
 def _warn_of_unshown(keys: tuple[str, ...]) -> None:
     if keys:
         logger.warning(
-            f"The observation's {', '.join(map(repr, keys))} will not be shown to the model, but only its text. To "
-            "show more, wrap the environment in `GymnasiumAdapter(env, describe=...)`."
+            f"The observation's {', '.join(map(repr, keys))} will not be shown to the model, but only its text and "
+            "frames. To show more, wrap the environment in `GymnasiumAdapter(env, describe=...)`."
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trl_agents._utils.images import is_image, read_image, task_images, with_images
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.texts import MOST_CHARACTERS, without_middle
 from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, join_results, read_calls
@@ -15,10 +16,12 @@ from trl_agents.envs.adapters.tool_calls import every_call, shown_signature
 from trl_agents.envs.error_texts import without_credentials
 from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.tool_schemas import typed_arguments
-from trl_agents.episodes import TimeStep
+from trl_agents.episodes import EncodedImage, TimeStep
+from trl_agents.storage.chats.messages import image_of_block, place_images
 
 _FINISH = "finish"
-_BLOCK_TYPES = ("text", "image", "image_url", "audio", "video")
+_IMAGE_TYPES = ("image", "image_url")
+_BLOCK_TYPES = ("text", *_IMAGE_TYPES, "audio", "video")
 
 
 class ToolAdapter(AsyncAdapter):
@@ -27,7 +30,7 @@ class ToolAdapter(AsyncAdapter):
     As in TRL, the task is the row's `prompt` and what `reset` returns. What a tool returns or raises is the next
     observation. The episode ends on a final answer, on `finish()` or on a true `done` attribute, and the reward is
     asked for then, once. Whatever gives the reward also gets the `final_answer` if it has a parameter of that name.
-    Any of these functions may be async.
+    Any of these functions may be async. A result may be an image, or a list of images or of content blocks.
 
     Args:
         tools: An instance of the class, or a list of functions.
@@ -101,11 +104,16 @@ class ToolAdapter(AsyncAdapter):
             raise ContractError(f"{type(self.tools).__name__} returns a TimeStep from `reset`, but lacks `step`.")
         prompt = task.get("prompt") or []
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = [{**message, "content": _text(message.get("content") or "")} for message in messages]
+        self._images: list[EncodedImage] = []
+        try:
+            messages = place_images(messages, task_images(task))
+        except ValueError as error:
+            raise ContractError(f"A task's images cannot be used: {error}") from None
+        messages = [{**message, "content": self._text(message.get("content") or "")} for message in messages]
         system = [message["content"] for message in messages if message["role"] == "system"]
         goal = "\n".join(message["content"] for message in messages if message["role"] != "system")
         # As in TRL, what `reset` returns is part of the task, and so stays in view.
-        added = "" if first is None else _text(first)
+        added = "" if first is None else self._text(first)
         goal += added
         if added and messages and messages[-1]["role"] == "user":
             messages[-1]["content"] += added
@@ -115,15 +123,18 @@ class ToolAdapter(AsyncAdapter):
             raise ContractError(f"With no environment, a task needs a `prompt`. Its columns are: {', '.join(task)}.")
         rules = "\n".join([*system, self._rules])
         tools = list(self._methods.values())
-        return replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools, messages=messages)
+        start = replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools)
+        messages = [with_images(message, self._images) for message in messages]
+        return replace(start, messages=messages, goal_images=tuple(self._images))
 
     def step_work(self, call: Caller, action: str) -> Work[TimeStep]:
         self._answer = answer_in(action)
         self._finished = False
+        self._images = []
         results = ["Finished."]
         if self._answer is None:
             results = yield from self._use_tools(call, action)
-        after = replace(self._blank, observation=join_results(results))
+        after = replace(self._blank, observation=join_results(results), images=tuple(self._images))
         if not self._is_over():
             return after
         settled = yield from self.settle(call, after)
@@ -174,11 +185,30 @@ class ToolAdapter(AsyncAdapter):
         try:
             arguments = typed_arguments(self._methods[name], written.arguments)
             result = yield from call(f"the tool `{name}`", self._methods[name], *written.positional, **arguments)
-            text = _text(result)
         except Exception as error:  # TRL's tools tell the model of its mistakes by raising.
             return without_credentials(f"Error: {str(error) or type(error).__name__}")
         self._finished = name == _FINISH
-        return text
+        return self._text(result)
+
+    def _text(self, content: Any) -> str:
+        """A result or a prompt's content as text. Each image in it leaves its mark, and is kept for the time step."""
+        parts = content if isinstance(content, list | tuple) else [content]
+        has_images = any(map(is_image, parts)) and all(is_image(part) or isinstance(part, str) for part in parts)
+        are_blocks = isinstance(content, list) and parts and all(map(_is_block, parts))
+        if not (has_images or are_blocks):
+            return str(content)
+        try:
+            return "".join(map(self._part_text, parts))
+        except ValueError as error:
+            raise ContractError(f"A task or a tool gave an image that cannot be used: {error}") from None
+
+    def _part_text(self, part: Any) -> str:
+        if is_image(part) or (_is_block(part) and part["type"] in _IMAGE_TYPES):
+            self._images.append(read_image(part) if is_image(part) else image_of_block(part))
+            return self._images[-1].mark
+        if isinstance(part, str):
+            return part
+        return part.get("text") or "" if part["type"] == "text" else f"[{part['type']}]"
 
     def _is_over(self) -> bool:
         return self._answer is not None or self._finished or getattr(self.tools, "done", False) is True
@@ -221,9 +251,5 @@ def _needs_arguments(method: Callable) -> bool:
     return False
 
 
-def _text(content: Any) -> str:
-    """TRL also takes a list of content blocks. One that is not text leaves a mark."""
-    parts = content if isinstance(content, list) else []
-    if not (parts and all(isinstance(part, Mapping) and part.get("type") in _BLOCK_TYPES for part in parts)):
-        return str(content)
-    return "".join(part.get("text") or "" if part["type"] == "text" else f"[{part['type']}]" for part in parts)
+def _is_block(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _BLOCK_TYPES

@@ -11,11 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import groupby
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from trl_agents._utils.checks import check_count, check_range
+from trl_agents._utils.images import images_in, in_blocks, openai_block
 from trl_agents._utils.texts import storable
+from trl_agents.episodes import Messages
 
 logger = logging.getLogger(__name__)
 
@@ -192,8 +195,9 @@ class _Client:
 
     def _body(self, fields: Mapping[str, Any]) -> bytes:
         others, body = {name: value for name, value in fields.items() if name != "messages"}, bytearray()
+        messages: Any = _with_image_blocks(fields["messages"])
         create = self._openai.chat.completions.with_streaming_response.create
-        with create(model=self._endpoint.model, messages=fields["messages"], extra_body=others) as response:
+        with create(model=self._endpoint.model, messages=messages, extra_body=others) as response:
             try:
                 for piece in response.iter_bytes():
                     # A gateway may keep a request alive with blanks.
@@ -233,6 +237,23 @@ class _Client:
     def _without_key(self, text: str) -> str:
         """Servers quote what they were sent. A placeholder such as "x" is no secret, and is part of many words."""
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
+
+
+def _with_image_blocks(messages: Messages) -> list[dict[str, Any]]:
+    """The API takes images only from the user, so those of tools follow their results, each after its mark."""
+    chat = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        some = list(group)
+        if not are_results:
+            chat += [in_blocks(message, openai_block) for message in some]
+            continue
+        chat += [{key: value for key, value in message.items() if key != "images"} for message in some]
+        blocks = [
+            one for image in images_in(some) for one in ({"type": "text", "text": image.mark}, openai_block(image))
+        ]
+        if blocks:
+            chat.append({"role": "user", "content": blocks})
+    return chat
 
 
 def _is_url(text: str) -> bool:

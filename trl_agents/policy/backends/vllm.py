@@ -12,9 +12,11 @@ import torch
 
 from trl_agents._utils.errors import BrokenMeeting, Interrupted
 from trl_agents._utils.hardware import has_accelerator
+from trl_agents._utils.images import to_pil
 from trl_agents._utils.ranks import gather, on_first_rank
-from trl_agents.episodes import Query, Response, TokenIds
+from trl_agents.episodes import Query, Response, TokenIds, image_tokens, plain_ids
 from trl_agents.models.sampling import BatchSampler, EndTest, ReplyLimits, Sampler
+from trl_agents.models.vision import vision_for_images
 from trl_agents.policy.settings import ActingSettings
 
 _REQUEST_NUMBERS = count()
@@ -53,7 +55,7 @@ class VLLMBackend:
 
     @classmethod
     def start(
-        cls, model: Any, tokenizer: Any, settings: ActingSettings, autocast: str | None = None, **options: Any
+        cls, model: Any, processing_class: Any, settings: ActingSettings, autocast: str | None = None, **options: Any
     ) -> Self:
         """Start vLLM in this process, and give it the weights of `model`. `options` go to `VLLMGeneration`."""
         from accelerate import Accelerator
@@ -62,7 +64,7 @@ class VLLMBackend:
         length = settings.max_prompt_length + settings.max_completion_length
         length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", length))
         accelerator = Accelerator(cpu=not has_accelerator())
-        generation = VLLMGeneration(model, accelerator, tokenizer, max_model_length=length, **options)
+        generation = VLLMGeneration(model, accelerator, processing_class, max_model_length=length, **options)
         backend = cls(generation, autocast=autocast)
         generation.sync_weights()
         return backend
@@ -137,9 +139,15 @@ class VLLMBackend:
             self._ask_together([], limits)
 
     def _ask_together(self, prompts: Sequence[TokenIds], limits: ReplyLimits) -> list[Response]:
+        inputs = [_inputs(self.generation, prompt) for prompt in prompts]
+        images = [pixels or None for _, pixels in inputs]
         try:
             # One reply for each prompt: with more, the server would take the prompts for repeats of each other.
-            _, replies, logprobs, *_ = self.generation.generate([list(prompt) for prompt in prompts], None, 1)
+            read, replies, logprobs, *_ = self.generation.generate(
+                [ids for ids, _ in inputs], images if any(images) else None, 1
+            )
+            for prompt, ids in zip(prompts, read, strict=True):
+                _check_expansion(prompt, ids)
         except Exception as error:
             raise BrokenMeeting(f"vLLM failed with {type(error).__name__}: {error}") from error
         return [
@@ -168,6 +176,7 @@ class _EngineSampler:
     waits_for_device = True
 
     def __init__(self, generation: Any, limits: ReplyLimits, check_stop: Callable[[], None]) -> None:
+        self._generation = generation
         self._engine = generation.llm.llm_engine
         self._options = generation.generation_kwargs
         self._limits = limits
@@ -186,7 +195,9 @@ class _EngineSampler:
             **self._options,
         )
         name = f"agent-{next(_REQUEST_NUMBERS)}"
-        self._engine.add_request(name, {"prompt_token_ids": list(prompt)}, settings)
+        ids, images = _inputs(self._generation, prompt)
+        further = {"multi_modal_data": {"image": images}} if images else {}
+        self._engine.add_request(name, {"prompt_token_ids": ids, **further}, settings)
         self._running[name] = _Request(key, prompt, self._limits.end_test(ends))
 
     def advance(self) -> dict[Hashable, Response]:
@@ -199,6 +210,8 @@ class _EngineSampler:
             end = self._find_end(request, reply.token_ids)
             if end is None and not output.finished:
                 continue
+            if image_tokens(request.prompt):
+                _check_expansion(request.prompt, output.prompt_token_ids)
             tokens = tuple(reply.token_ids[:end])
             logps = tuple(top[token].logprob for token, top in zip(tokens, reply.logprobs, strict=False))
             ended[request.key] = Response(Query(request.prompt, (tokens,)), 0, logps)
@@ -220,6 +233,29 @@ class _EngineSampler:
             if request.is_complete(tokens[: request.checked]):
                 return request.checked
         return None
+
+
+def _inputs(generation: Any, prompt: TokenIds) -> tuple[list[int], list[Any]]:
+    """A prompt's ids and images. vLLM expands each image's token itself, but TRL's client for a server does not."""
+    images = [to_pil(token.image) for token in image_tokens(prompt)]
+    if not images:
+        return list(prompt), []
+    if generation.mode == "server":
+        return plain_ids(prompt), images
+    return vision_for_images(generation.model).processing.unexpanded(prompt), images
+
+
+def _check_expansion(prompt: TokenIds, read: Sequence[int]) -> None:
+    images = image_tokens(prompt)
+    if not images:
+        return
+    ours = sum(token.count for token in images)
+    theirs = list(read).count(images[0].placeholder)
+    if theirs != ours:
+        raise ValueError(
+            f"vLLM gives a prompt's images {theirs:,} tokens, and the trainer's processor {ours:,}. vLLM reads its "
+            "processor from the model's folder, so save yours there with the model, and train from that folder."
+        )
 
 
 def _response(prompt: TokenIds, reply: Sequence[int], logps: Sequence[float], limits: ReplyLimits) -> Response:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.policy.modes.base import Mode
 from trl_agents.policy.modes.choose import ChooseMode
@@ -16,7 +14,7 @@ from trl_agents.policy.settings import ActingSettings
 
 
 def make_mode(
-    tokenizer: PreTrainedTokenizerBase,
+    processing_class: Any,
     eos_ids: Iterable[int],
     settings: ActingSettings,
     prompt_builder: PromptBuilder | None = None,
@@ -27,7 +25,7 @@ def make_mode(
         raise ValueError('`prompt_builder` has `label_actions`, which only `action_mode="choose"` can use.')
     if settings.action_mode == "tool" and action_parser not in (None, parse_action):
         raise ValueError('`action_parser` is set, but "tool" reads calls with the tokenizer\'s `response_template`.')
-    chat = ChatFormat(tokenizer, eos_ids, settings)
+    chat = ChatFormat(processing_class, eos_ids, settings)
     prompter = Prompter(chat, prompt_builder or PROMPT_STYLES[settings.prompt_style], settings.max_prompt_length)
     mode: Any = {"generate": GenerateMode, "choose": ChooseMode, "tool": ToolMode}[settings.action_mode]
     return mode(settings, prompter, action_parser or parse_action)

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from trl_agents._utils.images import read_image, read_images, with_images
 from trl_agents._utils.messages import WEIGHT_KEYS, Message, as_json
+from trl_agents.episodes import EncodedImage, Images, with_marks
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -13,17 +15,12 @@ _ROLES = {
     **dict.fromkeys(("function", "function_response", "ipython", "observation", "tool_response"), "tool"),
 }
 _TEXT_BLOCKS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA_BLOCKS = (
-    "image",
-    "image_url",
-    "input_image",
-    "audio",
-    "input_audio",
-    "video",
-    "file",
-    "input_file",
-    "document",
-)
+_IMAGE_BLOCKS = ("image", "image_url", "input_image")
+_MEDIA_BLOCKS = (*_IMAGE_BLOCKS, "audio", "input_audio", "video", "file", "input_file", "document")
+# Where the blocks of transformers, OpenAI, Anthropic and MCP have their image.
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "file_id", "source", "base64", "data")
+# Where fine-tuning files have an image of the row in a text.
+_IMAGE_TAG = "<image>"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 # What tau2-bench, LangChain and streaming clients add to a call.
 _CALL_KEYS = ("id", "type", "name", "index", "requestor", "compare_args", "accepted_values")
@@ -80,9 +77,12 @@ def read_message(logged: Mapping[str, Any]) -> Message:
         calls = [*calls, message.pop("function_call")]
     if calls and role != "assistant":
         raise ValueError(f"it has `tool_calls`, but its role is {role!r}.")
-    if message.get("audio") or message.get("images"):
-        raise ValueError("it has audio or images, and only text can be read.")
-    content = message.get("content")
+    if message.get("audio"):
+        raise ValueError("it has audio, and only text and images can be read.")
+    content, images = _with_marks_for_images(message.get("content"))
+    images += read_images(message.pop("images", None) or ())
+    if images and role == "assistant":
+        raise ValueError("it is the assistant's and has an image, which a model cannot write.")
     if content is None and not calls:
         content = message.get("refusal")
         if content is None and ("content" not in message or role in ("user", "system") or "parts" in message):
@@ -94,7 +94,61 @@ def read_message(logged: Mapping[str, Any]) -> Message:
     message["content"] = _result_text(content) if role == "tool" else text_of(content)
     if calls:
         message["tool_calls"] = list(map(read_call, calls))
-    return message
+    message["content"] = with_marks(message["content"], images)
+    return with_images(message, images)
+
+
+def place_images(messages: Any, images: Images) -> list[Any]:
+    """The messages with a row's images, as in TRL: in their empty image blocks, or else before the user's first words.
+
+    A text's `<image>` tags, as fine-tuning files have them, are such places too if they are as many as the images.
+    """
+    chat = [dict(message) for message in messages]
+    texts = [message for message in chat if isinstance(message.get("content"), str) and message.get("role") == "user"]
+    if images and sum(message["content"].count(_IMAGE_TAG) for message in texts) == len(images):
+        for message in texts:
+            first, *rest = ({"type": "text", "text": text} for text in message["content"].split(_IMAGE_TAG))
+            message["content"] = [first, *(block for text in rest for block in ({"type": "image"}, text))]
+    places = []
+    for message in (one for one in chat if blocks_of(one.get("content"))):
+        message["content"] = [dict(one) if _is_empty_image(one) else one for one in blocks_of(message["content"])]
+        places += filter(_is_empty_image, message["content"])
+    if places and len(places) != len(images):
+        raise ValueError(f"the messages have {len(places)} empty image blocks, but there are {len(images)} images.")
+    for place, image in zip(places, images, strict=False):
+        place["image"] = image
+    if images and not places:
+        if not any(message.get("role") == "user" for message in chat):
+            chat.append({"role": "user", "content": ""})
+        first = next(message for message in chat if message.get("role") == "user")
+        words = blocks_of(first["content"]) or [{"type": "text", "text": first["content"] or ""}]
+        first["content"] = [*({"type": "image", "image": image} for image in images), *words]
+    return chat
+
+
+def _is_empty_image(block: Any) -> bool:
+    return kind_of(block) == "image" and all(block.get(key) is None for key in _IMAGE_KEYS)
+
+
+def _with_marks_for_images(content: Any) -> tuple[Any, Images]:
+    """The content with a text block in the place of each image block, and those images."""
+    blocks = list(blocks_of(content))
+    images = []
+    for place, block in enumerate(blocks):
+        if kind_of(block) in _IMAGE_BLOCKS:
+            images.append(image_of_block(block))
+            blocks[place] = {"type": "text", "text": images[-1].mark}
+    return blocks if images else content, read_images(images)
+
+
+def image_of_block(block: Mapping[str, Any]) -> EncodedImage:
+    key = next((key for key in _IMAGE_KEYS if block.get(key) is not None), None)
+    if key is None:
+        raise ValueError("an image block has no image.")
+    value = block[key]
+    if isinstance(value, Mapping) and "bytes" not in value:
+        return image_of_block(value)
+    return read_image(f"data:;base64,{value}" if key in ("base64", "data") else value)
 
 
 def read_call(logged: Any) -> dict[str, Any]:
@@ -149,7 +203,7 @@ def _block_text(block: Any) -> str:
     if not isinstance(kind, str):
         raise ValueError(f"its content has {block!r:.80}, which is neither text nor a block with a `type`.")
     if kind not in _TEXT_BLOCKS:
-        raise ValueError(f"its content has a block of the type {kind!r}, and only text can be read.")
+        raise ValueError(f"its content has a block of the type {kind!r}, and only text and images can be read.")
     text = block.get(_TEXT_BLOCKS[kind])
     if not isinstance(text, str):
         raise ValueError(f"its content has the block {block!r:.80}, without a `{_TEXT_BLOCKS[kind]}`.")

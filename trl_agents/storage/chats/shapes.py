@@ -4,7 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trl_agents._utils.messages import SYSTEM_ROLES, Message, as_json, function_schema, is_masked
+from trl_agents._utils.images import TASK_COLUMNS, read_images, task_images
+from trl_agents._utils.messages import SYSTEM_ROLES, Message, as_json, copied, function_schema, is_masked
+from trl_agents.episodes import Images
 from trl_agents.storage.chats import (
     anthropic,
     hermes,
@@ -17,12 +19,12 @@ from trl_agents.storage.chats import (
     verifiers,
     verifiers_traces,
 )
-from trl_agents.storage.chats.messages import as_object, parsed, read_message, text_of
+from trl_agents.storage.chats.messages import as_object, parsed, place_images, read_message, text_of
 
 # OpenAI's and TRL's, tau-bench's, and ShareGPT's.
 _CHAT_COLUMNS = ("messages", "traj", "conversations", "conversation")
 _TOOL_COLUMNS = ("tools", "functions")
-_MEDIA = ("image", "video", "audio")
+_MEDIA = ("video", "audio")
 
 
 class LoggedChat(NamedTuple):
@@ -54,7 +56,11 @@ def chats_in(row: Mapping[str, Any], from_arrow: bool) -> list[LoggedChat]:
 def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     _check_media(columns)
     tools = _tools(columns, from_arrow)
-    messages = hermes.without_tags(read_chat(columns.pop("messages")))
+    images = _row_images(columns)
+    chat = columns.pop("messages")
+    if images:
+        chat = place_images(map(_with_usual_names, chat), images)
+    messages = hermes.without_tags(read_chat(chat))
     swift.heed_preferences(messages, columns)
     swift.add_system_prompt(messages, columns)
     for call in (call for message in messages for call in message.get("tool_calls", ())):
@@ -63,16 +69,34 @@ def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     rules = text_of(columns.pop("system")) if isinstance(columns.get("system"), str | list) else ""
     if rules and not any(one["role"] in SYSTEM_ROLES and rules in one["content"] for one in messages[:1]):
         messages.insert(0, {"role": "system", "content": rules})
-    return LoggedChat(json.loads(as_json(messages)), json.loads(as_json(tools)), columns)
+    return LoggedChat(copied(messages), json.loads(as_json(tools)), columns)
+
+
+def _row_images(columns: dict[str, Any]) -> Images:
+    """Take them out of the row. An `image` may also name a container, so a text counts only beside its tag."""
+    try:
+        images = read_images(parsed(columns["images"])) if columns.get("images") else task_images(columns)
+    except ValueError as error:
+        raise ValueError(f"`images`: {error}") from None
+    if not images and columns.get("image") and "<image>" in as_json(columns["messages"]):
+        raise ValueError("`image` is a URL or a path, which is never fetched or opened. Give the image itself.")
+    for name in TASK_COLUMNS if images else ():
+        columns.pop(name, None)
+    return images
+
+
+def _with_usual_names(entry: Any) -> Message:
+    message = sharegpt.with_role_and_content(as_object(entry))
+    return message | {"role": "user"} if message.get("role") == "human" else message
 
 
 def _check_media(columns: Mapping[str, Any]) -> None:
-    """An `image` may also name a container, so the singular counts only if a message has its tag."""
+    """The singular counts only if a message has its tag."""
     for medium in _MEDIA:
         if parsed(columns.get(f"{medium}s")):
-            raise ValueError(f"it has `{medium}s`, and only text can be read.")
+            raise ValueError(f"it has `{medium}s`, and only text and images can be read.")
         if parsed(columns.get(medium)) and f"<{medium}>" in as_json(columns["messages"]):
-            raise ValueError(f"it has `{medium}`, and only text can be read.")
+            raise ValueError(f"it has `{medium}`, and only text and images can be read.")
 
 
 def _with_messages(row: dict[str, Any]) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from trl_agents._utils.images import images_in
 from trl_agents._utils.messages import (
     SYSTEM_ROLES,
     Message,
@@ -16,6 +17,8 @@ from trl_agents._utils.messages import (
 )
 from trl_agents._utils.tool_calls import action_of, join_results
 from trl_agents.episodes import Tools
+from trl_agents.storage.image_columns import ids_of, stored
+from trl_agents.storage.message_columns import messages_json
 
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL | re.IGNORECASE)
 _MARKED_ACTION = re.compile(r"<action>(.*?)</action>|^Action:(.*)", re.DOTALL | re.IGNORECASE | re.MULTILINE)
@@ -44,15 +47,20 @@ def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) ->
             "well_formed": not has_broken_call(reply),
             "next_observation": observation_after(reply, after),
             "prompt_source": "outside",
-            "prompt_messages": as_json(given),
+            "prompt_messages": messages_json(given),
             "completion_message": as_json(reply),
         }
+        images = images_in([entry for entry in given if isinstance(entry, dict)])
+        if images:
+            step |= {"images": stored(images), "image_ids": ids_of(images)}
+        if end == len(messages) and images_in(after):
+            step |= {"next_images": stored(images_in(after)), "next_image_ids": ids_of(images_in(after))}
         seen = step["next_observation"]
         given = [[first_step + len(steps), 0, start + 1], *after]
         steps.append(step)
     steps[0]["tools"] = as_json(tools) if tools or first_step else None
     steps[0]["prompt_tools"] = steps[0]["tools"]
-    steps[-1]["next_observation_messages"] = as_json(after) if after else None
+    steps[-1]["next_observation_messages"] = messages_json(after) if after else None
     return steps
 
 

@@ -1,5 +1,6 @@
 """A run's output folder: which checkpoints are whole, where a run starts, and what it must not be mixed with."""
 
+import base64
 import gzip
 import json
 import logging
@@ -16,7 +17,7 @@ from safetensors import SafetensorError
 
 from trl_agents._utils.files import check_whole, write_json
 from trl_agents._utils.ranks import on_every_rank
-from trl_agents.episodes import Query, Response
+from trl_agents.episodes import EncodedImage, ImageToken, Query, Response, image_tokens
 from trl_agents.objectives.batching import Sample
 from trl_agents.policy.settings import AGENT_FILE, INCOMPLETE, read_agent_file
 from trl_agents.storage.format import ROLLOUT_FOLDER
@@ -77,7 +78,10 @@ def finish_checkpoint(folder: Path, position: Position) -> None:
         write_json(folder / _TIME_USED, {"seconds": position.seconds})
     if position.pending or position.due:
         updates = [[_stored(sample) for sample in update] for update in position.pending]
-        content = json.dumps({"update_count": position.update_count, "updates": updates, "due": position.due})
+        owed = {"update_count": position.update_count, "updates": updates, "due": position.due}
+        prompts = (sample.response.query.prompt for update in position.pending for sample in update)
+        tokens = {token for prompt in prompts for token in image_tokens(prompt)}
+        content = json.dumps(owed | {"images": list(map(_stored_image, sorted(tokens)))})
         (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
     # So that a copy that has lost one of them is noticed.
     names = sorted(path.name for path in folder.glob("*.*") if not path.name.startswith(_DISPENSABLE))
@@ -133,7 +137,8 @@ def read_position(checkpoint: Path) -> Position:
         position = Position(rollouts, steps)
         if (checkpoint / _PENDING).exists():
             owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
-            updates = [[_sample(fields) for fields in update] for update in owed["updates"]]
+            tokens = {int(token): token for token in map(_image_token, owed.get("images", ()))}
+            updates = [[_sample(fields, tokens) for fields in update] for update in owed["updates"]]
             position = Position(rollouts, steps, updates, owed["update_count"], tuple(owed["due"]))
         if (checkpoint / _TIME_USED).exists():
             position = replace(position, seconds=float(json.loads((checkpoint / _TIME_USED).read_bytes())["seconds"]))
@@ -147,7 +152,17 @@ def _stored(sample: Sample) -> dict[str, Any]:
     return {"draw": fields.pop("response"), **fields}
 
 
-def _sample(fields: dict[str, Any]) -> Sample:
+def _stored_image(token: ImageToken) -> dict[str, Any]:
+    image = asdict(token.image) | {"data": base64.b64encode(token.image.data).decode()}
+    return image | {"placeholder": token.placeholder, "count": token.count}
+
+
+def _image_token(fields: dict[str, Any]) -> ImageToken:
+    image = EncodedImage(fields["id"], tuple(fields["size"]), base64.b64decode(fields["data"]))
+    return ImageToken(image, fields["placeholder"], fields["count"])
+
+
+def _sample(fields: dict[str, Any], tokens: dict[int, ImageToken]) -> Sample:
     def frozen(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: frozen(part) for name, part in value.items()}
@@ -157,7 +172,9 @@ def _sample(fields: dict[str, Any]) -> Sample:
     response = fields.pop("draw")
     # Release 792a64c keeps an objective's values beside the other fields.
     fields.setdefault("values", {name: fields.pop(name) for name in fields.keys() & {"advantage", "target"}})
-    return Sample(Response(**response | {"query": Query(**response["query"])}), **fields)
+    query = Query(**response["query"])
+    query = replace(query, prompt=tuple(tokens[token] if token < 0 else token for token in query.prompt))
+    return Sample(Response(**response | {"query": query}), **fields)
 
 
 def wants_to_resume(resume: str | Path | bool | None) -> bool:

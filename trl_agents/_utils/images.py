@@ -1,0 +1,176 @@
+"""Reading images, and messages that hold some.
+
+In a text, an image is its `mark`. So whatever joins, compares or caches texts tells images apart. A message has the
+images that its content names as `images`, and a mark without its image is only text.
+"""
+
+import base64
+import hashlib
+import io
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from PIL import Image
+
+from trl_agents.episodes import EncodedImage, Images, Messages
+
+# Every frame is hashed, sent between processes and saved, and a processor would scale a larger one down anyway.
+MOST_PIXELS = 4096 * 4096
+MOST_IMAGES = 64
+MARK = re.compile(r"(<image:[0-9a-f]{16}>)")
+TASK_COLUMNS = ("image", "images")
+_KINDS = "a PIL image, or a uint8 array of the shape (height, width) or (height, width, 1, 3 or 4)"
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+# A frame that is seen again is not encoded again, and its bytes are held once.
+_in_use = WeakValueDictionary[str, EncodedImage]()
+
+
+def read_image(value: Any) -> EncodedImage:
+    """Read a PIL image, a uint8 array, a file's bytes or a data URL. Nothing is fetched, and no path is opened."""
+    if isinstance(value, EncodedImage):
+        return value
+    if isinstance(value, Mapping):
+        # As a Dataset stores one.
+        return read_image(value.get("bytes") or value.get("path"))
+    if isinstance(value, str | bytes):
+        return _from_file(value)
+    return _encoded(_as_pil(value))
+
+
+def read_images(values: Any) -> Images:
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"they are a {type(values).__name__}. Use a list, as in `images=[frame]`.")
+    if len(values) > MOST_IMAGES:
+        raise ValueError(f"there are {len(values):,} images, and the limit is {MOST_IMAGES}.")
+    return tuple(map(read_image, values))
+
+
+def is_image(value: Any) -> bool:
+    """Whether a value that could be anything, such as a tool's result, is an image. A board of numbers is none."""
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.ndim == 3 and value.shape[-1] in (1, 3, 4)
+    if isinstance(value, Mapping):
+        return value.keys() == {"bytes", "path"}
+    return isinstance(value, Image.Image | EncodedImage) or (isinstance(value, str) and value[:11] == "data:image/")
+
+
+def task_images(task: Mapping[str, Any]) -> Images:
+    """The images in a task's `image` or `images` column. An `image` may also name a container."""
+    for column in reversed(TASK_COLUMNS):
+        value = task.get(column)
+        values = value if isinstance(value, list | tuple) else [value]
+        if any(map(is_image, values)):
+            try:
+                return read_images(values)
+            except ValueError as error:
+                raise ValueError(f"the column `{column}`: {error}") from None
+    return ()
+
+
+def as_text(value: Any) -> str:
+    """`str`, for JSON that identifies a value. A PIL image's own text has its address in memory."""
+    return EncodedImage(_id_of(_in_rgb(value))).mark if isinstance(value, Image.Image) else str(value)
+
+
+def to_pil(image: EncodedImage) -> Image.Image:
+    return _in_rgb(Image.open(io.BytesIO(image.data), formats=_FORMATS))
+
+
+def data_url(data: bytes) -> str:
+    kind = "png" if data.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def images_in(messages: Messages) -> Images:
+    """The distinct images of some messages. Those that have been through JSON hold data URLs."""
+    return tuple(dict.fromkeys(read_image(one) for message in messages for one in message.get("images") or ()))
+
+
+def with_images(message: Mapping[str, Any], images: Iterable[EncodedImage]) -> dict[str, Any]:
+    """The message with those of its own images, and of these, that its content names."""
+    result = {key: value for key, value in message.items() if key != "images"}
+    named = [image for image in dict.fromkeys([*images_in([message]), *images]) if image.mark in message["content"]]
+    return result | {"images": tuple(named)} if named else result
+
+
+def in_blocks(message: Mapping[str, Any], block_of: Callable[[EncodedImage], Any]) -> dict[str, Any]:
+    """The message with a list of blocks as its content, if it has images."""
+    known = {image.mark: image for image in images_in([message])}
+    result = {key: value for key, value in message.items() if key != "images"}
+    if known:
+        pieces = filter(None, re.split(f"({'|'.join(known)})", message["content"]))
+        result["content"] = [block_of(known[one]) if one in known else {"type": "text", "text": one} for one in pieces]
+    return result
+
+
+def openai_block(image: EncodedImage) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": data_url(image.data)}}
+
+
+def trl_block(image: EncodedImage) -> dict[str, Any]:
+    return {"type": "image", "image": to_pil(image)}
+
+
+@lru_cache(maxsize=64)
+def _from_file(data: str | bytes) -> EncodedImage:
+    """An agent sends its earlier images again with each call."""
+    if isinstance(data, str) and not (data.startswith("data:") and ";base64," in data[:100]):
+        raise ValueError(
+            "an image is given as a URL or a path, which is never fetched or opened. Give the image itself, or a "
+            "base64 `data:` URL."
+        )
+    try:
+        content = base64.b64decode(data.partition(",")[2]) if isinstance(data, str) else data
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise ValueError(f"an image has far more than {MOST_PIXELS:,} pixels, which is the limit.") from None
+    except (OSError, ValueError):
+        raise ValueError(f"an image's data is none of {', '.join(_FORMATS)}.") from None
+    return _encoded(image, content if image.format in ("PNG", "JPEG") else b"")
+
+
+def _as_pil(value: Any) -> Image.Image:
+    if isinstance(value, Image.Image):
+        return value
+    if not hasattr(value, "__array__"):
+        raise ValueError(f"an image is a {type(value).__name__}, but must be {_KINDS}.")
+    array = np.asarray(value)
+    if not (is_image(array) or (array.ndim == 2 and array.dtype == np.uint8)):
+        raise ValueError(f"an image is a {array.dtype} array of the shape {array.shape}, but must be {_KINDS}.")
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _encoded(image: Image.Image, data: bytes = b"") -> EncodedImage:
+    if not 0 < image.width * image.height <= MOST_PIXELS:
+        raise ValueError(
+            f"an image has {image.width} x {image.height} pixels, and the limits are 1 and {MOST_PIXELS:,} "
+            "(4096 x 4096). Resize it."
+        )
+    try:
+        pixels = _in_rgb(image)
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"an image is damaged ({error}).") from None
+    identity = _id_of(pixels)
+    known = _in_use.get(identity)
+    if known:
+        return known
+    if not data:
+        file = io.BytesIO()
+        pixels.save(file, "PNG", compress_level=3)
+        data = file.getvalue()
+    return _in_use.setdefault(identity, EncodedImage(identity, pixels.size, data))
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    """As in transformers' processors, what is transparent is white."""
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _id_of(pixels: Image.Image) -> str:
+    return hashlib.sha256(str(pixels.size).encode() + pixels.tobytes()).hexdigest()[:16]
