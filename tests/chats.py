@@ -9,7 +9,7 @@ import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from trl_agents.episodes import Query, Response
+from trl_agents.episodes import Query, Response, plain_ids
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.sampling import BatchSampler
 
@@ -57,7 +57,7 @@ def dictating(tokenizer, write):
     """Within this, every model's reply is the text `write(prompt, seed)`, and the end of its turn."""
 
     def ids(prompt, seed):
-        text = write(tokenizer.decode(prompt), seed)
+        text = write(tokenizer.decode(plain_ids(prompt)), seed)
         return [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
 
     with patch.object(ModelRunner, "sampler", lambda _, __, limits, *___: _sampler(limits, ids)):

@@ -128,7 +128,7 @@ def plain_inputs(processor, messages, **options):
     return processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
 
 
-def plain_logps(model, processor, messages, reply):
+def plain_logps(model, processor, messages, reply, temperature=1.0):
     """The log-probabilities of a reply's tokens, from the model's plain forward pass on pixels."""
     inputs = dict(plain_inputs(processor, messages))
     fed = torch.tensor([reply[:-1]], dtype=torch.long)
@@ -136,4 +136,4 @@ def plain_logps(model, processor, messages, reply):
     for name in inputs.keys() & {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.cat([inputs[name], later.get(name, torch.zeros_like(fed))], dim=1)
     logits = model(**inputs, use_cache=False).logits[0, -len(reply) :]
-    return logits.log_softmax(-1)[range(len(reply)), list(reply)]
+    return (logits / temperature).log_softmax(-1)[range(len(reply)), list(reply)]

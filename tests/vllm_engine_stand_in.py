@@ -24,6 +24,7 @@ class SamplingParams:
     stop_token_ids: list
     stop: list = field(default_factory=list)
     include_stop_str_in_output: bool = False
+    logit_bias: dict | None = None
     detokenize: bool = True
     output_kind: str = "cumulative"
 
@@ -99,7 +100,7 @@ class LLM:
 
     def abort_request(self, names):
         for name in names:
-            del self.running[name]
+            self.running.pop(name, None)
 
     def step(self):
         requests = list(self.running.values())

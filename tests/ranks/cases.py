@@ -10,6 +10,7 @@ from peft import LoraConfig
 from tests.ranks.launching import ON_GPU
 from tests.ranks.own_base import check_own_base
 from tests.ranks.zero_defaults import change_zero_defaults
+from tests.sighted import PictureCorridor
 from tests.tiny import (
     PLAIN_SGD,
     make_imitation_trainer,
@@ -45,6 +46,8 @@ CASES = {
     "ppo-lora-separate": dict(action_mode="generate", max_rollouts=2, value_learning_rate=1e-3),
     "joint-picking-tasks": dict(max_rollouts=2, dynamic_sampling=True, max_sampling_rounds=2, max_critic_steps=1),
     "joint-generate": dict(action_mode="generate", hindsight_weight=1.0, critic_scope="failed_episodes"),
+    "images": dict(max_rollouts=2, prompt_style="brief", max_episode_steps=2, history_length=0),
+    "images-tower": dict(train_vision_tower=True, prompt_style="brief", max_episode_steps=2, history_length=0),
     "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
 }
 # The launch that runs the cases runs these again in bf16. Rounding cannot change the episodes of imitation.
@@ -65,12 +68,22 @@ def group_size(episodes):
     return [sum(other.group == one.group for other in episodes) for one in episodes]
 
 
+class SometimesDrawn(PictureCorridor):
+    """So that some passes have several images, some one and some none."""
+
+    def _drawn(self, step):
+        return step if self.length == 2 else super()._drawn(step)
+
+
 def build(folder, case, model, **changes):
     """`model` is a folder, so that ZeRO-3 shards it as it is loaded."""
     lora = LoraConfig(r=4, lora_alpha=32, task_type="CAUSAL_LM") if "lora" in case else None
     settings = dict(tasks_per_rollout=3, num_generations=3, per_device_train_batch_size=2, updates_per_rollout=2)
     settings |= PLAIN_SGD | dict(use_cpu=not ON_GPU, bf16=False, ddp_timeout=120) | CASES[case] | changes
     options = {"model": model, "peft_config": lora, "eval_dataset": corridor_tasks([2])}
+    if case.startswith("images"):
+        options |= {"model": f"{model}/seeing", "processing_class": None}
+        options["environment_factory"] = SometimesDrawn
     if case.startswith("ricol"):
         critic = (lambda requests: ["HINT"] * len(requests)) if "one-episode" in case else patchy_critic
         return make_ricol_trainer(folder, critic, options, **settings)
@@ -121,7 +134,7 @@ def check_engine(trainer, kind):
 
         for model in filter(None, [trainer.model, trainer.ref_model]):
             layers = get_z3_leaf_modules(model)
-            assert [type(layer).__name__ for layer in layers] == ["LlamaDecoderLayer"] * 2
+            assert [type(layer).__name__ for layer in layers].count("LlamaDecoderLayer") == 2
             assert not any(part._forward_pre_hooks for layer in layers for part in layer.mlp.modules())
 
 
@@ -158,7 +171,7 @@ if __name__ == "__main__":
     gc.freeze()
     for case in cases:
         # Without checkpointing, these stand for a model that is too large to be kept whole.
-        is_large = case in ("choose", "generate-lora-idle-rank", "last-layer-two-rollouts")
+        is_large = case in ("choose", "generate-lora-idle-rank", "last-layer-two-rollouts", "images", "images-tower")
         sharding.MOST_WEIGHTS_KEPT_WHOLE = 0 if is_large else 10**9
         trainer, change, metrics = run_case(Path(folder), case, model)
         check_engine(trainer, kind)

@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.ranks.cases import CASES, IN_BF16, run_case
 from tests.ranks.launching import PROJECT, free_port, launch
+from tests.sighted import seeing_model
 from tests.tiny import assert_same_change, saved_rows, weights
+from trl_agents.models.loading import load_model
 
 pytestmark = pytest.mark.slow
 
@@ -20,13 +22,15 @@ FROM_THE_CRITIC = {"value", "step_advantage", "advantage"}
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, saved_model):
+    for part in seeing_model():
+        part.save_pretrained(f"{saved_model}/seeing")
     folder = tmp_path_factory.mktemp("alone")
     return folder, {case: run_case(folder, case, saved_model)[1:] for case in CASES}
 
 
 def saved_weights(folder):
     adapter = (folder / "adapter_config.json").exists()
-    return weights((AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM).from_pretrained(folder))
+    return weights(AutoPeftModelForCausalLM.from_pretrained(folder) if adapter else load_model(folder, {}))
 
 
 @pytest.mark.parametrize("kind", ["multi_gpu", "zero2", "zero3", "zero3_offload"])

@@ -26,7 +26,7 @@ _IMAGES_AS_MARKS = """\
 {% set chat = namespace(messages=[], text="") %}
 {% for message in messages %}
   {% set chat.text = message.content if message.content is string else "" %}
-  {% for block in [] if message.content is string else message.content or [] %}
+  {% for block in ([] if message.content is string else message.content or []) %}
     {% set chat.text = chat.text ~ (block.text if block.type == "text" else "\ue004") %}
   {% endfor %}
   {% set chat.messages = chat.messages + [dict(message, content=chat.text)] %}

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from trl_agents._utils.hardware import own_device
 from trl_agents.models.loading import load_tokenizer, unsharded
+from trl_agents.storage.chats.messages import blocks_of, kind_of
 
 _BATCH_SIZE = 8
 # The others, such as `revision` and `subfolder`, are about the policy's own files.
@@ -67,6 +68,8 @@ class RewardModel:
     def _text(self, chat: Any) -> str:
         if isinstance(chat, str):
             return chat
+        if any(kind_of(block) == "image" for message in chat for block in blocks_of(message["content"])):
+            raise ValueError(f"An episode has an image, but the reward model {self.__name__} reads only text.")
         return self.tokenizer.apply_chat_template(chat, tokenize=False, **self._template_options)
 
 

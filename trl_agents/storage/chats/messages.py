@@ -19,8 +19,6 @@ _IMAGE_BLOCKS = ("image", "image_url", "input_image")
 _MEDIA_BLOCKS = (*_IMAGE_BLOCKS, "audio", "input_audio", "video", "file", "input_file", "document")
 # Where the blocks of transformers, OpenAI, Anthropic and MCP have their image.
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "file_id", "source", "base64", "data")
-# Where fine-tuning files have an image of the row in a text.
-_IMAGE_TAG = "<image>"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 # What tau2-bench, LangChain and streaming clients add to a call.
 _CALL_KEYS = ("id", "type", "name", "index", "requestor", "compare_args", "accepted_values")
@@ -99,16 +97,8 @@ def read_message(logged: Mapping[str, Any]) -> Message:
 
 
 def place_images(messages: Any, images: Images) -> list[Any]:
-    """The messages with a row's images, as in TRL: in their empty image blocks, or else before the user's first words.
-
-    A text's `<image>` tags, as fine-tuning files have them, are such places too if they are as many as the images.
-    """
+    """Put a row's images in the empty image blocks, or else before the user's first words, as TRL does."""
     chat = [dict(message) for message in messages]
-    texts = [message for message in chat if isinstance(message.get("content"), str) and message.get("role") == "user"]
-    if images and sum(message["content"].count(_IMAGE_TAG) for message in texts) == len(images):
-        for message in texts:
-            first, *rest = ({"type": "text", "text": text} for text in message["content"].split(_IMAGE_TAG))
-            message["content"] = [first, *(block for text in rest for block in ({"type": "image"}, text))]
     places = []
     for message in (one for one in chat if blocks_of(one.get("content"))):
         message["content"] = [dict(one) if _is_empty_image(one) else one for one in blocks_of(message["content"])]

@@ -59,7 +59,7 @@ def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     images = _row_images(columns)
     chat = columns.pop("messages")
     if images:
-        chat = place_images(map(_with_usual_names, chat), images)
+        chat = place_images(map(_with_empty_image_blocks, chat), images)
     messages = hermes.without_tags(read_chat(chat))
     swift.heed_preferences(messages, columns)
     swift.add_system_prompt(messages, columns)
@@ -85,9 +85,16 @@ def _row_images(columns: dict[str, Any]) -> Images:
     return images
 
 
-def _with_usual_names(entry: Any) -> Message:
+def _with_empty_image_blocks(entry: Any) -> Message:
+    """Fine-tuning files have a tag in the user's text for each of the row's images."""
     message = sharegpt.with_role_and_content(as_object(entry))
-    return message | {"role": "user"} if message.get("role") == "human" else message
+    if message.get("role") not in ("user", "human"):
+        return message
+    content = message.get("content")
+    if isinstance(content, str):
+        first, *rest = ({"type": "text", "text": text} for text in content.split("<image>"))
+        content = [first, *(block for text in rest for block in ({"type": "image"}, text))]
+    return message | {"role": "user", "content": content}
 
 
 def _check_media(columns: Mapping[str, Any]) -> None:
