@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.sighted import seeing_model
 from tests.test_releases import PUBLIC
 from tests.tiny import make_imitation_trainer, make_ppo_trainer, make_ricol_trainer, make_trainer, patchy_critic
 from tests.vllm_stand_in import served_trainer
@@ -26,6 +27,10 @@ def test_the_examples_run(page, saved_model, tmp_path, monkeypatch):
     program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "me/my-agent" in program:
         make_trainer(tmp_path / "agent").save_model()
+    if "SmolVLM" in program:
+        saved_model = str(tmp_path / "seeing")
+        for part in seeing_model():
+            part.save_pretrained(saved_model)
     scope = {"__name__": "__main__"}
     program = re.sub(r"max_rollouts=\d\d+", "max_rollouts=1", program)
     exec(re.sub(r'"HuggingFaceTB/[^"]+"', repr(saved_model), program).replace("me/my-agent", "agent"), scope)

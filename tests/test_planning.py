@@ -192,6 +192,12 @@ def test_a_7b_model_does_not_fit_two_cards_and_a_named_preset_is_not_turned_into
     assert dry_run("recipes/shadow_alfworld.py", *flags, "--use_peft")[0] == 0
 
 
+def test_the_recipe_for_pictures_fits_a_small_card_and_a_large_one(dry_run):
+    for gigabytes in (24, 80):
+        code, output = dry_run("recipes/shadow_babyai_pixels.py", "--gpu_memory", gigabytes)
+        assert code == 0, output
+
+
 @pytest.mark.parametrize("recipe", ["shadow_webshop", "shadow_alfworld", "shadow_babyai", "ricol_alfworld"])
 def test_a_bare_recipe_fits_each_usual_card(dry_run, has_vllm, recipe):
     for gigabytes in (16, 24, 40, 80):

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.sighted import seeing_model
+from trl_agents import load_rollouts
+
 RECIPE = str(Path(__file__).parents[1] / "recipes/shadow_webshop.py")
 
 
@@ -53,6 +56,16 @@ def test_a_renamed_setting_points_to_its_new_name(tmp_path, run):
     (tmp_path / "old.yaml").write_text("torch_dtype: bfloat16\n")
     with pytest.raises(SystemExit, match=r"torch_dtype \(did you mean dtype\?\)"):
         run(tmp_path / "out", f"--config {tmp_path}/old.yaml")
+
+
+def test_the_recipe_for_pictures_trains_on_babyais_frames(tmp_path, monkeypatch):
+    for part in seeing_model():
+        part.save_pretrained(tmp_path / "model")
+    small = "--preset cpu --use_cpu true --max_rollouts 1 --eval_tasks 1 --num_generations 2 --max_episode_steps 2"
+    flags = f"{small} --model_name_or_path {tmp_path}/model --output_dir {tmp_path}/out"
+    monkeypatch.setattr(sys, "argv", ["recipe", *flags.split()])
+    runpy.run_path(str(Path(RECIPE).with_name("shadow_babyai_pixels.py")), run_name="__main__")
+    assert load_rollouts(tmp_path / "out")[0]["images"][0].size == (224, 224)
 
 
 def test_ppo_runs_a_benchmarks_preset_with_a_task_for_each_episode(tmp_path, monkeypatch):

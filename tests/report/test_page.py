@@ -17,11 +17,13 @@ from playwright.sync_api import sync_playwright
 
 from tests.credit.random_groups import random_group, shirt_group, write_lines
 from tests.harness.test_chains import group as fanned_out_group
+from tests.sighted import frame
 from tests.tiny import make_ricol_trainer, make_trainer, patchy_critic
 from tests.worlds import corridor_tasks
-from trl_agents import load_rollouts
+from trl_agents import TimeStep, load_rollouts
 from trl_agents.cli import main
 from trl_agents.credit import assign_credit
+from trl_agents.evaluation import evaluate
 from trl_agents.recipes import train_and_report
 from trl_agents.report import view
 from trl_agents.storage.format import episode_table, metadata_of, rollout_path
@@ -714,3 +716,26 @@ def test_an_agents_calls_are_shown_with_their_chains_and_the_sliders_follow_thos
     tab.evaluate("recomputeCredit(groupAt(0), { ...shadow, gae_lambda: 0.9, dca_weight: 2 })")
     shown = tab.evaluate("groupAt(0).episodes.flatMap(({ steps }) => steps.map((step) => step.credit[0].advantage))")
     assert shown == pytest.approx(list(assign_credit(rows, gae_lambda=0.9, dca_weight=2)["advantage"]), abs=1e-5)
+
+
+def test_frames_are_shown_and_tell_states_apart(show, tmp_path):
+    class Gallery:
+        def reset(self):
+            self.frames = [frame(1, 24, 16), frame(2, 900, 300)]
+            return TimeStep("A wall.", ["on"], images=[frame(0)], goal_images=[frame(3, 8, 8)])
+
+        def step(self, action):
+            return TimeStep("A wall.", ["on"], images=[self.frames.pop(0)], terminated=not self.frames)
+
+    def widths(selector):
+        return tab.evaluate(
+            "selector => Promise.all([...document.querySelectorAll(selector)].map("
+            "image => image.decode().then(() => image.naturalWidth)))",
+            selector,
+        )
+
+    evaluate("random", Gallery, [{}], tmp_path / "played")
+    tab = show(view(tmp_path / "played").html)
+    assert tab.locator(".state").all_text_contents() == ["A", "B"] and widths(".state img") == [16, 24]
+    tab.click('[data-at="0:1"]')
+    assert [widths(f"#{name} img") for name in ("images", "prompt-images", "last-images")] == [[24], [8], [448]]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from trl_agents.models.head import MAX_LOGITS, MAX_LOGITS_ON_A_GPU
 from trl_agents.models.loading import unsharded
@@ -51,8 +51,10 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
+        sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        model_class: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
         with unsharded(), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+            model = model_class.from_config(config, trust_remote_code=trust_remote_code)
         layers = [one for one in model.modules() if isinstance(one, nn.Linear)]
         adapted = sum(one.in_features + one.out_features for one in layers if one is not model.get_output_embeddings())
         text = model.config.get_text_config()

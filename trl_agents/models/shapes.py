@@ -12,6 +12,8 @@ SHAPES = {
     "Qwen/Qwen2.5-0.5B-Instruct": ("qwen2", 24, 896, 4864, 14, 2, 151_936, True),
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 28, 1536, 8960, 12, 2, 151_936, True),
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 28, 3584, 18_944, 28, 4, 152_064, False),
+    # Its text model. The frozen tower has another 0.7B weights.
+    "Qwen/Qwen2.5-VL-3B-Instruct": ("qwen2", 36, 2048, 11_008, 16, 2, 151_936, True),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", 32, 4096, 14_336, 32, 8, 128_256, False),
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trl_agents._utils.hashing import checksum
+from trl_agents._utils.images import images_in
 from trl_agents.credit.chains import chains_of, has_branches, split_into_chains
 from trl_agents.credit.histories import build_trie, states_of
 from trl_agents.credit.methods import compared_states, discounted_returns
@@ -81,6 +82,10 @@ def _outcome(episode: Episode, last_row: Row, texts: TextTable) -> dict[str, Any
     outcome = {name: last_row.get(name) for name in ("success", "score", "ending", "terminated")}
     outcome["reward"] = _rounded(episode.total_reward) if episode.reward_known else None
     outcome["end"] = texts.add(last_row.get("next_observation"))
+    if episode.steps[-1].next_images:
+        outcome["endImages"] = texts.add_images(episode.steps[-1].next_images)
+    if episode.goal_images:
+        outcome["goalImages"] = texts.add_images(episode.goal_images)
     if episode.imputed_reward:
         outcome["imputed"] = episode.imputed_reward
     return outcome
@@ -151,8 +156,11 @@ def _state_ids(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
 def _step_details(step: Step, row: Row, texts: TextTable, skipped_columns: Collection[str]) -> dict[str, Any]:
     """What the page shows of a step besides its credit. Absent values are left out, to keep the page small."""
     columns = [(name, value) for name, value in extra_columns(row).items() if name not in skipped_columns]
+    in_prompt = images_in(step.decision.chat.messages) if step.decision.chat else ()
     details = {
         "observation": texts.add(step.observation),
+        "images": texts.add_images(step.images),
+        "promptImages": texts.add_images(image for image in in_prompt if image not in step.images),
         "actions": texts.add_list(step.actions),
         "action": texts.add(step.action),
         "reward": step.reward,

@@ -112,8 +112,9 @@ def view(
     def noise_of(rollout: int | None) -> Noise:
         if settings.state_matching == "exact":
             return Noise(())
+        without_pixels = [name for name in steps.schema.names if name not in ("images", "next_images")]
         in_rollout = pds.field("group").isin([one.group for one in summaries if one.rollout == rollout])
-        rows = steps.to_table(filter=in_rollout).to_pylist()
+        rows = steps.to_table(without_pixels, filter=in_rollout).to_pylist()
         rollout_episodes, _ = episodes_from_rows(Rows(rows))
         return Noise(rollout_episodes)
 

@@ -1,13 +1,16 @@
 """The texts of a step, as the page stores them."""
 
+import io
 import json
 import re
 from collections.abc import Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from trl_agents._utils.hashing import checksum
+from trl_agents._utils.images import data_url, to_pil
 from trl_agents._utils.messages import as_json
-from trl_agents.episodes import Decision
+from trl_agents.episodes import Decision, EncodedImage
 from trl_agents.storage.format import COLUMNS
 from trl_agents.storage.rows import COLUMN_TYPES, Row, is_absent
 
@@ -16,6 +19,9 @@ _LONGEST_VALUE = 2_000
 # A line, or a part of a very long one.
 _PIECE = re.compile(r"[^\n]{1,1000}\n?|\n")
 _PIECES_PER_CHUNK = 32
+# A larger image is scaled down, so that a page has room for many.
+_LARGEST_IMAGE_BYTES = 20_000
+_LONGEST_SIDE = 448
 
 
 class TextTable:
@@ -41,6 +47,11 @@ class TextTable:
         pieces = [self._id_of(piece) for piece in _PIECE.findall(prompt)]
         chunks = [pieces[start : start + _PIECES_PER_CHUNK] for start in range(0, len(pieces), _PIECES_PER_CHUNK)]
         return self._id_of(tuple(self._id_of(tuple(chunk)) for chunk in chunks))
+
+    def add_images(self, images: Iterable[EncodedImage]) -> int | None:
+        """Add a list with each image's mark and data URL. An image of which the log has only the hash is left out."""
+        pairs = [(self._id_of(image.mark), self._id_of(_thumbnail(image))) for image in images if image.data]
+        return self._id_of(tuple(map(self._id_of, pairs))) if pairs else None
 
     def entries(self) -> list[Any]:
         return list(self._ids)
@@ -73,9 +84,20 @@ def _message_body(message: Mapping[str, Any]) -> str:
     """The content, and then a line for each other field, such as `tool_calls`."""
     lines = [_value_text(message["content"])] if message.get("content") else []
     for name, value in message.items():
-        if value and name not in ("role", "content"):
+        if value and name not in ("role", "content", "images"):
             lines.append(f"{name}: {_value_text(value)}")
     return "\n".join(lines)
+
+
+@lru_cache(maxsize=256)
+def _thumbnail(image: EncodedImage) -> str:
+    if len(image.data) <= _LARGEST_IMAGE_BYTES:
+        return data_url(image.data)
+    pixels = to_pil(image)
+    pixels.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    file = io.BytesIO()
+    pixels.save(file, "JPEG")
+    return data_url(file.getvalue())
 
 
 def _value_text(value: Any) -> str:

@@ -30,8 +30,13 @@ function readGroup(index) {
   for (const episode of group.episodes) {
     episode.group = group;
     episode.end = lookUp(episode.end);
+    // A list of images has each one's mark and its data URL.
+    episode.endImages = lookUp(episode.endImages) ?? [];
+    episode.goalImages = lookUp(episode.goalImages) ?? [];
     episode.steps.forEach((step, t) => {
       for (const name of TEXT_FIELDS) step[name] = lookUp(step[name]);
+      step.images = lookUp(step.images) ?? [];
+      step.promptImages = lookUp(step.promptImages) ?? episode.goalImages;
       step.episode = episode;
       step.t = t;
       // An outside agent's calls can branch into several chains, and credit follows each of those.

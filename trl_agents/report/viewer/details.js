@@ -3,7 +3,7 @@
 // `context` has the search's `pattern`, the `methods` to show, SHADOW's `settings`, the step's `lookAlikes`,
 // `isDrawn(step)`, and `onOpen(step)`, which follows a link. Each section returns elements, or false for none.
 function drawDetails(step, context) {
-  const sections = [hitSection, chainSection, creditSection, probabilitySection, columnSection, weightSection, textSection];
+  const sections = [hitSection, chainSection, imageSection, creditSection, probabilitySection, columnSection, weightSection, textSection];
   return sections.map((section) => section(step, context));
 }
 
@@ -28,6 +28,16 @@ function chainSection(step, { onOpen }) {
   const start = begins ? ["This call begins a chain of calls", parent && [", after ", linkTo(parent)]] : ["This call continues ", linkTo(parent)];
   const end = step.following ? ["The chain goes on at ", linkTo(step.following), "."] : "The chain ends here, and is credited with the episode's reward.";
   return element("p", { id: "chain", class: "note" }, start, ". ", end);
+}
+
+function imageSection(step) {
+  const figure = ([mark, src]) => element("figure", {}, element("img", { src, alt: mark }), element("figcaption", {}, mark));
+  const gallery = (id, title, images) => images.length > 0 && [heading(title), element("div", { id, class: "gallery" }, images.map(figure))];
+  return [
+    gallery("images", "What it saw", step.images),
+    gallery("prompt-images", "The prompt's other images", step.promptImages),
+    !step.following && gallery("last-images", "The episode's last frame", step.episode.endImages),
+  ];
 }
 
 function textSection(step, { pattern }) {

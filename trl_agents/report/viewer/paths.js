@@ -122,7 +122,8 @@ function drawPaths(lanes, { strips, found, onSelect }) {
       if (!sharesHistory(lanes[row - 1])) {
         const style = gridArea(row, 2 * t + 1, lanes.filter(sharesHistory).length);
         const attributes = { class: "state", style, "data-node": step.node, title: clipped(step.observation, 400) };
-        cells.push(element("div", attributes, beginsChain(step) && "↳", stateName(step.seen)));
+        const frame = step.images.slice(0, 1).map(([, src]) => element("img", { src, alt: "" }));
+        cells.push(element("div", attributes, frame, beginsChain(step) && "↳", stateName(step.seen)));
       }
       cells.push(drawAction(lane, row, t, { strips, found, onSelect }));
     });
