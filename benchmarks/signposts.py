@@ -1,7 +1,7 @@
 """SmolVLM-256M on a world in which only the picture tells the right action, with the trainer's default settings.
 
-python benchmarks/signposts.py            # adds a line to --results
-python benchmarks/signposts.py --blank    # the control, in which every picture is grey
+python -m benchmarks.signposts            # adds a line to --results
+python -m benchmarks.signposts --blank    # the control, in which every picture is grey
 
 A walk has two forks of three ways, so chance is 1/9. At each stands a sign whose colour tells the way. Signs differ
 in shape, shade, size, place and background, and no test sign is ever trained on.
@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from datasets import Dataset
 from PIL import Image, ImageDraw
-from records import add_record
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.records import add_record
 from trl_agents import ShadowConfig, ShadowTrainer, TimeStep
 from trl_agents._utils.images import in_blocks, trl_block
 

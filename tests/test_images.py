@@ -246,10 +246,14 @@ def test_a_tool_may_return_a_bare_image_and_a_board_of_numbers_stays_text():
     def board():
         return np.eye(2, dtype=np.uint8)
 
-    adapter = ToolAdapter([look, board])
+    def source():
+        return "data:image/svg+xml,<svg/>"
+
+    adapter = ToolAdapter([look, board, source])
     adapter.reset(prompt="Look.")
     assert adapter.step("look()").images == (read_image(frame(0)),)
     assert adapter.step("board()").observation == "[[1 0]\n [0 1]]"
+    assert adapter.step("source()").observation == source()
 
 
 @pytest.mark.parametrize(

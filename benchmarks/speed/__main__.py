@@ -7,7 +7,7 @@ import argparse
 import os
 import platform
 
-from benchmarks.speed import against_grpo, credit, harness, host, model_work, pacing, packs, shop
+from benchmarks.speed import against_grpo, credit, harness, host, images, model_work, pacing, packs, shop
 
 PARTS = [
     against_grpo.against_grpo_trainer,
@@ -17,6 +17,7 @@ PARTS = [
     model_work.ricol_alfworld,
     model_work.choose_rollout,
     model_work.generate_rollout,
+    images.repeated_frames,
     host.zero3_pass,
     host.host_iteration,
     packs.pack_preparation,

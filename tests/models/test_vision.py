@@ -68,7 +68,7 @@ def test_scores_and_gradients_are_those_of_the_plain_forward_pass(seeing, trains
     plain = torch.cat([plain_logps(model, processor, messages, reply) for messages in chats() for reply in REPLIES])
     assert (plain[:5] - plain[5:10]).abs().max() > 1e-3
     expected = gradient(model, plain.sum())
-    attach_processor(model, processor).set_trained(trains_tower)
+    attach_processor(model, processor).is_trained = trains_tower
     for share_prefixes in (True, False):
         runner = ModelRunner(share_prefixes=share_prefixes)
         assert runner.examine(model).share_prefixes == (share_prefixes and model.config.model_type != "qwen3_5")
@@ -77,7 +77,7 @@ def test_scores_and_gradients_are_those_of_the_plain_forward_pass(seeing, trains
         for name, found in gradient(model, logps.sum()).items():
             is_trained = trains_tower or not any(part in name for part in ("vis", "connector", "projector"))
             torch.testing.assert_close(found, expected[name] * is_trained, atol=3e-4, rtol=1e-3, msg=name)
-    attach_processor(model, processor).set_trained(False)
+    attach_processor(model, processor).is_trained = False
 
 
 @pytest.mark.parametrize("allows_tree", [True, False])
@@ -122,11 +122,14 @@ def test_a_sampled_placeholder_is_scored_as_it_was_sampled(seeing):
     assert scores[0][0] == pytest.approx(response.logps, abs=2e-5)
 
 
-def test_a_full_cache_of_features_changes_no_result(monkeypatch):
-    monkeypatch.setattr(vision_module, "CACHE_BYTES", 1)
+@pytest.mark.parametrize("room", [1, 1e9])
+def test_neither_a_full_cache_nor_new_weights_of_the_tower_give_stale_features(monkeypatch, room):
+    monkeypatch.setattr(vision_module, "CACHE_BYTES", room)
     model, processor = seeing_model()
     vision = attach_processor(model, processor)
     query = Query(ChatFormat(processor).encode_prompt(chats()[2])[1], REPLIES)
+    TransformersBackend(model, ModelRunner()).token_logps([query])
+    model.load_state_dict({name: 2 * weight for name, weight in model.state_dict().items()})
     (scores,) = TransformersBackend(model, ModelRunner()).token_logps([query])
-    assert scores[0] == pytest.approx(plain_logps(model, processor, chats()[2], REPLIES[0]).tolist(), abs=2e-5)
-    assert not vision._features
+    assert scores[0] == pytest.approx(plain_logps(model, processor, chats()[2], REPLIES[0]).tolist(), abs=1e-4)
+    assert bool(vision._features) == (room > 1)

@@ -55,7 +55,7 @@ def is_image(value: Any) -> bool:
         return value.dtype == np.uint8 and value.ndim == 3 and value.shape[-1] in (1, 3, 4)
     if isinstance(value, Mapping):
         return value.keys() == {"bytes", "path"}
-    return isinstance(value, Image.Image | EncodedImage) or (isinstance(value, str) and value[:11] == "data:image/")
+    return isinstance(value, Image.Image | EncodedImage)
 
 
 def task_images(task: Mapping[str, Any]) -> Images:
@@ -63,7 +63,7 @@ def task_images(task: Mapping[str, Any]) -> Images:
     for column in reversed(TASK_COLUMNS):
         value = task.get(column)
         values = value if isinstance(value, list | tuple) else [value]
-        if any(map(is_image, values)):
+        if any(is_image(one) or (isinstance(one, str) and one.startswith("data:image/")) for one in values):
             try:
                 return read_images(values)
             except ValueError as error:
@@ -74,6 +74,11 @@ def task_images(task: Mapping[str, Any]) -> Images:
 def as_text(value: Any) -> str:
     """`str`, for JSON that identifies a value. A PIL image's own text has its address in memory."""
     return EncodedImage(_id_of(_in_rgb(value))).mark if isinstance(value, Image.Image) else str(value)
+
+
+def json_form(value: Any) -> str:
+    """`str`, for JSON that carries a value. An image becomes a data URL."""
+    return data_url(read_image(value).data) if isinstance(value, Image.Image | EncodedImage) else str(value)
 
 
 def to_pil(image: EncodedImage) -> Image.Image:

@@ -8,10 +8,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trl_agents._utils.images import data_url, images_in, with_images
+from trl_agents._utils.images import images_in, json_form, with_images
 from trl_agents._utils.texts import storable
 from trl_agents._utils.tool_calls import ToolCall
-from trl_agents.episodes import EncodedImage, Messages
+from trl_agents.episodes import Messages
 
 Message = dict[str, Any]
 
@@ -27,11 +27,7 @@ _SCHEMA_KEYS = ("inputSchema", "input_schema")
 
 def as_json(value: Any) -> str:
     """JSON text that Parquet and tokenizers take. An image becomes a data URL."""
-    return storable(json.dumps(value, ensure_ascii=False, default=_json_form))
-
-
-def _json_form(value: Any) -> str:
-    return data_url(value.data) if isinstance(value, EncodedImage) else str(value)
+    return storable(json.dumps(value, ensure_ascii=False, default=json_form))
 
 
 def copied(messages: Messages) -> list[Message]:

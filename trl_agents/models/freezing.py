@@ -27,9 +27,10 @@ def freeze_non_text_towers(model: PreTrainedModel) -> None:
         _freeze_all_but(model, _text_parts(model))
 
 
-def has_trained_towers(model: PreTrainedModel) -> bool:
+def tower_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
+    """Those that no text reaches."""
     text = {id(parameter) for parameter in _text_parts(model).parameters()}
-    return any(parameter.requires_grad and id(parameter) not in text for parameter in model.parameters())
+    return [parameter for parameter in model.parameters() if id(parameter) not in text]
 
 
 def _text_parts(model: PreTrainedModel) -> nn.Module:

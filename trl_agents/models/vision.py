@@ -19,6 +19,7 @@ from trl_agents._utils.hardware import is_sharded
 from trl_agents._utils.images import to_pil
 from trl_agents._utils.ranks import gather
 from trl_agents.episodes import ImageToken
+from trl_agents.models.freezing import tower_parameters
 from trl_agents.models.head import transformers_model
 from trl_agents.models.image_processing import ImageProcessing
 
@@ -52,13 +53,16 @@ class Vision:
         self.allows_tree = self.attends_both_ways or self._type_keyword is None
         self._features: OrderedDict[str, Any] = OrderedDict()
         self._bytes = 0
+        self._version = _version_of(model)
         self._offsets: dict[tuple[int, int], NDArray] = {}
 
-    def set_trained(self, is_trained: bool) -> None:
-        self.is_trained = is_trained
-        if is_trained:
+    def follow_weights(self, model: nn.Module) -> None:
+        """Forget the features if the tower is being trained, or its weights have been written to."""
+        version = _version_of(model)
+        if self.is_trained or version != self._version:
             self._features.clear()
             self._bytes = 0
+        self._version = version
 
     def positions(self, model: nn.Module, tokens: Sequence[int], start: int = 0) -> NDArray:
         """Return M-RoPE's [3, tokens]. What follows goes on from the largest of the last column."""
@@ -166,7 +170,7 @@ def attach_processor(model: nn.Module, processing_class: Any, reference: nn.Modu
         return earlier
     if not (earlier and earlier.processing.processor is processing_class):
         _visions[model] = Vision(model, processing)
-        _visions[model].set_trained(bool(earlier and earlier.is_trained))
+        _visions[model].is_trained = bool(earlier and earlier.is_trained)
     if reference is not None:
         _visions[transformers_model(reference)] = _visions[model]
     return _visions[model]
@@ -195,6 +199,11 @@ def on_all_ranks(model: nn.Module) -> Iterator[None]:
     finally:
         if vision:
             vision._is_collective = False
+
+
+def _version_of(model: nn.Module) -> int:
+    """PyTorch counts each tensor's changes in place."""
+    return sum(parameter._version for parameter in tower_parameters(transformers_model(model)))
 
 
 def _joined(outputs: Sequence[Any]) -> Any:

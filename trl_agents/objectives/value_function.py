@@ -13,6 +13,7 @@ from torch.nn.functional import layer_norm, linear
 from trl_agents._utils.ranks import gather, joined, on_every_rank, own_share, rank_and_count
 from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Query, Response
+from trl_agents.models.freezing import tower_parameters
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.scoring import Scores
 from trl_agents.models.vision import attach_processor, vision_of
@@ -132,7 +133,8 @@ class ValueFunction:
         samples, self._samples = sum(gather(self._samples)), 0
         if not samples:
             return
-        parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        frozen = set() if self.is_shared else set(tower_parameters(self._model))
+        parameters = [one for group in self._optimizer.param_groups for one in group["params"] if one not in frozen]
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / samples
             if rank_and_count()[1] > 1:

@@ -14,7 +14,7 @@ from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import leave_gloo_at_exit, on_first_rank
 from trl_agents.envs.mix import Functions, equipped, has_harness, has_only_prompts
 from trl_agents.envs.suite import with_expert
-from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, has_trained_towers, thaw
+from trl_agents.models.freezing import freeze_all_but_last_layers, freeze_non_text_towers, thaw, tower_parameters
 from trl_agents.models.vision import attach_processor, vision_of
 from trl_agents.objectives.base import Objective
 from trl_agents.objectives.hindsight import hindsight_among
@@ -234,13 +234,14 @@ def apply_choices(args: AgentConfig, model: Any, player: Player) -> None:
     vision = vision_of(model)
     if not args.train_vision_tower:
         freeze_non_text_towers(model)
-    elif not (vision and has_trained_towers(model)):
+    elif not (vision and any(parameter.requires_grad for parameter in tower_parameters(model))):
         raise ValueError(
             "`train_vision_tower` is set, but no weight of a vision tower can be trained. It needs a vision-language "
             "model with its processor, and with LoRA, `target_modules` in the tower."
         )
     if vision:
-        vision.set_trained(args.train_vision_tower)
+        vision.is_trained = args.train_vision_tower
+        vision.follow_weights(model)
     if args.trainable_layers:
         freeze_all_but_last_layers(model, args.trainable_layers)
     player.mode = player.make_mode(args.acting_settings())

@@ -2,10 +2,9 @@
 
 import inspect
 import logging
-import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from trl_agents._utils.images import is_image
 from trl_agents.envs.adapters.colours import without_colours
 from trl_agents.envs.adapters.common import ACTION_KEYS, first_of, success_at_reset, success_of, task_seed
+from trl_agents.envs.adapters.generators import OwnGenerators
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
@@ -68,7 +68,8 @@ class GymnasiumAdapter:
         self._is_like_gem = not isinstance(env, Env) and "options" not in taken
         if success_reward is None and type(getattr(env, "unwrapped", env)).__module__.startswith("gem."):
             self._success_reward = _GEM_WIN
-        self._generators = random.getstate(), np.random.get_state()
+        # GEM seeds the global generators and draws from them.
+        self._generators = OwnGenerators() if self._is_like_gem else nullcontext()
         self._numbers: dict[str, int] | None = None
         space = getattr(env, "action_space", None)
         if isinstance(space, spaces.Discrete):
@@ -85,7 +86,7 @@ class GymnasiumAdapter:
     def reset(self, **task: Any) -> TimeStep:
         options = {name: value for name, value in task.items() if name not in ("seed", "task_id")}
         _forget_earlier_resets(self.env)
-        with self._own_generators():
+        with self._generators:
             observation, info = self.env.reset(
                 seed=task_seed(task), **{"options": options or None} if not self._is_like_gem else {}
             )
@@ -104,7 +105,7 @@ class GymnasiumAdapter:
         move = action if self._numbers is None else self._numbers[action]
         if self._boxes and "\\boxed{" not in action:
             move = f"\\boxed{{{action}}}"
-        with self._own_generators():
+        with self._generators:
             observation, reward, terminated, truncated, info = self.env.step(move)
         self._state = self._look(observation, info)
         success = success_of(info, terminated, reward, self._success_reward)
@@ -112,18 +113,6 @@ class GymnasiumAdapter:
 
     def close(self) -> None:
         getattr(self.env, "close", bool)()
-
-    @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """GEM seeds the global generators and draws from them, so episodes side by side would disturb each other."""
-        if not self._is_like_gem:
-            yield
-            return
-        outer = _swap_generators(self._generators)
-        try:
-            yield
-        finally:
-            self._generators = _swap_generators(outer)
 
     def _look(self, observation: Any, info: Mapping[str, Any]) -> TimeStep:
         seen = self._seen(observation)
@@ -185,10 +174,3 @@ def _forget_earlier_resets(env: Any) -> None:
     module = sys.modules.get("gem.envs.reasoning_gym")
     if module and isinstance(getattr(env, "unwrapped", None), module.ReasoningGymEnv):
         env.unwrapped.idx = 0
-
-
-def _swap_generators(states: Any) -> Any:
-    before = random.getstate(), np.random.get_state()
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    return before

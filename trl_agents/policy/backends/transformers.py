@@ -12,6 +12,7 @@ from trl_agents.models.inputs import attention_for_any_shape, evaluation_mode
 from trl_agents.models.runner import ModelRunner
 from trl_agents.models.sampling import ReplyLimits, Sampler
 from trl_agents.models.scoring import Scores, score_after_prompt
+from trl_agents.models.vision import vision_of
 
 
 class TransformersBackend:
@@ -37,6 +38,9 @@ class TransformersBackend:
         self._is_active = False
         # The token log-probabilities of each reply, by the prompt and the temperature.
         self._known = defaultdict[tuple[TokenIds, float], dict[TokenIds, list[float]]](dict)
+        vision = vision_of(model)
+        if vision:
+            vision.follow_weights(model)
         with self.active():
             self._cache = runner.new_cache(model)
 

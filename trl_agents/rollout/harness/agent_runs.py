@@ -22,6 +22,7 @@ from typing import IO, Any, Protocol
 import cloudpickle
 import psutil
 
+from trl_agents._utils.images import json_form
 from trl_agents.envs.adapters.awaiting import Awaiter
 from trl_agents.envs.error_texts import without_credentials
 from trl_agents.envs.protocol import ContractError
@@ -116,7 +117,7 @@ class CommandRun:
 
     def start(self) -> None:
         with tempfile.TemporaryFile("w+") as given:
-            print(json.dumps(dict(self._task), default=str), file=given, flush=True)
+            print(json.dumps(dict(self._task), default=json_form), file=given, flush=True)
             given.seek(0)
             try:
                 self._process = self._group.start(

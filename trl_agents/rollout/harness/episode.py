@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trl_agents._utils.images import images_in
 from trl_agents.episodes import NO_PARENT, Decision, Ending, Episode, Step, terminal_ending
 from trl_agents.rollout.harness.call_log import Exchange
 from trl_agents.rollout.harness.linking import Node, link
@@ -61,17 +62,20 @@ def episode_of(
             messages=node.added,
             next_messages=next_in_order.added if next_in_order else (),
             parent=None if parent == place - 1 else parent,
+            images=images_in(node.added),
+            next_images=images_in(following.added) if following else (),
         )
         steps.append(step)
     steps[-1] = replace(steps[-1], reward=result.reward or 0.0, terminated=not cut_off, truncated=bool(cut_off))
 
-    questions = [message["content"] for message in nodes[0].chat if message["role"] == "user"]
+    questions = [message for message in nodes[0].chat if message["role"] == "user"]
     return Episode(
         group=assignment.group,
         index=assignment.index,
         steps=tuple(steps),
         task_id=assignment.task_id,
-        goal="".join(questions[-1:]),
+        goal=questions[-1]["content"] if questions else "",
+        goal_images=images_in(questions[-1:]),
         rules=steps[0].rules,
         success=result.success,
         score=result.score,
