@@ -36,9 +36,10 @@ CASES = [
     ("invoice", "charged twice", "refund"),
     ("invoice", "paid once", "explain"),
 ]
+REMEDIES = ["resend", "refund", "explain"]
 ALL_IS_WELL = {"track": "on its way", "invoice": "paid once"}
-# How often the novice of the warm start thinks about a decision.
-NOVICE_CARE = 0.4
+# How often the novice of the warm start thinks about a decision, and does not guess.
+NOVICE_CARE = 0.2
 
 COMMON = dict(output_dir="outputs/shadow_agent", action_mode="tool", max_episode_steps=3, temperature=1.0)
 # These settings are untuned.
@@ -54,19 +55,19 @@ GPU = COMMON | dict(
 )
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
-    warm_start_episodes=120,
-    tasks_per_rollout=6,
-    num_generations=6,
-    updates_per_rollout=2,
-    max_rollouts=12,
-    max_completion_length=40,
+    warm_start_episodes=160,
+    tasks_per_rollout=9,
+    num_generations=4,
+    updates_per_rollout=3,
+    max_rollouts=24,
+    max_completion_length=32,
     per_device_train_batch_size=64,
     per_device_eval_batch_size=64,
     entropy_coef=0.0,
     learning_rate=3e-5,
     lr_scheduler_type="linear",
     trainable_layers=12,
-    logging_steps=2,
+    logging_steps=3,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
 )
 
@@ -133,13 +134,13 @@ def tickets(split: str) -> Dataset:
 
 
 def novice_chats(tasks: Dataset, seed: int) -> Dataset:
-    """A novice knows how to call the tools, but mostly tracks the parcel and explains, whatever the matter is."""
+    """A novice knows how to call the tools, but mostly guesses which one to call and which remedy to pick."""
     rng = random.Random(seed)
     remedies = {status: remedy for _, status, remedy in CASES}
     chats = []
     for task in tasks:
-        tool = task["needed_tool"] if rng.random() < NOVICE_CARE else "track"
-        remedy = remedies[task["statuses"][tool]] if rng.random() < NOVICE_CARE else "explain"
+        tool = task["needed_tool"] if rng.random() < NOVICE_CARE else rng.choice(list(COMPLAINTS))
+        remedy = remedies[task["statuses"][tool]] if rng.random() < NOVICE_CARE else rng.choice(REMEDIES)
         messages = [
             {"role": "system", "content": SUPPORT.instructions},
             {"role": "user", "content": task["complaint"]},
