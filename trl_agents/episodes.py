@@ -427,6 +427,12 @@ class Step:
         return Turn.of(self, self.decision)
 
     @property
+    def returned_answer(self) -> str | None:
+        """The text that an outside agent returned after this step, if it ended here and returned one."""
+        is_answer = self.terminated and [message["role"] for message in self.next_messages] == ["assistant"]
+        return self.next_messages[0]["content"] if is_answer and self.decision.is_from_outside else None
+
+    @property
     def action(self) -> str:
         """The action that was taken, or "" if the reply had none."""
         return self.decision.action
@@ -472,7 +478,9 @@ class Episode:
 
     @property
     def final_answer(self) -> str | None:
-        """In "tool", the last reply if that had no call. Otherwise None."""
+        """In "tool", what an outside agent returned, or else the last reply if that had no call. Otherwise None."""
+        if self.steps[-1].returned_answer is not None:
+            return self.steps[-1].returned_answer
         action = self.steps[-1].action
         try:
             return json.loads(action)["answer"] if action.startswith('{"answer"') else None

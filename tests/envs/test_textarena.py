@@ -46,6 +46,15 @@ def test_games_that_draw_as_they_go_disturb_neither_each_other_nor_the_trainer()
     assert random.getstate() == before
 
 
+@pytest.mark.parametrize("name", ["Countdown-v0", "Cryptarithm-v0", "Slitherlink-v0", "ThreeCardMonte-v0"])
+def test_invalid_moves_end_a_game_that_misuses_its_own_library(name):
+    game = TextArenaAdapter(make(name))
+    now = game.reset(seed=0)
+    while not now.terminated:
+        now = game.step("nonsense")
+    assert now.success is False and now.reward < 1 and "nonsense" not in now.observation
+
+
 def test_a_game_for_two_is_refused():
     with pytest.raises(ValueError, match="cannot be played alone"):
         TextArenaAdapter(make("TicTacToe-v0")).reset(seed=0)

@@ -207,6 +207,14 @@ def test_a_prompt_that_is_too_long_gets_the_apis_error_and_the_agent_can_compact
     assert episode.ending == "success" and episode.observations[:-1] == ["word"]
 
 
+@pytest.mark.parametrize("template", ["qwen2_5", "gptoss", "gemma3"])
+def test_a_system_message_in_the_middle_reaches_the_model_under_any_template(template):
+    def agent(base_url, api_key):
+        return bool(asking(base_url, api_key)("Go.", said("No."), said("Try again.", "system")))
+
+    assert "Try again." in episode_of(agent, tokenizer=shipped_tokenizer(template)).steps[0].decision.prompt
+
+
 def slowly(prompt, seed):
     time.sleep(0.5)
     return f"Reply {seed}"

@@ -197,8 +197,8 @@ def test_what_an_agent_may_return(value, reward, success):
 @pytest.mark.parametrize(
     ("agent", "problem"),
     [
-        (lambda base_url, api_key: asking(base_url, api_key)("Go."), "returned the str 'Fine.'"),
-        (lambda base_url, api_key: {"answer": 1}, "returned the dict"),
+        (lambda base_url, api_key: asking(base_url, api_key)("Go."), "returned a text. Return its reward"),
+        (lambda base_url, api_key: {"result": 1}, "returned the dict"),
         (lambda base_url, api_key, question: 1, "missing a required argument: 'question'"),
         (["no-such-program"], "'no-such-program' cannot be run"),
         ({"one": lambda: Harness(print)}, "Pass the Harness itself"),
@@ -213,6 +213,8 @@ def test_a_harness_is_no_stepped_environment_and_takes_no_shell_line():
     assert "runs its own loop" in str(check_environment(Harness(print)))
     with pytest.raises(TypeError, match="a command as a list"):
         Harness("python agent.py")
+    with pytest.raises(TypeError, match="Wrap it"):
+        check_environment(lambda base_url, api_key: 1)
 
 
 def test_a_command_gets_its_task_and_leaves_no_process(tmp_path, caplog):
@@ -231,13 +233,63 @@ print(json.dumps({{"reward": len(task["word"]), "success": reply == "Fine."}}))
     assert [is_gone(int(path.read_text())) for path in tmp_path.iterdir()] == [True] * 3
 
 
-@pytest.mark.parametrize("answer", ["42", '{"reward": 42}'])
+@pytest.mark.parametrize("answer", ["42", '{"reward": 42}', '{"success": "yes"}'])
 def test_a_model_cannot_pay_itself_through_a_command_that_prints_its_answer(answer):
     def judge(completions):
         return [len(completion[-1]["content"]) / 100 for completion in completions]
 
     episode = episode_of(command("print(reply)"), lambda *_: answer, reward_funcs=judge)
     assert episode.total_reward == len(answer) / 100
+    assert not episode_of(command("print(reply)"), lambda *_: answer).reward_known
+
+
+def test_reward_functions_get_the_answer_that_the_agent_returns_and_not_its_guardrails_reply():
+    def agent(base_url, api_key):
+        ask = asking(base_url, api_key)
+        answer = ask("Nails?")
+        ask(f"Is {answer} safe?")
+        return answer
+
+    def judge(completions):
+        return [float(completion[-1]["content"] == "40") for completion in completions]
+
+    episode = episode_of(agent, lambda prompt, _: "Yes." if "safe" in prompt else "40", reward_funcs=judge)
+    assert (episode.total_reward, episode.final_answer) == (1, "40")
+
+
+def test_where_rewards_are_costs_running_into_the_step_limit_does_not_pay():
+    def agent(base_url, api_key, is_bad):
+        for _ in range(1 + is_bad):
+            asking(base_url, api_key)("Go.")
+        return -0.5
+
+    episodes = play_agent(agent, tasks=BAD_AND_GOOD, max_episode_steps=1).episodes
+    assert [episode.total_reward for episode in episodes] == [-0.5, -0.5]
+
+
+def test_a_key_in_a_global_is_refused_since_it_would_mix_up_episodes(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unset")
+
+    def agent(base_url, api_key):
+        os.environ["OPENAI_API_KEY"] = api_key
+        return bool(asking(base_url, None)("Go."))
+
+    assert episode_of(agent).success
+    with pytest.raises(ValueError, match="stores its `api_key` globally"):
+        play_agent(agent, times=3)
+
+
+def test_an_event_loop_that_the_agent_leaves_open_is_closed_with_its_threads():
+    left = []
+
+    def agent(base_url, api_key):
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        left.extend([loop, loop.run_until_complete(asyncio.to_thread(threading.current_thread))])
+        return bool(asking(base_url, api_key)("Go."))
+
+    episode_of(agent)
+    assert left[0].is_closed() and not left[1].is_alive()
 
 
 def test_a_command_without_reward_functions_may_print_a_number():

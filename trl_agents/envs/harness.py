@@ -23,9 +23,10 @@ class Harness:
 
     Args:
         agent: A function `agent(base_url, api_key, **task)`, sync or async. It returns its reward, True or False for
-            success, a dict with `reward` and `success`, or None to leave that to `reward_funcs`.
+            success, or a dict with `reward` and `success`. Or it returns its answer as text, or None, and leaves the
+            reward to `reward_funcs`.
             Or a command, as a list. It gets `OPENAI_BASE_URL` and `OPENAI_API_KEY`, and the task as JSON on its
-            input. Its last line of output may be such a dict in JSON, or a number if there are no `reward_funcs`.
+            input. Unless there are `reward_funcs`, its last line of output is its reward, or such a dict in JSON.
         host: The address that the server binds, and that `base_url` names. Change it for an agent in a container.
         max_request_bytes: A larger request is refused with the status 413.
     """

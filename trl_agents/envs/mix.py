@@ -1,5 +1,6 @@
 """Several kinds of environment in one run, routed by each task's `environment` column as in TRL."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -157,6 +158,8 @@ def _factory(name: str, factory: Any) -> EnvironmentFactory:
         return Functions(factory)
     if isinstance(factory, type) and issubclass(factory, Suite):
         raise TypeError(f"`{name}` is the class {factory.__name__}. Pass an instance: `{factory.__name__}()`.")
+    if inspect.isfunction(factory) and list(inspect.signature(factory).parameters)[:2] == ["base_url", "api_key"]:
+        raise TypeError(f"`{name}` is an agent's function. Wrap it: `Harness({name_of(factory)})`.")
     if not callable(factory):
         raise TypeError(
             f"`{name}` is a {type(factory).__name__}. Pass something to call for a new environment, such as its class."

@@ -60,7 +60,8 @@ def prompt_and_completion(episode: Episode) -> tuple[list[Message], list[Message
         if not (step.decision.message or step.decision.completion):
             reply = reply_message(step.turn, step.tools, number)
         completion.append(reply)
-        if number < len(steps) - 1 or reply.get("tool_calls"):
+        has_other_answer = step.returned_answer not in (None, reply["content"])
+        if number < len(steps) - 1 or reply.get("tool_calls") or has_other_answer:
             completion += _messages_after(
                 step.turn,
                 reply,

@@ -264,13 +264,22 @@ class Prompter:
     def _of_call(self, call: Call) -> Prompt:
         """An outside agent's messages are never shortened: the agent is told, and can compact them itself."""
         try:
-            prompt = self.encode(with_matched_calls(call.messages), call.tools)
+            prompt = self._encode_any_roles(with_matched_calls(call.messages), call.tools)
         except ValueError as error:
             raise RefusedCall(str(error), param="messages") from error
         prompt = prompt and self._with_forced_opening(prompt, call)
         if prompt is None or len(prompt.ids) > self.max_length:
             raise PromptTooLong(self.max_length)
         return replace(prompt, chat=Chat(call.messages, call.tools, "outside"))
+
+    def _encode_any_roles(self, messages: Messages, tools: Tools) -> Prompt | None:
+        """Many templates take a system message only at the start, so a later one may have to become the user's."""
+        try:
+            return self.encode(messages, tools)
+        except ValueError:
+            first, *later = messages
+            later = [{**message, "role": "user"} if message["role"] == "system" else message for message in later]
+            return self.encode([first, *later], tools)
 
     def _with_forced_opening(self, prompt: Prompt, call: Call) -> Prompt:
         opening = forced_opening(self.chat, call)

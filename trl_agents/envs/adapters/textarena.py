@@ -10,6 +10,9 @@ from trl_agents.envs.adapters.generators import OwnGenerators
 from trl_agents.envs.protocol import ContractError
 from trl_agents.episodes import TimeStep
 
+# TextArena's default.
+_INVALID_MOVE_REWARD = -1.0
+
 
 class TextArenaAdapter:
     """Plays a game from `textarena.make`. A task's `seed` column, or else the whole row, decides the puzzle.
@@ -53,13 +56,21 @@ class TextArenaAdapter:
         if not done:
             return TimeStep(observation, free_form=True)
         rewards, details = self.env.close()
-        observation = "\n".join(filter(None, [observation, details[0].get("reason")]))
-        success = success_of({}, True, rewards[0], self._success_reward)
-        return TimeStep(observation, reward=rewards[0], terminated=True, success=success, free_form=True)
+        reward = rewards[0]
+        reason = details[0].get("reason")
+        if isinstance(reward, str):
+            # ThreeCardMonte swaps the two when it ends on invalid moves.
+            reason = reward
+            reward = _INVALID_MOVE_REWARD
+        observation = "\n".join(filter(None, [observation, reason]))
+        success = success_of({}, True, reward, self._success_reward)
+        return TimeStep(observation, reward=reward, terminated=True, success=success, free_form=True)
 
     def _new_messages(self) -> tuple[str, str]:
         """Return the game's prompt, and its other messages without the echo of the player's action."""
         _, messages = self._game.get_observation()
-        prompts = [text for _, text, kind in messages if kind.name == "PROMPT"]
-        others = [text for _, text, kind in messages if kind.name not in ("PROMPT", "PLAYER_ACTION")]
+        # Some games, such as Countdown, mix up the fields of that echo.
+        named = [(text, getattr(kind, "name", "PLAYER_ACTION")) for _, text, kind in messages]
+        prompts = [text for text, kind in named if kind == "PROMPT"]
+        others = [text for text, kind in named if kind not in ("PROMPT", "PLAYER_ACTION")]
         return "\n".join(prompts), "\n".join(others)

@@ -92,6 +92,7 @@ class ThreadRun:
         with contextlib.suppress(SystemExit):
             if self._next_interruption is None:
                 self._result = result_of_call(call, self._wait_for)
+        _close_the_threads_event_loop()
 
     def _wait_for(self, value: Any) -> Any:
         return Awaiter()(self._as_the_task(value)) if inspect.isawaitable(value) else value
@@ -211,6 +212,14 @@ class ForkedRun:
 
     def _is_alive(self) -> bool:
         return self._pid is not None and psutil.pid_exists(self._pid)
+
+
+def _close_the_threads_event_loop() -> None:
+    """A framework's `run_sync` leaves one open, with its descriptors and the threads of its executor."""
+    with contextlib.suppress(RuntimeError, SystemExit):
+        loop = asyncio.get_event_loop()
+        with asyncio.Runner(loop_factory=lambda: loop):
+            pass
 
 
 def _tail(file: IO[bytes], most_bytes: int) -> str:

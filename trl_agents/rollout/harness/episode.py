@@ -68,7 +68,12 @@ def episode_of(
         steps.append(step)
     steps[-1] = replace(steps[-1], reward=result.reward or 0.0, terminated=not cut_off, truncated=bool(cut_off))
 
-    questions = [message for message in nodes[0].chat if message["role"] == "user"]
+    if result.answer is not None and not cut_off:
+        steps[-1] = replace(steps[-1], next_messages=({"role": "assistant", "content": result.answer},))
+
+    # A guardrail's call may come before the agent's own first one.
+    start = [node for node in nodes if node.parent is None][-1]
+    questions = [message for message in start.chat if message["role"] == "user"]
     return Episode(
         group=assignment.group,
         index=assignment.index,

@@ -4,9 +4,9 @@ import math
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trl_agents._utils.errors import RefusedCall
@@ -52,6 +52,8 @@ class HarnessLoop:
         running: list[RunningAgent] = []
         stopper = _Stopper()
         calls = _Calls(policy)
+        unpaid: list[int] = []
+        may_overlap = min(len(assignments), self.at_once) > 1
         next_poll = 0.0
         try:
             while waiting or running:
@@ -62,12 +64,10 @@ class HarnessLoop:
                     calls.receive()
                     # A streaming policy comes by here between any two tokens.
                     if time.monotonic() >= next_poll:
-                        for agent in list(running):
-                            outcome = agent.poll()
-                            if outcome:
-                                stopper.add(agent)
-                                running.remove(agent)
-                                self._note(outcome, played, out_of)
+                        for agent, outcome in _ended(running, stopper, may_overlap):
+                            if agent.is_unpaid:
+                                unpaid.append(len(played.episodes))
+                            self._note(outcome, played, out_of)
                         stopper.insist()
                         next_poll = time.monotonic() + _POLL_SECONDS
                 with stopwatch("acting"):
@@ -76,7 +76,7 @@ class HarnessLoop:
             for agent in running:
                 stopper.add(agent)
             stopper.finish()
-        return played
+        return Played(_with_lowest_reward(played.episodes, unpaid), played.dropped)
 
     def _agent_for(self, assignment: Assignment, calls: "_Calls") -> RunningAgent:
         host, task = self.route(assignment.task)
@@ -90,6 +90,31 @@ class HarnessLoop:
         log_drop(outcome, played.dropped)
         played.dropped.append(outcome)
         check_drops(played.dropped, out_of, self.max_dropped_rate)
+
+
+def _ended(
+    running: list[RunningAgent], stopper: "_Stopper", may_overlap: bool
+) -> Iterator[tuple[RunningAgent, Episode | Dropped]]:
+    """Move the agents whose episodes are over from `running` to the stopper, and yield them with their outcomes."""
+    for agent in list(running):
+        outcome = agent.poll()
+        if outcome is None:
+            continue
+        if may_overlap:
+            agent.refuse_a_shared_key()
+        stopper.add(agent)
+        running.remove(agent)
+        yield agent, outcome
+
+
+def _with_lowest_reward(episodes: Sequence[Episode], unpaid: Sequence[int]) -> list[Episode]:
+    """Give the episodes at these places the lowest reward. Where rewards are costs, 0 would pay for giving up."""
+    paid = list(episodes)
+    lowest = min([0.0, *(episode.total_reward for episode in episodes)])
+    for place in unpaid:
+        *earlier, last = paid[place].steps
+        paid[place] = replace(paid[place], steps=(*earlier, replace(last, reward=lowest)))
+    return paid
 
 
 class _Calls:

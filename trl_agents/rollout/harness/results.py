@@ -3,20 +3,22 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from trl_agents._utils.texts import storable
 from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.runner import Fault, fault_of
 
 _CONNECTION = ("base_url", "api_key")
-_RESULT_KEYS = ("reward", "success", "score")
+_RESULT_KEYS = ("reward", "success", "score", "answer")
 # With these, the OpenAI Agents SDK, LangChain, LangGraph and pydantic-ai give up on a model that misbehaves.
 _ERRORS_OF_THE_MODEL = {
     *("MaxTurnsExceeded", "ModelBehaviorError", "GraphRecursionError", "OutputParserException"),
     *("StructuredOutputError", "UnexpectedModelBehavior", "UsageLimitExceeded"),
+    *("OutputGuardrailTripwireTriggered", "ToolInputGuardrailTripwireTriggered"),
 }
 
 
@@ -25,6 +27,7 @@ class AgentResult:
     """How an agent's run ended.
 
     Attributes:
+        answer: Its final answer, for `reward_funcs`.
         fault: It crashed or hung.
         blames_the_model: The fault is its framework's verdict on the model's replies, so it can be learnt from.
         mistake: It returned something that is no reward, which stops the run.
@@ -34,6 +37,7 @@ class AgentResult:
     reward: float | None = None
     success: bool | None = None
     score: float | None = None
+    answer: str | None = None
     fault: Fault | None = None
     blames_the_model: bool = False
     mistake: str = ""
@@ -76,13 +80,18 @@ def result_of_call(call: Callable[[], Any], wait_for: Callable[[Any], Any]) -> A
 def result_of_value(value: Any) -> AgentResult:
     # numpy's and torch's scalars.
     value = value.item() if getattr(value, "shape", None) == () else value
-    given = value if isinstance(value, Mapping) else {"success" if isinstance(value, bool) else "reward": value}
-    reward, success, score = map(given.get, _RESULT_KEYS)
+    given = value
+    if not isinstance(value, Mapping):
+        given = {"answer": value} if isinstance(value, str) else {"reward": value}
+    if isinstance(value, bool):
+        given = {"success": value}
+    reward, success, score, answer = map(given.get, _RESULT_KEYS)
     are_numbers = all(one is None or hasattr(one, "__float__") for one in (reward, success, score))
-    if not (are_numbers and given.keys() & set(_RESULT_KEYS)) or success not in (None, True, False):
+    is_valid = are_numbers and isinstance(answer, str | None) and success in (None, True, False)
+    if not (is_valid and given.keys() & set(_RESULT_KEYS)):
         return AgentResult(
             mistake=f"returned the {type(value).__name__} {value!r:.80}. Return a number, True or False, a dict with "
-            "`reward` and `success`, or None to leave the reward to `reward_funcs`."
+            "`reward` and `success`, or else its answer as text or None, for `reward_funcs` to judge."
         )
     reward = success if reward is None else reward
     for number in (reward, score):
@@ -92,19 +101,17 @@ def result_of_value(value: Any) -> AgentResult:
         reward=None if reward is None else float(reward),
         success=None if success is None else bool(success),
         score=None if score is None else float(score),
+        answer=None if answer is None else storable(answer),
     )
 
 
-def read_last_line(line: str, replies: Collection[str], is_judged: bool) -> AgentResult:
-    """Read a command's reward. Beside `reward_funcs` its output may be the model's answer, which is no reward."""
+def read_last_line(line: str) -> AgentResult:
+    """Return the reward that a command printed, if the line is one."""
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
         return AgentResult()
-    if isinstance(value, Mapping):
-        is_a_result = bool(value.keys() & {"reward", "success"}) and not any(line in reply for reply in replies)
-    else:
-        is_a_result = isinstance(value, int | float) and not is_judged
+    is_a_result = isinstance(value, int | float) or (isinstance(value, Mapping) and value.keys() & set(_RESULT_KEYS))
     return result_of_value(value) if is_a_result else AgentResult()
 
 

@@ -1,12 +1,15 @@
 """An outside agent's episode in progress, and the verdict on it once the agent has ended."""
 
+import os
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from trl_agents._utils.hashing import derive_seed
+from trl_agents._utils.messages import calls_of
 from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.runner import Fault
 from trl_agents.envs.slow_calls import WatchedCall
@@ -19,7 +22,10 @@ from trl_agents.rollout.harness.results import AgentResult, read_last_line
 from trl_agents.rollout.loop import Assignment
 
 _NO_CALL = "made no call to the model. Give its client the `base_url` and the `api_key` that it is passed"
-_KEPT = "Such episodes are kept, without a reward from the agent."
+_KEPT = "Such episodes are learnt from as failures."
+_RAISE_THE_LIMIT = " The last reply was cut off, so raise `max_completion_length`."
+# Where the `openai` package and the OpenAI Agents SDK keep a key or a client for the whole process.
+_GLOBALS = {"openai": ["api_key"], "agents.models._openai_shared": ["_default_openai_key", "_default_openai_client"]}
 
 
 class RunningAgent:
@@ -28,6 +34,9 @@ class RunningAgent:
     Args:
         task: The columns that are meant for the agent.
         submit: Is given this and each new call, on the server's thread.
+
+    Attributes:
+        is_unpaid: Its episode was cut off or given up before the agent could return a reward.
     """
 
     def __init__(
@@ -42,6 +51,7 @@ class RunningAgent:
         self.assignment = assignment
         self._host = host
         self._calls = 0
+        self.is_unpaid = False
         self._watched = WatchedCall(host.name, assignment.task_id, host.patience)
         self._server = host.prepare()
         self._log = CallLog(max_steps, partial(submit, self))
@@ -85,6 +95,17 @@ class RunningAgent:
         self._log.close()
         return self._run.stop()
 
+    def refuse_a_shared_key(self) -> None:
+        """Raise if the agent has put its key where other episodes would find it, which would mix up their calls."""
+        found = [getattr(sys.modules.get(module), name, None) for module, names in _GLOBALS.items() for name in names]
+        keys = [os.environ.get("OPENAI_API_KEY"), *(getattr(one, "api_key", one) for one in found)]
+        if self._log.key in keys:
+            raise ContractError(
+                f"T{self._host.name[1:]} stores its `api_key` globally, in `os.environ` or as a default client. "
+                "Episodes run at once, so their calls would be mixed up. Pass the key to a client of the episode's "
+                "own, or set `environment_workers=1` to give each episode a process."
+            )
+
     def warn_of_survival(self) -> None:
         self._warn(
             "survived",
@@ -97,8 +118,11 @@ class RunningAgent:
         self._server.revoke(log)
         exchanges = log.close()
         if result.last_line:
-            replies = [decision_of(exchange).completion for exchange in exchanges]
-            result = read_last_line(result.last_line, replies, self._host.is_judged)
+            result = self._read_output(result.last_line, exchanges)
+        if result.answer is not None and result.reward is None and not self._host.is_judged:
+            result = AgentResult(
+                mistake="returned a text. Return its reward, or pass `reward_funcs` to judge the text."
+            )
         if result.mistake:
             problem = f"On task {self.assignment.task_id!r}, {self._host.name} {result.mistake}"
             raise ContractError(self._without_key(problem))
@@ -114,16 +138,31 @@ class RunningAgent:
         if not exchanges or (result.fault and not (cut_off or result.blames_the_model)):
             return self._dropped(result.fault, len(exchanges))
 
-        reward_known = result.reward is not None or bool(result.fault or cut_off) or self._host.is_judged
+        self.is_unpaid = result.reward is None and bool(result.fault or cut_off)
+        reward_known = result.reward is not None or self.is_unpaid or self._host.is_judged
         if cut_off == "step_limit":
             self._warn(cut_off, f"was cut off at the step limit of {len(exchanges)} calls (`max_episode_steps`).")
         elif result.fault and not cut_off:
-            self._warn("gave up", f"gave up on the model's replies, and {result.fault.summary:.300}\n{_KEPT}")
+            advice = _RAISE_THE_LIMIT if decision_of(exchanges[-1]).cut_off else ""
+            self._warn("gave up", f"gave up on the model, and {result.fault.summary:.300}\n{_KEPT}{advice}")
         elif not reward_known:
             self._warn("no reward", "gave no reward, and there are no `reward_funcs`. So its reward is unknown.")
         return episode_of(
             self.assignment, exchanges, result, cut_off=cut_off, unanswered=log.unanswered, reward_known=reward_known
         )
+
+    def _read_output(self, line: str, exchanges: Sequence[Exchange]) -> AgentResult:
+        """A command may print the model's answer last, and the model must never set its own reward."""
+        result = read_last_line(line)
+        if self._host.is_judged:
+            if line.startswith("{") and result.reward is not None:
+                self._warn("ignored", "printed a reward, which is ignored, since `reward_funcs` judge it.")
+            return AgentResult()
+        message = decision_of(exchanges[-1]).completion_message if exchanges else {"content": ""}
+        written = [message["content"], *(value for call in calls_of(message) for value in call.arguments.values())]
+        is_an_echo = line.strip() in [str(one).strip() for one in written]
+        # A true reward of 0 or 1 can equal the answer by chance.
+        return AgentResult() if is_an_echo and line.strip() not in ("0", "1") else result
 
     def _dropped(self, fault: Fault | None, steps: int) -> Dropped:
         refusal = self._log.last_refusal
