@@ -179,7 +179,8 @@ def test_rollouts_store_each_image_once_and_open_with_image_features(tmp_path, f
     write_episodes(path, 0, forks, {})
     assert 5 * 64 * 64 * 3 < path.stat().st_size < 5 * 64 * 64 * 3 + 30_000
     plain = load_dataset("parquet", data_files=str(path), split="train", cache_dir=str(tmp_path / "cache"))
-    for rows in (plain, load_rollouts(tmp_path)):
+    collected = collect_episodes("random", Forks, [{}], episodes_per_task=2)
+    for rows in (plain, load_rollouts(tmp_path), collected, assign_credit(collected)):
         assert rows.features["images"] == List(ImageFeature()) and rows[0]["observation"] == "A fork."
         assert (np.asarray(rows[2]["images"][0]) == frame(0, 64, 64)).all()
     for again in (episodes_from_rollouts(plain), episodes_from_rollouts(list(plain))):

@@ -131,6 +131,20 @@ def test_a_run_resumes_in_the_middle_of_a_rollout_and_its_model_loads_anywhere(t
     assert decision.response.logps == pytest.approx((totals / 0.4).log_softmax(0).tolist(), abs=1e-3)
 
 
+def test_an_adapter_keeps_its_processor_and_can_train_the_tower(tmp_path):
+    for part in seeing_model():
+        part.save_pretrained(tmp_path / "base")
+    parts = {"model": str(tmp_path / "base"), "processing_class": None}
+    parts["peft_config"] = LoraConfig(target_modules=["q_proj"])
+    trainer = make_seeing_trainer(tmp_path / "out", trainer_options=parts, train_vision_tower=True, beta=0.1)
+    trainer.train()
+    trainer.save_model()
+    assert any(weight.any() for name, weight in trainer.model.named_parameters() if "vision" in name and "_B" in name)
+    (played,), _ = trainer.evaluate_episodes(corridor_tasks([2]))
+    (again,) = Agent.from_pretrained(tmp_path / "out").play(PictureCorridor, corridor_tasks([2]))
+    assert again.steps[0].decision.response.logps == pytest.approx(played.steps[0].decision.response.logps, abs=1e-3)
+
+
 def photograph(side: int) -> list:
     """Take a photograph.
 

@@ -126,7 +126,7 @@ def _showing(step: TimeStep, images: Images, goal_images: Images) -> TimeStep:
     in_messages = images_in(step.messages)
     if not (images or goal_images or in_messages):
         return step
-    messages = list(step.messages)
+    messages: list[Any] = list(step.messages)
     if messages:
         messages = read_messages(place_images(messages, tuple(one for one in goal_images if one not in in_messages)))
         unplaced = [image for image in images if image not in in_messages]

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trl_agents.episodes import ImageToken, TokenIds, image_tokens
+from trl_agents.episodes import TokenIds, image_tokens
 from trl_agents.models.head import transformers_model
 from trl_agents.models.vision import vision_for_images, vision_of
 
@@ -27,8 +27,8 @@ def left_padded(model: nn.Module, sequences: Sequence[TokenIds]) -> dict[str, An
     return {**inputs, **vision_for_images(model).padded_inputs(model, sequences, ids), "images": images}
 
 
-def forward(model: nn.Module, input_ids: Tensor, images: Sequence[ImageToken] = (), **inputs: Any) -> Any:
-    """Call the model. `images` are those that `input_ids` has, row after row."""
+def forward(model: nn.Module, input_ids: Any, images: Any = (), **inputs: Any) -> Any:
+    """Call the model. `images` has an `ImageToken` for each image of `input_ids`, row after row."""
     # A mixture of experts that returns its routers' logits would fail on our masks, for a loss that is not used.
     if getattr(transformers_model(model).config.get_text_config(), "output_router_logits", False):
         inputs["output_router_logits"] = False

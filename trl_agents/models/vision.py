@@ -69,7 +69,9 @@ class Vision:
         parts = []
         for token, run in groupby(tokens, lambda one: one if isinstance(one, ImageToken) else None):
             count = len(list(run))
-            offsets = np.tile(np.arange(count), (3, 1)) if token is None else self._offsets_of(model, token)
+            offsets = (
+                self._offsets_of(model, token) if isinstance(token, ImageToken) else np.tile(range(count), (3, 1))
+            )
             parts.append(start + offsets)
             start = int(parts[-1].max()) + 1
         return np.concatenate(parts, axis=1)

@@ -70,7 +70,8 @@ _SCHEMA = pa.schema(
         "format_version": pa.int64(),
         **dict.fromkeys(MESSAGE_COLUMNS, pa.string()),
         **IMAGE_FIELDS,
-    }
+    },
+    metadata=IMAGE_FEATURES,
 )
 COLUMNS = frozenset(_SCHEMA.names)
 

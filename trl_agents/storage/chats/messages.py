@@ -99,7 +99,7 @@ def read_message(logged: Mapping[str, Any]) -> Message:
 def place_images(messages: Any, images: Images) -> list[Any]:
     """Put a row's images in the empty image blocks, or else before the user's first words, as TRL does."""
     chat = [dict(message) for message in messages]
-    places = []
+    places: list[Any] = []
     for message in (one for one in chat if blocks_of(one.get("content"))):
         message["content"] = [dict(one) if _is_empty_image(one) else one for one in blocks_of(message["content"])]
         places += filter(_is_empty_image, message["content"])
