@@ -1,4 +1,4 @@
-"""Another framework's log, brought into the rollout format: columns renamed, typed, and derived where they can be."""
+"""Converts another framework's log to the rollout format by renaming, typing and deriving columns."""
 
 import logging
 from collections import Counter, defaultdict
@@ -28,9 +28,9 @@ logger = logging.getLogger(__name__)
 _NEEDED = ("group", "episode", "observation", "action", "reward")
 _FROM_NEXT_ROW = {"next_observation": "observation", "next_actions": "actions", "next_state_key": "state_key"}
 _FROM_NEXT_ROW |= {"next_image_ids": "image_ids"}
-# Other frameworks may well use these names for something else, and no step is told from another by them.
-_ONLY_SHOWN = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
-_ONLY_SHOWN |= {"random_action", "prompt_shortened", "environment_reward"}
+# These columns are only displayed and never identify a step. Other frameworks may use their names differently.
+_DISPLAY_ONLY = {"rollout", "score", "success", "free_form", "action_probs", "feedback_probs", "target"}
+_DISPLAY_ONLY |= {"random_action", "prompt_shortened", "environment_reward"}
 _NAMES_OF_TASKS = ("task_id", "item_id", "example_id")
 _NO_REWARD = (
     "Chats without a `reward` get 0, or no credit if other chats have one. Name the column if there is one, as in "
@@ -40,10 +40,10 @@ _NO_REPLY = "A chat in which no message is the assistant's has no step, and is l
 
 
 def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]]:
-    """One checked row for each step, in the order of the log, with all of its other columns.
+    """Return one validated row per step, in the log's order, keeping all other columns.
 
     Args:
-        columns: For names of the rollout format, the log's own. `a.b` is the field `b` of the column `a`.
+        columns: Maps the rollout format's names to the log's. `a.b` is the field `b` of the column `a`.
             "steps" and "messages" name the list that holds an episode.
     """
     flat = _one_row_per_step(logged, columns)
@@ -58,7 +58,8 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
     steps = Rows(rows, flat.places)
     check_version(steps.place(0), steps.read(0, "format_version", 0), FORMAT_VERSION)
     present = {name for row in rows for name in row}
-    if missing := [name for name in _NEEDED if name not in present]:
+    missing = [name for name in _NEEDED if name not in present]
+    if missing:
         raise ValueError(
             f"{steps.place(0)} has no column `{missing[0]}`. It has: {', '.join(rows[0])}. Say which one it is, as in "
             f'`--column {missing[0]}=NAME` or `columns={{"{missing[0]}": NAME}}`.'
@@ -82,7 +83,7 @@ def standardise(logged: Rows, columns: Mapping[str, str]) -> list[dict[str, Any]
 
 
 def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
-    """A row with a list of steps, or with a chat and no action of its own, is an episode."""
+    """Expand episodes into steps. A row is an episode if it has a list of steps, or a chat and no action."""
     rows = []
     places = []
     unjudged = []
@@ -102,13 +103,15 @@ def _one_row_per_step(logged: Rows, columns: Mapping[str, str]) -> Rows:
         else:
             steps = _steps_of({"episode": number, **episode}, columns)
             rows += steps
-            unjudged += steps if _NO_REWARD in remarks else []
+            if _NO_REWARD in remarks:
+                unjudged += steps
             places += [f"{place}, step {t}" for t in range(len(steps))]
     if not rows:
         cause = " No message is the assistant's." if _NO_REPLY in warnings else ""
         raise ValueError(f"{logged.place(0)} has no steps, and nor has any other row.{cause}")
-    for row in unjudged if len(unjudged) < len(rows) else ():
-        row["reward_known"] = False
+    if len(unjudged) < len(rows):
+        for row in unjudged:
+            row["reward_known"] = False
     for warning, found in sorted(warnings.items()):
         logger.warning(f"{warning} ({found[0]}" + (f", and {len(found) - 1:,} more)" if found[1:] else ")"))
     return Rows(rows, places)
@@ -128,7 +131,7 @@ def _placed_rows(logged: Rows) -> Iterator[tuple[str, Row]]:
 
 
 def _generation(row: Row, number: int, columns: Mapping[str, str]) -> dict[str, Any] | None:
-    """A line of verl's dump is a whole episode, and its `step` counts updates."""
+    """Convert a line of verl's dump, or return None. Such a line is a whole episode, and its `step` counts updates."""
     if not row.keys() >= {"input", "output", "score", "step"} or "episode" in row or "episode" in columns:
         return None
     defaults = {
@@ -143,10 +146,16 @@ def _generation(row: Row, number: int, columns: Mapping[str, str]) -> dict[str, 
 
 
 def _episode_in(row: Row, columns: Mapping[str, str], remarks: set[str], is_padded: bool) -> dict[str, Any] | None:
-    """The row with its episode as `steps`, or None if it is a single step. Warnings are added to `remarks`."""
+    """Return the row with its episode as `steps`, or None for a single step. Warnings are added to `remarks`."""
     inner = [f"{name}.steps" for name, value in row.items() if isinstance(value, Mapping)]
     is_a_step = _look_up(row, columns.get("action", "action")) is not None
-    for name in [columns["steps"]] if "steps" in columns else ["steps", *(() if is_a_step else inner)]:
+    if "steps" in columns:
+        candidates = [columns["steps"]]
+    elif is_a_step:
+        candidates = ["steps"]
+    else:
+        candidates = ["steps", *inner]
+    for name in candidates:
         steps = _look_up(row, name)
         if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
             return _without(row, name) | {"steps": steps}
@@ -161,18 +170,18 @@ def _episode_in(row: Row, columns: Mapping[str, str], remarks: set[str], is_padd
         return None
     steps = []
     for chat in chats:
-        remarks.update(_remarks_on(chat))
+        remarks.update(_warnings_for(chat))
         steps += steps_of_chat(chat.messages, chat.tools, first_step=len(steps))
     if not steps:
         remarks.add(_NO_REPLY)
         return {"steps": []}
-    # A whole chat's `step` is one of training.
+    # In a row that holds a whole chat, `step` is the training step.
     others = {"original_step" if name == "step" else name: value for name, value in chats[0].columns.items()}
     return _with_defaults(others, steps[0], columns, remarks) | {"steps": steps}
 
 
 def _with_chat_column(row: Row, name: str) -> Row:
-    """A completion still follows its prompt."""
+    """Return the row with the column `name` as its chat. A `completion` still follows its `prompt`."""
     chat = parsed(_look_up(row, name))
     if not isinstance(chat, list):
         raise ValueError(f"`{name}` is no list of messages. The columns are: {', '.join(row)}.")
@@ -181,7 +190,7 @@ def _with_chat_column(row: Row, name: str) -> Row:
     return _without(row, name) | {"messages": chat}
 
 
-def _remarks_on(chat: LoggedChat) -> Iterator[str]:
+def _warnings_for(chat: LoggedChat) -> Iterator[str]:
     for message in chat.messages:
         if has_broken_call(message):
             yield "A call's `arguments` are no JSON object. They are kept as they are, and its step is malformed."
@@ -191,7 +200,7 @@ def _remarks_on(chat: LoggedChat) -> Iterator[str]:
 
 
 def _with_defaults(chat: dict[str, Any], first: Row, columns: Mapping[str, str], remarks: set[str]) -> dict[str, Any]:
-    """A logged chat is over, and those that begin alike had the same task."""
+    """Fill in a chat's missing columns. By default it has terminated, and chats that begin alike share a group."""
     task = next((chat[name] for name in _NAMES_OF_TASKS if not is_absent(chat.get(name))), None)
     group = checksum([first["rules"], first["observation"]]) if task is None else task
     defaults = {"group": group, "reward": 0.0, "terminated": not _look_up(chat, columns.get("truncated", "truncated"))}
@@ -209,15 +218,18 @@ def _without(row: Row, name: str) -> dict[str, Any]:
 
 
 def _steps_of(episode: dict[str, Any], columns: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The episode's other values hold for each step. A reward or an ending that no step has belongs to the last.
+    """Return an episode's steps, each with the episode's other values.
 
-    Where the steps have rewards too, theirs count, and the episode's is kept as `episode_reward`.
+    A reward or an ending that no step has goes to the last step.
+
+    If the steps have rewards too, those are used, and the episode's is kept as `episode_reward`.
     """
     steps = episode.pop("steps")
     rows = [episode | step for step in steps]
     for name, before_the_end in (("reward", 0.0), ("terminated", False), ("truncated", False)):
         name = columns.get(name, name)
-        if (value := _look_up(episode, name)) is not None:
+        value = _look_up(episode, name)
+        if value is not None:
             of_steps = [_look_up(step, name) for step in steps]
             if not any(of_steps):
                 of_steps = [before_the_end] * (len(steps) - 1) + [value]
@@ -237,21 +249,20 @@ def _look_up(row: Any, name: str) -> Any:
 
 
 def _renamed(row: Row, columns: Mapping[str, str]) -> dict[str, Any]:
-    """A column that has to make way is kept as `original_<name>`."""
+    """Rename a row's columns. A column that would be overwritten is kept as `original_<name>`."""
     moved = {theirs for theirs in columns.values() if theirs not in COLUMN_TYPES or theirs in columns}
     kept = {f"original_{name}" if name in columns else name: v for name, v in row.items() if name not in moved}
     return kept | {ours: _look_up(row, theirs) for ours, theirs in columns.items()}
 
 
 def _keep_originals(rows: list[dict[str, Any]]) -> None:
-    """Of what will be replaced: another framework's own credit, and values that become text."""
+    """Copy columns that will be replaced to `original_<name>`: another framework's credit, and non-text values."""
     first = rows[0]
     replaced = [] if "format_version" in first else [name for name in CREDIT_COLUMNS if any(name in r for r in rows)]
-    replaced += [
-        name
-        for name in TEXT_COLUMNS
-        if any(not (isinstance(value := row.get(name), str) or is_absent(value)) for row in rows)
-    ]
+    for name in TEXT_COLUMNS:
+        values = (row.get(name) for row in rows)
+        if not all(isinstance(value, str) or is_absent(value) for value in values):
+            replaced.append(name)
     for name in replaced:
         if f"original_{name}" not in first:
             for row in rows:
@@ -259,15 +270,18 @@ def _keep_originals(rows: list[dict[str, Any]]) -> None:
 
 
 def _check_rollouts(steps: Rows, rows: list[dict[str, Any]], numbered: bool) -> None:
-    """A log may use a task's name as `group` in every iteration of training."""
-    of_episodes, of_groups = dict[Any, Any](), dict[Any, Any]()
+    """Check for episodes and groups that span rollouts. A log may reuse a task's name as `group` in each one."""
+    of_episodes: dict[Any, Any] = {}
+    of_groups: dict[Any, Any] = {}
     fix = "If a `rollout` is an iteration of training, give each its own `group` values."
     for number, row in enumerate(rows):
-        rollout, group = row.get("rollout"), row.get("group")
+        rollout = row.get("rollout")
+        group = row.get("group")
         if of_episodes.setdefault((group, row.get("episode")), rollout) != rollout and not numbered:
             raise ValueError(f"{steps.place(number)} goes on with an episode of another `rollout`. {fix}")
         of_groups.setdefault(group, set()).add(rollout)
-    if mixed := [group for group, rollouts in of_groups.items() if len(rollouts) > 1]:
+    mixed = [group for group, rollouts in of_groups.items() if len(rollouts) > 1]
+    if mixed:
         logger.warning(f"The group {mixed[0]!r} has episodes of several rollouts, which are compared. {fix}")
 
 
@@ -277,7 +291,7 @@ def _set_types(steps: Rows, rows: list[dict[str, Any]]) -> None:
         try:
             values = [None if is_absent(rows[n][name]) else steps.read(n, name) for n in having]
         except ValueError:
-            if name not in _ONLY_SHOWN:
+            if name not in _DISPLAY_ONLY:
                 raise
             for number in having:
                 rows[number][f"original_{name}"] = rows[number].pop(name)
@@ -289,7 +303,7 @@ def _set_types(steps: Rows, rows: list[dict[str, Any]]) -> None:
 
 
 def _number_steps(steps: Rows, rows: list[dict[str, Any]], numbered: bool) -> None:
-    """Without numbers, the order of the rows is that of the steps. Some logs count from 1."""
+    """Number each episode's steps from 0. Unnumbered steps follow the row order, and some logs count from 1."""
     episodes = [(steps.read(number, "group"), steps.read(number, "episode")) for number in range(len(rows))]
     if not numbered:
         counts: Counter[Any] = Counter()

@@ -18,9 +18,9 @@ FORMAT_VERSION = 1
 ROLLOUT_FOLDER = "rollouts"
 # Beside a saved model: the `task_key` of each task that it or its predecessors were trained on.
 TRAINED_TASKS_FILE = "trained_tasks.json"
-# Of an evaluation.
+# The folder that holds an evaluation's episodes.
 EPISODE_FOLDER = "episodes"
-# The key of a Parquet file's metadata under which are the settings that gave its credit, as JSON.
+# The Parquet metadata key that holds the credit settings, as JSON.
 METADATA_KEY = b"trl_agents"
 _LARGEST_DICTIONARY = 2**30
 # One Arrow array holds at most 2 GB, and a row may have large images.
@@ -91,11 +91,11 @@ def write_episodes(
     columns: Mapping[str, Any],
     credit: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a file whole or not at all.
+    """Write the episodes to a Parquet file atomically.
 
     Args:
-        columns: Further values, one for each step.
-        credit: The arguments of `assign_credit` that give the credit among those.
+        columns: Extra columns, with one value per step.
+        credit: The arguments of `assign_credit` that produced the credit columns.
     """
     table = episode_table(rollout, episodes, columns).replace_schema_metadata(metadata_of(credit))
     _widen_earlier_files(path)
@@ -103,19 +103,25 @@ def write_episodes(
 
 
 def _widen_earlier_files(path: Path) -> None:
-    """`datasets` opens a folder only if its files have the same columns, and an earlier release wrote fewer."""
+    """Add missing columns to the folder's earlier files.
+
+    `datasets` needs all files to have the same columns, and version 0.1.0 wrote fewer.
+    """
     files = sorted(path.parent.glob(f"{path.name.partition('-')[0]}-*.parquet"))
-    # The newest is widened last, so if it has all the columns, the others have.
-    for earlier in files if files and _lacking(files[-1]) else ():
-        if lacking := _lacking(earlier):
+    # The newest file is widened last, so if it has all the columns, so do the others.
+    if not files or not _missing_columns(files[-1]):
+        return
+    for earlier in files:
+        lacking = _missing_columns(earlier)
+        if lacking:
             table = pq.ParquetFile(earlier).read()
             for column in lacking:
                 table = table.append_column(column, pa.nulls(len(table), column.type))
             write_table(table.replace_schema_metadata(table.schema.metadata | IMAGE_FEATURES), earlier)
 
 
-def _lacking(path: Path) -> list[pa.Field]:
-    """A file that is damaged, or not ours, is left as it is."""
+def _missing_columns(path: Path) -> list[pa.Field]:
+    """Return the columns that a file lacks. A damaged or foreign file gives none, so it is left unchanged."""
     try:
         schema = pq.read_schema(path)
     except pa.ArrowInvalid:
@@ -126,7 +132,7 @@ def _lacking(path: Path) -> list[pa.Field]:
 
 
 def write_table(table: pa.Table, path: Path, rows_at_once: int | None = None) -> None:
-    """Parquet's dictionary encoding keeps an image once, however many rows have it, if the dictionary may grow."""
+    """Write a table atomically. With images, the dictionary limit is raised so that each image is stored once."""
     has_images = "images" in table.column_names and table["images"].null_count < len(table)
     limit = _LARGEST_DICTIONARY if has_images else None
     with replacing(path) as partial:
@@ -134,7 +140,7 @@ def write_table(table: pa.Table, path: Path, rows_at_once: int | None = None) ->
 
 
 def episode_table(rollout: int, episodes: Iterable[Episode], columns: Mapping[str, Any]) -> pa.Table:
-    """One row for each step, with the further `columns`."""
+    """Return a table with one row per step, and the extra `columns`."""
     episodes = list(episodes)
     rows = [
         {
@@ -197,7 +203,7 @@ def _changed_tools(episode: Episode, t: int) -> str | None:
 
 
 def _as_json(value: Any) -> Any:
-    """A task may hold anything. Arrays become lists, and what JSON has no form for becomes its text."""
+    """Make a task JSON-serializable. Arrays become lists, and other unsupported values become text."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(name): _as_json(part) for name, part in value.items()}

@@ -14,15 +14,16 @@ _PATTERN = "rollout-*.parquet"
 
 
 def push_rollouts(path: str | Path, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
-    """Upload a run's rollouts as a dataset with a card, in place of any that it held, and return its address.
+    """Upload a run's rollouts as a dataset with a card, replacing any earlier rollouts, and return its URL.
 
     Args:
         path: The run's folder.
         repo_id: The dataset's name on the Hub.
-        token: For the Hub. By default, the one that you are logged in with.
+        token: The Hub token. By default, the one that you are logged in with.
         private: Unless it is False, a public repository is refused. Rollouts may hold private text.
     """
-    files, api = [file for file in data_files(Path(path).expanduser()) if file.match(_PATTERN)], HfApi(token=token)
+    files = [file for file in data_files(Path(path).expanduser()) if file.match(_PATTERN)]
+    api = HfApi(token=token)
     if not files:
         raise FileNotFoundError(f"{path} holds no rollouts of a trainer, which are named {_PATTERN}.")
     url = api.create_repo(repo_id, repo_type="dataset", private=private, exist_ok=True)

@@ -51,12 +51,12 @@ def ids_of(images: Sequence[EncodedImage]) -> list[str]:
 
 
 def stored(images: Sequence[EncodedImage]) -> list[dict[str, Any]]:
-    """An image's `path` is its id."""
+    """Return images in the form of the `Image` feature, with each image's id as its `path`."""
     return [{"bytes": image.data, "path": image.id} for image in images if image.data]
 
 
 def images_of_row(row: Mapping[str, Any], place: str) -> Images:
-    """Another framework may use these columns' names for something else."""
+    """Return a row's images. Other values are skipped, since another framework may use these column names."""
     values = [value for name in _COLUMNS if isinstance(row.get(name), list) for value in row[name] if is_image(value)]
     try:
         return tuple(map(read_image, values))
@@ -65,7 +65,7 @@ def images_of_row(row: Mapping[str, Any], place: str) -> Images:
 
 
 def logged_images(row: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """Our columns for a logged step that has an `image` or `images`, also where JSON has made data URLs of them."""
+    """Return the image columns for a logged step with `image` or `images`, which may be data URLs from JSON."""
     try:
         if row.get("image_ids") is not None:
             return {name: stored(list(map(read_image, row[name]))) for name in _COLUMNS if row.get(name)}

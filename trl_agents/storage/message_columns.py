@@ -14,15 +14,22 @@ from trl_agents._utils.messages import as_json
 from trl_agents.episodes import Chat, ChatSource, Images, Messages, Step, Tools
 
 MESSAGE_COLUMNS = (
-    *("prompt_source", "prompt_messages", "prompt_tools", "completion_message"),
-    *("observation_messages", "next_observation_messages"),
+    "prompt_source",
+    "prompt_messages",
+    "prompt_tools",
+    "completion_message",
+    "observation_messages",
+    "next_observation_messages",
 )
 # A repeated message may be in many places, and the history goes on from one of the first few.
 _PLACES_TRIED = 16
 
 
 def message_columns(steps: Sequence[Step]) -> Iterator[dict[str, str | None]]:
-    """For each step. `prompt_tools` is null unless it has changed, and only the last step has the next messages."""
+    """Yield each step's message columns.
+
+    `prompt_tools` is null unless it changed, and only the last step has `next_observation_messages`.
+    """
     earlier = _EarlierChats()
     tools: Tools = ()
     for number, step in enumerate(steps):
@@ -44,7 +51,7 @@ def message_columns(steps: Sequence[Step]) -> Iterator[dict[str, str | None]]:
 
 
 def messages_json(entries: Sequence[Any]) -> str:
-    """Without the messages' images, which have columns of their own. Their marks stay in the content."""
+    """Serialize messages without their images, which have their own columns. Image marks stay in the content."""
     return as_json([_without_images(entry) if "images" in entry else entry for entry in entries])
 
 
@@ -97,7 +104,7 @@ def _shared_length(messages: Messages, place: int, earlier: Messages, start: int
 
 
 class MessageReader:
-    """Gives the steps of one episode their messages, step after step, with those of its `images` that they name."""
+    """Restores the messages of one episode's steps, in order, with the `images` that they refer to."""
 
     def __init__(self, images: Images) -> None:
         self._images = images
@@ -105,7 +112,7 @@ class MessageReader:
         self._tools: Tools = ()
 
     def with_messages(self, step: Step, row: Mapping[str, Any]) -> Step:
-        """Raise a `ValueError` that names the column if one is damaged."""
+        """Return the step with the row's messages. Raise a `ValueError` that names any damaged column."""
         is_recorded = row.get("prompt_source") in get_args(ChatSource)
         # Another framework may use these names for something else.
         if not is_recorded and row.get("format_version") is None:
@@ -146,7 +153,7 @@ class MessageReader:
 
 
 def _loaded(row: Mapping[str, Any], column: str) -> Any:
-    """A CSV file's reader has parsed the JSON already, and pandas has NaN for null."""
+    """Return a JSON column's value. The CSV reader has already parsed it, and pandas uses NaN for null."""
     value = row.get(column)
     if not isinstance(value, str):
         return value if isinstance(value, list | dict) else None

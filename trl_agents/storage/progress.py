@@ -1,4 +1,4 @@
-"""`progress.jsonl`: what a run is, and a line for each of its rollouts and evaluations, to draw curves from."""
+"""`progress.jsonl`: a header that describes a run, and a line per rollout and evaluation, for learning curves."""
 
 import json
 import time
@@ -11,7 +11,7 @@ from trl_agents._utils.files import write_text
 
 PROGRESS_FILE = "progress.jsonl"
 FORMAT_VERSION = 1
-# Ends the name of an evaluation on tasks that were trained on.
+# The suffix of an evaluation's name if its tasks were trained on.
 NOT_HELD_OUT = " (not held out)"
 _KEPT = ("success_rate", "reward", "score", "episodes", "dropped_episodes", "unscored_episodes")
 
@@ -20,17 +20,19 @@ class ProgressLog:
     """Counts a run's environment steps and seconds, and keeps its lines."""
 
     def __init__(self, run: Mapping[str, Any], earlier: Path | None = None) -> None:
-        """`run` is the first line. `earlier` is the checkpoint whose lines are taken up."""
-        path = earlier and earlier / PROGRESS_FILE
+        """Start a log with `run` as its header, continuing the lines of the checkpoint `earlier` if there is one."""
+        path = earlier / PROGRESS_FILE if earlier else None
         self._lines = [{"format_version": FORMAT_VERSION, **run}]
-        self._lines += read_progress(path)[1] if path and path.exists() else []
+        if path and path.exists():
+            self._lines += read_progress(path)[1]
         last = self._lines[-1]
         self.environment_steps = last.get("environment_steps", 0)
         self._origin = time.perf_counter() - last.get("seconds", 0.0)
 
     def add(self, rollouts: int, metrics: Mapping[str, float], evaluation: str | None = None) -> None:
-        """Note a rollout, or an evaluation by its name. Only rollouts count towards the environment steps."""
-        self.environment_steps += 0 if evaluation else int(metrics["environment_steps"])
+        """Record a rollout, or the named evaluation. Only rollouts count towards the environment steps."""
+        if not evaluation:
+            self.environment_steps += int(metrics["environment_steps"])
         line = {
             "rollouts": rollouts,
             "environment_steps": self.environment_steps,
@@ -46,15 +48,16 @@ class ProgressLog:
         (folder / PROGRESS_FILE).unlink(missing_ok=True)
 
     def append_last(self, folder: Path) -> None:
-        """Bring a file up to date that lacks only the newest line."""
-        if not (path := folder / PROGRESS_FILE).exists():
+        """Append the newest line to the file, or write the whole file if it does not exist."""
+        path = folder / PROGRESS_FILE
+        if not path.exists():
             return self.save(folder)
         with path.open("a", encoding="utf-8") as file:
             file.write(_as_line(self._lines[-1]))
 
 
 def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The first line, and the others. A last line that a running or killed process has left unfinished is left out."""
+    """Return the header and the other lines. An unfinished last line from a running or killed process is skipped."""
     texts = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     lines: list[dict[str, Any]] = []
     for number, text in enumerate(texts, 1):
@@ -68,7 +71,7 @@ def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
             line = None
         needed: tuple[str, ...] = ("rollouts", "environment_steps", "seconds") if lines else ("format_version",)
         if lines and isinstance(line, dict):
-            # A figure that is unknown is absent.
+            # An unknown metric is left out, so any that is present must be a number.
             needed += tuple(name for name in _KEPT if name in line)
         if not isinstance(line, dict) or not all(isinstance(line.get(name), int | float) for name in needed):
             raise ValueError(
@@ -83,7 +86,7 @@ def read_progress(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 
 def _plain(value: Any) -> Any:
-    """A setting may be numpy's number, or any object."""
+    """Make a setting JSON-serializable. It may be a numpy number or any other object."""
     return value.item() if hasattr(value, "item") else str(value)
 
 

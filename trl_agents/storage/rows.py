@@ -33,7 +33,7 @@ _REQUIRED = object()
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows, and for error messages, where each came from. `are_padded` as in `chats.padding`."""
+    """Rows with their locations, for error messages. `are_padded` means that Arrow added nulls (`chats.padding`)."""
 
     rows: Sequence[Row]
     places: Sequence[str] = ()
@@ -43,7 +43,7 @@ class Rows:
         return self.places[number] if self.places else f"Row {number}"
 
     def read(self, number: int, column: str, default: Any = _REQUIRED) -> Any:
-        """A value in the type of its column. Numbers and booleans may have been saved as text."""
+        """Return a value converted to its column's type. Numbers and booleans may have been saved as text."""
         row = self.rows[number]
         value = row.get(column)
         if default is not _REQUIRED and is_absent(value):
@@ -70,7 +70,8 @@ def episodes_from_rows(rows: Rows, whole: bool = False) -> tuple[list[Episode], 
     Args:
         whole: Also read the task, the replies and the outcome, and not just the transitions.
     """
-    episodes, order = [], []
+    episodes = []
+    order = []
     images = [images_of_row(row, rows.place(number)) for number, row in enumerate(rows.rows)] if whole else []
     known = {image.id: image for some in images for image in some}
     for (group, index), numbers in rows_by_episode(rows).items():
@@ -110,7 +111,7 @@ def _with_details(episode: Episode, rows: Rows, numbers: Sequence[int], images: 
         **{name: first(name, "") for name in ("task_id", "goal", "rules")},
         task=_task(rows, numbers[0]),
         tools=steps[0].tools,
-        rewards=_if_it_is(dict, rows.rows[numbers[0]].get("judgements")),
+        rewards=_json_or_empty(dict, rows.rows[numbers[0]].get("judgements")),
         success=success,
         score=last("score", None),
         ending=ending,
@@ -126,7 +127,7 @@ def _detailed_steps(episode: Episode, rows: Rows, numbers: Sequence[int], images
         read = partial(rows.read, number)
         row = rows.rows[number]
         if not is_absent(row.get("tools")):
-            tools = tuple(one for one in _if_it_is(list, row["tools"]) if isinstance(one, Mapping))
+            tools = tuple(one for one in _json_or_empty(list, row["tools"]) if isinstance(one, Mapping))
         decision = replace(
             step.decision,
             prompt=read("prompt", ""),
@@ -162,20 +163,24 @@ def _task(rows: Rows, number: int) -> dict[str, Any]:
         raise ValueError(f"{rows.place(number)}: `task_row` is {text!r:.80}, but must be a JSON object.") from None
 
 
-def _if_it_is(kind: type, value: Any) -> Any:
-    """A list or a dict, which may be JSON text. Another framework may use the column's name for something else."""
+def _json_or_empty(kind: type, value: Any) -> Any:
+    """Return the value, which may be JSON text, as a list or a dict.
+
+    A value of another type gives an empty one, since another framework may use the column's name.
+    """
     with suppress(ValueError):
         value = json.loads(value) if isinstance(value, str) else value
     return value if isinstance(value, kind) else kind()
 
 
 def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
-    """The row numbers of each (group, episode), in the order of its steps."""
+    """Return the row numbers of each (group, episode), in step order."""
     found: dict[tuple[Any, Any], dict[int, int]] = defaultdict(dict)
     for number in range(len(rows.rows)):
         check_version(rows.place(number), rows.read(number, "format_version", default=0), FORMAT_VERSION)
         group, index, t = (rows.read(number, column) for column in ("group", "episode", "step"))
-        if (first := found[group, index].setdefault(t, number)) != number:
+        first = found[group, index].setdefault(t, number)
+        if first != number:
             raise ValueError(
                 f"{rows.place(number)} is step {t} of episode {index!r} in group {group!r}, as was an earlier one "
                 f"({rows.place(first)}). If the rows come from several runs, give each its own `group` values."
@@ -191,7 +196,7 @@ def rows_by_episode(rows: Rows) -> dict[tuple[Any, Any], list[int]]:
 
 
 def _step(rows: Rows, number: int, known: Mapping[str, EncodedImage]) -> Step:
-    """Credit compares only the ids of images, so those that are not `known` are not read."""
+    """Build a step from a row. Credit compares only image ids, so images that are not `known` are not loaded."""
     row = rows.rows[number]
 
     def images(column: str) -> Images:
@@ -199,7 +204,8 @@ def _step(rows: Rows, number: int, known: Mapping[str, EncodedImage]) -> Step:
 
     if "observation" in row and is_absent(row["observation"]):
         raise ValueError(f"{rows.place(number)}: `observation` is null, but must be text.")
-    actions, key = rows.read(number, "actions"), rows.read(number, "state_key", default=None) or None
+    actions = rows.read(number, "actions")
+    key = rows.read(number, "state_key", default=None) or None
     next_key = rows.read(number, "next_state_key", default=None) or None
     seen_next = next_key is not None if key is not None else not is_absent(row.get("next_observation"))
     return Step(
@@ -249,7 +255,8 @@ def _texts(value: Any) -> tuple[str, ...]:
 
 
 def _finite(value: Any) -> float:
-    if not math.isfinite(number := float(value)):
+    number = float(value)
+    if not math.isfinite(number):
         raise ValueError
     return number
 

@@ -22,20 +22,21 @@ from trl_agents.storage.text_files import CSV_SUFFIXES, LINE_SUFFIXES, text_rows
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".parquet", *LINE_SUFFIXES, ".json", *CSV_SUFFIXES)
-_OF_OUR_FOLDERS = ("agent_config.json", "evaluation.json", "progress.jsonl")
+_RUN_FILES = ("agent_config.json", "evaluation.json", "progress.jsonl")
 _INDEX = "__index_level_"
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or those of a folder, of a run or of an evaluation, in order."""
+    """Return the file itself, or the sorted data files of a folder, a run or an evaluation."""
     if path.is_file():
         return [path]
     for folder in (path / ROLLOUT_FOLDER, path / EPISODE_FOLDER, path):
         for suffix in _SUFFIXES:
             # A run's own JSON files hold no episodes.
-            if suffix != ".parquet" and folder == path and any((path / name).exists() for name in _OF_OUR_FOLDERS):
+            if suffix != ".parquet" and folder == path and any((path / name).exists() for name in _RUN_FILES):
                 continue
-            if files := sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith(".")):
+            files = sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith("."))
+            if files:
                 return files
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
@@ -43,7 +44,7 @@ def data_files(path: Path) -> list[Path]:
 
 
 def own_files(source: str | Path) -> list[Path]:
-    """The source's files if this library wrote them all, so that their rows need no checks. Otherwise none."""
+    """Return the source's files if this library wrote them all, so that they need no validation, or else []."""
     path = Path(source).expanduser()
     if not path.exists() or _is_saved_dataset(path):
         return []
@@ -53,7 +54,7 @@ def own_files(source: str | Path) -> list[Path]:
 
 
 def stored_credit_settings(source: str | Path) -> dict[str, Any]:
-    """The settings that gave the credit in the source's last file, if that is one of ours."""
+    """Return the credit settings of the source's last file, or {} if this library did not write it."""
     files = own_files(source)
     return (json.loads(_metadata(files[-1])[METADATA_KEY])["credit"] or {}) if files else {}
 
@@ -86,7 +87,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def read_source(source: str | Path, split: str | None = None, are_tasks: bool = False) -> Rows:
-    """The rows as they were logged, without the index that pandas may have saved with them."""
+    """Return the rows as they were logged, without any index that pandas saved with them."""
     path = Path(source).expanduser()
     if _is_saved_dataset(path) or _is_hub_name(str(source)):
         loaded = load_from_disk(str(path.absolute())) if _is_saved_dataset(path) else _from_hub(str(source))
@@ -97,10 +98,10 @@ def read_source(source: str | Path, split: str | None = None, are_tasks: bool = 
         raise ValueError(f"`split` is {split!r}, but {source} is no Dataset with splits.")
     else:
         files = data_files(path)
-        if files[0].parent == path and (
-            others := [f for f in path.glob("[!.]*") if f.suffix in _SUFFIXES and f not in files]
-        ):
-            logger.warning(f"Only the {files[0].suffix} files of {path} are read, and not {min(others).name}.")
+        if files[0].parent == path:
+            others = [file for file in path.glob("[!.]*") if file.suffix in _SUFFIXES and file not in files]
+            if others:
+                logger.warning(f"Only the {files[0].suffix} files of {path} are read, and not {min(others).name}.")
         pairs = [pair for file in files for pair in _file_rows(file, are_tasks)]
         are_padded = any(_is_parquet(file) and is_padded(pq.read_schema(file.absolute())) for file in files)
     if not pairs:

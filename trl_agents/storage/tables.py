@@ -25,22 +25,26 @@ from trl_agents.storage.rows import Row, Rows, episodes_from_rows
 from trl_agents.storage.sources import data_files, own_files, parquet_batches, read_source
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl", ".json")
-_ROWS_AT_ONCE = 1024
+_BATCH_ROWS = 1024
 
 
 def load_rollouts(path: str | Path, *, columns: Mapping[str, str] | None = None, split: str | None = None) -> Dataset:
-    """Open logged episodes in the rollout format. Our own are memory-mapped from a temporary file.
+    """Load logged episodes as a Dataset in the rollout format.
+
+    This library's own files are memory-mapped from a temporary file. Other frameworks' logs are read into memory. Text
+    files may be UTF-8 or UTF-16, and lists in CSV cells must be JSON.
 
     Args:
         path: The folder of a run or an evaluation. Or another framework's log: a file or a folder of Parquet, JSON
             Lines, JSON or CSV, a Dataset from `save_to_disk`, or the name of one on the Hub.
         columns: The log's names for our columns, such as `{"observation": "obs", "success": "info.won"}`.
-        split: Which one, if a Dataset has several.
+        split: The split to load, if a Dataset has several.
 
     Returns:
         A Dataset with one row for each step.
     """
-    if not (columns or split) and (files := own_files(path)):
+    files = [] if columns or split else own_files(path)
+    if files:
         # Without a fingerprint, `datasets` would make one from a copy of all the data.
         return Dataset(_mapped(files), fingerprint=generate_random_fingerprint())
     return Dataset(table_of(standardise(read_source(path, split), columns or {})))
@@ -78,7 +82,7 @@ def listed_rows(rollouts: Dataset | Iterable[Row]) -> list[Row]:
 
 
 def rows_by(rollouts: Dataset | Sequence[Row], column: str) -> Iterator[tuple[list[int], Rows]]:
-    """The row numbers and rows of each "group" or "rollout". Of a Dataset, only one at a time is in memory.
+    """Yield the row numbers and rows of each "group" or "rollout". A Dataset is read one part at a time.
 
     A group is never split: it belongs to the rollout of its first row. Without that column, all are one rollout.
     """
@@ -103,7 +107,7 @@ def rows_by(rollouts: Dataset | Sequence[Row], column: str) -> Iterator[tuple[li
 
 
 def table_of(rows: Sequence[Row]) -> pa.Table:
-    """With every column that any row has. One whose values have no common type holds them as JSON."""
+    """Return a table with every column that any row has. A column without a common type is stored as JSON."""
     names = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: _column([row.get(name) for row in rows]) for name in names}, metadata=IMAGE_FEATURES)
 
@@ -117,19 +121,24 @@ def check_output(path: Path, source: str | Path) -> None:
 
 
 def save_table(table: pa.Table, path: Path, metadata: Mapping[bytes, bytes]) -> None:
-    """In the format that the name ends with. Only Parquet has room for the metadata."""
+    """Save a table in the format given by the file's suffix. Only Parquet keeps the metadata."""
     if path.suffix.lower() != ".parquet":
-        return save_as_json((row for part in table.to_batches(_ROWS_AT_ONCE) for row in part.to_pylist()), path)
-    write_table(table.replace_schema_metadata(metadata), path, 8 * _ROWS_AT_ONCE)
+        return save_as_json((row for part in table.to_batches(_BATCH_ROWS) for row in part.to_pylist()), path)
+    write_table(table.replace_schema_metadata(metadata), path, 8 * _BATCH_ROWS)
 
 
 def save_as_json(rows: Iterable[Row], path: Path) -> None:
-    """`Dataset.to_json` would round numbers to ten digits."""
-    opening, between, closing = ("", "\n", "\n") if path.suffix.lower() == ".jsonl" else ("[\n", ",\n", "\n]\n")
+    """Save rows as JSON or JSON Lines. `Dataset.to_json` would round numbers to ten digits."""
+    is_lines = path.suffix.lower() == ".jsonl"
+    opening = "" if is_lines else "[\n"
+    between = "\n" if is_lines else ",\n"
+    closing = "\n" if is_lines else "\n]\n"
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write(opening)
         for number, row in enumerate(rows):
-            file.write(between * bool(number) + json.dumps(row, ensure_ascii=False, default=_as_text))
+            if number:
+                file.write(between)
+            file.write(json.dumps(row, ensure_ascii=False, default=_as_text))
         file.write(closing)
 
 
@@ -139,22 +148,23 @@ def _as_text(value: Any) -> str:
 
 
 def save_chats_as_parquet(rows: Sequence[Row], path: Path) -> None:
-    """Each message and tool is JSON, which `datasets` decodes. As structs, calls would get each other's arguments."""
+    """Save chats with each message and tool as JSON. As structs, calls would get each other's arguments."""
     features = Features(messages=List(Json()), tools=List(Json()), task_id=Value("string"), reward=Value("float64"))
     columns = {name: [row[name] for row in rows] for name in features}
     for name in ("messages", "tools"):
-        columns[name] = pa.array([some and list(map(as_json, some)) for some in columns[name]], pa.list_(pa.string()))
+        encoded = [list(map(as_json, items)) if items else items for items in columns[name]]
+        columns[name] = pa.array(encoded, pa.list_(pa.string()))
     save_table(pa.table(columns).cast(features.arrow_schema), path, features.arrow_schema.metadata)
 
 
 def _mapped(files: Sequence[Path]) -> pa.Table:
-    """The file has no name, so its room is freed with the table, however the process ends."""
+    """Memory-map the files' rows from an unnamed temporary file, which is freed however the process ends."""
     schema = pa.unify_schemas(list(map(pq.read_schema, files)), promote_options="permissive")
     schema = Features.from_arrow_schema(schema).arrow_schema
     with tempfile.TemporaryFile() as scratch:
         try:
             with pa.ipc.new_stream(scratch, schema) as writer:
-                for batch in (batch for path in files for batch in parquet_batches(path, _ROWS_AT_ONCE)):
+                for batch in (batch for path in files for batch in parquet_batches(path, _BATCH_ROWS)):
                     columns = (batch[n] if n in batch.schema.names else pa.nulls(len(batch)) for n in schema.names)
                     writer.write(pa.record_batch(list(columns), schema.names).cast(schema))
             scratch.flush()
@@ -181,7 +191,10 @@ def _column(values: list[Any]) -> pa.Array:
 
 
 def _with_typed_nulls(kind: pa.DataType) -> pa.DataType:
-    """`datasets` casts every column, and Arrow's cast breaks a list that has the null type anywhere inside."""
+    """Replace null types with strings.
+
+    `datasets` casts every column, and Arrow's cast breaks a list that has the null type anywhere inside.
+    """
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_with_typed_nulls(field.type)) for field in kind])
     if pa.types.is_list(kind):

@@ -26,7 +26,10 @@ Placed = Iterator[tuple[str, Any]]
 
 
 def text_rows(path: Path, are_tasks: bool) -> Placed:
-    """JSON is a list of rows, a row on each line, a table as pandas or `datasets` writes one, or else one row."""
+    """Return a text file's rows with their locations.
+
+    JSON may be a list of rows, one row per line, a table from pandas or `datasets`, or a single row.
+    """
     content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
@@ -37,7 +40,7 @@ def text_rows(path: Path, are_tasks: bool) -> Placed:
     suffix = path.suffix.lower()
     if suffix in CSV_SUFFIXES:
         return _csv_rows(text, path)
-    # Either name is used for either form. `Dataset.to_json` writes lines, for one.
+    # Either suffix may hold either format. For example, `Dataset.to_json` writes JSON Lines.
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -53,7 +56,10 @@ def text_rows(path: Path, are_tasks: bool) -> Placed:
 
 
 def _table_rows(document: dict[str, Any]) -> list[Any] | None:
-    """The rows of an object that can only be a table: pandas' own forms, or columns with one that a row has once."""
+    """Return the rows of an object that can only be a table, or else None.
+
+    It must have one of pandas' layouts, or a list or a dict as `task_id` or `action`.
+    """
     values = list(document.values())
     are_all_objects = bool(values) and all(isinstance(value, dict) and value for value in values)
     has_key_column = any(isinstance(document.get(name), list | dict) for name in ("task_id", "action"))
@@ -91,7 +97,7 @@ def _json_lines(text: str, path: Path, error_of_whole: json.JSONDecodeError) -> 
 
 
 def _check_lone_task(task: dict[str, Any], path: Path) -> None:
-    """A task may have any columns, so no later check would notice a whole table that was read as one."""
+    """Reject an object that may be a table of tasks. A task may have any columns, so no later check would notice."""
     if isinstance(task.get("task_id"), str | int | float) or isinstance(task.get("prompt"), str):
         return
     lists = [value for value in task.values() if isinstance(value, list) and value]
@@ -162,12 +168,11 @@ def _named_columns(names: Sequence[str], rows: Sequence[Sequence[str]], path: Pa
 
 
 def _typed(name: str, cells: Sequence[str]) -> list[Any]:
-    """A column stays text unless all of it is numbers, booleans or JSON. So "007" keeps its zeros."""
+    """Parse a column's cells. They stay text unless all are numbers, booleans or JSON, so "007" keeps its zeros."""
     if name not in _MAY_BE_EMPTY:
         with suppress(ValueError):
-            values = [
-                json.loads(cell.lower() if cell.lower() in ("true", "false") else cell or "null") for cell in cells
-            ]
+            literals = [cell.lower() if cell.lower() in ("true", "false") else cell for cell in cells]
+            values = [json.loads(literal or "null") for literal in literals]
             if not any(isinstance(value, str) for value in values):
                 return values
     return [cell or ("" if name in _MAY_BE_EMPTY else None) for cell in cells]

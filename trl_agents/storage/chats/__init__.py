@@ -1,1 +1,1 @@
-"""Logged chats. Each maker's shape has a module, `shapes` picks among them, and `steps` makes an episode of a chat."""
+"""Logged chats. Each format has a module, `shapes` detects the format, and `steps` turns a chat into an episode."""

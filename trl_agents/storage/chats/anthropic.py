@@ -25,7 +25,7 @@ def read_blocks(message: Message) -> list[Message] | None:
         raise ValueError("a block of the type 'thinking' has no text as `thinking`.")
     if texts:
         reply["reasoning_content"] = "\n\n".join(map(str, texts))
-    # Only the API can read these. LiteLLM keeps them under the same name.
+    # Only the API can read signed or redacted thoughts. LiteLLM uses the same key for them.
     if any("signature" in block or "data" in block for block in thoughts):
         reply["thinking_blocks"] = thoughts
     return [reply]

@@ -11,7 +11,10 @@ _TAGGED_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.DO
 
 
 def without_tags(messages: Sequence[Message]) -> list[Message]:
-    """Tags are calls only where they end a reply that a tool answers, or the last one. Any others are its text."""
+    """Convert tagged calls and results to messages.
+
+    Tags count as calls only at the end of a reply that a tool answers, or of the last reply.
+    """
     chat: list[Message] = []
     answers_tags = False
     for place, message in enumerate(messages):
@@ -22,7 +25,8 @@ def without_tags(messages: Sequence[Message]) -> list[Message]:
             answers_tags = calling is not None
             chat.append(calling or message)
         else:
-            chat += (_results(message) if answers_tags else []) or [message]
+            results = _results(message) if answers_tags else []
+            chat += results or [message]
     return chat
 
 

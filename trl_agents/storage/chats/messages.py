@@ -1,4 +1,4 @@
-"""Messages of OpenAI's Chat API and of transformers, to which every other shape is brought."""
+"""The message format of OpenAI's Chat API and of transformers, to which every other format is converted."""
 
 import json
 from collections.abc import Mapping
@@ -25,25 +25,25 @@ _CALL_KEYS = ("id", "type", "name", "index", "requestor", "compare_args", "accep
 
 
 def parsed(value: Any) -> Any:
-    """A list or an object that may have been saved as JSON text. Anything else is returned as it is."""
+    """Decode a list or an object that may have been saved as JSON text. Other values are returned unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-    # pandas has arrays for lists, and the makers' clients have pydantic models.
+    # pandas uses arrays for lists, and API clients use pydantic models.
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_none=True)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def is_chat(value: Any) -> bool:
-    """Whether it is a list that begins with a message."""
+    """Return whether the value is a list that begins with a message."""
     chat = parsed(value)
     first = parsed(chat[0]) if isinstance(chat, list) and chat else None
     return isinstance(first, Mapping) and bool(first.get("role") or first.get("from"))
 
 
 def as_object(value: Any) -> dict[str, Any]:
-    """Without nulls, which Arrow and many writers put for the keys that a message lacks."""
+    """Return the value as a dict without nulls, which Arrow and many writers put for a message's missing keys."""
     found = parsed(value)
     if not isinstance(found, Mapping):
         raise ValueError(f"{value!r:.80} is not an object.")
@@ -63,7 +63,7 @@ def read_messages(messages: Any) -> list[Message]:
 
 
 def read_message(logged: Mapping[str, Any]) -> Message:
-    """Raise a `ValueError` with the cause if a part of it cannot be read."""
+    """Validate and normalize one message. Raise a `ValueError` with the cause if a part cannot be read."""
     role = _ROLES.get(str(logged.get("role")).lower())
     if role is None:
         raise ValueError(f"its role is {logged.get('role')!r}. The roles are: {', '.join(_ROLES)}.")
@@ -121,7 +121,7 @@ def _is_empty_image(block: Any) -> bool:
 
 
 def _with_marks_for_images(content: Any) -> tuple[Any, Images]:
-    """The content with a text block in the place of each image block, and those images."""
+    """Return the content with each image block replaced by its mark, and those images."""
     blocks = list(blocks_of(content))
     images = []
     for place, block in enumerate(blocks):
@@ -142,7 +142,7 @@ def image_of_block(block: Mapping[str, Any]) -> EncodedImage:
 
 
 def read_call(logged: Any) -> dict[str, Any]:
-    """With or without a `function` around its name and arguments."""
+    """Normalize a tool call. Its name and arguments may be nested in a `function`."""
     call = as_object(logged)
     function = as_object(call["function"]) if "function" in call else call
     name = function.get("name")
@@ -165,7 +165,7 @@ def read_call(logged: Any) -> dict[str, Any]:
 
 
 def _unquoted(arguments: Any) -> Any:
-    """Arguments may have been encoded as JSON twice, as in the fine-tuning files of OpenAI's cookbook."""
+    """Decode arguments that were JSON-encoded twice, as in the fine-tuning files of OpenAI's cookbook."""
     if isinstance(arguments, str) and arguments.startswith('"'):
         with suppress(ValueError):
             return json.loads(arguments)
@@ -173,10 +173,13 @@ def _unquoted(arguments: Any) -> Any:
 
 
 def text_of(content: Any) -> str:
-    """Of a text, or of a list of text blocks."""
+    """Return the text of a string or of a list of text blocks."""
     if content is None or isinstance(content, str):
         return content or ""
-    return "".join(map(_block_text, blocks_of(content) or [content] * (content != [])))
+    blocks = blocks_of(content)
+    if not blocks and content != []:
+        blocks = [content]
+    return "".join(map(_block_text, blocks))
 
 
 def blocks_of(content: Any) -> list[Any]:
@@ -201,7 +204,7 @@ def _block_text(block: Any) -> str:
 
 
 def _result_text(content: Any) -> str:
-    """A tool may also return data, which templates write as JSON."""
+    """Return a tool result's text. Structured data becomes JSON, as it does in chat templates."""
     kinds = list(map(kind_of, blocks_of(content)))
     are_blocks = bool(kinds) and all(kind in (*_TEXT_BLOCKS, *_MEDIA_BLOCKS) for kind in kinds)
     return text_of(content) if are_blocks or isinstance(content, str | None) else as_json(parsed(content))

@@ -11,7 +11,7 @@ _FIRST_EVENTS = ("chat.completion.chunk", "response.created", "message_start")
 
 
 def unwrapped(row: dict[str, Any]) -> dict[str, Any]:
-    """The row with the fields of its `request`, or of the `body` of a batch or an HTTP request, as its own."""
+    """Lift the fields of a row's `request`, or of the `body` of a batch or HTTP request, into the row."""
     for name in ("request", "body"):
         request = _body_of(row.get(name))
         if isinstance(request, Mapping) and (request.get("messages") or request.get("input")):
@@ -27,7 +27,7 @@ def response_in(row: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def replies_in(row: Mapping[str, Any]) -> list[Any]:
-    """What follows the row's `messages`."""
+    """Return the response messages that follow the row's `messages`."""
     response = response_in(row)
     choices = parsed(response.get("choices"))
     if isinstance(choices, list) and choices and isinstance(choices[0], Mapping) and "message" in choices[0]:
@@ -45,7 +45,7 @@ def _body_of(logged: Any) -> Any:
 
 
 def _is_a_stream(response: Any) -> bool:
-    """As it was sent, or as a list of the events of either maker."""
+    """Return whether a response is a stream: raw server-sent events, or a list of OpenAI or Anthropic events."""
     if isinstance(response, str):
         return _SERVER_SENT_EVENT.match(response) is not None
     first = parsed(response[0]) if isinstance(response, list) and response else None

@@ -1,4 +1,4 @@
-"""Arrow gives each object in a column the keys of all the others, as nulls. This takes those out again."""
+"""Removes Arrow's padding: each object in a column gets the keys of all the others, as nulls."""
 
 import re
 from collections.abc import Mapping
@@ -10,12 +10,15 @@ _PADDED_TYPE = re.compile(r"\b(?:arguments|args|input|properties): struct<")
 
 
 def is_padded(schema: Any) -> bool:
-    """Whether an Arrow schema has calls or tools as structs, and not as JSON."""
+    """Return whether an Arrow schema stores tool calls or tools as structs rather than as JSON."""
     return any(_PADDED_TYPE.search(str(column.type)) for column in schema)
 
 
 def own_arguments(function: Mapping[str, Any], tools: Tools, from_arrow: bool) -> dict[str, Any]:
-    """A null stays where the tool's schema has a use for it. With no schema, it stays unless Arrow may have put it."""
+    """Return a call's arguments without padding.
+
+    A null is kept if the tool's schema has a use for it. Without a schema, it is kept unless Arrow may have added it.
+    """
     schemas = [
         tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == function["name"]
     ]
@@ -38,6 +41,6 @@ def without_nulls(value: Any) -> Any:
 
 
 def has_null_property(tool: Mapping[str, Any]) -> bool:
-    """No schema has one of its own, so it has been through Arrow."""
+    """Return whether a tool's schema has a null property, which can only be Arrow's padding."""
     properties = tool["function"].get("parameters", {}).get("properties")
     return isinstance(properties, Mapping) and None in properties.values()

@@ -11,7 +11,7 @@ ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
 
 
 def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
-    """A request's `instructions` and `input`, and its response's `output`."""
+    """Convert a request's `instructions` and `input` and its response's `output` to a row with `messages`."""
     name = "messages" if _has_typed_items(row.get("messages")) else "input"
     asked = row.get(name)
     output = parsed(response_in(row).get("output"))
@@ -49,12 +49,12 @@ def read_item(item: Message) -> list[Message] | None:
 
 
 def is_a_part(item: Mapping[str, Any]) -> bool:
-    """Whether it belongs to one reply with the assistant's items around it."""
+    """Return whether the item forms one reply with the adjacent assistant items."""
     return item.get("type") in ("function_call", "reasoning")
 
 
 def _check_history(row: Mapping[str, Any]) -> None:
-    """A request may go on from items that only the server has."""
+    """Reject a request that continues from items that only the server has."""
     advice = "so what came before is not in it. Log the whole `input`."
     if row.get("previous_response_id"):
         raise ValueError(f"it has a `previous_response_id`, {advice}")
@@ -65,7 +65,7 @@ def _check_history(row: Mapping[str, Any]) -> None:
 
 
 def _reasoning(item: Message) -> Message:
-    """The item itself is kept too, since only the API can read its `encrypted_content`."""
+    """Convert a reasoning item to a message. The item is kept, since only the API can read `encrypted_content`."""
     parts = blocks_of(item.get("content")) or blocks_of(item.get("summary"))
     thought = "\n\n".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in parts)
     message = {"role": "assistant", "content": "", "reasoning_items": [item]}
@@ -77,7 +77,10 @@ def _are_items(value: Any) -> bool:
 
 
 def _has_typed_items(value: Any) -> bool:
-    """Anthropic's replies have the type "message" too, but also the `model` that wrote them."""
+    """Return whether a list has Responses items.
+
+    Anthropic's replies also have the type "message", but with a `model`, so items with a `model` do not count.
+    """
     items = parsed(value)
     listed = [parsed(item) for item in items] if isinstance(items, list) else []
     return any(kind_of(item) in ITEM_TYPES and "model" not in item for item in listed)

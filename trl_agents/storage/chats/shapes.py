@@ -1,4 +1,4 @@
-"""The chat in a row of a log, in whichever shape it has."""
+"""Detects the format of a log's row and extracts its chat."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -36,13 +36,13 @@ class LoggedChat(NamedTuple):
 
 
 def episodes_in(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """The rows of the episodes in a row that holds several. None for any other row."""
+    """Return one row per episode if the row holds several episodes, or else None."""
     simulations = tau2.simulations_in(row)
     return verifiers_traces.traces_in(row) if simulations is None else simulations
 
 
 def chats_in(row: Mapping[str, Any], from_arrow: bool) -> list[LoggedChat]:
-    """The row's chat if it has one, or several where an agent rewrote its history.
+    """Return the row's chats: none, one, or several if an agent rewrote its history.
 
     Raise a `ValueError` that names the message or the tool that cannot be read.
     """
@@ -63,9 +63,10 @@ def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
     messages = hermes.without_tags(read_chat(chat))
     swift.heed_preferences(messages, columns)
     swift.add_system_prompt(messages, columns)
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        if isinstance(call["function"]["arguments"], Mapping):
-            call["function"]["arguments"] = padding.own_arguments(call["function"], tools, from_arrow)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            if isinstance(call["function"]["arguments"], Mapping):
+                call["function"]["arguments"] = padding.own_arguments(call["function"], tools, from_arrow)
     rules = text_of(columns.pop("system")) if isinstance(columns.get("system"), str | list) else ""
     if rules and not any(one["role"] in SYSTEM_ROLES and rules in one["content"] for one in messages[:1]):
         messages.insert(0, {"role": "system", "content": rules})
@@ -73,20 +74,24 @@ def _chat(columns: dict[str, Any], from_arrow: bool) -> LoggedChat:
 
 
 def _row_images(columns: dict[str, Any]) -> Images:
-    """Take them out of the row. An `image` may also name a container, so a text counts only beside its tag."""
+    """Remove the images from the row and return them.
+
+    `image` may also name a container, so a string counts only if a message has an `<image>` tag.
+    """
     try:
         images = read_images(parsed(columns["images"])) if columns.get("images") else task_images(columns)
     except ValueError as error:
         raise ValueError(f"`images`: {error}") from None
     if not images and columns.get("image") and "<image>" in as_json(columns["messages"]):
         raise ValueError("`image` is a URL or a path, which is never fetched or opened. Give the image itself.")
-    for name in TASK_COLUMNS if images else ():
-        columns.pop(name, None)
+    if images:
+        for name in TASK_COLUMNS:
+            columns.pop(name, None)
     return images
 
 
 def _with_empty_image_blocks(entry: Any) -> Message:
-    """Fine-tuning files have a tag in the user's text for each of the row's images."""
+    """Replace a user's `<image>` tags with empty image blocks. Fine-tuning files have one tag per image."""
     message = sharegpt.with_role_and_content(as_object(entry))
     if message.get("role") not in ("user", "human"):
         return message
@@ -98,7 +103,7 @@ def _with_empty_image_blocks(entry: Any) -> Message:
 
 
 def _check_media(columns: Mapping[str, Any]) -> None:
-    """The singular counts only if a message has its tag."""
+    """Reject video and audio. A column with a singular name counts only if a message has its tag."""
     for medium in _MEDIA:
         if parsed(columns.get(f"{medium}s")):
             raise ValueError(f"it has `{medium}s`, and only text and images can be read.")
@@ -107,7 +112,7 @@ def _check_media(columns: Mapping[str, Any]) -> None:
 
 
 def _with_messages(row: dict[str, Any]) -> dict[str, Any] | None:
-    """The row with a list as `messages`, and without the columns that it came from."""
+    """Return the row with its chat as `messages`, in place of the source columns, or None if it has no chat."""
     read = tau2.read_row(row) or responses.read_row(row)
     if read:
         return read
@@ -163,7 +168,7 @@ def read_chat(chat: Sequence[Any]) -> list[Message]:
 
 
 def _in_openai_form(logged: Message, before: Sequence[Message]) -> list[Message]:
-    """Each reader returns None for a message that is not in its shape."""
+    """Convert one message to OpenAI's format. Each reader returns None for a message in another format."""
     messages = (
         anthropic.read_blocks(logged)
         or responses.read_item(logged)
@@ -175,7 +180,10 @@ def _in_openai_form(logged: Message, before: Sequence[Message]) -> list[Message]
 
 
 def _are_one_reply(first: Message, second: Message) -> bool:
-    """Words and calls with different masks stay apart. Calls cannot, since their results follow them all."""
+    """Return whether two messages merge into one reply.
+
+    Text and calls with different masks stay apart. Calls always merge, since their results follow them all.
+    """
     both_reply = first["role"] == second["role"] == "assistant"
     return both_reply and (is_masked(first) == is_masked(second) or "tool_calls" in first or not first["content"])
 

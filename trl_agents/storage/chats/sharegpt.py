@@ -54,7 +54,7 @@ def _calls(message: Message) -> Message:
 
 
 def _from_blocks(message: Message) -> Message:
-    """LlamaFactory's newer files have blocks with a `type` and a `value`."""
+    """Convert a message whose blocks have a `type` and a `value`, as in LlamaFactory's newer files."""
     blocks = blocks_of(message["content"])
     others = [block for block in blocks if block["type"] not in ("reasoning", "tool_call")]
     read = {**message, "content": [{"type": block["type"], "text": block["value"]} for block in others]}

@@ -25,7 +25,7 @@ _MARKED_ACTION = re.compile(r"<action>(.*?)</action>|^Action:(.*)", re.DOTALL | 
 
 
 def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) -> list[dict[str, Any]]:
-    """A row for each of the assistant's turns. A greeting, and masked turns before any other, are part of the task."""
+    """Return a row for each assistant turn. A greeting and any leading masked turns are part of the task."""
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     if not places:
         return []
@@ -65,13 +65,13 @@ def steps_of_chat(messages: Sequence[Message], tools: Tools, first_step: int) ->
 
 
 def marked_action(text: str) -> str | None:
-    """What stands in `<action>` tags or after `Action:`."""
+    """Return the text in `<action>` tags or after `Action:`, or None."""
     marked = _MARKED_ACTION.search(_THOUGHT.sub("", text))
     return marked[marked.lastindex or 0].strip() if marked else None
 
 
 def _action(reply: Message) -> str:
-    """Two steps with the same action are the same step, however they were reasoned."""
+    """Return a reply's action without its reasoning, so that steps with the same action compare equal."""
     if "tool_calls" in reply:
         return action_of(calls_of(reply))
     marked = marked_action(reply["content"])

@@ -34,7 +34,7 @@ def read_call_message(message: Message) -> list[Message] | None:
 
 
 def heed_preferences(messages: list[Message], row: Mapping[str, Any]) -> None:
-    """A false `label` says that the last reply is a bad one, as in data for KTO, so that reply is masked."""
+    """Mask the last reply if `label` is false, as in KTO data. Reject a preference pair without a final reply."""
     ends_with_a_reply = bool(messages) and messages[-1]["role"] == "assistant"
     if row.get("chosen") and row.get("rejected") and not ends_with_a_reply:
         raise ValueError("it has a `chosen` and a `rejected` reply. Add the one that is to be learnt to its messages.")
@@ -43,7 +43,7 @@ def heed_preferences(messages: list[Message], row: Mapping[str, Any]) -> None:
 
 
 def add_system_prompt(messages: list[Message], row: Mapping[str, Any]) -> None:
-    """The column `system_prompt` counts where the chat has no other."""
+    """Insert the column `system_prompt` as a system message, unless the chat already has one."""
     rules = row.get("system_prompt")
     has_rules = row.get("system") or any(message["role"] in SYSTEM_ROLES for message in messages)
     if rules and isinstance(rules, str) and not has_rules:
@@ -51,7 +51,7 @@ def add_system_prompt(messages: list[Message], row: Mapping[str, Any]) -> None:
 
 
 def is_a_part(message: Mapping[str, Any]) -> bool:
-    """Whether it belongs to one reply with the assistant's messages around it."""
+    """Return whether the message forms one reply with the adjacent assistant messages."""
     return message.get("role") == "tool_call"
 
 

@@ -10,7 +10,7 @@ _FINAL_STOPS = ("user_stop", "agent_stop")
 
 
 def simulations_in(results: Mapping[str, Any]) -> list[Any] | None:
-    """A row for each simulation, with the domain's policy and tools."""
+    """Return a row for each simulation, with the domain's policy and tools, or None for another format."""
     simulations = results.get("simulations")
     if results.get("simulation_index") and not simulations:
         raise ValueError('it only lists the simulations of tau2-bench. Save those results with `format="json"`.')
@@ -43,7 +43,7 @@ def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def read_message(message: Message) -> list[Message] | None:
-    """The agent never sees the user's calls or their results."""
+    """Convert a message, dropping the user's tool calls and their results, which the agent never sees."""
     if message.get("tool_messages"):
         results = map(as_object, message["tool_messages"])
         return [_result(result) for result in results if result.get("requestor") != "user"]

@@ -20,7 +20,9 @@ def read_row(row: dict[str, Any]) -> dict[str, Any] | None:
         for message in map(as_object, _messages(row["prompt"], "user"))
     ]
     info = parsed(row.get("info"))
-    tools = row.get("tool_defs") or row.get("oai_tools") or (isinstance(info, Mapping) and info.get("oai_tools"))
+    tools = row.get("tool_defs") or row.get("oai_tools")
+    if not tools and isinstance(info, Mapping):
+        tools = info.get("oai_tools")
     defaults = {"tools": tools or None, "truncated": row.get("is_truncated")}
     others = {key: value for key, value in row.items() if key not in _USED and value is not None}
     return defaults | others | {"messages": [*prompt, *_messages(row["completion"], "assistant")]}

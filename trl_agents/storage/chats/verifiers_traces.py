@@ -9,14 +9,14 @@ _LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_toke
 
 
 def traces_in(episode: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """A row for each agent's trace."""
+    """Return a row for each agent's trace, or None for another format."""
     if not (isinstance(episode.get("traces"), list) and "env" in episode and "task" in episode):
         return None
     return [{"nodes": []} | as_object(trace) for trace in episode["traces"]] or [{"messages": []}]
 
 
 def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """A row for each path from a root to a leaf. A reply is masked unless verifiers would train on it there."""
+    """Return a row for each path from a root to a leaf. A reply is masked unless verifiers would train on it."""
     if not (isinstance(trace.get("nodes"), list) and "agent" in trace):
         return None
     nodes = list(map(as_object, trace["nodes"]))
@@ -45,7 +45,7 @@ def branches_of(trace: Mapping[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def _rejected_summaries(nodes: Sequence[Mapping[str, Any]]) -> set[int]:
-    """The attempts to shorten the history that the agent did not go on from."""
+    """Return the nodes of compaction attempts that the agent did not continue from."""
     links = [
         (number, as_object(link)) for number, node in enumerate(nodes) for link in node.get("semantic_parents", ())
     ]
