@@ -54,16 +54,16 @@ class Agent:
 
     Args:
         model, tokenizer: A causal language model, and its tokenizer with a chat template. For images, its processor.
-        prompt_builder, action_parser: As for the trainers.
-        seed: Decides every draw. By default, the seed of the run that trained it.
+        prompt_builder, action_parser: The same as the trainers' arguments.
+        seed: The sampling seed. By default, the seed of the run that trained the model.
         autocast: "bfloat16" or "float16" for mixed precision.
-        use_vllm: Have vLLM write the replies. It starts in this process when the agent first acts.
+        use_vllm: Generate with vLLM, which starts in this process when the agent first acts.
         vllm_gpu_memory_utilization: The share of the GPU's memory that vLLM takes.
         settings: `action_mode`, `max_episode_steps`, `eval_temperature` and the other settings of acting.
 
     Attributes:
-        settings: Those in force.
-        loaded_from: The name and the options that `from_pretrained` read it with, if it did.
+        settings: The acting settings in use.
+        loaded_from: The name and the options given to `from_pretrained`, or None if it was not used.
     """
 
     def __init__(
@@ -90,10 +90,12 @@ class Agent:
         check_range("vllm_gpu_memory_utilization", vllm_gpu_memory_utilization, 0.01, 1)
         if use_vllm:
             require("`use_vllm`", "vllm", "vllm")
-        self.use_vllm, self._vllm_share = use_vllm, vllm_gpu_memory_utilization
+        self.use_vllm = use_vllm
+        self._vllm_share = vllm_gpu_memory_utilization
         self._vllm: VLLMBackend | None = None
         self.loaded_from: tuple[str, Mapping[str, Any]] | None = None
-        self._runner, self._autocast = ModelRunner(), autocast
+        self._runner = ModelRunner()
+        self._autocast = autocast
         self._episodes = -1
         self.reset()
 
@@ -113,13 +115,14 @@ class Agent:
             path: A folder, or a name on the Hub.
             prompt_builder, action_parser: Code is not saved, so pass again any that the trainer was given.
             model_init_kwargs: For transformers' `from_pretrained`, such as `revision`, `dtype` or `device_map`.
-            settings: `seed`, `use_vllm` or any other keyword of `Agent`, in place of the saved value.
+            settings: `seed`, `use_vllm` or any other keyword of `Agent`. Each overrides the saved value.
 
         Returns:
             The agent.
         """
         options = dict(model_init_kwargs or {})
-        saved, where = find_agent_file(path, options), hub_options(options)
+        saved = find_agent_file(path, options)
+        where = hub_options(options)
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, (prompt_builder, action_parser), strict=True))
         for name, given in parts.items():
             if saved.get(name) and given is None:
@@ -140,11 +143,11 @@ class Agent:
         tokenizer = load_processing_class(path, options, spare_the_cpu)
         # Refuses a tokenizer without a template before the weights are read.
         ChatFormat(tokenizer, settings=ActingSettings().updated(saved).updated(settings))
-        # A model that no trainer of ours has saved runs in fp32 on a CPU, where half precision is slow.
+        # Without a saved dtype, use fp32 on a CPU, where half precision is slow.
         dtype = saved.get("dtype") or ("float32" if device.type == "cpu" else "auto")
         # PEFT's own loader keeps an adapter in the precision that it was trained in, and transformers' does not.
         is_adapter = find_adapter_config_file(str(path), **where) is not None
-        # With vLLM these weights only fill its own, and would take its room on the GPU.
+        # With vLLM, these weights are only copied into the engine, so they stay out of its GPU memory.
         options = {"dtype": dtype, "device_map": "cpu" if settings.get("use_vllm") else device, **options}
         with unsharded():
             model = load_adapter(str(path), saved, options) if is_adapter else load_model(path, options)
@@ -152,14 +155,14 @@ class Agent:
             model.generation_config.eos_token_id = saved["eos_token_ids"]
         Origin.of(str(path), options).attach_to(model)
         kept = {name: saved[name] for name in ("seed", "autocast") if name in saved}
-        agent = cls(
-            model, tokenizer, **parts, **vars(ActingSettings().updated(saved).updated(settings)) | kept | settings
-        )
+        acting_settings = ActingSettings().updated(saved).updated(settings)
+        keywords = vars(acting_settings) | kept | settings
+        agent = cls(model, tokenizer, **parts, **keywords)
         agent.loaded_from = (str(path), options)
         return agent
 
     def play(self, environment_factory: Factories | None, tasks: Iterable[Mapping[str, Any]] = ({},)) -> list[Episode]:
-        """Play each task once, with the draws that the trainer's `evaluate` would make on these tasks.
+        """Play each task once, with the seeds that the trainer's `evaluate` would use on these tasks.
 
         Args:
             environment_factory: As for the trainers, or a list of tools, or None for one reply to each `prompt`.
@@ -168,11 +171,12 @@ class Agent:
         Returns:
             The episodes, in the order of the tasks.
         """
-        if not (rows := list(tasks)):
+        rows = list(tasks)
+        if not rows:
             raise ValueError("`tasks` is empty.")
         assignments = evaluation_assignments(rows, 1, self.seed)
         source = as_source(environment_factory)
-        # Without its reward functions, a lack of reward says nothing of success.
+        # Without the training run's reward functions, a missing reward does not imply failure.
         trained_with = Origin.of(self.model, {}).agent_file.get("settings", {})
         needs_judges = bool(trained_with.get("reward_funcs")) or isinstance(source, Functions)
         mode = self.mode
@@ -191,22 +195,24 @@ class Agent:
         self._episodes += 1
 
     def act(self, time_step: TimeStep) -> str:
-        """Return the action for `time_step`, in a loop of your own. It is "" if the reply had none: then ask again."""
+        """Return the action for `time_step`, for use in your own loop. If it is "", the reply had none: ask again."""
         now = checked(time_step, "The environment")
         self._first = (self._first or now).updated_by(now)
-        shown = self.settings.history_length, self.settings.action_mode, self.settings.history
-        situation = Situation.of(self._first, now, self._history, *shown)
+        settings = self.settings
+        situation = Situation.of(
+            self._first, now, self._history, settings.history_length, settings.action_mode, settings.history
+        )
         with self.acting() as policy:
             (decision,) = policy([situation], [derive_seed(self.seed, "act", self._episodes, len(self._history))])
         self._history.append(Turn.of(now, decision))
         return decision.action
 
     def acting(self, mode: Mode | None = None, batch_size: int = 64) -> AbstractContextManager[Policy]:
-        """Return the context of the policy, at the temperature of evaluation.
+        """Return a context manager that yields the policy at the evaluation temperature.
 
         Args:
-            mode: Brings other prompts or settings than the agent's own.
-            batch_size: Most prompts in one forward pass.
+            mode: An action mode with other prompts or settings than the agent's own.
+            batch_size: The maximum number of prompts in one forward pass.
         """
         mode = mode or self.mode
         return mode.evaluation_policy(self._backend(mode, batch_size))

@@ -19,14 +19,17 @@ from trl_agents.policy.template import ANSWER, ASKED, THOUGHT, ChatTemplate
 from trl_agents.policy.tool_formats import OwnTools, PlainTools, tool_format
 from trl_agents.policy.turns import THINK, Reasoning, end_of_turn
 
-_REMEMBERED_REPLIES, _REMEMBERED_PROMPTS = 4096, 4096
+_REPLY_CACHE_SIZE = 4096
+_PROMPT_CACHE_SIZE = 4096
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _PLAIN_ENGLISH = "You are in the middle of a room, and there is nothing on the table in front of you."
 Encoded = tuple[str, TokenIds]
 
 
 class ChatFormat:
-    """A tokenizer or a processor, and its chat template. In "choose", a prompt goes on to where an answer would begin.
+    """Encodes chats and decodes replies with a tokenizer or a processor and its chat template.
+
+    In "choose", a prompt extends to where an answer would begin.
 
     Attributes:
         is_raw: A prompt is one text, which is tokenized as it stands, without the chat template.
@@ -41,7 +44,7 @@ class ChatFormat:
         processing = ImageProcessing.of(processing_class)
         tokenizer = tokenizer_in(processing_class)
         if processing and processing_class.chat_template not in (None, tokenizer.chat_template):
-            # The tokenizer's own may be that of the text model, which writes no image.
+            # The tokenizer's template may be the text model's, which renders no images.
             tokenizer = copy.copy(tokenizer)
             tokenizer.chat_template = processing_class.chat_template
         self.tokenizer = tokenizer
@@ -81,11 +84,11 @@ class ChatFormat:
         self._start_caches()
 
     def _start_caches(self) -> None:
-        """The same actions are listed again and again, and many situations give the same prompt."""
-        self._cached_text = lru_cache(_REMEMBERED_REPLIES)(lambda text: self.template.encode(text, as_text=True))
-        self._cached_chat = lru_cache(_REMEMBERED_PROMPTS)(lambda items: self._whole(list(map(dict, items))))
-        self._cached_decoding = lru_cache(_REMEMBERED_REPLIES)(self.tokenizer.decode)
-        self._cached_part = lru_cache(_REMEMBERED_PROMPTS)(lambda make, key, *more: make(*json.loads(key), *more))
+        """Create the LRU caches. The same actions are listed repeatedly, and many situations give the same prompt."""
+        self._cached_text = lru_cache(_REPLY_CACHE_SIZE)(lambda text: self.template.encode(text, as_text=True))
+        self._cached_chat = lru_cache(_PROMPT_CACHE_SIZE)(lambda items: self._whole(list(map(dict, items))))
+        self._cached_decoding = lru_cache(_REPLY_CACHE_SIZE)(self.tokenizer.decode)
+        self._cached_part = lru_cache(_PROMPT_CACHE_SIZE)(lambda make, key, *more: make(*json.loads(key), *more))
 
     @cached_property
     def tools(self) -> PlainTools:
@@ -93,7 +96,7 @@ class ChatFormat:
 
     @cached_property
     def characters_a_token(self) -> float:
-        """In plain English, which packs more into a token than most of what an agent sees."""
+        """The characters per token in plain English. Most text that an agent sees has fewer."""
         return len(_PLAIN_ENGLISH) / len(self.template.encode(_PLAIN_ENGLISH, as_text=True))
 
     def encode_prompt(self, messages: Messages, tools: Tools = ()) -> Encoded:
@@ -106,24 +109,27 @@ class ChatFormat:
             return self._raw(messages, tools)
         if not (tools or images) and all(len(message) == 2 for message in messages):
             return self._cached_chat(tuple(tuple(message.items()) for message in messages))
-        if not (replies := [place for place, message in enumerate(messages) if TOKENS in message]):
+        replies = [place for place, message in enumerate(messages) if TOKENS in message]
+        if not replies:
             return self._whole(messages, tools, images)
 
         def part(make: Callable[..., Encoded], *arguments: Any) -> Encoded:
             key = json.dumps(arguments)
             return self._cached_part(make, key, tuple(image for image in images if image.mark in key))
 
-        # Writing the whole chat anew would change the earlier turns: their tokens, their thoughts and their calls.
+        # Rendering the whole chat again would change the earlier turns' tokens, thoughts and tool calls.
         chat = without_tokens(messages)
         parts = [part(self._whole, chat[: replies[0]], tools)]
         for start, end in pairwise([*replies, len(chat)]):
-            reply, after = chat[start], chat[start + 1 : end]
+            reply = chat[start]
+            after = chat[start + 1 : end]
             ids = tuple(messages[start][TOKENS] or self._cached_part(self.encode_message, json.dumps([reply, tools])))
             calls = reply.get("tool_calls", [])
             # What comes between two replies begins with the template's own end of the first.
             if ids[-len(self.ending) :] == self.ending and not (calls and self.tools.stop):
                 ids = ids[: -len(self.ending)]
-            ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+            if ids and ids[-1] in self.stop_ids:
+                ids = ids[:-1]
             if images and self.template.processing:
                 # vLLM would look for an image wherever the model has sampled an image token.
                 ids = tuple(token for token in ids if token not in self.template.processing.reserved)
@@ -131,24 +137,27 @@ class ChatFormat:
         return "".join(text for text, _ in parts), tuple(token for _, ids in parts for token in ids)
 
     def encode_reply(self, text: str) -> TokenIds:
-        """A whole reply. Its end marker keeps an action that is a prefix of another from being favoured."""
+        """Encode a whole reply. Its end marker keeps an action that is a prefix of another from being favoured."""
         return (*self._cached_text(text), *self._after_reply)
 
     def encode_written(self, text: str) -> TokenIds:
-        """A whole reply as the model would write it: with its own markers of reasoning, or else as a plain answer."""
-        reasoning, (start, end) = self.reasoning, self.reasoning.markers
+        """Encode a reply as the model would write it: with its own reasoning markers, or else as a plain answer."""
+        reasoning = self.reasoning
+        start, end = reasoning.markers
         thought, closed, answer = text.rpartition(end)
         if not closed:
-            prefix = "" if "<think>" in text and start == "<think>" else reasoning.answer_prefix
-            return self.template.encode(prefix * (not self._prompt_end), as_text=False) + self.encode_reply(text)
+            has_open_thought = "<think>" in text and start == "<think>"
+            prefix = "" if has_open_thought or self._prompt_end else reasoning.answer_prefix
+            return self.template.encode(prefix, as_text=False) + self.encode_reply(text)
         if start == "<think>":
             return self.encode_reply(text)
-        opened, thought = start * thought.startswith(start), thought.removeprefix(start)
+        opened = start if thought.startswith(start) else ""
+        thought = thought.removeprefix(start)
         pieces = [(opened, False), (thought, True), (closed, False)]
         return (*(token for piece in pieces for token in self.template.encode(*piece)), *self.encode_reply(answer))
 
     def encode_message(self, message: Mapping[str, Any], tools: Tools = ()) -> TokenIds:
-        """The reply that gives an assistant's message, with or without tool calls."""
+        """Return the reply tokens for an assistant message, with or without tool calls."""
         thought, content = self._thought_and_content(message)
         if not message.get("tool_calls"):
             return self._encode_answer(thought, content)
@@ -157,7 +166,7 @@ class ChatFormat:
             return self._encode_answer(thought, self.tools.for_template([message], ())[0][0]["content"])
         ends = [{"role": "tool", "name": "", "tool_call_id": message["tool_calls"][0].get("id"), "content": ""}]
         if thought:
-            message = self._calling_after(thought, message, ends)
+            message = self._with_thought(thought, message, ends)
         frame, texts = self._frame_of_calls(message, ends, tools)
         return self.template.fill(self.tools.split(frame)[0] + self.tools.stop, texts)[1]
 
@@ -167,16 +176,16 @@ class ChatFormat:
         return storable(self.tokenizer.decode([token for token in ids if with_ending or token not in self.stop_ids]))
 
     def with_think_tags(self, reply: str) -> str:
-        """A reply as our parsers read it: after what the template began it with, and with its thought in `<think>`."""
+        """Return a reply for the built-in parsers: with the template's opening, and its thought in `<think>`."""
         return self.reasoning.as_think_tags(self.reasoning.opening + reply)
 
     def last_tokens(self, text: str, count: int) -> str:
-        """The end of a text, as far back as `count` tokens reach."""
+        """Return the text of the last `count` tokens."""
         ids = self.template.encode(text, as_text=True)
         return text if len(ids) <= count else self.tokenizer.decode(ids[-count:]).lstrip("\ufffd")
 
     def _thought_and_content(self, message: Mapping[str, Any]) -> tuple[str, str]:
-        """A thought in `<think>` tags stays in the content, unless the model has other markers."""
+        """Return a message's thought and content. `<think>` text stays in the content unless the markers differ."""
         content = message["content"]
         has_other_markers = self.reasoning.markers != THINK
         if has_other_markers and content.lstrip().startswith(THINK[0]) and THINK[1] in content:
@@ -197,8 +206,8 @@ class ChatFormat:
             pieces = [("".join(text for text, _ in pieces), False)]
         return (*(token for text, as_text in pieces for token in self.template.encode(text, as_text)), *self.ending)
 
-    def _calling_after(self, thought: str, message: Message, results: Messages) -> Message:
-        """A message with calls, with the thought where the template has a place for one."""
+    def _with_thought(self, thought: str, message: Message, results: Messages) -> Message:
+        """Add a thought to a message with tool calls, in the place where the template renders it."""
         content = message["content"]
 
         def writes_thought(beside: str) -> bool:
@@ -225,7 +234,7 @@ class ChatFormat:
             raise ValueError('A prompt has an image, which needs the chat template. Unset `prompt_style="raw"`.')
 
     def _raw(self, messages: Messages, tools: Tools) -> Encoded:
-        """As in TRL, control tokens in the text are control tokens, since it may have been through a template."""
+        """Tokenize a raw prompt. As in TRL, control tokens in the text are kept, since it may be templated already."""
         if tools or len(messages) > 1:
             raise ValueError(
                 '`prompt_style` is "raw", which is for prompts that are one text, without tools. Unset it.'
@@ -236,25 +245,26 @@ class ChatFormat:
     def _whole(self, messages: Messages, tools: Tools = (), images: Images = ()) -> Encoded:
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages, tools = self.tools.for_template(messages, tools)
-        frame, texts = self.template.frame(self._taking_turns(messages), tools, images)
+        frame, texts = self.template.frame(self._merge_user_messages(messages), tools, images)
         return self.template.fill(frame + self._prompt_end, texts)
 
     def _between(self, calls: Sequence[Any], after: Messages, images: Images) -> Encoded:
-        """From the end of a reply with these calls, over the messages `after` it, to the start of the next reply."""
+        """Encode the text between two replies: the end of the one with these `calls`, and the messages `after` it."""
         if calls and isinstance(self.tools, OwnTools):
             calling = {"role": "assistant", "content": "", "tool_calls": calls}
             frame, texts = self._frame_of_calls(calling, after, (), images)
             return self.template.fill(self.tools.split(frame)[1], texts)
-        after = self.tools.for_template(after, ())[0] if any(one["role"] == "tool" for one in after) else after
+        if any(message["role"] == "tool" for message in after):
+            after = self.tools.for_template(after, ())[0]
         frame, texts = self.template.frame(
-            [ASKED, {"role": "assistant", "content": ANSWER}, *self._taking_turns(after)], images=images
+            [ASKED, {"role": "assistant", "content": ANSWER}, *self._merge_user_messages(after)], images=images
         )
         if ANSWER not in frame:
             raise ValueError('The chat template leaves out the model\'s earlier turns. Use `history="window"`.')
         return self.template.fill(frame.partition(ANSWER)[2] + self._prompt_end, texts)
 
-    def _taking_turns(self, messages: Messages) -> Messages:
-        """Where the template refuses two of the user's messages in a row, they become one."""
+    def _merge_user_messages(self, messages: Messages) -> Messages:
+        """Merge consecutive user messages if the template requires roles to alternate."""
         chat: list[Mapping[str, Any]] = []
         for message in messages:
             if chat and chat[-1]["role"] == message["role"] == "user" and self._must_alternate:
@@ -270,7 +280,8 @@ class ChatFormat:
     def _frame_of_calls(
         self, message: Mapping[str, Any], after: Messages, tools: Tools, images: Images = ()
     ) -> tuple[str, list[Any]]:
-        chat, calls = [ASKED, message, *after], message["tool_calls"]
+        chat = [ASKED, message, *after]
+        calls = message["tool_calls"]
         if len(calls) > 1 and not self.template.attempt(*self.tools.for_template(chat, tools)):
             # Llama's template refuses several calls, which its model may write all the same.
             chat[1] = {**message, "tool_calls": calls[:1]}

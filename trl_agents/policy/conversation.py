@@ -1,4 +1,4 @@
-"""An episode so far as the turns of a chat: for transcripts, for tool calls, for reward functions and for export."""
+"""Builds chat messages from an episode, for transcripts, tool calls, reward functions and export."""
 
 import copy
 import re
@@ -13,10 +13,10 @@ from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, 
 from trl_agents.episodes import Episode, Messages, Situation, TimeStep, Tools, Turn, with_marks
 
 State = Situation | TimeStep | Turn
-# An assistant's message that has this key is put into the prompt as those very tokens, or, if it holds None, as the
-# tokens that the model would have written for it.
+# An assistant message with this key goes into the prompt as exactly those token ids. If the value is None, the
+# message is encoded as the model would have written it.
 TOKENS = "sampled token ids"
-# An answer may well be JSON with a "name".
+# A JSON answer may also have a "name", so a call is recognized by its arguments.
 _JSON_CALL = re.compile(r'[{\[].*"(arguments|parameters|args|input)"\s*:', re.DOTALL)
 # Mistral's templates insist on nine letters or digits.
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -24,7 +24,7 @@ _NO_ACTION = "Your reply had no action that could be read."
 
 
 def as_turns(situation: Situation, system: str, describe: Callable[[State], str]) -> list[Message]:
-    """Each prompt begins with the one before it. `describe` gives the user's message for a state."""
+    """Return a transcript in which each prompt extends the previous one. `describe` writes a state's user message."""
     states: list[State] = [*situation.turns, situation]
     messages = _opening(situation.goal and f"Goal: {situation.goal}", system, describe(states[0]))
     for turn, after in zip(situation.turns, states[1:], strict=True):
@@ -35,7 +35,7 @@ def as_turns(situation: Situation, system: str, describe: Callable[[State], str]
 
 
 def tool_prompt(situation: Situation) -> list[Message]:
-    """The messages of the environment and of the model, as they came. The tools are the chat template's to show."""
+    """Return the environment's and the model's messages in order. The chat template renders the tools."""
     messages = _tool_opening(situation)
     first_number = max(situation.step - len(situation.turns), 0)
     states: list[State] = [*situation.turns, situation]
@@ -78,7 +78,7 @@ def prompt_and_completion(episode: Episode) -> tuple[list[Message], list[Message
 
 
 def calls_in(action: str, tools: Tools) -> list[ToolCall]:
-    """With all arguments by name. An answer has none, and nor has a word that is no tool."""
+    """Return an action's tool calls, with all arguments named. An answer or a word that is no tool has none."""
     functions = [tool.get("function", tool) for tool in tools]
     known = {function["name"]: function.get("parameters") or {} for function in functions}
     with suppress(ValueError):
@@ -93,7 +93,7 @@ def calls_in(action: str, tools: Tools) -> list[ToolCall]:
 
 
 def reply_message(turn: Turn, tools: Tools, number: int) -> Mapping[str, Any]:
-    """A turn's message in "tool". An expert, or a model in another mode, wrote none, and it is made of the action."""
+    """Return a turn's message in "tool". For an expert or another action mode, it is built from the action."""
     if turn.message:
         return turn.message
     calls = calls_in(turn.action, tools)
@@ -116,7 +116,7 @@ def result_messages(calls: Sequence[ToolCall], observation: str) -> list[Message
 
 
 def with_matched_calls(messages: Messages) -> list[Message]:
-    """A chat as any template takes it. Most show no ids, so results follow in the order of their calls."""
+    """Normalize a chat for any template. Most templates render no ids, so results are put in call order."""
     chat: list[Message] = []
     place = 0
     while place < len(messages):
@@ -157,7 +157,7 @@ def _tool_opening(situation: Situation) -> list[Message]:
     messages = list(map(dict, situation.opening))
     if system and not any(message["role"] in SYSTEM_ROLES for message in messages):
         messages.insert(0, {"role": "system", "content": system})
-    # A window of history begins with a later state, whose call is out of view.
+    # A history window begins with a later state, whose tool call is not in the window.
     if seen and tuple(state.messages[-1:]) != tuple(situation.opening[-1:]):
         messages[-1]["content"] += f"\n{seen}"
     return messages

@@ -1,4 +1,4 @@
-"""An episode as conversations."""
+"""Exports an episode as conversations for supervised fine-tuning."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from trl_agents.policy.prompts import build_messages, default_prompt
 
 
 def conversations_of(episode: Episode, is_foreign: bool) -> list[dict[str, Any]]:
-    """Return rows for `SFTTrainer`: one, and another wherever a prompt did not go on from the step before.
+    """Return rows for `SFTTrainer`. A new row starts wherever a prompt does not extend the previous step's chat.
 
     Args:
-        is_foreign: It was not played under our prompts, so nothing of those is added.
+        is_foreign: Whether the episode was played without this library's prompts. If so, none of their text is added.
     """
     is_recorded = any(step.decision.chat and step.decision.chat.source != "prompt_style" for step in episode.steps)
     chats = _recorded(episode.steps) if is_recorded else _transcripts(episode, is_foreign)
@@ -39,7 +39,7 @@ def conversations_of(episode: Episode, is_foreign: bool) -> list[dict[str, Any]]
 
 
 def _recorded(steps: Sequence[Step]) -> Iterator[Chat]:
-    """Each step's own messages, with its reply."""
+    """Yield each step's recorded messages, followed by its reply."""
     for step in steps:
         chat = step.decision.chat
         if chat:
@@ -47,7 +47,7 @@ def _recorded(steps: Sequence[Step]) -> Iterator[Chat]:
 
 
 def _transcripts(episode: Episode, is_foreign: bool) -> Iterator[Chat]:
-    """What `history="transcript"` shows, up to the first reply and to the last under each set of rules and tools."""
+    """Yield `history="transcript"` chats up to the first and the last reply under each set of rules and tools."""
     steps = episode.steps
     mode = "tool" if is_foreign else _action_mode(steps)
     held = [(step.rules, step.tools) for step in steps]
@@ -63,7 +63,10 @@ def _transcripts(episode: Episode, is_foreign: bool) -> Iterator[Chat]:
 
 
 def _action_mode(steps: Sequence[Step]) -> str:
-    """It is not stored. In "generate" and "choose", a call stands inside the reply's tags, or is the reply."""
+    """Infer the action mode, which is not stored.
+
+    In "generate" and "choose", a tool call is inside the reply's tags, or is the whole reply.
+    """
     if any(step.decision.message or (step.decision.chat and step.decision.chat.tools) for step in steps):
         return "tool"
     has_calls = any(calls_in(step.action, ()) or answer_in(step.action) is not None for step in steps)
@@ -74,6 +77,6 @@ def _action_mode(steps: Sequence[Step]) -> str:
 
 
 def _with_only_the_last_reply(messages: Messages) -> list[Mapping[str, Any]]:
-    """The earlier replies were written to another prompt, so here they are masked."""
+    """Mask all replies but the last, since the earlier ones were written for another prompt."""
     earlier = [{**one, "weight": 0} if one["role"] == "assistant" else one for one in messages[:-1]]
     return [*earlier, messages[-1]]

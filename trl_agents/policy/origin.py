@@ -16,10 +16,10 @@ _ATTRIBUTE = "_trl_agents_origin"
 
 @dataclass(frozen=True)
 class Origin:
-    """What a model brings along, whether it comes as a folder or as an object. Empty if no trainer of ours made it.
+    """The training record of a model, given as a folder or an object. It is empty for a model trained elsewhere.
 
     Attributes:
-        trained_tasks: The `task_key` of each task that it or its predecessors have trained on, as far as is recorded.
+        trained_tasks: The `task_key` of each recorded task that the model or its predecessors were trained on.
     """
 
     agent_file: Mapping[str, Any] = field(default_factory=dict)
@@ -36,15 +36,15 @@ class Origin:
             model = str(folder)
         agent_file = find_agent_file(model, options)
         lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        path = agent_file and cached_file(model, TRAINED_TASKS_FILE, **hub_options(options), **lenient)
+        path = cached_file(model, TRAINED_TASKS_FILE, **hub_options(options), **lenient) if agent_file else None
         return cls(agent_file, read_trained_tasks(Path(path)) if path else frozenset())
 
     def attach_to(self, model: Any) -> None:
-        """An adapter passes the attribute on from its base model, which keeps it when the two are merged."""
+        """Store the record on the base model. An adapter forwards the attribute, and merging keeps it."""
         setattr(model.get_base_model() if hasattr(model, "get_base_model") else model, _ATTRIBUTE, self)
 
     def checksum(self) -> str:
-        """The same for earlier runs that differ only in their seed, and in what follows from that."""
+        """Return a hash that is equal for earlier runs that differ only in their seed and what depends on it."""
         saved = self.agent_file
         by_seed = {"seed", "data_seed", "base_weights", *saved.get("chosen", ())}
         if saved["run"]["method"] == "Imitation":

@@ -1,4 +1,4 @@
-"""The model's side of an outside agent's call: where the reply must begin and end, and the message that it makes."""
+"""Handles an outside agent's call: the reply's forced opening, its stop conditions and the resulting message."""
 
 import json
 from collections.abc import Sequence
@@ -97,7 +97,7 @@ def decision_for(call: Call, calls: Sequence[ToolCall], text: str, thought: str,
 
 
 def _within_limits(response: Response, ends: "EndTest") -> Response:
-    """Cut off what a sampler that works in whole batches wrote past the call's limits."""
+    """Drop the tokens that a batch sampler generated past the call's limits."""
     (tokens,) = response.query.replies
     length = next((count for count in range(1, len(tokens)) if ends(tokens[:count])), len(tokens))
     query = replace(response.query, replies=(tokens[:length],))

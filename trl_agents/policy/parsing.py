@@ -1,4 +1,4 @@
-"""Finding the action in a written reply."""
+"""Parses the action from a generated reply."""
 
 import re
 import unicodedata
@@ -14,13 +14,13 @@ ActionParser = Callable[[str, Sequence[str]], ParsedAction | str | None]
 ACTION_END = re.compile(r"</action>", re.IGNORECASE)
 _THOUGHT_OR_ACTION = re.compile(r"<think>.*?</think>|<action>((?:(?!<action>).)*?)</action>", re.I | re.DOTALL)
 _ANY_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.IGNORECASE | re.DOTALL)
-# Where a server's template opens the thought, the reply has only its end.
+# If a server's template opens the thought, the reply has only the closing tag.
 _ENDS_A_THOUGHT = re.compile(r"(?:(?!<think>).)*?</think>", re.IGNORECASE | re.DOTALL)
 _OPEN_THOUGHT = re.compile(r"<think>(?!.*</think>).*", re.IGNORECASE | re.DOTALL)
 _THINK_TAGS = re.compile(r"</?think>", re.IGNORECASE)
 _BOXED = regex.compile(r"\\boxed(\{(?:[^{}]|(?1))*+\})")
 _QUOTES = " \"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d"
-# After a space or another dot it is part of the action, as in "cd ..".
+# A full stop after a space or another dot is part of the action, as in "cd ..".
 _FULL_STOP = re.compile(r"(?<![\s.])[.\u3002\u0964\u06d4]$")
 _SPACE_BY_A_SIGN = re.compile(r" ?([^\w\s.]) ?")
 
@@ -35,13 +35,13 @@ def parse_action(reply: str, actions: Sequence[str]) -> ParsedAction:
     for thoughts, match in enumerate(_THOUGHT_OR_ACTION.finditer(_opened(reply))):
         if match[1] is not None:
             written = match[1].strip()
-            action = written and (match_action(written, actions) or written)
+            action = (match_action(written, actions) or written) if written else ""
             return ParsedAction(action, well_formed=bool(action and thoughts))
     return ParsedAction("", well_formed=False)
 
 
 def has_acted(reply: str) -> bool:
-    """Whether a reply that is still being written can stop. While it thinks, it may quote any tag."""
+    """Return whether a partial reply has closed its action. Tags inside a thought do not count."""
     return bool(ACTION_END.search(_ANY_THOUGHT.sub("", reply)))
 
 
@@ -56,13 +56,18 @@ def is_ours(parser: ActionParser) -> bool:
 
 
 def read_reply(parser: ActionParser, reply: str, situation: Situation, cut_off: bool = False) -> ParsedAction:
-    """A user's parser gets the reply as it is. Ours take nothing from a thought that was cut off, and take the last
-    `\\boxed{}` where there is no action in tags and the environment asks for that."""
+    """Parse a reply. A user's parser gets it unchanged.
+
+    The built-in parsers ignore a truncated thought. If no action is tagged and the environment asks for `\\boxed{}`,
+    they take the last box.
+    """
     if not is_ours(parser):
         return apply_parser(parser, reply, situation.actions)
     parsed = apply_parser(parser, _OPEN_THOUGHT.sub("", reply) if cut_off else reply, situation.actions)
     if not parsed.action and "\\boxed" in situation.goal + situation.rules + situation.observation:
-        return next((ParsedAction(f"\\boxed{box}") for box in _BOXED.findall(split_thoughts(reply)[1])[::-1]), parsed)
+        boxes = _BOXED.findall(split_thoughts(reply)[1])
+        if boxes:
+            return ParsedAction(f"\\boxed{boxes[-1]}")
     return parsed
 
 
@@ -79,7 +84,7 @@ def apply_parser(parser: ActionParser, reply: str, actions: Sequence[str]) -> Pa
 
 
 def match_action(written: str, actions: Sequence[str]) -> str | None:
-    """The admissible action that a text stands for, if there is exactly one."""
+    """Return the admissible action that a text matches, or None unless there is exactly one."""
     if written in actions:
         return written
     plain = _plain(written)

@@ -31,7 +31,7 @@ from trl_agents.storage.chats.messages import blocks_of, place_images, read_mess
 if TYPE_CHECKING:
     from trl_agents.policy.chat import ChatFormat
 
-# It may have a method `label_actions(situation)`, which gives the text that stands for each action in "choose".
+# A builder may have a method `label_actions(situation)`, which returns each action's label in "choose".
 PromptBuilder = Callable[[Situation], str | Messages]
 
 _REPLY_FORMATS = {
@@ -43,8 +43,8 @@ _REPLY_FORMATS = {
 }
 _CUT_MARK = " [...] "
 # No real text packs more into a token on average, so a longer prompt need not be tokenized to be too long.
-_MOST_CHARACTERS_A_TOKEN = 32
-# Only for a first guess at how many turns fit. A turn has at least its headers.
+_MAX_CHARACTERS_PER_TOKEN = 32
+# Used only to estimate how many turns fit. A turn has at least its role headers.
 _CHARACTERS_AROUND_A_TURN = 32
 
 
@@ -58,7 +58,7 @@ def default_prompt(situation: Situation) -> list[dict[str, str]]:
 
 
 def brief_prompt(situation: Situation) -> list[dict[str, str]]:
-    """The goal, the observation and the last actions alone. Steps on one page then differ in only a few tokens."""
+    """Show only the goal, the observation and the last actions, so steps on one page differ in few tokens."""
     if situation.action_mode == "tool":
         opening = tuple(message for message in situation.opening if message["role"] not in SYSTEM_ROLES)
         return tool_prompt(replace(situation, rules="", opening=opening))
@@ -86,14 +86,17 @@ def labels_actions(builder: object) -> bool:
 def describe_history(situation: Situation, thoughts: Sequence[str] = ()) -> list[str]:
     lines = []
     for (observation, action), thought in zip(situation.history, chain(thoughts, repeat("")), strict=False):
-        lines += [f"Earlier observation: {observation}", *([f"Your thought: {thought}"] if thought else [])]
+        lines.append(f"Earlier observation: {observation}")
+        if thought:
+            lines.append(f"Your thought: {thought}")
         lines.append(f"Your action: {action or '(none)'}")
     return lines
 
 
 def chat_for(situation: Situation, instruction: str, past: Sequence[str]) -> list[dict[str, str]]:
     """Write the chat for one step. What changes least comes first, so that the steps of a group share a prefix."""
-    lines = [f"Goal: {situation.goal}"] * bool(situation.goal) + [_describe(situation, situation.action_mode, past)]
+    lines = [f"Goal: {situation.goal}"] if situation.goal else []
+    lines.append(_describe(situation, situation.action_mode, past))
     system = "\n".join(filter(None, [situation.rules, instruction]))
     return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]
 
@@ -107,7 +110,7 @@ def _describe(state: State, action_mode: str, past: Sequence[str] = ()) -> str:
 
 
 def build_messages(builder: PromptBuilder, situation: Situation) -> Messages:
-    """The builder's messages, with their images. Any of the goal or of the observation that it left out are added."""
+    """Return the builder's messages with their images, adding any goal or observation images that it left out."""
     messages = as_messages(builder(situation), situation.images)
     if not (situation.images or situation.earlier_images):
         return messages
@@ -120,7 +123,7 @@ def build_messages(builder: PromptBuilder, situation: Situation) -> Messages:
 
 
 def as_messages(built: Any, images: Images = ()) -> Messages:
-    """What a prompt builder returned. Its empty image blocks get the `images`."""
+    """Validate a prompt builder's result and return it as messages. `images` fill its empty image blocks."""
     if isinstance(built, str):
         return [{"role": "user", "content": built}]
     blocks = [
@@ -142,7 +145,7 @@ def as_messages(built: Any, images: Images = ()) -> Messages:
 
 
 def as_text(messages: Messages) -> str:
-    """A chat for people to read, where there is no template."""
+    """Format a chat as readable text, for use where there is no template."""
     return "\n".join(
         f"[{message['role']}]\n{message['content']}"
         + "".join(json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
@@ -155,7 +158,7 @@ def _is_message(message: object) -> bool:
 
 
 def _stable_first(actions: Sequence[str]) -> list[str]:
-    """The actions of the commonest verb first, such as ALFWorld's "go to …", which hardly change between steps."""
+    """Put the actions with the most common verb first, such as ALFWorld's "go to …". They rarely change."""
     verbs = [re.split(r"\W", action, maxsplit=1)[0] for action in actions]
     ((commonest, count),) = Counter(verbs).most_common(1)
     pairs = sorted(zip(actions, verbs, strict=True), key=lambda pair: count > 2 and pair[1] != commonest)
@@ -181,12 +184,12 @@ class Prompter:
 
     def __call__(self, situation: Situation) -> Prompt:
         if situation.call:
-            return self._of_call(situation.call)
+            return self._prompt_for_call(situation.call)
         tried = self.likely_to_fit(situation)
         return self.fitted(situation, tried, self._fit(tried))
 
     def likely_to_fit(self, situation: Situation) -> Situation:
-        """The situation to try first. It leaves out turns that are far past the limit, so that they cost nothing."""
+        """Return the situation to try first. Turns far past the length limit are dropped without being tokenized."""
         if not situation.turns:
             return situation
         room = self.chat.characters_a_token * self.max_length
@@ -201,13 +204,13 @@ class Prompter:
 
     def encode(self, messages: Messages, tools: Tools) -> Prompt | None:
         """Apply the chat template and tokenize. Return None if the prompt is too long."""
-        if sum(len(message["content"]) for message in messages) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
+        if sum(len(message["content"]) for message in messages) > _MAX_CHARACTERS_PER_TOKEN * self.max_length:
             return None
         text, ids = self.chat.encode_prompt(messages, tools)
         return self._prompt(text, ids, messages, tools) if len(ids) <= self.max_length else None
 
     def fitted(self, situation: Situation, tried: Situation, prompt: Prompt | None) -> Prompt:
-        """Go on from the `prompt` of a first try: drop the oldest history, and then the middle of the observation."""
+        """Fit the prompt, given a first try: drop the oldest history, and then the middle of the observation."""
         if prompt and tried is situation:
             return prompt
         total = len(situation.history)
@@ -227,7 +230,7 @@ class Prompter:
         if keeps_opening:
             best = best or self._fit(bare) or self._cut(bare)
         if best is None:
-            _, ids = self.chat.encode_prompt(self.messages(_keeping(bare, 0)), situation.tools)
+            _, ids = self.chat.encode_prompt(self.messages(_truncated(bare, 0)), situation.tools)
             offered = f"{len(situation.tools)} tools" if situation.tools else f"{len(situation.actions)} actions"
             images = image_tokens(ids)
             if images:
@@ -240,7 +243,7 @@ class Prompter:
         return replace(best, shortened=True)
 
     def labels(self, situation: Situation) -> Sequence[str]:
-        """The reply that stands for each action in "choose": the action itself, unless the builder has labels."""
+        """Return the reply for each action in "choose": the action itself, unless the builder has labels."""
         if not labels_actions(self.builder):
             return situation.actions
         labels = self.builder.label_actions(situation)  # type: ignore[attr-defined]
@@ -253,7 +256,7 @@ class Prompter:
         return labels
 
     def with_feedback(self, situation: Situation, feedback: str) -> Prompt:
-        """The prompt with feedback added to its last message. Nothing is cut to make room for it."""
+        """Return the prompt with feedback appended to its last message. Nothing is truncated to make room."""
         prompt = self(situation)
         *earlier, last = prompt.messages
         messages = [*earlier, {**last, "content": f"{last['content']}\nFeedback: {feedback}"}]
@@ -261,19 +264,20 @@ class Prompter:
         informed = replace(self._prompt(text, ids, messages, situation.tools), shortened=prompt.shortened)
         return self._with_forced_opening(informed, situation.call) if situation.call else informed
 
-    def _of_call(self, call: Call) -> Prompt:
-        """An outside agent's messages are never shortened: the agent is told, and can compact them itself."""
+    def _prompt_for_call(self, call: Call) -> Prompt:
+        """Encode an outside agent's call. It is never truncated: the agent gets an error and can compact it."""
         try:
             prompt = self._encode_any_roles(with_matched_calls(call.messages), call.tools)
         except ValueError as error:
             raise RefusedCall(str(error), param="messages") from error
-        prompt = prompt and self._with_forced_opening(prompt, call)
+        if prompt is not None:
+            prompt = self._with_forced_opening(prompt, call)
         if prompt is None or len(prompt.ids) > self.max_length:
             raise PromptTooLong(self.max_length)
         return replace(prompt, chat=Chat(call.messages, call.tools, "outside"))
 
     def _encode_any_roles(self, messages: Messages, tools: Tools) -> Prompt | None:
-        """Many templates take a system message only at the start, so a later one may have to become the user's."""
+        """Encode a chat. Many templates reject later system messages, so on failure those become user messages."""
         try:
             return self.encode(messages, tools)
         except ValueError:
@@ -286,10 +290,10 @@ class Prompter:
         return replace(prompt, text=prompt.text + self.chat.tokenizer.decode(opening), ids=prompt.ids + opening)
 
     def _cut(self, situation: Situation) -> Prompt | None:
-        """With as much of its observation as there is room for."""
+        """Return the prompt with as much of the observation as fits, or None."""
         messages = [*situation.messages, *(() if situation.goal else situation.opening)]
         longest = max([len(situation.observation), *(len(message["content"]) for message in messages)])
-        return _most_that_fits(lambda characters: self._fit(_keeping(situation, characters)), 0, longest - 1, 0)[1]
+        return _most_that_fits(lambda characters: self._fit(_truncated(situation, characters)), 0, longest - 1, 0)[1]
 
     def _fit(self, situation: Situation) -> Prompt | None:
         return self.encode(self.messages(situation), situation.tools)
@@ -302,7 +306,7 @@ class Prompter:
 def _most_that_fits(
     build: Callable[[int], Prompt | None], least: int, most: int, guess: int
 ) -> tuple[int, Prompt | None]:
-    """Bisect for the largest size from `least` to `most` that gives a prompt. It is None if none does."""
+    """Bisect for the largest size from `least` to `most` that fits. Return it with its prompt, which may be None."""
     best = None
     fits = least - 1
     too_long = most + 1
@@ -319,8 +323,8 @@ def _most_that_fits(
     return fits, best
 
 
-def _keeping(situation: Situation, characters: int) -> Situation:
-    """With at most so many characters of what is seen now. A chat without a goal may lose some of its question."""
+def _truncated(situation: Situation, characters: int) -> Situation:
+    """Truncate the current observation to `characters`. Without a goal, the opening messages are truncated too."""
 
     def cut(text: str) -> str:
         if len(text) <= characters:
@@ -353,12 +357,15 @@ def _keeping(situation: Situation, characters: int) -> Situation:
 
 
 def _keeps_opening(situation: Situation) -> bool:
-    """A result means nothing without its call, and a chat without a goal has its task in its first message."""
+    """Return whether truncation must keep the opening.
+
+    A tool result needs its call, and a chat without a goal has its task in its first message.
+    """
     return bool(situation.turns) and (situation.action_mode == "tool" or not situation.goal)
 
 
 def _with_last_turns(situation: Situation, count: int, keeps_opening: bool) -> Situation:
-    """Without its older turns. With `keeps_opening`, it still begins with its first observation."""
+    """Keep only the last `count` turns. With `keeps_opening`, the first observation is kept too."""
     dropped = len(situation.history) - count
     if not dropped:
         return situation

@@ -1,4 +1,4 @@
-"""What the loop asks of a policy, and the simplest policy that does it."""
+"""The policy interface that the rollout loop uses, and a random policy."""
 
 import random
 from abc import ABC, abstractmethod

@@ -30,9 +30,12 @@ def decide_by_endpoint(
     seeds: Sequence[int],
 ) -> list[Decision]:
     options = {"temperature": settings.eval_temperature, "max_tokens": settings.max_completion_length}
-    options |= {"top_p": settings.top_p} if settings.top_p < 1 else {}
-    options |= {"top_k": settings.top_k} if settings.top_k else {}
-    waiting, decisions = dict(enumerate(situations)), {}
+    if settings.top_p < 1:
+        options["top_p"] = settings.top_p
+    if settings.top_k:
+        options["top_k"] = settings.top_k
+    waiting = dict(enumerate(situations))
+    decisions = {}
     while waiting:
         chats = {i: one.call.messages if one.call else build_messages(builder, one) for i, one in waiting.items()}
         requests = [_request(chats[i], waiting[i], seeds[i]) | options for i in chats]
@@ -44,7 +47,7 @@ def decide_by_endpoint(
             if reply.refused and asked.call:
                 decisions[i] = Decision("", well_formed=False, refusal=str(reply.problem))
             elif reply.refused and asked.history:
-                # Most likely it is too long. Only the server knows its tokenizer and its limit.
+                # The prompt is probably too long. Only the server knows its tokenizer and its limit.
                 waiting[i] = asked.without_oldest((len(asked.history) + 1) // 2)
             elif reply.text is None:
                 # A lost request says nothing of the model, so it must not count as a failed task.
@@ -63,21 +66,21 @@ def decide_by_endpoint(
 
 
 def _request(chat: Messages, situation: Situation, seed: int) -> dict[str, Any]:
-    """The API has a call's arguments as JSON text."""
+    """Build an API request. The API takes a tool call's arguments as JSON text."""
     messages = without_tokens(chat)
-    for message in (one for one in messages if one.get("tool_calls")):
-        message["tool_calls"] = [
-            {
-                **made,
-                "function": {"name": (call := call_from_json(made)).name, "arguments": json.dumps(call.arguments)},
-            }
-            for made in message["tool_calls"]
-        ]
+    for message in messages:
+        if message.get("tool_calls"):
+            message["tool_calls"] = [_api_call(call) for call in message["tool_calls"]]
     return {"messages": messages, "seed": seed % 2**31, "tools": list(situation.tools) or None}
 
 
+def _api_call(tool_call: dict[str, Any]) -> dict[str, Any]:
+    call = call_from_json(tool_call)
+    return {**tool_call, "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
+
+
 def _within_call(request: dict[str, Any], call: Call | None) -> dict[str, Any]:
-    """Add what an outside agent has asked for."""
+    """Add an outside agent's token limit, stop strings and tool choice to a request."""
     if call is None:
         return request
     choice: Any = "required" if call.required_tools else None
@@ -99,10 +102,11 @@ def _answer_to(call: Call, reply: Reply, number: int) -> Decision:
 
 
 def _up_to_a_stop(reply: Reply, stops: Sequence[str]) -> Reply:
-    """A server that is sent them leaves the stop string out, and would stop inside a thought."""
+    """Cut a reply after its first stop string. The server would omit that string, and stop inside a thought."""
     text = reply.text or ""
     answer = split_thoughts(text)[1]
-    if ends := [answer.index(stop) + len(stop) for stop in stops if stop in answer]:
+    ends = [answer.index(stop) + len(stop) for stop in stops if stop in answer]
+    if ends:
         return replace(reply, text=text.removesuffix(answer[min(ends) :]), cut_off=False)
     return reply
 
@@ -114,7 +118,8 @@ def _read(reply: Reply, situation: Situation, parser: ActionParser) -> Decision:
     completion = "\n".join(
         filter(None, [text, *(json.dumps(one["function"], ensure_ascii=False) for one in reply.calls)])
     )
-    nothing, answer = Decision("", False, completion=completion), split_thoughts(text)[1].strip()
+    nothing = Decision("", well_formed=False, completion=completion)
+    answer = split_thoughts(text)[1].strip()
     if not situation.tools:
         return Decision(answer_action(answer), completion=text, message={"role": "assistant", "content": text})
     try:

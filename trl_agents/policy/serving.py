@@ -1,6 +1,6 @@
 """The tokenizer and the generation config with which a chat server prompts a model as its trainer did.
 
-What the trainer does to a chat before the model's own template sees it is put in front of that template, in Jinja.
+The trainer's preprocessing of a chat is written in Jinja and put before the model's own template.
 """
 
 import copy
@@ -15,13 +15,13 @@ from trl_agents.policy.settings import ActingSettings
 from trl_agents.policy.template import END_OF_PREAMBLE, TAGGED_TOOLS
 from trl_agents.policy.tool_formats import HOW_TO_CALL, OwnTools
 
-# There is no loop over a message's content in these, since vLLM would then pass every content as a list of blocks.
+# These snippets do not loop over a message's content, since vLLM would then pass all content as lists of blocks.
 _TEXT_OF = """\
 {% macro text_of(message) -%}
 {{ message.content if message.content is string else (message.content or []) | map(attribute="text") | join }}
 {%- endmacro %}
 """
-# The parts that join texts lie between these two, so that an image keeps its place.
+# Snippets that join texts go between the next two, so that each image keeps its position.
 _IMAGES_AS_MARKS = """\
 {% set chat = namespace(messages=[], text="") %}
 {% for message in messages %}
@@ -103,7 +103,7 @@ _TEXT_IN_BLOCKS = """\
 
 
 def served_tokenizer(chat: ChatFormat, calls_tools: bool) -> PreTrainedTokenizerBase:
-    """A copy of the chat's tokenizer whose template writes the trainer's prompts, with a parser for any tool calls."""
+    """Return a copy of the tokenizer whose template renders the trainer's prompts, with any tool-call parser."""
     if chat.is_raw:
         return chat.tokenizer
     tokenizer = copy.copy(chat.template.tokenizer)
@@ -124,7 +124,10 @@ def served_tokenizer(chat: ChatFormat, calls_tools: bool) -> PreTrainedTokenizer
 
 
 def served_generation_config(own: GenerationConfig, chat: ChatFormat, settings: ActingSettings) -> GenerationConfig:
-    """Samples and stops as evaluation does. The model's `own` may have a penalty that the trainer never applied."""
+    """Return a config that samples and stops as evaluation does.
+
+    The model's `own` may have a penalty that the trainer never applied.
+    """
     sampling = {"temperature": settings.eval_temperature, "top_p": settings.top_p, "top_k": settings.top_k}
     stop_ids = sorted(chat.stop_ids, key=lambda token: (token != chat.ending[-1], token))
     return GenerationConfig(
@@ -137,7 +140,7 @@ def served_generation_config(own: GenerationConfig, chat: ChatFormat, settings: 
 
 
 def _preamble(chat: ChatFormat, calls_tools: bool) -> str:
-    """It is empty if the model's own template does all that is needed."""
+    """Return the Jinja to put before the model's template, or "" if that template needs none."""
     template = chat.template
     parts = [
         f"{{% if {name} is not defined or {name} is none %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
@@ -160,7 +163,10 @@ def _preamble(chat: ChatFormat, calls_tools: bool) -> str:
 
 
 def _response_template(chat: ChatFormat) -> dict[str, Any]:
-    """The field for thoughts is "thinking", the one name that vLLM and every version of transformers take."""
+    """Return the template that parses responses.
+
+    Thoughts go in "thinking", the one field name that vLLM and every version of transformers accept.
+    """
     if isinstance(chat.tools, OwnTools):
         known = chat.tools.response_template
         fields = {

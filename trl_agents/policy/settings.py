@@ -16,16 +16,17 @@ INCOMPLETE = "INCOMPLETE"
 FORMAT_VERSION = 1
 # Arguments of the trainers that are code. Only their names are saved.
 CUSTOM_PARTS = ("prompt_builder", "action_parser")
-# transformers' own.
+# The default seed of transformers.
 DEFAULT_SEED = 42
-ACTION_MODES, HISTORIES = ("generate", "choose", "tool"), ("window", "transcript")
-# A config has other names for these, since in training they hold only for evaluation.
+ACTION_MODES = ("generate", "choose", "tool")
+HISTORIES = ("window", "transcript")
+# The trainers' configs use other names for these settings, since there they apply only to evaluation.
 CONFIG_NAMES = {"top_p": "eval_top_p", "top_k": "eval_top_k"}
 
 
 @dataclass(frozen=True)
 class ActingSettings:
-    """The trainers' config fields of the same names, but for `CONFIG_NAMES`, with the same defaults."""
+    """The settings for acting. Names and defaults match the trainers' configs, except for `CONFIG_NAMES`."""
 
     action_mode: str = "generate"
     history_length: int = 2
@@ -61,17 +62,20 @@ class ActingSettings:
             raise ValueError('`stop_strings` is set, but `action_mode="choose"` samples no text. Unset it.')
         if self.end_of_turn == "" and self.action_mode != "choose":
             raise ValueError('`end_of_turn` is empty, but a written reply has to end. That needs "choose".')
-        if (markers := self.reasoning_markers) is not None and not (_are_texts(markers) and len(markers) == 2):
+        markers = self.reasoning_markers
+        if markers is not None and not (_are_texts(markers) and len(markers) == 2):
             raise ValueError(f'`reasoning_markers` is {markers!r}. Use two texts, such as ["<think>", "</think>"].')
         try:
-            _ = self.template_date == "today" or date.fromisoformat(self.template_date)
+            if self.template_date != "today":
+                date.fromisoformat(self.template_date)
         except (TypeError, ValueError):
             raise ValueError(f'`template_date` is {self.template_date!r}. Use "YYYY-MM-DD" or "today".') from None
 
     def updated(self, values: Mapping[str, Any]) -> Self:
-        """With those of the values that are settings and are not None."""
+        """Return a copy with the given values. Unknown names and None values are ignored."""
         changes = {f.name: values[f.name] for f in fields(self) if values.get(f.name) is not None}
-        if changes.get("action_mode") == "tool" != self.action_mode and "history_length" not in changes:
+        switches_to_tool = changes.get("action_mode") == "tool" and self.action_mode != "tool"
+        if switches_to_tool and "history_length" not in changes:
             changes.setdefault("history", "transcript")
         return replace(self, **changes)
 
@@ -88,9 +92,9 @@ def check_vllm_mode(action_mode: str) -> None:
 
 
 def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """What was saved with a model, in a folder or on the Hub. It is empty for a model from elsewhere.
+    """Return the agent config saved with a model, in a folder or on the Hub, or {} if there is none.
 
-    This is the first look at any model, so it is also where a wrong name is found out.
+    This is the first access to any model, so it also reports a wrong model name.
     """
     from transformers.utils import cached_file
 

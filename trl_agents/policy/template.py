@@ -1,4 +1,4 @@
-"""A chat template, made to write all that it is given, and to write it alike on any day."""
+"""Wraps a chat template so that it renders all of its input, and renders it the same on any date."""
 
 import copy
 import json
@@ -17,20 +17,20 @@ from trl_agents.models.image_processing import ImageProcessing
 # Stands in for a text or an image. It is made of private-use characters, which no template writes or trims.
 _SLOT = "\ue000{}\ue001"
 _SLOTS = re.compile(_SLOT.format(r"(\d+)"))
-# For looking at where a template puts each part of a chat.
+# Sentinels for finding where a template puts each part of a chat.
 QUESTION, ANSWER, THOUGHT, FOLLOW_UP = (f"\ue002{letter}\ue003" for letter in "qatf")
 ASKED = {"role": "user", "content": QUESTION}
-# A saved agent's template has a preamble for servers, which does what this module does. These are its marks.
+# These markers identify the preamble in a saved agent's template, which does this module's work on a server.
 END_OF_PREAMBLE = "{# The lines above prompt as trl_agents did in training. The model's own template follows. #}\n"
 TAGGED_TOOLS = "{# Tools are listed in the system message, and called in tags. #}\n"
 
 
 class ChatTemplate:
-    """Only the template can write control tokens: content always stays text.
+    """Renders and tokenizes chats. Only the template can write control tokens: content always stays text.
 
     Args:
-        options: Further variables of the template.
-        day: What the template takes for today, as YYYY-MM-DD, or "today".
+        options: Extra variables for the template.
+        day: The date that the template sees, as YYYY-MM-DD, or "today".
         processing: The model's processor, if it takes images.
     """
 
@@ -56,7 +56,7 @@ class ChatTemplate:
         self.tokenizer = _without_preamble(tokenizer)
         self.source = str(self.tokenizer.chat_template)
         self.options = options
-        self.clock = "" if day == "today" else _stopped_clock(date.fromisoformat(day))
+        self.clock = "" if day == "today" else _fixed_date_macro(date.fromisoformat(day))
         added = tokenizer.added_tokens_decoder.values()
         # Some tokenizers do not mark the tokens of their roles as special, and so would never split them.
         unmarked = {t.content for t in added if not t.special and len(t.content.strip()) > 1}
@@ -77,10 +77,10 @@ class ChatTemplate:
         self.has_system_role = THOUGHT in self.attempt([{"role": "system", "content": THOUGHT}, ASKED])
 
     def render(self, messages: Messages, tools: Tools = (), prompt: bool = True) -> str:
-        """The template's own text. With `prompt`, up to where the model's reply begins."""
+        """Return the template's output. With `prompt`, it includes the generation prompt."""
         chat = [dict(message) for message in messages]
-        for message in chat if self.wants_blocks else ():
-            if isinstance(message["content"], str):
+        for message in chat:
+            if self.wants_blocks and isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
         options = {**({"tools": list(tools)} if tools else {}), **self.options}
         if "strftime_now" in self.source:
@@ -93,7 +93,7 @@ class ChatTemplate:
             raise ValueError(f"The chat template fails on messages with the roles {roles}: {error}") from error
 
     def attempt(self, messages: Messages, tools: Tools = (), prompt: bool = True) -> str:
-        """`render`, or "" if the template refuses."""
+        """Return the result of `render`, or "" if the template fails."""
         try:
             return self.render(messages, tools, prompt)
         except ValueError:
@@ -103,7 +103,7 @@ class ChatTemplate:
         """Return the prompt with slots, and what fills them: images, and texts that the template would misread.
 
         Args:
-            images: Those whose marks in the messages are to become images.
+            images: The images whose marks in the messages are replaced.
         """
         if not self.has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
@@ -124,7 +124,9 @@ class ChatTemplate:
                     f"The chat template leaves out a message of the role {role!r}, so the model would not "
                     f"see {self.fill(holder[key], texts)[0]!r:.80}. Use other roles, or another template."
                 )
-        return self._with_image_slots(frame, shown, texts) if shown else frame, texts
+        if shown:
+            frame = self._with_image_slots(frame, shown, texts)
+        return frame, texts
 
     def fill(self, frame: str, texts: Sequence[Any]) -> tuple[str, TokenIds]:
         """Return the text and the token ids of a frame, or of a part of one. In the text, an image is its mark."""
@@ -176,7 +178,7 @@ class ChatTemplate:
 
 
 def _without_preamble(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A saved agent's tokenizer as its trainer had it, so that the next trainer writes the same prompts."""
+    """Remove the serving preamble from a saved agent's tokenizer, so the next trainer renders the same prompts."""
     saved = tokenizer.chat_template
     templates = saved if isinstance(saved, Mapping) else {"default": saved}
     if not any(END_OF_PREAMBLE in source for source in templates.values()):
@@ -189,8 +191,8 @@ def _without_preamble(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizer
     return tokenizer
 
 
-def _stopped_clock(day: date) -> str:
-    """A macro in the place of transformers' `strftime_now`, since a template cannot be handed a function."""
+def _fixed_date_macro(day: date) -> str:
+    """Return a macro that replaces `strftime_now` with a fixed date. A template cannot be passed a function."""
     codes = [f"%{code}" for code in "aAbBdHIjmMpSwxXyY"]
     values = {"%F": day.isoformat(), "%-d": day.day, "%-m": day.month} | {code: day.strftime(code) for code in codes}
     filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
@@ -198,7 +200,7 @@ def _stopped_clock(day: date) -> str:
 
 
 def _with_image_blocks(message: Mapping[str, Any], images: Images, shown: list[EncodedImage]) -> Mapping[str, Any]:
-    """The message's images are added to `shown`. A mark that the model wrote stays text."""
+    """Turn a message's image marks into blocks, and append the images to `shown`. The model's marks stay text."""
 
     def block(image: EncodedImage) -> dict[str, str]:
         shown.append(image)
@@ -213,7 +215,7 @@ def _slot(filling: str | EncodedImage, texts: list[Any]) -> str:
 
 
 def _missing(chat: Sequence[Any], text: str) -> list[tuple[str, Any, str]]:
-    """Each text that a template has changed or dropped: its message's role, the dict that holds it, and its key.
+    """Return the role, the containing dict and the key of each text that the template changed or dropped.
 
     Templates may trim a message, quote it as JSON, or drop the thoughts of the model's earlier turns.
     """

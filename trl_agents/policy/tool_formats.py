@@ -31,13 +31,14 @@ _RECIPIENT_LAST = re.compile(r"<\|channel\|>commentary (to=functions\.[^\s<]+)\s
 
 
 class PlainTools:
-    """For any template: the tools are listed in the system message, and calls and results are tagged text."""
+    """A tool format for any template: the system message lists the tools, and calls and results are tagged text."""
 
-    # The token that ends a reply with calls, if that is not the end of any turn.
+    # The token that ends a reply with tool calls, if it differs from the usual end of a turn.
     stop = ""
 
     def __init__(self, template: ChatTemplate, reasoning: Reasoning) -> None:
-        self._template, self._reasoning = template, reasoning
+        self._template = template
+        self._reasoning = reasoning
 
     def for_template(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
         chat: list[Mapping[str, Any]] = []
@@ -68,7 +69,7 @@ class PlainTools:
 
 
 class OwnTools(PlainTools):
-    """The template's own `tools`, `tool_calls` and tool messages, with transformers' parser of responses.
+    """The template's native tool format, read with transformers' response parser.
 
     Raises:
         ValueError: The template, or the parser, fails on a trial call.
@@ -76,7 +77,8 @@ class OwnTools(PlainTools):
 
     def __init__(self, template: ChatTemplate, reasoning: Reasoning, stops: Collection[str], as_json: bool) -> None:
         super().__init__(template, reasoning)
-        self.as_json, self._parser = as_json, copy.copy(template.tokenizer)
+        self.as_json = as_json
+        self._parser = copy.copy(template.tokenizer)
         if getattr(self._parser, "response_template", None) is None:
             add_response_schema(self._parser)
         self._parser.response_template = _keeping_spaces(self._parser.response_template)
@@ -96,16 +98,19 @@ class OwnTools(PlainTools):
 
     def for_template(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
         messages = copy.deepcopy(messages)
-        for call in (call for message in messages for call in message.get("tool_calls", ()) if self.as_json):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        if self.as_json:
+            for message in messages:
+                for call in message.get("tool_calls", ()):
+                    call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return messages, tools
 
     def split(self, frame: str) -> tuple[str, str]:
-        """Of the prompt for a question, calls and their results: the reply, and all from its `stop` on."""
-        reasoning, turn = self._reasoning, frame.partition(QUESTION)[2]
-        turn = turn.partition(reasoning.header.strip())[2].removeprefix(
-            reasoning.header[len(reasoning.header.rstrip()) :]
-        )
+        """Split a rendered question, tool calls and results into the reply and the text from its `stop` onwards."""
+        reasoning = self._reasoning
+        header = reasoning.header
+        trailing_space = header[len(header.rstrip()) :]
+        turn = frame.partition(QUESTION)[2]
+        turn = turn.partition(header.strip())[2].removeprefix(trailing_space)
         reply, stop, rest = turn.partition(self.stop)
         if not reply.startswith(reasoning.opening):
             reply = reasoning.opening + reasoning.answer_prefix + reply.rpartition(reasoning.markers[1])[2]
@@ -118,8 +123,9 @@ class OwnTools(PlainTools):
         except (TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(str(error)) from error
         thought = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), "")
-        said, acted = message.get("content") or "", reply.replace(thought.strip(), "", 1)
-        # The parser passes over what it cannot read, which would make a call without its arguments, or an answer.
+        said = message.get("content") or ""
+        acted = reply.replace(thought.strip(), "", 1)
+        # The parser skips what it cannot read, so a broken call would lose its arguments or become an answer.
         for tag in self._tags:
             if f"</{tag}>" in said or len(re.findall(f"<{tag}[=> ]", acted)) != acted.count(f"</{tag}>"):
                 raise ValueError(f"<{tag}> is not closed, not opened, or has no call in it.")
@@ -128,9 +134,10 @@ class OwnTools(PlainTools):
 
 
 def _keeping_spaces(response_template: Any) -> Any:
-    """TRL's parsers strip an argument in XML, which takes the indentation off a line of code.
+    """Return a response template that keeps the whitespace of XML arguments.
 
-    The chat templates put at most one newline on each side of it.
+    TRL's parsers strip it, which removes the indentation of code. The chat templates put at most one newline on each
+    side of an argument.
     """
     changed = copy.deepcopy(response_template)
     for field in changed["fields"].values() if isinstance(changed, dict) else ():
@@ -142,7 +149,7 @@ def _keeping_spaces(response_template: Any) -> Any:
 
 
 def tool_format(template: ChatTemplate, reasoning: Reasoning, stops: Collection[str]) -> PlainTools:
-    """The model's own, if its template writes calls and they can be read back."""
+    """Return the model's native tool format if its calls can be rendered and parsed, or else the plain one."""
     # A few templates take a call's arguments only as JSON text.
     for as_json in (False, True):
         with suppress(ValueError):

@@ -18,10 +18,11 @@ _ANSWERED = {"role": "assistant", "content": ANSWER}
 
 @dataclass(frozen=True)
 class Reasoning:
-    """
+    """How a chat template marks the model's reasoning.
+
     Attributes:
-        markers: What opens and what closes a thought.
-        known: The model has markers of its own. If not, they are only those that our prompt asks for.
+        markers: The texts that open and close a thought.
+        known: Whether the model has its own markers. If not, `markers` are those that the default prompt asks for.
         header: The template's text from the end of the user's message to the start of the model's turn.
         opening: The markers that the template then writes on the model's behalf, if any.
         answer_prefix: What lies between the prompt and an answer that is given without any thought.
@@ -43,11 +44,18 @@ class Reasoning:
         found = markers or _markers(template, prompt, answered)
         start, end = found or THINK
         # Some templates write only the closing marker, to say that there is to be no thinking.
-        opening = "".join(prompt.partition(start)[1:]) or (start + end) * (end in prompt)
+        opening = "".join(prompt.partition(start)[1:])
+        if not opening and end in prompt:
+            opening = start + end
         header = prompt.partition(start if start in prompt else end)[0]
         if answer_prefix is None:
             rest = answered[len(prompt) :] if answered.startswith(prompt) else ""
-            answer_prefix = end if opening and end not in opening + rest else rest if rest.strip() else ""
+            if opening and end not in opening + rest:
+                answer_prefix = end
+            elif rest.strip():
+                answer_prefix = rest
+            else:
+                answer_prefix = ""
         before, thought, after = _reasoned_turn(template).partition(THOUGHT)
         writes_thought = thought and before.startswith(prompt) and ANSWER in after and end not in opening
         around_thought = (before.removeprefix(prompt), after.partition(ANSWER)[0]) if writes_thought else None
@@ -63,7 +71,7 @@ class Reasoning:
         return text
 
     def after_opening(self, reply: str) -> str:
-        """A reply with `<think>` tags, without those that the template has written already."""
+        """Return a reply without the `<think>` tags that the template has already written."""
         opening = self.as_think_tags(self.opening)
         if THINK[1] in opening:
             return self.as_think_tags(reply).rpartition(THINK[1])[2]
@@ -71,7 +79,7 @@ class Reasoning:
 
 
 def end_of_turn(template: ChatTemplate, stops: Collection[str], reasoning: Reasoning) -> str:
-    """The text with which the model ends a reply, up to the token that stops it. It is "" if the template has none."""
+    """Return the text that ends a reply, through its stop token, or "" if the template has none."""
     last = _turn(template, [ASKED, _ANSWERED]).partition(ANSWER)[2]
     earlier = between_turns(template).partition(FOLLOW_UP)[0]
     # A token that also ends a thought cannot stop the reply.
@@ -82,7 +90,7 @@ def end_of_turn(template: ChatTemplate, stops: Collection[str], reasoning: Reaso
 
 
 def between_turns(template: ChatTemplate) -> str:
-    """The prompt from the end of an earlier answer on."""
+    """Return the part of a prompt that follows an earlier answer."""
     return template.attempt([ASKED, _ANSWERED, {"role": "user", "content": FOLLOW_UP}]).partition(ANSWER)[2]
 
 
@@ -99,7 +107,8 @@ def _markers(template: ChatTemplate, prompt: str, answered: str) -> tuple[str, s
         return THINK
     before, _, after = _reasoned_turn(template).partition(THOUGHT)
     shared = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(prompt, answered, before, strict=False))))
-    start, end = before[shared:].strip(), after.partition(ANSWER)[0].strip()
+    start = before[shared:].strip()
+    end = after.partition(ANSWER)[0].strip()
     if start and end:
         return start, end
     if all(marker in template.source for marker in _CHANNELS):
@@ -107,6 +116,7 @@ def _markers(template: ChatTemplate, prompt: str, answered: str) -> tuple[str, s
     added = template.tokenizer.get_added_vocab()
     for start in filter(_OPENS_A_THOUGHT.fullmatch, sorted(added)):
         ends = f"{start[0]}/{start[1:]}", re.sub("START|BEGIN", "END", start), re.sub("start|begin", "end", start)
-        if end := next((one for one in ends if one != start and one in added), ""):
+        end = next((one for one in ends if one != start and one in added), "")
+        if end:
             return start, end
     return None

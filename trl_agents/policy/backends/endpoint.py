@@ -22,29 +22,32 @@ from trl_agents.episodes import Messages
 
 logger = logging.getLogger(__name__)
 
-# A wrong key or model name. No other request would fare better.
-_HOPELESS = (401, 403, 404)
-_LEAST_FAILURES_TO_GIVE_UP = 8
+# These statuses mean a wrong key or model name, so every other request would fail too.
+_FATAL_STATUSES = (401, 403, 404)
+_MIN_FAILURES_TO_STOP = 8
 _SHORTEST_SECRET = 8
-_USUAL_VARIABLE = "OPENAI_API_KEY"
+_DEFAULT_KEY_ENV = "OPENAI_API_KEY"
 _SERVER_FAULTS = ("error", "abort", "insufficient_system_resource")
 # A server would fill these in from the model's `generation_config`, and then sample unlike a local model.
-_NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-# Hosted reasoning models refuse these. The first goes on as `max_completion_tokens`.
-_DISPENSABLE = ("max_tokens", "temperature", "seed")
+_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+# Hosted reasoning models reject these fields. `max_tokens` is then sent as `max_completion_tokens`.
+_OPTIONAL_FIELDS = ("max_tokens", "temperature", "seed")
 _UNKNOWN_FIELD = re.compile(r"unsupported|not support|unknown|unrecogni[sz]ed|unexpected|not permitted", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is None if the request failed, for the reason in `problem`, or was not sent after many others had."""
+    """The result of one request.
+
+    `text` is None if the request failed (see `problem`), or was skipped after many consecutive failures.
+    """
 
     text: str | None = None
     cut_off: bool = False
     problem: str | None = None
-    # It was about this request alone.
+    # The server rejected this request alone (status 400).
     refused: bool = False
-    # As the API has them.
+    # Tool calls in the API's format.
     calls: Sequence[Mapping[str, Any]] = ()
     # The model, or a filter before it, would not answer.
     declined: bool = False
@@ -52,23 +55,27 @@ class Reply:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A served chat model. Its address and its request options may hold secrets, and are never saved or shown.
+    """A chat model behind an OpenAI-compatible API.
+
+    The URL and the request options may hold secrets, so they are never saved or shown. A request field that the server
+    rejects is left out from then on, with a warning. A prompt that is rejected with status 400 loses the older half of
+    its history.
 
     Attributes:
         model: The model's name at the endpoint.
         base_url: Such as "http://localhost:8000/v1".
         api_key_env: The environment variable that holds the key, if one is needed. The key is read when it is used,
             and is never stored or shown.
-        max_concurrency: Most requests in flight, on each rank.
+        max_concurrency: The maximum number of concurrent requests on each rank.
         timeout: Seconds to wait for a whole reply.
-        max_retries: Further tries, with exponential back-off, after a time-out, a lost connection, 429 or 5xx.
-        request_options: Further fields of the request. None drops one of ours, such as `seed`.
+        max_retries: The number of retries, with exponential backoff, after a timeout, a lost connection, 429 or 5xx.
+        request_options: Extra request fields. A value of None removes a default field, such as `seed`.
     """
 
     model: str
     base_url: str = field(repr=False)
     _: KW_ONLY
-    api_key_env: str = field(default=_USUAL_VARIABLE, repr=False)
+    api_key_env: str = field(default=_DEFAULT_KEY_ENV, repr=False)
     max_concurrency: int = 16
     timeout: float = 120.0
     max_retries: int = 4
@@ -85,13 +92,13 @@ class Endpoint:
 
     @property
     def key_source(self) -> str:
-        """For messages. What names no variable may be the key itself, given by mistake."""
-        if self.api_key_env == _USUAL_VARIABLE or self.api_key_env in os.environ:
+        """Describe the key's source for error messages. An unset name is hidden, since it may be the key itself."""
+        if self.api_key_env == _DEFAULT_KEY_ENV or self.api_key_env in os.environ:
             return f"${self.api_key_env}"
         return "the variable that `api_key_env` names, which is not set"
 
     def complete(self, requests: Sequence[Mapping[str, Any]]) -> list[Reply]:
-        """A reply to each request, which holds its `messages` and any other fields."""
+        """Return a reply to each request. A request is a dict of `messages` and any other API fields."""
         key = os.environ.get(self.api_key_env, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise ValueError(f"The key in {self.key_source} has a character that no key has. Copy it again.")
@@ -114,7 +121,10 @@ class _Client:
     def __init__(self, endpoint: Endpoint, key: str) -> None:
         import openai
 
-        self._endpoint, self._key, self._failures_in_a_row, self._clock = endpoint, key, 0, threading.local()
+        self._endpoint = endpoint
+        self._key = key
+        self._failures_in_a_row = 0
+        self._clock = threading.local()
         hooks = {"request": [lambda _: setattr(self._clock, "deadline", time.monotonic() + endpoint.timeout)]}
         self._openai = openai.OpenAI(
             base_url=endpoint.base_url,
@@ -132,59 +142,68 @@ class _Client:
         import openai
 
         endpoint = self._endpoint
-        # A dead server would otherwise cost every request its time-outs and retries.
-        if self._failures_in_a_row >= max(2 * endpoint.max_concurrency, _LEAST_FAILURES_TO_GIVE_UP):
+        # Otherwise every request to a dead server would wait through its timeouts and retries.
+        if self._failures_in_a_row >= max(2 * endpoint.max_concurrency, _MIN_FAILURES_TO_STOP):
             return Reply()
-        fields, status = self._fields(request), None
+        fields = self._fields(request)
+        status = None
         try:
             reply = self._ask(fields)
             self._failures_in_a_row = 0
             return reply
         except openai.APIError as error:
             # The client's own message has a server's reason only if that is in OpenAI's form.
-            status, said = getattr(error, "status_code", None), f"{error}"
-            said += f" - {error.body}" if error.body and " - " not in said else ""
+            status = getattr(error, "status_code", None)
+            said = f"{error}"
+            if error.body and " - " not in said:
+                said += f" - {error.body}"
             cause = f"{type(error).__name__}: {said}"
-            if status in (400, 422) and self._learn_from(said, fields, request):
+            if status in (400, 422) and self._record_rejected_fields(said, fields, request):
                 return self.reply_to(request)
         except ConnectionError as error:
             cause = str(error)
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "its answer was not a chat completion"
         problem = f"the endpoint failed ({self._without_secrets(cause):.300})"
-        if status in _HOPELESS:
+        if status in _FATAL_STATUSES:
             raise ValueError(
                 f"{endpoint.model} cannot be used: {problem}. Check `base_url`, `model` and the key in "
                 f"{endpoint.key_source}."
             )
-        # A 400 is about one request, such as one that is too long, and comes at once.
-        self._failures_in_a_row += status != 400
+        # A 400 concerns one request, such as a prompt that is too long, and returns immediately.
+        if status != 400:
+            self._failures_in_a_row += 1
         return Reply(problem=problem, refused=status == 400)
 
     def _fields(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        refused, ours = self._endpoint._refused, {**_NEUTRAL, **request}
+        refused = self._endpoint._refused
+        ours = {**_NEUTRAL_SAMPLING, **request}
         if "max_tokens" in refused:
             ours["max_completion_tokens"] = ours["max_tokens"]
         ours = {name: value for name, value in ours.items() if name not in refused}
         return {name: v for name, v in {**ours, **(self._endpoint.request_options or {})}.items() if v is not None}
 
-    def _learn_from(self, message: str, sent: Mapping[str, Any], request: Mapping[str, Any]) -> bool:
-        """Note which of our own fields the server does not take, and return whether there were any."""
-        endpoint, unknown = self._endpoint, bool(_UNKNOWN_FIELD.search(message))
+    def _record_rejected_fields(self, message: str, sent: Mapping[str, Any], request: Mapping[str, Any]) -> bool:
+        """Record which of our own fields the server rejects, and return whether there were any."""
+        endpoint = self._endpoint
         ours = sent.keys() - (endpoint.request_options or {}).keys()
-        idle = ours & _NEUTRAL.keys() - request.keys()
-        named = {name for name in ours & {*idle, *_DISPENSABLE} if re.search(rf"\b{name}\b", message)}
-        if not (refused := named or idle if unknown else named & idle):
+        neutral = ours & _NEUTRAL_SAMPLING.keys() - request.keys()
+        named = {name for name in ours & {*neutral, *_OPTIONAL_FIELDS} if re.search(rf"\b{name}\b", message)}
+        refused = named & neutral
+        if _UNKNOWN_FIELD.search(message):
+            # If the error names none of our fields, assume that it means the neutral sampling fields.
+            refused = named or neutral
+        if not refused:
             return False
         # A server that lacks one of vLLM's fields lacks the others too.
-        endpoint._refused.update(refused | (idle - {"top_p"} if refused & idle else set()))
+        endpoint._refused.update(refused | (neutral - {"top_p"} if refused & neutral else set()))
         if refused - {"max_tokens"}:
-            lost = "`top_k` and the like" if refused & idle else f"`{min(refused)}`"
+            lost = "`top_k` and the like" if refused & neutral else f"`{min(refused)}`"
             endpoint.warn_once(f"{endpoint.model} does not take {lost}, so there it samples as its server sees fit.")
         return True
 
     def _ask(self, fields: Mapping[str, Any]) -> Reply:
-        """The client tries again by itself only until a reply's headers have come."""
+        """Send a request and retry if its body fails. The OpenAI client retries only until the headers arrive."""
         for retries_left in reversed(range(self._endpoint.max_retries + 1)):
             try:
                 return self._read(json.loads(self._body(fields))["choices"][0])
@@ -194,13 +213,14 @@ class _Client:
         raise AssertionError
 
     def _body(self, fields: Mapping[str, Any]) -> bytes:
-        others, body = {name: value for name, value in fields.items() if name != "messages"}, bytearray()
+        others = {name: value for name, value in fields.items() if name != "messages"}
+        body = bytearray()
         messages: Any = _with_image_blocks(fields["messages"])
         create = self._openai.chat.completions.with_streaming_response.create
         with create(model=self._endpoint.model, messages=messages, extra_body=others) as response:
             try:
                 for piece in response.iter_bytes():
-                    # A gateway may keep a request alive with blanks.
+                    # A gateway may keep a request alive by sending whitespace.
                     if time.monotonic() > self._clock.deadline:
                         raise TimeoutError(
                             f"no whole reply within the `timeout` of {self._endpoint.timeout:g} seconds"
@@ -211,7 +231,8 @@ class _Client:
         return bytes(body)
 
     def _read(self, choice: Mapping[str, Any]) -> Reply:
-        message, reason = choice["message"], choice.get("finish_reason")
+        message = choice["message"]
+        reason = choice.get("finish_reason")
         if reason in _SERVER_FAULTS:
             raise ConnectionError(f"its reply ended with {reason!r}")
         text = storable(self._without_key(message.get("content") or ""))
@@ -220,7 +241,7 @@ class _Client:
         return Reply(text, reason == "length", calls=calls, declined=declined)
 
     def _without_secrets(self, error: str) -> str:
-        """A server's error may quote any part of the address or of the request options."""
+        """Redact an error message, which may quote any part of the URL or of the request options."""
         address = urlsplit(self._endpoint.base_url)
         values = [pair.partition("=")[2] for pair in address.query.split("&")]
         parts = [address.hostname, address.username, address.password, *address.path.split("/"), *values]
@@ -235,12 +256,15 @@ class _Client:
         return error
 
     def _without_key(self, text: str) -> str:
-        """Servers quote what they were sent. A placeholder such as "x" is no secret, and is part of many words."""
+        """Redact the API key, which servers may echo. A short placeholder such as "x" occurs in words and is kept."""
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
 
 
 def _with_image_blocks(messages: Messages) -> list[dict[str, Any]]:
-    """The API takes images only from the user, so those of tools follow their results, each after its mark."""
+    """Convert images to API blocks.
+
+    Only user messages may have images, so tools' images follow their results in a user message, each after its mark.
+    """
     chat = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         some = list(group)

@@ -16,12 +16,12 @@ from trl_agents.models.vision import vision_of
 
 
 class TransformersBackend:
-    """It remembers what it has computed, so make a new one after the weights change.
+    """Scores and samples with a local model. It caches results, so make a new one after the weights change.
 
     Args:
-        model: With its weights in one piece.
-        batch_size: Most prompts in one forward pass.
-        autocast: Gives the context of mixed precision.
+        model: The model, with unsharded weights.
+        batch_size: The maximum number of prompts in one forward pass.
+        autocast: Returns the mixed-precision context manager.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class TransformersBackend:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Put the model in evaluation mode, without gradients. Around many calls, that is done only once."""
+        """Put the model in evaluation mode, without gradients. Nested uses do nothing."""
         if self._is_active:
             yield
             return
@@ -69,7 +69,7 @@ class TransformersBackend:
         return scores
 
     def token_logps(self, queries: Sequence[Query], temperature: float = 1.0) -> list[list[list[float]]]:
-        """The same as plain numbers, by query, reply and token. A reply is computed once for each prompt."""
+        """Return log-probs as floats, indexed by query, reply and token. Each (prompt, reply) is computed once."""
         is_merging = self._runner.packing(self._batch_size).merge_equal
         needed = self._unknown(queries, temperature) if is_merging else queries
         for query, scores in self._compute(needed, temperature).items():
@@ -79,7 +79,7 @@ class TransformersBackend:
         return [[rows[reply] for reply in query.replies] for query, rows in zip(queries, known, strict=True)]
 
     def _unknown(self, queries: Sequence[Query], temperature: float) -> list[Query]:
-        """The queries without the replies that are known, or that an earlier one of them has."""
+        """Return the queries without the replies that are cached or that an earlier query already has."""
         asked = defaultdict[TokenIds, set[TokenIds]](set)
         unknown = []
         for query in queries:

@@ -24,7 +24,10 @@ _MIXED_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class VLLMBackend:
-    """Samples replies. It cannot score the actions of "choose".
+    """Samples replies with vLLM. It cannot score the actions of "choose".
+
+    With a server or tensor parallelism, a reply stops at its first `</action>`, even inside the reasoning. If the chat
+    template knows `<think>`, vLLM instead writes to the end of the turn, and the reply is cut afterwards.
 
     Args:
         generation: TRL's `VLLMGeneration`.
@@ -44,7 +47,7 @@ class VLLMBackend:
         accelerator = generation.accelerator
         if autocast is None and accelerator.native_amp:
             autocast = _MIXED_PRECISIONS.get(accelerator.mixed_precision)
-        # What `sync_weights` sends. TRL's own leaves the rounding to the nearest, which loses small updates.
+        # `sync_weights` sends these weights. TRL's own iterator rounds to nearest, which loses small updates.
         generation._iter_named_params = partial(
             weights_for_vllm,
             generation.model,
@@ -71,7 +74,7 @@ class VLLMBackend:
 
     @contextmanager
     def loaded(self) -> Iterator[Self]:
-        """Give vLLM the present weights, and keep it awake: TRL would put it to sleep and reload it at each turn."""
+        """Sync the weights to vLLM and keep it awake. TRL would put it to sleep and reload it at each turn."""
         generation = self.generation
         sleeps = generation.mode == "colocate" and generation.enable_sleep_mode
         generation.sync_weights()
@@ -87,7 +90,7 @@ class VLLMBackend:
 
     @contextmanager
     def sampler(self, limits: ReplyLimits) -> Iterator[Sampler]:
-        """If generation is collective, a rank that has finished sends empty batches until all have."""
+        """Yield a sampler. If generation is collective, finished ranks send empty batches until all have finished."""
         generation = self.generation
         generation.generation_kwargs |= {
             "stop_token_ids": sorted(limits.stop_ids),
@@ -106,16 +109,16 @@ class VLLMBackend:
         def sample(prompts: Sequence[TokenIds], seeds: Sequence[int]) -> list[Response]:
             self._check_stop()
             gather(True)
-            return self._ask_together(prompts, limits)
+            return self._generate_collectively(prompts, limits)
 
         try:
             yield BatchSampler(sample)
         except BrokenMeeting:
             raise
         except (Exception, Interrupted):
-            self._see_the_others_out(limits)
+            self._wait_for_other_ranks(limits)
             raise
-        self._see_the_others_out(limits)
+        self._wait_for_other_ranks(limits)
 
     def caches_prefixes(self) -> bool:
         generation = self.generation
@@ -126,7 +129,7 @@ class VLLMBackend:
         return generation.vllm_client.get_server_info()["cache_config"]["enable_prefix_caching"]
 
     def _dtype(self) -> torch.dtype:
-        """That of vLLM's weights. It serves a float32 model in half precision."""
+        """Return the dtype of vLLM's weights. vLLM serves a float32 model in half precision."""
         generation = self.generation
         if generation.mode == "colocate":
             return generation.llm.llm_engine.vllm_config.model_config.dtype
@@ -134,11 +137,11 @@ class VLLMBackend:
         name = str(config.get("dtype", generation.model.dtype))
         return getattr(torch, name.removeprefix("torch."))
 
-    def _see_the_others_out(self, limits: ReplyLimits) -> None:
+    def _wait_for_other_ranks(self, limits: ReplyLimits) -> None:
         while any(gather(False)):
-            self._ask_together([], limits)
+            self._generate_collectively([], limits)
 
-    def _ask_together(self, prompts: Sequence[TokenIds], limits: ReplyLimits) -> list[Response]:
+    def _generate_collectively(self, prompts: Sequence[TokenIds], limits: ReplyLimits) -> list[Response]:
         inputs = [_inputs(self.generation, prompt) for prompt in prompts]
         images = [pixels or None for _, pixels in inputs]
         try:
@@ -158,7 +161,7 @@ class VLLMBackend:
 
 @dataclass
 class _Request:
-    """`checked` counts the tokens of its reply that are known not to end it."""
+    """A running request. `checked` counts the reply tokens that are known not to end the reply."""
 
     key: Hashable
     prompt: TokenIds
@@ -167,7 +170,7 @@ class _Request:
 
 
 class _EngineSampler:
-    """Requests join the running batch of this process's engine as they come, and leave it as they end.
+    """Samples from this process's engine with continuous batching.
 
     The end of an action is found here, from the token ids. With stop strings, vLLM would detokenize every token.
     """
@@ -227,7 +230,7 @@ class _EngineSampler:
             self._engine.abort_request(list(self._running))
 
     def _find_end(self, request: _Request, tokens: Sequence[int]) -> int | None:
-        """Return the reply's length, if one of the tokens that are new completes it."""
+        """Return the reply's length if a new token completes it, or else None."""
         while request.checked < len(tokens):
             request.checked += 1
             if request.is_complete(tokens[: request.checked]):
@@ -236,7 +239,7 @@ class _EngineSampler:
 
 
 def _inputs(generation: Any, prompt: TokenIds) -> tuple[list[int], list[Any]]:
-    """A prompt's ids and images. vLLM expands each image's token itself, but TRL's client for a server does not."""
+    """Return a prompt's ids and images. vLLM expands image tokens itself, but TRL's server client does not."""
     images = [to_pil(token.image) for token in image_tokens(prompt)]
     if not images:
         return list(prompt), []
@@ -259,6 +262,6 @@ def _check_expansion(prompt: TokenIds, read: Sequence[int]) -> None:
 
 
 def _response(prompt: TokenIds, reply: Sequence[int], logps: Sequence[float], limits: ReplyLimits) -> Response:
-    """vLLM stops on exact text, and may be some tokens past the end of the action."""
+    """Build a response, cut at the end of its action. vLLM stops on exact text and may run some tokens past it."""
     end = next((n for n in range(1, len(reply)) if limits.is_complete(reply[:n])), len(reply))
     return Response(Query(prompt, (tuple(reply[:end]),)), 0, tuple(logps[:end]))

@@ -23,7 +23,7 @@ def weights_for_vllm(
     """Yield each weight with its name. Under ZeRO-3 they are gathered one at a time, so all ranks must iterate.
 
     Args:
-        dtype: vLLM's.
+        dtype: The dtype of vLLM's weights.
         autocast: The dtype of mixed precision, if the policy computes in one.
     """
     distributed = DistributedBackend(accelerator)
@@ -33,7 +33,7 @@ def weights_for_vllm(
         with distributed.gather_params(list(adapter.parameters()) if adapter else [parameter]):
             weight = dequantize_bnb_weight(parameter) if hasattr(parameter, "quant_state") else parameter.data
             if autocast and weight.ndim > 1:
-                # The policy's own matrix products see this, and not the float32 master weight.
+                # The policy's matrix products use the autocast weight, not the float32 master weight.
                 weight = weight.to(autocast)
             if adapter:
                 weight = _merge_lora(adapter, weight.float())
@@ -42,7 +42,7 @@ def weights_for_vllm(
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Round each number to one of its two neighbours in `dtype`, with the odds that make the mean exact.
+    """Round each number to one of its two neighbours in `dtype`, at random and without bias.
 
     A base weight is a bf16 number, and hundreds of updates move it by less than half the way to the next. Rounding to
     the nearest would take that change away.
@@ -64,7 +64,7 @@ def _adapted_weight(layer: LoraLayer) -> Tensor:
 
 
 def _base_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """Named as without PEFT. A module in `modules_to_save` is represented by the active adapter's copy."""
+    """Yield the parameters under their names without PEFT. For `modules_to_save`, yield the active adapter's copy."""
     if not isinstance(model, PeftModel):
         yield from model.named_parameters()
         return

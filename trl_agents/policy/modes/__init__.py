@@ -20,7 +20,7 @@ def make_mode(
     prompt_builder: PromptBuilder | None = None,
     action_parser: ActionParser | None = None,
 ) -> Mode:
-    """The trainers and `Agent` both act through this, so a saved agent acts as it did in training."""
+    """Build the action mode. The trainers and `Agent` both use this, so a saved agent acts as it did in training."""
     if labels_actions(prompt_builder) and settings.action_mode != "choose":
         raise ValueError('`prompt_builder` has `label_actions`, which only `action_mode="choose"` can use.')
     if settings.action_mode == "tool" and action_parser not in (None, parse_action):

@@ -1,4 +1,4 @@
-"""What every action mode offers."""
+"""The base class of the action modes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ from trl_agents.policy.prompts import Prompt, Prompter
 from trl_agents.policy.protocol import Policy
 from trl_agents.policy.settings import ActingSettings
 
-# The responses of a forward pass: those that share a query, each time with its scores.
+# The responses of a forward pass, grouped by query. Each group comes with its query's scores.
 Groups = Sequence[tuple[Sequence[Response], Scores]]
 
 
 class Units(NamedTuple):
-    """One number for each unit of the loss. `entropies` is None where they would cost extra and were not asked for."""
+    """Tensors with one value per loss unit. `entropies` is None if they cost extra and were not requested."""
 
     logps: Tensor
     old_logps: Tensor
@@ -31,7 +31,7 @@ class Units(NamedTuple):
 
 @dataclass
 class Mode(ABC):
-    """With a back end it makes a policy. A unit of the loss is a token if `by_token`, and otherwise a step."""
+    """Makes a policy from a back end. A loss unit is a token if `by_token`, and otherwise a step."""
 
     by_token: ClassVar[bool]
 
@@ -51,7 +51,7 @@ class Mode(ABC):
         return len(response.query.replies[0]) if self.by_token else 1
 
     def is_forced(self, response: Response) -> bool:
-        """Whether there was no other choice, so that its log-probability has no gradient."""
+        """Return whether the response was the only choice, so that its log-prob has no gradient."""
         return not self.by_token and len(response.query.replies) == 1
 
     def evaluation_policy(self, backend: Any) -> AbstractContextManager[Policy]:
@@ -61,11 +61,11 @@ class Mode(ABC):
     def policy(
         self, backend: Any, temperature: float, top_p: float = 1.0, top_k: int = 0
     ) -> AbstractContextManager[Policy]:
-        """Return a context that gives the policy."""
+        """Return a context manager that yields the policy."""
 
     @abstractmethod
     def units(self, groups: Groups, temperature: float) -> Units:
-        """Return the units of the responses, one after another."""
+        """Return the loss units of the responses, concatenated."""
 
     @abstractmethod
     def kl(

@@ -18,11 +18,11 @@ from trl_agents.policy.prompts import Prompt
 from trl_agents.policy.protocol import Policy
 
 # A step's actions are scored in one pass.
-_MOST_ACTION_TOKENS = 16_384
+_MAX_ACTION_TOKENS = 16_384
 
 
 class ChooseMode(Mode):
-    """Actions with the same label are one choice, which takes the first of them."""
+    """Samples one of the admissible actions. Actions with the same label are one choice, which takes the first."""
 
     by_token = False
 
@@ -69,7 +69,7 @@ class ChooseMode(Mode):
     def kl(
         self, units: Units, groups: Groups, references: Sequence[Scores], temperature: float, corrected: bool
     ) -> Tensor:
-        """An exact sum over the actions."""
+        """Return the exact KL, summed over the actions."""
         logps = action_table([scores for _, scores in groups], temperature)
         reference_logps = action_table(references, temperature)
         return (logps.exp() * (logps - reference_logps)).sum(-1)[_rows_of(groups)]
@@ -77,9 +77,11 @@ class ChooseMode(Mode):
     def demonstration(
         self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
     ) -> Response | None:
-        if (action := match_action(shown.action, situation.actions)) is None:
+        action = match_action(shown.action, situation.actions)
+        if action is None:
             return None
-        offered, label = self._choices(situation), self.prompter.labels(situation)[situation.actions.index(action)]
+        offered = self._choices(situation)
+        label = self.prompter.labels(situation)[situation.actions.index(action)]
         return Response(self._query(prompt.ids, offered), list(offered).index(label), ())
 
     def _choices(self, situation: Situation) -> dict[str, str]:
@@ -96,14 +98,15 @@ class ChooseMode(Mode):
 
     def _query(self, prompt: TokenIds, choices: dict[str, str]) -> Query:
         replies = tuple(map(self.chat.encode_reply, choices))
-        if (size := sum(map(len, replies))) > _MOST_ACTION_TOKENS:
+        size = sum(map(len, replies))
+        if size > _MAX_ACTION_TOKENS:
             raise ValueError(
                 f'The {len(replies):,} actions of a step take {size:,} tokens, and "choose" scores at most '
-                f'{_MOST_ACTION_TOKENS:,}. List fewer, or use `action_mode="generate"`.'
+                f'{_MAX_ACTION_TOKENS:,}. List fewer, or use `action_mode="generate"`.'
             )
         return Query(prompt, replies)
 
 
 def _rows_of(groups: Groups) -> list[int]:
-    """For each response, the place of its group."""
+    """Return the index of each response's group."""
     return [row for row, (responses, _) in enumerate(groups) for _ in responses]

@@ -22,12 +22,12 @@ from trl_agents.policy.protocol import StreamingPolicy
 
 # No token is shorter than a character, so the closing tag lies within this many.
 _TAG_TOKENS = len(ACTION_END.pattern)
-_REMEMBERED_PROMPTS = 1024
+_PROMPT_CACHE_SIZE = 1024
 
 
 class GenerateMode(Mode):
     by_token = True
-    # What an engine that stops on text can take for the end of an action.
+    # Stop strings that end an action, for engines that stop on text.
     closing_tags: ClassVar[Sequence[str]] = ("</action>", "</Action>", "</ACTION>")
 
     @contextmanager
@@ -58,7 +58,7 @@ class GenerateMode(Mode):
     def has_acted(self) -> Callable[[Sequence[int]], bool]:
         """Return the test of whether a reply's last token ends its action."""
         chat = self.chat
-        # This is asked of every token of every reply, and few tokens can end a tag.
+        # This test runs on every token of every reply, and few tokens can end a tag.
         may_close = cache(lambda token: ">" in chat.decode_reply([token]))
 
         def ends_the_action(tokens: Sequence[int]) -> bool:
@@ -86,7 +86,7 @@ class GenerateMode(Mode):
     def kl(
         self, units: Units, groups: Groups, references: Sequence[Scores], temperature: float, corrected: bool
     ) -> Tensor:
-        """As in TRL's GRPO, an estimate from the sampled tokens."""
+        """Estimate the KL from the sampled tokens, as TRL's GRPO does."""
         pairs = zip(groups, references, strict=True)
         gaps = torch.cat([reference.logps[0].repeat(len(some)) for (some, _), reference in pairs]) - units.logps
         kls = gaps.exp() - gaps - 1
@@ -95,8 +95,9 @@ class GenerateMode(Mode):
     def demonstration(
         self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
     ) -> Response | None:
-        """The reply is the shown one if that keeps to the format, and otherwise the template's."""
-        chat, wanted = self.chat, match_action(shown.action.strip(), situation.actions) or shown.action.strip()
+        """Return the demonstrated reply if it is well formed, and otherwise one made from `reply_template`."""
+        chat = self.chat
+        wanted = match_action(shown.action.strip(), situation.actions) or shown.action.strip()
         from_template = reply_template.replace("{action}", shown.action)
         for reply in map(chat.reasoning.after_opening, filter(None, [shown.completion, from_template])):
             if self._parse(reply, situation) == (wanted, True):
@@ -114,7 +115,7 @@ class _WritingPolicy(StreamingPolicy):
         self._limits = limits
         self._mode = mode
         self._sampler = sampler
-        self._prompter = lru_cache(_REMEMBERED_PROMPTS)(mode.prompter)
+        self._prompter = lru_cache(_PROMPT_CACHE_SIZE)(mode.prompter)
         self._asked: dict[Hashable, tuple[Situation, Prompt]] = {}
 
     def add(self, key: Hashable, situation: Situation, seed: int) -> None:
@@ -165,7 +166,7 @@ class _OverlappingPolicy(_WritingPolicy):
 
     def add(self, key: Hashable, situation: Situation, seed: int) -> None:
         if situation.call:
-            # Its agent must learn at once if the prompt is too long.
+            # An outside agent must get the error immediately if its prompt is too long.
             super().add(key, situation, seed)
         else:
             self._waiting.append((key, situation, seed))

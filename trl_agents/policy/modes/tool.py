@@ -13,16 +13,16 @@ from trl_agents.policy.prompts import Prompt
 
 
 class ToolMode(GenerateMode):
-    """An action is the calls with their parsed arguments, so neither spacing nor the order of keys tells two apart."""
+    """Acts by tool calls. Actions are built from parsed arguments, so spacing and key order do not matter."""
 
     closing_tags = ()
 
     def has_acted(self) -> Callable[[Sequence[int]], bool]:
-        """Another call may follow, so only the model ends its turn."""
+        """Return a test that is always false: another call may follow, so only the model ends its turn."""
         return lambda _: False
 
     def read(self, situation: Situation, prompt: Prompt, tokens: TokenIds, cut_off: bool) -> Decision:
-        """A reply that is cut off, or has a broken call, is no action and no answer either.
+        """Parse a reply into tool calls or an answer. A truncated reply or a broken call gives neither.
 
         Without tools there is nothing to try again, so any reply is the answer, as in GRPOTrainer.
         """
@@ -54,7 +54,7 @@ class ToolMode(GenerateMode):
     def demonstration(
         self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
     ) -> Response | None:
-        """None for several calls at once, if the template writes only one."""
+        """Return the demonstrated response, or None if it has several calls and the template renders only one."""
         turn = Turn.of(TimeStep(""), shown)
         (message,) = with_matched_calls([reply_message(turn, situation.tools, situation.step)])
         reply = self.chat.encode_message(message, situation.tools)
