@@ -20,7 +20,6 @@ from tests.worlds import GuidedCorridor
 from trl_agents import TimeStep
 from trl_agents._utils.images import in_blocks, trl_block
 
-SEEING = ("SmolVLM", "Qwen2.5-VL", "Qwen3-VL", "Qwen3.5", "Gemma 3")
 _TEXT = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 _TEXT |= dict(initializer_range=0.1, max_position_embeddings=4096)
 _TOWER = dict(hidden_size=16, intermediate_size=16, initializer_range=0.1, patch_size=4)

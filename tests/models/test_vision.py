@@ -3,7 +3,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.sighted import SEEING, frame, plain_inputs, plain_logps, seeing_model
+from tests.sighted import frame, plain_inputs, plain_logps, seeing_model
 from trl_agents.episodes import Query, plain_ids
 from trl_agents.models import vision as vision_module
 from trl_agents.models.runner import ModelRunner
@@ -13,6 +13,8 @@ from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.chat import ChatFormat
 from trl_agents.storage.chats.messages import read_messages
 
+SEEING = ["SmolVLM", "Qwen2.5-VL", "Gemma 3"]
+SEEING += [pytest.param(family, marks=pytest.mark.slow) for family in ("Qwen3-VL", "Qwen3.5")]
 REPLIES = ((40, 41, 42), (40, 43))
 
 
