@@ -1,5 +1,6 @@
 """The settings that all agent trainers share."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -23,137 +24,191 @@ from trl_agents.trainers.options import (
 
 @dataclass
 class AgentConfig(BaseConfig):
-    """Settings of `AgentTrainer`: `GRPOConfig` for multi-step episodes. Each field has its help.
+    """Settings of `AgentTrainer`: a `GRPOConfig` for multi-step episodes.
 
-    An inherited option works, is harmless, or is refused by name. None means unset: the trainer gives such a setting a
-    value in its own copy, `trainer.args`, and never changes this config.
+    Each inherited option is supported, ignored with a notice, or rejected with an error. None means unset: the trainer
+    fills in such a setting in its own copy, `trainer.args`, and never changes this config.
     """
 
-    tasks_per_rollout: int = option(16, "Tasks in one rollout, over all ranks.", DEFINES_THE_RUN)
+    tasks_per_rollout: int = option(
+        16,
+        "Number of tasks in one rollout, across all ranks. Each is played `num_generations` times.",
+        DEFINES_THE_RUN,
+    )
     updates_per_rollout: int | None = option(
-        None, "Optimizer steps in one pass over a rollout. 4 unless this or `samples_per_update` is set."
+        None,
+        "Number of optimizer steps in one pass over a rollout. If unset, 4, unless `samples_per_update` is set. Set "
+        "only one of the two.",
     )
     samples_per_update: int | None = option(
-        None, "Most step samples in one optimizer step, over all ranks. Longer rollouts then get more updates."
+        None,
+        "Maximum number of samples (episode steps) in one optimizer step, across all ranks, so that longer rollouts "
+        "get more updates. With `max_rollouts`, the learning-rate schedule then follows the rollouts. If unset, "
+        "`updates_per_rollout` applies.",
     )
     max_rollouts: int | None = option(
         None,
-        "Stop after this many rollouts. With neither this nor `max_steps`, `num_train_epochs` decides.",
+        "Stop after this many rollouts. If neither this nor `max_steps` is set, `num_train_epochs` sets the length of "
+        "the run.",
         INCIDENTAL,
     )
     max_minutes: float | None = option(
         None,
-        "Stop sooner, before a rollout that would end after so many minutes of training. On a CPU, the unset sizes of "
-        "a rollout shrink to suit it.",
+        "Time limit: stop before a rollout that would end after this many minutes. The time includes evaluations and "
+        "continues across resumes. The first rollout is always played. On a CPU, unset rollout sizes can shrink to "
+        "fit the limit. If unset, there is no limit.",
         INCIDENTAL,
     )
-    max_episode_steps: int = option(50, "An episode is cut off after this many steps.")
+    max_episode_steps: int = option(50, "Maximum number of steps in an episode. Longer episodes are truncated.")
     history_length: int | Unset = chosen_option(
-        2, "Earlier observations and actions shown in each prompt. If unset, 2 to 8, by their length."
+        2,
+        "Number of earlier steps (observation and action) shown in each prompt. If unset, 2 to 8: the shorter the "
+        "steps, the more are shown.",
     )
     prompt_style: str | Unset = chosen_option(
         "full",
-        "'brief' leaves out the rules, the list of actions and earlier observations, to save time. 'raw' is a task's "
-        "`prompt` without a chat template. If unset, text prompts with neither tools nor an environment have that.",
+        "'full' is the complete prompt. 'brief' saves time by leaving out the rules, the list of actions and earlier "
+        "observations. 'raw' is the task's `prompt` without a chat template. If unset, 'full', or 'raw' for "
+        "plain-text prompts with neither tools nor an environment.",
     )
     max_prompt_length: int | Unset = chosen_option(
         2048,
-        "Most tokens in a prompt. The oldest history goes first, then the middle of the observation. The agent of a "
-        "`Harness` gets an error instead, and by default up to 8,192 tokens.",
+        "Maximum number of tokens in a prompt. A longer prompt loses its oldest history first, then the middle of the "
+        "observation; the agent of a `Harness` gets an error instead. If unset, 2,048, or up to 8,192 with a "
+        "`Harness`.",
     )
     action_mode: str | Unset = chosen_option(
         "generate",
-        "'generate': the model writes its reasoning and an action. 'choose': it picks an admissible one. 'tool': it "
-        "calls tools, in its chat template's own way.",
+        "How the model acts. 'generate': it writes its reasoning and an action. 'choose': it picks one of the "
+        "admissible actions. 'tool': it calls tools in its chat template's format. If unset, the trainer selects a "
+        "mode that suits the model and the environment, or keeps the one that was saved with the model.",
         DEFINES_THE_RUN,
     )
     history: str | Unset = chosen_option(
         "window",
-        "'window': the last `history_length` steps. 'transcript': all, as turns. If unset, 'tool' has that.",
+        "How a prompt shows earlier steps. 'window': the last `history_length` steps. 'transcript': all steps, as "
+        "chat turns. If unset, 'transcript' in 'tool' mode and otherwise 'window'.",
     )
     retry_malformed: bool | None = chosen_option(
         True,
-        "After a reply without an action, the model is asked again. False ends the episode there, as in TRL. "
-        "If unset, False for tools with reward functions in TRL's style.",
+        "Whether to ask the model again after a reply without an action. False ends the episode there, as in TRL. If "
+        "unset, True, except in 'tool' mode with TRL-style reward functions.",
     )
-    stop_strings: list[str] | None = option(None, "A reply also ends after any of these, outside of a thought.")
-    reasoning_markers: list[str] | None = option(None, "What opens and closes a thought, if the template is silent.")
-    answer_prefix: str | None = option(None, "The text before an answer without a thought. By default the template's.")
+    stop_strings: list[str] | None = option(
+        None, "Extra strings that end a reply, except inside the model's reasoning."
+    )
+    reasoning_markers: list[str] | None = option(
+        None, "The two strings that open and close the model's reasoning. If unset, the chat template's are used."
+    )
+    answer_prefix: str | None = option(
+        None, "The text that precedes an answer without reasoning. If unset, the chat template's is used."
+    )
     end_of_turn: str | None = option(
-        None, "The token that ends the model's turn. By default the template's. In 'choose', '' scores none."
+        None,
+        "The token that ends the model's turn. If unset, the chat template's is used. In 'choose' mode it is scored "
+        "after each action, so that an action which is a prefix of another is not favoured; '' turns that off.",
     )
-    template_date: str = option("2025-01-01", "The date for chat templates that write one: YYYY-MM-DD or 'today'.")
+    template_date: str = option(
+        "2025-01-01",
+        "The date given to chat templates that print one: YYYY-MM-DD or 'today'. The fixed default keeps prompts "
+        "reproducible.",
+    )
     success_reward: float | None = option(
         None,
-        "An episode whose return, with that of `reward_funcs`, is at least this is a success, and no other is.",
+        "An episode counts as a success if and only if its return, including `reward_funcs`, is at least this. If "
+        "unset, the environment reports success.",
         BUILDS_A_PART,
     )
-    eval_top_p: float = option(1.0, "In evaluation, draw only from the likeliest tokens that make up this share.")
-    eval_top_k: int = option(0, "In evaluation, draw only from so many of the likeliest tokens. 0 is all.")
-    eval_temperature: float = option(0.4, "The temperature in evaluation. 0 takes the likeliest action or token.")
+    eval_top_p: float = option(1.0, "Top-p (nucleus) sampling threshold in evaluation. 1 keeps all tokens.")
+    eval_top_k: int = option(0, "Top-k sampling limit in evaluation. 0 keeps all tokens.")
+    eval_temperature: float = option(0.4, "Sampling temperature in evaluation. 0 is greedy decoding.")
     share_prefixes: bool = option(
-        True, "Compute what prompts or actions share only once. False gives each reply a padded row.", INCIDENTAL
+        True,
+        "Compute prefixes that prompts or actions share only once. False gives each reply its own padded row.",
+        INCIDENTAL,
     )
     max_packed_tokens: int = option(
         2048,
-        "Most tokens that a scoring pass feeds the model. A sample that is longer gets a pass of its own.",
+        "Maximum number of tokens in one forward pass that scores replies. A longer sample gets its own pass.",
         INCIDENTAL,
     )
     trainable_layers: int | None = chosen_option(
         None,
-        "Train only the last layers, at most this many. If unset: all, or 8 on a CPU if `learning_rate` is too.",
+        "Train at most this many of the model's last layers, and freeze the rest. It cannot be combined with LoRA. If "
+        "unset, all layers are trained, or 8 for a model of 50M parameters or more on a CPU when `learning_rate` is "
+        "unset too.",
         DEFINES_THE_RUN,
     )
     train_vision_tower: bool = option(
         False,
-        "Train the vision tower and its projector too. A frozen tower computes each distinct image only once.",
+        "Also train the vision tower and its projector. By default they are frozen, and each distinct image is "
+        "encoded only once.",
         DEFINES_THE_RUN,
     )
-    save_rollouts: bool = option(True, "Write each rollout to `rollouts/` in the output folder, as Parquet.")
+    save_rollouts: bool = option(True, "Save each rollout as a Parquet file in `rollouts/` under `output_dir`.")
     environment_workers: int | None = option(
         None,
-        "Processes that step each rank's environments. 0 is none. If unset, slow environments get a few.",
+        "Number of worker processes that step each rank's environments. 0 steps them in the training process. If "
+        "unset, 0, or one per core (at most 8) for a factory with `slow = True`, with `environment_timeout` or with "
+        "`overlap_environments=True`.",
         INCIDENTAL,
     )
     environment_timeout: float | None = option(
         None,
-        "Most seconds for one `reset` or `step`, or between two calls of a `Harness`'s agent. Setting it brings "
-        "workers. With workers or a `Harness` it is 300 by default.",
+        "Timeout in seconds for one `reset` or `step`, or between two calls from a `Harness`'s agent. Setting it "
+        "turns on workers. If unset, 300 with workers or a `Harness`, and otherwise there is no timeout.",
         INCIDENTAL,
     )
     overlap_environments: bool | None = option(
         None,
-        "True brings workers, which step while the model acts. False moves all episodes in lock step.",
+        "True turns on workers and lets them step environments while the model acts. False advances all episodes in "
+        "lockstep. If unset, the model waits briefly for slow environments. Only False makes a run with workers "
+        "exactly reproducible.",
         INCIDENTAL,
     )
     max_dropped_rate: float = option(
-        0.5, "Stop if environments fail in more than this share of the episodes of a rollout or an evaluation."
+        0.5,
+        "Stop with an error if more than this fraction of the episodes in a rollout or an evaluation are dropped "
+        "because their environment failed.",
     )
 
-    # Inherited, with another default or a sharper meaning.
+    # Inherited, with a different default or a more specific meaning.
     learning_rate: float | Unset = chosen_option(
-        1e-6, "If unset, chosen by the size of the model and by what is trained."
+        1e-6,
+        "The initial learning rate. If unset, it is chosen from the model's size, and is higher for adapters and when "
+        "only a few layers are trained.",
     )
     max_completion_length: int | Unset = telling_option(
-        512, "Most tokens in a reply. 512 if unset. Setting it shows that the model is meant to write its replies."
+        512,
+        "Maximum number of tokens in a reply. If unset, 512. Setting it keeps the trainer from selecting 'choose' "
+        "mode for a model that writes actions poorly.",
     )
-    num_generations: int = option(8, "Episodes for each task of a rollout.")
-    num_generations_eval: int | None = option(None, "Episodes for each task in evaluation. 1 if unset.", UNRECORDED)
+    num_generations: int = option(8, "Number of episodes played for each task in a rollout.")
+    num_generations_eval: int | None = option(
+        None, "Number of episodes played for each task in evaluation. If unset, 1.", UNRECORDED
+    )
     per_device_train_batch_size: int | Unset = option(
         None,
-        "Most step samples in one forward pass of an update. Identical samples count once. If unset, 8, or 256 on a "
-        "CPU, where `max_packed_tokens` is limit enough.",
+        "Maximum number of samples (episode steps) in one forward pass of an update. Identical samples count once. If "
+        "unset, 8, or 256 on a CPU, where `max_packed_tokens` is the effective limit.",
         UNRECORDED,
     )
     per_device_eval_batch_size: int = option(
-        64, "Most prompts in one forward pass while episodes are played.", UNRECORDED
+        64,
+        "Maximum number of prompts in one forward pass while episodes are played, in rollouts and in evaluation.",
+        UNRECORDED,
     )
-    scale_rewards: str = option("none", "'group' divides advantages by their standard deviation in the group.")
+    scale_rewards: str = option(
+        "none", "'group' divides advantages by their standard deviation within the group. 'none' leaves them unscaled."
+    )
     disable_dropout: bool = option(
-        True, "Turn dropout off, so that the sampled and the trained policy are the same.", SET_UP
+        True, "Disable dropout, so that the policy that samples is the same as the one that is trained.", SET_UP
     )
     vllm_importance_sampling_mode: str = option(
-        "token_truncate", "How vLLM's drift is made up for. TRL's 'sequence_mask' would drop long replies most."
+        "token_truncate",
+        "How importance sampling corrects the mismatch between vLLM's log-probs and the trainer's: 'token_truncate', "
+        "'token_mask', 'sequence_truncate' or 'sequence_mask'. TRL's default, 'sequence_mask', would drop long "
+        "replies most often.",
     )
 
     def check(self) -> None:
@@ -231,10 +286,9 @@ class AgentConfig(BaseConfig):
 
     @property
     def episodes_at_once(self) -> int:
-        """The most that one rank plays side by side."""
-        return max(
-            -(-self.tasks_per_rollout * self.num_generations // self.world_size), self.per_device_eval_batch_size
-        )
+        """The maximum number of episodes that one rank plays concurrently."""
+        episodes_per_rank = math.ceil(self.tasks_per_rollout * self.num_generations / self.world_size)
+        return max(episodes_per_rank, self.per_device_eval_batch_size)
 
     @property
     def loading_options(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`GRPOConfig` with settings that stay unset, and with no secret in what a trainer saves or prints of it."""
+"""A `GRPOConfig` whose settings can stay unset, and which keeps secrets out of what a trainer saves or prints."""
 
 import copy
 from dataclasses import MISSING, dataclass, fields
@@ -12,9 +12,13 @@ from trl_agents.trainers.safe_settings import refuse_placeholder, safe_setting
 
 # transformers 5.23 renamed this option.
 CHECKPOINTING_OPTIONS = ("activation_checkpointing", "gradient_checkpointing")
-# TRL demands groups of two or more that divide its batches. Neither is needed here, so it checks these instead.
-_SIZES_FOR_TRL = {"num_generations": 2, "num_generations_eval": 1, "steps_per_generation": 2}
-_SIZES_FOR_TRL |= {"gradient_accumulation_steps": 1}
+# TRL requires groups of two or more that divide its batches. Neither applies here, so TRL validates these stand-ins.
+_SIZES_FOR_TRL = {
+    "num_generations": 2,
+    "num_generations_eval": 1,
+    "steps_per_generation": 2,
+    "gradient_accumulation_steps": 1,
+}
 # Here None means "no limit", and not the default.
 _NONE_IS_A_VALUE = ("vllm_importance_sampling_clip_max",)
 # TRL and transformers derive these while they check a config.
@@ -26,7 +30,7 @@ _SAFE_ATTRIBUTES = ("chosen", "_belongs_to_a_trainer", "mixed_precision")
 
 @dataclass
 class BaseConfig(GRPOConfig):
-    """The mechanics of the configs. A user's config keeps None for what is unset, so any copy of it means the same.
+    """The base class of all configs. Unset settings stay None in a user's config, so every copy means the same.
 
     Attributes:
         chosen: In a trainer's copy, the values that the trainer gave to the unset settings.
@@ -35,7 +39,7 @@ class BaseConfig(GRPOConfig):
     _belongs_to_a_trainer = False
 
     def __init_subclass__(cls) -> None:
-        # Otherwise `dataclass` writes one that shows every value.
+        # Otherwise `dataclass` generates a `__repr__` that shows every value, including secrets.
         cls.__repr__ = BaseConfig.__repr__  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
@@ -43,12 +47,13 @@ class BaseConfig(GRPOConfig):
         for setting in fields(self):
             if getattr(self, setting.name) is None and setting.name not in _NONE_IS_A_VALUE:
                 factory = setting.default_factory
-                setattr(self, setting.name, setting.default if factory is MISSING else factory())
+                default = setting.default if factory is MISSING else factory()
+                setattr(self, setting.name, default)
         # TRL takes booleans for these two as well.
         self.scale_rewards: Any = {"True": "group", "False": "none"}.get(str(self.scale_rewards), self.scale_rewards)
         self.check()
 
-        # The parent's checks need values. What they derive would tie the config to this machine, so it is undone.
+        # The parent's validation needs values. What it derives would tie the config to this machine, so it is undone.
         fallbacks = {name: value for name, value in self.fallbacks().items() if getattr(self, name) is None}
         stand_ins = fallbacks | self.hardware_defaults() | _SIZES_FOR_TRL | {"generation_batch_size": None}
         given = {name: getattr(self, name) for name in (*stand_ins, *_DERIVED)}
@@ -57,7 +62,7 @@ class BaseConfig(GRPOConfig):
         self.__dict__.update(given, pad_to_multiple_of=None)
 
     def check(self) -> None:
-        """Raise if a setting cannot work. The trainer asks again, since a config can be changed after it is made."""
+        """Validate the settings. The trainer calls this again, since a config can be changed after it is made."""
         for setting in fields(self):
             value = getattr(self, setting.name)
             refuse_placeholder(setting.name, value)
@@ -66,11 +71,11 @@ class BaseConfig(GRPOConfig):
                 raise ValueError(f"`{setting.name}` is {value!r}, which is text. Use False.")
 
     def fallbacks(self) -> dict[str, Any]:
-        """The value of each setting that may be unset, where the trainer has no rule for it."""
+        """Return the default of each setting that may be unset, used when the trainer has no rule to choose one."""
         return declared_fallbacks(self)
 
     def hardware_defaults(self) -> dict[str, Any]:
-        """Values for the unset settings that depend on this machine. On a CPU, bf16 and checkpointing cost time."""
+        """Return defaults for the unset settings that depend on the hardware. bf16 and checkpointing slow a CPU."""
         on_cpu = self.use_cpu or not has_accelerator()
         defaults: dict[str, Any] = {"use_cpu": on_cpu}
         if self.per_device_train_batch_size is None:
@@ -83,7 +88,7 @@ class BaseConfig(GRPOConfig):
         return defaults
 
     def value_of(self, name: str) -> Any:
-        """A setting's value, or its fallback if it is unset."""
+        """Return a setting's value, or its fallback if it is unset."""
         value = getattr(self, name)
         return self.fallbacks().get(name) if value is None else value
 
@@ -93,12 +98,12 @@ class BaseConfig(GRPOConfig):
         return value is not None and value != self.chosen.get(name)
 
     def departs_from_default(self, name: str) -> bool:
-        """Whether the user has set a setting to something other than what it would be anyway."""
+        """Whether the user has set a setting to a value other than its default."""
         default = self.fallbacks().get(name, getattr(type(self), name))
         return self.is_given(name) and getattr(self, name) != default
 
     def copy_for_a_trainer(self) -> Self:
-        """A copy that shares no dict or list with this config. What an earlier trainer chose is unset again."""
+        """Return a copy that shares no dict or list with this config, and unset an earlier trainer's choices in it."""
         args = copy.copy(self)
         for setting in fields(self):
             is_chosen = setting.name in self.chosen and not self.is_given(setting.name)
@@ -108,14 +113,14 @@ class BaseConfig(GRPOConfig):
         return args
 
     def fill_unset(self, **values: Any) -> None:
-        """In a trainer's copy, give values to those of the settings that the user has not set."""
+        """In a trainer's copy, assign `values` to the settings that the user has not set."""
         for name, value in values.items():
             if not self.is_given(name):
                 self.chosen[name] = value
                 setattr(self, name, value)
 
     def safe_settings(self) -> dict[str, Any]:
-        """All settings, with placeholders for the texts that could be secret."""
+        """Return all settings, with placeholders for strings that could be secret."""
         settings = self.exported_settings()
         for setting in fields(self):
             if settings[setting.name] != setting.default:
@@ -123,15 +128,14 @@ class BaseConfig(GRPOConfig):
         return settings
 
     def to_dict(self) -> dict[str, Any]:
-        """A user's config can be made again from this. A trainer's copy, which trackers get, has safe settings."""
+        """Return the settings as a dict. A user's config round-trips; a trainer's copy is redacted for trackers."""
         shown = copy.copy(self)
-        shown.__dict__.update(
-            _copied(self.safe_settings() if self._belongs_to_a_trainer else self.exported_settings())
-        )
+        settings = self.safe_settings() if self._belongs_to_a_trainer else self.exported_settings()
+        shown.__dict__.update(_copied(settings))
         return GRPOConfig.to_dict(shown) | {"hub_token": None}
 
     def __getstate__(self) -> dict[str, Any]:
-        """`Trainer` pickles its arguments into every saved model, and uploads them."""
+        """Redact a trainer's copy, because `Trainer` pickles its arguments into every saved model and uploads them."""
         if not self._belongs_to_a_trainer:
             return self.__dict__
         # The other attributes are dropped. DeepSpeed's, for one, hold its whole config.
@@ -159,7 +163,7 @@ class BaseConfig(GRPOConfig):
     __str__ = __repr__
 
     def exported_settings(self) -> dict[str, Any]:
-        """All settings but the Hub's tokens. Without those, its client uses the user's login."""
+        """Return all settings except the Hub tokens. Without a token, the Hub client uses the user's login."""
         settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         settings["hub_token"] = None
         if isinstance(self.model_init_kwargs, dict):
@@ -168,7 +172,7 @@ class BaseConfig(GRPOConfig):
 
 
 def _copied(value: Any) -> Any:
-    """New dicts and lists around the same objects."""
+    """Copy nested dicts and lists, but not the objects in them."""
     if type(value) is dict:
         return {key: _copied(entry) for key, entry in value.items()}
     return [_copied(entry) for entry in value] if type(value) is list else value

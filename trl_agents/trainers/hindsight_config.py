@@ -10,23 +10,47 @@ from trl_agents.trainers.inherited_options import refuse_unused_options
 from trl_agents.trainers.options import option
 
 HINDSIGHT_OPTIONS = (
-    *("target", "alpha", "teacher", "max_feedback_length", "critic_scope", "max_critic_steps", "hindsight_weight"),
+    "target",
+    "alpha",
+    "teacher",
+    "max_feedback_length",
+    "critic_scope",
+    "max_critic_steps",
+    "hindsight_weight",
 )
 _DEFAULT_ALPHA = {"product": 3.0, "ratio": 1.4}
 
 
 @dataclass
 class HindsightConfig(AgentConfig):
-    target: str = option("product", "'product' is the paper's Eq. 1. 'ratio' does not move on feedback that is idle.")
-    alpha: float | None = option(None, "The trust region: larger is more cautious. 3 for 'product', 1.4 for 'ratio'.")
+    target: str = option(
+        "product",
+        "How the critic's feedback becomes the target policy. 'product' is Eq. 1 of the RICOL paper. 'ratio' leaves "
+        "the policy unchanged by uninformative feedback.",
+    )
+    alpha: float | None = option(
+        None,
+        "Strength of the trust region: a larger value keeps the target closer to the current policy. If unset, 3 for "
+        "`target='product'` and 1.4 for 'ratio'.",
+    )
     teacher: str = option(
-        "policy", "Who reads the feedback: the 'policy', as in the paper, or the frozen 'start' model."
+        "policy",
+        "The model that reads the feedback: 'policy' is the current policy, as in the paper, and 'start' is the "
+        "frozen starting model.",
     )
-    max_feedback_length: int = option(512, "Most tokens of a feedback that the policy reads. The end is kept.")
+    max_feedback_length: int = option(
+        512, "Maximum number of feedback tokens that the policy reads. Longer feedback keeps its end."
+    )
     critic_scope: str = option(
-        "all", "Which steps the critic is asked about: 'all', those of 'failed_episodes' or of 'failed_groups'."
+        "all",
+        "The steps that are sent to the critic: 'all', only those of 'failed_episodes', or only those of "
+        "'failed_groups'.",
     )
-    max_critic_steps: int | None = option(None, "Most steps of a rollout that it is asked about, drawn at random.")
+    max_critic_steps: int | None = option(
+        None,
+        "Maximum number of steps per rollout that are sent to the critic, sampled at random. If unset, there is no "
+        "limit.",
+    )
 
     def check(self) -> None:
         super().check()

@@ -9,18 +9,22 @@ from trl_agents.trainers.options import DEFINES_THE_RUN, option
 
 @dataclass
 class ImitationConfig(AgentConfig):
-    """Settings of `ImitationTrainer`: those of `GRPOConfig` that apply to it, and its own."""
+    """Settings of `ImitationTrainer`: the options of `GRPOConfig` that apply to it, and its own."""
 
     reply_template: str = option(
         "<think>I choose {action}.</think><action>{action}</action>",
-        "In 'generate', the reply to learn where a step has an action but no reply of its own.",
+        "In 'generate' mode, the reply to train on when a step has an action but no reply. It must contain {action}.",
     )
 
-    # Inherited, with another default or a sharper meaning.
+    # Inherited, with a different default or a more specific meaning.
     tasks_per_rollout: int = option(
-        16, "Demonstrations, or tasks for the expert to label, that are taken at a time.", DEFINES_THE_RUN
+        16,
+        "Number of demonstrations in one batch, or of tasks in one rollout for the expert to label.",
+        DEFINES_THE_RUN,
     )
-    num_generations: int = option(1, "Episodes for each task whose states the expert labels.")
+    num_generations: int = option(
+        1, "Number of episodes played for each task when the expert labels the policy's states."
+    )
 
     def check(self) -> None:
         super().check()

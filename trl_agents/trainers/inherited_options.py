@@ -1,4 +1,4 @@
-"""Which options of `GRPOConfig` the agent trainers honour, which are harmless, and which are refused by name."""
+"""Which options of `GRPOConfig` the agent trainers support, which they ignore, and which they reject."""
 
 from collections.abc import Collection
 from dataclasses import MISSING, Field, fields
@@ -10,14 +10,23 @@ from trl import GRPOConfig
 from trl_agents.trainers.base_config import BaseConfig
 
 _ENTROPY = (
-    *("entropy_coef", "entropy_coef_delta", "entropy_coef_max", "entropy_coef_min"),
-    *("entropy_target", "use_adaptive_entropy"),
+    "entropy_coef",
+    "entropy_coef_delta",
+    "entropy_coef_max",
+    "entropy_coef_min",
+    "entropy_target",
+    "use_adaptive_entropy",
 )
 POLICY_GRADIENT_OPTIONS = (
-    *("beta", "delta", "epsilon", "epsilon_high", "scale_rewards", "use_bias_correction_kl"),
+    "beta",
+    "delta",
+    "epsilon",
+    "epsilon_high",
+    "scale_rewards",
+    "use_bias_correction_kl",
     *_ENTROPY,
 )
-# Of the options that TRL adds, only these are let through, so that one added by a later release is refused too.
+# An allowlist of the options that TRL adds, so that an option from a later TRL release is rejected too.
 _HONOURED = {
     *POLICY_GRADIENT_OPTIONS,
     "chat_template_kwargs",
@@ -42,26 +51,52 @@ _IMPORTANCE = {f"vllm_importance_sampling_{name}" for name in ("correction", "mo
 _WITH_VLLM = {
     "colocate": {
         *_IMPORTANCE,
-        *(f"vllm_{name}" for name in ("mode", "model_impl", "enable_sleep_mode", "gpu_memory_utilization")),
-        *(f"vllm_{name}" for name in ("max_model_length", "tensor_parallel_size")),
+        "vllm_mode",
+        "vllm_model_impl",
+        "vllm_enable_sleep_mode",
+        "vllm_gpu_memory_utilization",
+        "vllm_max_model_length",
+        "vllm_tensor_parallel_size",
     },
     "server": {
         *_IMPORTANCE,
-        *(f"vllm_{name}" for name in ("mode", "group_port")),
-        *(f"vllm_server_{name}" for name in ("base_url", "host", "port", "timeout")),
+        "vllm_mode",
+        "vllm_group_port",
+        "vllm_server_base_url",
+        "vllm_server_host",
+        "vllm_server_port",
+        "vllm_server_timeout",
     },
 }
 
-_OF_BATCHES = ("gradient_accumulation_steps", "generation_batch_size", "steps_per_generation")
-# These only say how `GRPOTrainer` loads, batches, pads or speeds up what is done in another way here.
+_BATCH_OPTIONS = ("gradient_accumulation_steps", "generation_batch_size", "steps_per_generation")
+# These only control how `GRPOTrainer` loads, batches, pads or speeds up work that is done differently here.
 _HARMLESS = {
-    *_OF_BATCHES,
-    *("dataloader_drop_last", "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_in_order"),
-    *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "remove_unused_columns"),
-    *("prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object", "eval_accumulation_steps"),
-    *("batch_eval_metrics", "include_for_metrics", "include_num_input_tokens_seen", "label_names", "log_multimodal"),
-    *("pad_to_multiple_of", "cache_implementation", "ds3_gather_for_generation", "enable_jit_checkpoint"),
-    *("use_liger_kernel", "liger_kernel_config", "use_transformers_paged", "use_transformers_continuous_batching"),
+    *_BATCH_OPTIONS,
+    "dataloader_drop_last",
+    "dataloader_num_workers",
+    "dataloader_persistent_workers",
+    "dataloader_in_order",
+    "dataloader_prefetch_factor",
+    "dataloader_multiprocessing_context",
+    "remove_unused_columns",
+    "prediction_loss_only",
+    "eval_do_concat_batches",
+    "eval_use_gather_object",
+    "eval_accumulation_steps",
+    "batch_eval_metrics",
+    "include_for_metrics",
+    "include_num_input_tokens_seen",
+    "label_names",
+    "log_multimodal",
+    "pad_to_multiple_of",
+    "cache_implementation",
+    "ds3_gather_for_generation",
+    "enable_jit_checkpoint",
+    "use_liger_kernel",
+    "liger_kernel_config",
+    "use_transformers_paged",
+    "use_transformers_continuous_batching",
     "transformers_continuous_batching_config",
 }
 
@@ -83,12 +118,12 @@ _REFUSED = {
 }
 _ADVICE = {name: advice for advice, names in _REFUSED.items() for name in names.split()}
 
-# What parsing a config makes of a default.
+# Pairs of a default and the value that parsing the config turns it into.
 _RESOLVED = [("no", False)]
 
 
 def refuse_unsupported_options(config: BaseConfig) -> None:
-    """Raise if an inherited option that would change the training, and has no effect here, is set."""
+    """Raise if the user has set an inherited option that would change training in TRL but has no effect here."""
     general = {field.name for field in fields(TrainingArguments)} - _ADVICE.keys()
     accepted = general.union(_HONOURED, _HARMLESS, *_WITH_VLLM.values())
     unsupported = {field.name for field in fields(GRPOConfig)} - accepted
@@ -109,7 +144,7 @@ def drop_harmless_options(args: BaseConfig) -> list[str]:
 
 def describe_ignored(names: Collection[str], args: Any) -> str:
     text = f"Not needed here, and ignored: {', '.join(names)}."
-    if any(name in _OF_BATCHES for name in names):
+    if any(name in _BATCH_OPTIONS for name in names):
         text += (
             f" A rollout has {args.tasks_per_rollout} tasks (`tasks_per_rollout`) of {args.num_generations} episodes "
             "each, and `updates_per_rollout` divides it into optimizer steps."
@@ -120,7 +155,7 @@ def describe_ignored(names: Collection[str], args: Any) -> str:
 
 
 def refuse_unused_options(config: BaseConfig, names: Collection[str], reason: str) -> None:
-    """Raise if one of the options that this config's method has no use for was moved from its default."""
+    """Raise if any option in `names`, which this config's method does not use, differs from its default."""
     for field in fields(config):
         if field.name in names and config.departs_from_default(field.name):
             raise _unsupported(config, field.name, reason)

@@ -1,4 +1,4 @@
-"""How a config declares a setting: its help, its value if unset, and what a change of it means for a run."""
+"""How a config declares a setting: its help text, its default if unset, and what changing it means for a run."""
 
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -15,8 +15,8 @@ class Role:
     """What a setting means for a run.
 
     Attributes:
-        on_resume: If the setting differs from the checkpoint's, "refuse" the checkpoint as another run's, "tell" the
-            user, or "ignore" it. With None, checkpoints do not record the setting.
+        on_resume: What happens if the setting differs from the checkpoint's: "refuse" raises, "tell" warns, and
+            "ignore" does nothing. With None, checkpoints do not record the setting.
         is_fixed: The trainer builds a part from it, so it cannot be changed on `trainer.args`.
     """
 
@@ -28,13 +28,13 @@ class Role:
 DEFINES_THE_RUN = Role("refuse")
 AFFECTS_LEARNING = Role("tell")
 BUILDS_A_PART = Role("tell", is_fixed=True)
-# Follows the length of the run or its hardware.
+# May change with the length of the run or with its hardware.
 INCIDENTAL = Role("ignore")
 UNRECORDED = Role(None)
 SET_UP = Role(None, is_fixed=True)
 _HARDWARE = Role("ignore", is_fixed=True)
 
-# The fields of TRL and transformers have no declaration of ours.
+# Roles of the fields that are inherited from TRL and transformers without being redeclared.
 _INHERITED_ROLES = {
     "seed": DEFINES_THE_RUN,
     "data_seed": DEFINES_THE_RUN,
@@ -72,11 +72,11 @@ _INHERITED_ROLES = {
 
 
 class Declaration(NamedTuple):
-    """What a config says of one of its fields.
+    """The metadata that a config declares for one field.
 
     Attributes:
-        fallback: Its value if it is None, where the trainer has no rule for it. MISSING if None is a value of its own.
-        is_chosen: The trainer may choose another value than that.
+        fallback: The value used for None when the trainer has no rule. MISSING if None is itself a valid value.
+        is_chosen: The trainer may choose a value other than the fallback.
     """
 
     role: Role
@@ -89,17 +89,17 @@ _DECLARATIONS: dict[Field, Declaration] = {}
 
 
 def option(default: Any, text: str, role: Role = AFFECTS_LEARNING) -> Any:
-    """A config field. `text` is its description and its `--help`."""
+    """Declare a config field. `text` is its description and its `--help`."""
     return _declare(default, text, Declaration(role))
 
 
 def chosen_option(fallback: Any, text: str, role: Role = AFFECTS_LEARNING) -> Any:
-    """A config field that the trainer chooses if it is None. `fallback` holds where the trainer has no rule."""
+    """Declare a field whose value the trainer chooses if it is None. `fallback` applies when there is no rule."""
     return _declare(None, text, Declaration(role, fallback, is_chosen=True))
 
 
 def telling_option(fallback: Any, text: str) -> Any:
-    """A config field that is `fallback` if it is None. That the user has set it tells the trainer something."""
+    """Declare a field that defaults to `fallback`. Whether the user set it affects the trainer's other choices."""
     return _declare(None, text, Declaration(AFFECTS_LEARNING, fallback))
 
 

@@ -10,27 +10,41 @@ from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
 
 @dataclass
 class PPOConfig(PolicyGradientConfig):
-    """Settings of `PPOTrainer`: those of `GRPOConfig` that apply to episodes, and the critic's. Each has its help."""
+    """Settings of `PPOTrainer`: the options of `GRPOConfig` that apply to episodes, and the value model's."""
 
-    gamma: float = option(0.95, "The discount from one step to the next.")
-    gae_lambda: float = option(0.95, "Lambda of GAE: 0 judges a step by the next value, 1 by the episode's end.")
-    vf_coef: float = option(0.5, "The weight of the value loss in the gradient of the shared model.", BUILDS_A_PART)
-    cliprange_value: float = option(0.5, "How far a rollout can move a value, in units of the largest return.")
-    separate_value_model: bool = option(
-        False, "A copy of the starting model gives the values, as in the papers.", BUILDS_A_PART
+    gamma: float = option(0.95, "Discount factor per episode step.")
+    gae_lambda: float = option(
+        0.95,
+        "Lambda of generalized advantage estimation (GAE). 0 bootstraps from the next step's value, and 1 uses the "
+        "full return.",
     )
-    value_warmup_rollouts: int = option(2, "In so many rollouts at the start, only the critic is trained.")
+    vf_coef: float = option(
+        0.5,
+        "Weight of the value loss in the gradient of the model that the policy and the value head share.",
+        BUILDS_A_PART,
+    )
+    cliprange_value: float = option(
+        0.5, "Clip range for how far one rollout can move a value estimate, in units of the largest return."
+    )
+    separate_value_model: bool = option(
+        False,
+        "Use a separate copy of the starting model as the value model, as in the papers. By default, a value head is "
+        "added to the policy.",
+        BUILDS_A_PART,
+    )
+    value_warmup_rollouts: int = option(2, "Number of initial rollouts in which only the value model is trained.")
     value_learning_rate: float | None = option(
         None,
-        "Of the head, or of a separate model. If unset: by the head's width, or 10 times `learning_rate`.",
+        "Learning rate of the value head or the separate value model. If unset, it is chosen from the head's width, "
+        "or is 10 times `learning_rate` for a separate model.",
         BUILDS_A_PART,
     )
 
     # Inherited, with another default.
     tasks_per_rollout: int | Unset = chosen_option(
-        128, "Tasks in one rollout, over all ranks. If unset, 64 on a CPU.", DEFINES_THE_RUN
+        128, "Number of tasks in one rollout, across all ranks. If unset, 128, or 64 on a CPU.", DEFINES_THE_RUN
     )
-    num_generations: int = option(1, "Episodes for each task of a rollout.")
+    num_generations: int = option(1, "Number of episodes played for each task in a rollout.")
 
     def check(self) -> None:
         super().check()

@@ -11,13 +11,16 @@ _CLIPPING = ("epsilon", "epsilon_high", "delta")
 
 @dataclass
 class RICOLConfig(HindsightConfig):
-    """Settings of `RICOLTrainer`: those of `GRPOConfig` that apply to it, and RICOL's own. Each field has its help."""
+    """Settings of `RICOLTrainer`: the options of `GRPOConfig` that apply to it, and RICOL's own."""
 
     # Inherited, with another default.
     action_mode: str = option(
-        "choose", "'choose' is the paper's. In 'generate' the feedback rates each token.", DEFINES_THE_RUN
+        "choose",
+        "How the model acts. 'choose', as in the paper: it picks one of the admissible actions. In 'generate' it "
+        "writes its reply, and the feedback gives each token an advantage.",
+        DEFINES_THE_RUN,
     )
-    num_generations: int = option(1, "Episodes for each task of a rollout.")
+    num_generations: int = option(1, "Number of episodes played for each task in a rollout.")
 
     def check(self) -> None:
         super().check()

@@ -17,54 +17,78 @@ from trl_agents.trainers.safe_settings import HIDDEN, refuse_placeholder
 
 # If unset, these have the credit method's own default.
 _BY_METHOD = ("gamma", "step_advantage_weight", "scale_rewards")
-# The one for tokens is OPID's (arXiv 2606.26790).
+# The weight for token-level modes is from OPID (arXiv 2606.26790).
 _HINDSIGHT_WEIGHTS = {"choose": 1.0, "generate": 0.001, "tool": 0.001}
 
 
 @dataclass
 class ShadowConfig(PolicyGradientConfig, HindsightConfig):
-    """Settings of `ShadowTrainer`: those of `GRPOConfig` that apply to episodes, and its own. Each has its help."""
+    """Settings of `ShadowTrainer`: the options of `GRPOConfig` that apply to episodes, and SHADOW's own."""
 
     credit_method: str = option(
         "shadow",
-        "'shadow', 'shadow_plus', 'gigpo', 'grpo', 'rloo', 'hgpo', 'graphgpo', 'crbc', a function or "
-        "'module:function'.",
+        "The credit assignment method that turns rewards into advantages: 'shadow', 'shadow_plus', 'gigpo', 'grpo', "
+        "'rloo', 'hgpo', 'graphgpo', 'crbc', a function or 'module:function'.",
         Role("refuse", is_fixed=True),
     )
-    credit_options: dict[str, Any] | str | None = option(None, "The method's own settings. As a flag, in JSON.")
-    gamma: float | Unset = option(None, "The discount. If unset, 0.95, or 0.98 for 'crbc'.")
-    gae_lambda: float = option(0.5, "Lambda of GAE: 0 judges a step by the next state, 1 by the episode's end.")
-    dca_weight: float = option(
-        6.0, "K in the paper: the extra weight of states that were reached by the same history. 0 turns it off."
+    credit_options: dict[str, Any] | str | None = option(
+        None, "Options specific to `credit_method`, as a dict, or as JSON on the command line."
     )
-    separate_states: bool = option(True, "Keep look-alike states apart when they behave differently (DIS).")
+    gamma: float | Unset = option(None, "Discount factor per episode step. If unset, 0.95, or 0.98 for 'crbc'.")
+    gae_lambda: float = option(
+        0.5,
+        "Lambda of generalized advantage estimation (GAE). 0 bootstraps from the next state's value, and 1 uses the "
+        "full return.",
+    )
+    dca_weight: float = option(
+        6.0, "Extra weight given to states that were reached by the same history (K in the paper). 0 turns it off."
+    )
+    separate_states: bool = option(
+        True, "Treat states that look alike as different when they behave differently (DIS in the paper)."
+    )
     state_matching: str | Unset = chosen_option(
         "exact",
-        "'exact' compares observations as they are, as in the paper. 'learned' leaves out their noise, such as clocks "
-        "and ids. If unset, 'learned' from the first rollout that shows noise.",
+        "How observations are matched to find equal states. 'exact' compares them verbatim, as in the paper. "
+        "'learned' ignores noise such as timestamps and ids. If unset, 'exact' until a rollout shows noise, then "
+        "'learned'.",
     )
-    step_advantage_weight: float | Unset = option(None, "The weight of the step term. If unset, 1, or 5 for 'crbc'.")
+    step_advantage_weight: float | Unset = option(
+        None, "Weight of the step-level term of the advantage. If unset, 1, or 5 for 'crbc'."
+    )
     information_bonus: float | Unset = chosen_option(
         0.0,
-        "A fading bonus for steps whose outcome tells about the task, as a multiple of the mean size of the "
-        "advantages. If unset, 'choose' gets 1.5 with the entropy controller.",
+        "A decaying bonus for steps whose outcome reveals information about the task, as a multiple of the mean "
+        "absolute advantage. If unset, 1.5 in 'choose' mode with the adaptive entropy bonus, and otherwise 0.",
     )
-    dynamic_sampling: bool = option(False, "Play a new task in the place of a group whose returns are all equal.")
-    max_sampling_rounds: int = option(10, "With dynamic sampling, the most tasks that are tried for one group.")
+    dynamic_sampling: bool = option(
+        False,
+        "Replace each group whose returns are all equal by playing a new task. Replaced groups are not saved. Episode "
+        "metrics describe the first tasks drawn, but `environment_steps` counts all.",
+    )
+    max_sampling_rounds: int = option(10, "With `dynamic_sampling`, the maximum number of tasks tried for one group.")
     hindsight_weight: float | None = option(
-        None, "With a critic, the weight of its loss. If unset, 1 in 'choose' and 0.001 in 'generate'."
+        None,
+        "With a critic, the weight of the hindsight loss. If unset, 1 in 'choose' mode and 0.001 in the other modes.",
     )
 
     # Inherited, with another default or chosen by the trainer if unset.
-    target: str = option("ratio", "With a critic: 'ratio' does not move on idle feedback. 'product' is RICOL's Eq. 1.")
+    target: str = option(
+        "ratio",
+        "With a critic, how its feedback becomes the target policy. 'ratio' leaves the policy unchanged by "
+        "uninformative feedback. 'product' is Eq. 1 of the RICOL paper.",
+    )
     scale_rewards: str | Unset = option(
-        None, "'group' divides advantages by their deviation. If unset, 'hgpo' and 'graphgpo' do."
+        None,
+        "'group' divides advantages by their standard deviation, and 'none' leaves them unscaled. If unset, 'group' "
+        "for 'hgpo' and 'graphgpo', and otherwise 'none'.",
     )
     tasks_per_rollout: int | Unset = chosen_option(
-        16, "Tasks in one rollout, over all ranks. If unset, 8 on a CPU.", DEFINES_THE_RUN
+        16, "Number of tasks in one rollout, across all ranks. If unset, 16, or 8 on a CPU.", DEFINES_THE_RUN
     )
     num_generations: int | Unset = chosen_option(
-        8, "Episodes for each task of a rollout. If unset, more in 'choose' on a CPU."
+        8,
+        "Number of episodes played for each task in a rollout (the group size). If unset, 8, or up to 64 in 'choose' "
+        "mode on a CPU.",
     )
 
     @property
@@ -75,8 +99,8 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         return self.hindsight_weight
 
     def fallbacks(self) -> dict[str, Any]:
-        of_method = make_settings(self.credit_method, options=self.credit_options)
-        return super().fallbacks() | {name: getattr(of_method, name) for name in _BY_METHOD}
+        method_settings = make_settings(self.credit_method, options=self.credit_options)
+        return super().fallbacks() | {name: getattr(method_settings, name) for name in _BY_METHOD}
 
     def exported_settings(self) -> dict[str, Any]:
         settings = super().exported_settings() | {"credit_method": str(self.credit_method)}
@@ -104,7 +128,7 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
             raise ValueError("`num_generations` is 1, but credit comes from comparing episodes. Use at least 2.")
 
     def credit_settings(self) -> CreditSettings:
-        """Return what the credit method is called with."""
+        """Return the settings that are passed to the credit method."""
         names = ("gae_lambda", "dca_weight", "separate_states", "format_penalty", "state_matching", *_BY_METHOD)
         given = {name: getattr(self, name) for name in names}
         return make_settings(self.credit_method, options=self.credit_options, **given)
