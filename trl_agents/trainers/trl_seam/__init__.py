@@ -3,7 +3,7 @@
 `GRPOTrainer` keeps what it does well: loading models, PEFT, the reference model, distributed set-up, logging,
 checkpoints and the Hub. Its batching assumes one completion for each prompt, so that part is bypassed.
 
-Each of these extends the one before by one job: `loading`, `loop`, `checkpoints`, `saving`, `hub`.
+Each module subclasses the previous one and adds one job: `loading`, `loop`, `checkpoints`, `saving`, `hub`.
 """
 
 from trl_agents.trainers.trl_seam.hub import HubSeam as TRLSeam

@@ -1,4 +1,4 @@
-"""Checkpoints that are whole, are written on any stop, and are resumed and ranked rightly."""
+"""Writes complete checkpoints, also when a run is interrupted, and resumes and ranks them."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ class CheckpointSeam(LoopSeam):
     """Adds the run's own state to `Trainer`'s checkpoints.
 
     Attributes:
-        best_loaded_at: How long the log was when the best checkpoint took the place of the last weights, if it has.
+        best_loaded_at: The length of the log when the best checkpoint replaced the last weights, or None.
     """
 
     run: Run
@@ -59,7 +59,7 @@ class CheckpointSeam(LoopSeam):
 
     @contextmanager
     def continuing(self, resume: str | Path | bool | None) -> Iterator[str | Path | bool | None]:
-        """Give what to resume. A trainer that has trained goes on from a checkpoint of its present state."""
+        """Yield what to resume from. A trainer that has already trained continues from a checkpoint of its state."""
         steps = self.state.global_step
         is_asked = files.wants_to_resume(resume)
         if not steps or (is_asked and not files.wants_the_newest(resume)):
@@ -81,24 +81,24 @@ class CheckpointSeam(LoopSeam):
 
     @contextmanager
     def checkpoint_on_a_stop(self) -> Iterator[None]:
-        """For work between two updates: whatever stops it, the weights and the optimizer's state are whole."""
+        """Save a checkpoint if the block is interrupted. Use it between updates, when the state is consistent."""
         try:
             yield
         except Interrupted:
             self._checkpoint_now()
             raise
         except Exception as error:
-            # Weights that give NaN must not push the last good checkpoint out.
+            # Weights that give NaN must not rotate the last good checkpoint out.
             if raised_on_every_rank(error) and not any(gather(isinstance(error, FloatingPointError))):
                 with suppress(OSError):
                     self._checkpoint_now()
             raise
 
     def after_checkpoint(self, checkpoint: Path, position: files.Position) -> None:
-        """Called once a checkpoint is whole, before any older one is deleted."""
+        """A hook that is called once a checkpoint is complete, before any older one is deleted."""
 
     def _ensure_checkpoint(self, **settings: Any) -> tuple[Path, bool]:
-        """Return the checkpoint of the present step, and whether it had to be written, under these `settings`."""
+        """Return the current step's checkpoint and whether it is new. If missing, it is saved with `settings`."""
         folder = self.run.folder / f"checkpoint-{self.state.global_step}"
         is_new = not on_first_rank(lambda: files.is_whole(folder))
         if is_new:
@@ -119,7 +119,7 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """It is marked incomplete until every rank is done. Only then is it uploaded, or an older one deleted."""
+        """Save a checkpoint, marked incomplete until every rank is done. Only then upload it and rotate old ones."""
         args = self.args
         run_dir = self._get_output_dir(trial)
         folder = Path(run_dir, f"checkpoint-{self.state.global_step}")
@@ -128,7 +128,7 @@ class CheckpointSeam(LoopSeam):
             with overriding(args, save_total_limit=None, push_to_hub=False):
                 Trainer._save_checkpoint(self, model, trial)
             self.accelerator.wait_for_everyone()
-            # `Trainer` has saved them with the two values above.
+            # Save the arguments again, since `Trainer` saved them with the two overrides above.
             on_saving_ranks(args, torch.save, args, folder / TRAINING_ARGS_NAME)
             on_saving_ranks(args, self.run.save_state, folder)
         position = self.progress.position(self.state.global_step)
@@ -139,7 +139,7 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
-        """An evaluation that is broken off is owed by the checkpoint, and a resumed run begins with it."""
+        """Evaluate. If that is interrupted, the checkpoint records it as pending, and a resumed run begins with it."""
 
         def check_best_metric() -> None:
             name = self.args.metric_for_best_model
@@ -160,7 +160,7 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _determine_best_metric(self, metrics: Mapping[str, float], trial: Any) -> bool:
-        """Success is often unknown, or the same in several evaluations, such as 0 or 1. The reward then decides."""
+        """Whether these metrics are the best so far. The reward decides when success is unknown or tied."""
         args = self.args
         name = _logged_name(args.metric_for_best_model or "")
         if not (args.greater_is_better and name.endswith(("success_rate", "reward"))):
@@ -177,7 +177,7 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        """A checkpoint names its best model by a path, which is another run's, or gone, once the folder is copied."""
+        """Restore the state and relocate the best checkpoint, whose saved path is stale if the folder was copied."""
 
         def is_news(record: logging.LogRecord) -> bool:
             return "recorded in the resumed state" not in record.getMessage()
@@ -205,7 +205,7 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """A tied weight is saved under one of its names, and is not missing under the others."""
+        """Warn about missing weights, except tied ones, which are saved under only one of their names."""
         named = dict(self.model.named_parameters(remove_duplicate=False))
         loaded = {weight for name, weight in named.items() if name not in load_result.missing_keys}
         missing = [name for name in load_result.missing_keys if named.get(name) not in loaded]
@@ -213,7 +213,7 @@ class CheckpointSeam(LoopSeam):
 
     @override
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Their states hold the old learning rate, which would silently win over a new one."""
+        """Load the states and apply a changed learning rate, which the saved one would silently override."""
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and files.has_optimizer_state(Path(checkpoint)):
             old = read_agent_file(Path(checkpoint, AGENT_FILE))["settings"]["learning_rate"]
@@ -222,7 +222,10 @@ class CheckpointSeam(LoopSeam):
 
 
 def _rank(metrics: Mapping[str, float], prefix: str, by_success: bool) -> tuple[float, float]:
-    """A crashed episode has no reward, and must not help by that: it counts as 0, or as twice a negative mean."""
+    """Return an evaluation's sort key: its success rate, then its reward.
+
+    A crashed episode has no reward, and must not raise the mean by that. It counts as 0, or as twice a negative mean.
+    """
     success = metrics.get(f"{prefix}success_rate", 0.0) if by_success else 0.0
     reward = metrics.get(f"{prefix}reward")
     if reward is None:

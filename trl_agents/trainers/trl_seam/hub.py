@@ -1,4 +1,4 @@
-"""Uploads to the Hub that hold only the model, are as private as was asked for, and never end a run."""
+"""Hub uploads that contain only the model, respect the requested privacy, and never end a run by failing."""
 
 import logging
 import shutil
@@ -26,7 +26,7 @@ class HubSeam(SavingSeam):
 
     @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model or adapter, its tokenizer, its card and its acting settings, in `output_dir` or the run's.
+        """Save the model or adapter, its tokenizer, card and acting settings to `output_dir` or the run's folder.
 
         With `push_to_hub=True`, upload them too.
         """
@@ -38,20 +38,20 @@ class HubSeam(SavingSeam):
     @override
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """Upload the model, its tokenizer and its card, with `Trainer`'s arguments. Rollouts stay on this machine."""
-        # Saving can take all ranks, so none may leave before it for lack of a repository.
+        # Saving can be collective, so if the repository cannot be created, all ranks must raise together.
         on_every_rank(lambda: self._make_repository(kwargs.get("token"), kwargs.get("private")))
         with overriding(self.args, output_dir=str(self._staging_folder())):
             self._finish_current_push()
             return super().push_to_hub(*args, **kwargs)
 
     def push_rollouts_to_hub(self, repo_id: str, *, private: bool = True) -> str:
-        """Upload the saved rollouts as the dataset `repo_id`, which may be `private`, and return its address."""
+        """Upload the saved rollouts as the dataset `repo_id`, private by default, and return its URL."""
         args = self.args
         return on_first_rank(lambda: push_rollouts(args.output_dir, repo_id, private=private, token=args.hub_token))
 
     @override
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
-        """Before training, a refusal is worth stopping for. An outage is not: the first upload tries again."""
+        """Create the repository. A rejection raises, but an outage only warns, since the first upload retries."""
         self.push_in_progress = None
         try:
             self._make_repository(token, private)
@@ -67,7 +67,7 @@ class HubSeam(SavingSeam):
             return
         if is_busy and not args.hub_always_push:
             return
-        # Remaining updates hold prompts and replies, so of such a checkpoint only the model is uploaded.
+        # Pending updates contain prompts and replies, so only the model of such a checkpoint is uploaded.
         strategy = "every_save" if position.pending else args.hub_strategy
         with surviving_upload_errors():
             # An upload reads its files as it goes, so they must not change under it.
@@ -84,7 +84,7 @@ class HubSeam(SavingSeam):
                 job.add_done_callback(_report_upload)
 
     def _make_repository(self, token: str | None = None, private: bool | None = None) -> None:
-        """The Hub leaves an existing repository as it is, so its privacy is checked before each upload."""
+        """Create the repository if needed, and check its privacy, which the Hub leaves as it is if it exists."""
         if not self.is_world_process_zero():
             return
         private = self.args.hub_private_repo if private is None else private
@@ -98,7 +98,7 @@ class HubSeam(SavingSeam):
             )
 
     def _staging_folder(self) -> Path:
-        """`Trainer` saves to its output folder and uploads all of it. This one has nothing else in it."""
+        """Return a folder for only the files to upload, since `Trainer` uploads its whole output folder."""
         # The folder's name is the repository's default name.
         staging = self.run.folder / "_hub" / self.run.folder.name
         staging.mkdir(parents=True, exist_ok=True)
@@ -114,7 +114,7 @@ def surviving_upload_errors() -> Iterator[None]:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether the Hub has said no, as opposed to being out of reach."""
+    """Whether the Hub rejected the request, as opposed to being unreachable."""
     status = getattr(getattr(error, "response", None), "status_code", 500)
     return isinstance(error, ValueError) or (status < 500 and status != 429)
 

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,8 +27,10 @@ _CLAIM = "_trl_agents_last_changed_by"
 
 
 class LoadingSeam(GRPOTrainer):
-    """Loads the model and sets up the accelerator. With `needs_reference`, it keeps a frozen copy of the starting
-    model, unless an adapter can be turned off."""
+    """Loads the model and sets up the accelerator.
+
+    With `needs_reference`, it keeps a frozen copy of the starting model, unless disabling an adapter gives that model.
+    """
 
     def __init__(
         self, model: Any, args: AgentConfig, *, needs_reference: bool, peft_config: Any, **kwargs: Any
@@ -50,19 +53,20 @@ class LoadingSeam(GRPOTrainer):
             add_reference_adapter(model)
             trl_keeps_reference = False
         elif needs_reference and is_loaded and not (peft_config or is_peft_model(model) or is_sharded(model)):
-            # TRL reloads the reference from the model's path, where a model that was changed in memory is not.
+            # TRL reloads the reference from the model's path, which would miss changes made in memory.
             frozen = weights.frozen_copy(model)
             trl_keeps_reference = False
         # TRL's default would spread the model over all the GPUs that it sees.
         placement = {"device_map": args.device} if not is_loaded and args.device.type == "cuda" else {}
+        model_init_kwargs = placement | (args.model_init_kwargs or {})
         with overriding(
             args,
             # TRL keeps a reference only for a KL term.
             beta=float(trl_keeps_reference),
             reward_weights=None,
             # TRL lets vLLM run this many of its batches at once, which should be all of a rank's episodes.
-            steps_per_generation=-(-args.episodes_at_once // args.per_device_train_batch_size),
-            model_init_kwargs=placement | (args.model_init_kwargs or {}) or None,
+            steps_per_generation=math.ceil(args.episodes_at_once / args.per_device_train_batch_size),
+            model_init_kwargs=model_init_kwargs or None,
         ):
             # PEFT writes the model's name and layers into its config.
             super().__init__(model, _no_reward_function, args, peft_config=copy.deepcopy(peft_config), **kwargs)
@@ -94,16 +98,16 @@ class LoadingSeam(GRPOTrainer):
             train_in_float32(self.model, self.ref_model, autocasts=self.accelerator.native_amp)
 
     def take_the_model(self) -> None:
-        """Mark the model as changed by this trainer. It is shared with any earlier one, as `warm.model` is."""
+        """Mark the model as changed by this trainer. An earlier trainer, such as a warm start's, may share it."""
         self._claim = uuid.uuid4().hex
         setattr(transformers_model(self.model), _CLAIM, self._claim)
 
     def has_lost_the_model(self) -> bool:
-        """Whether another trainer has changed the model since this one last did, or was made."""
+        """Whether another trainer has changed the model since this trainer was created or last changed it."""
         return getattr(self.model, _CLAIM, None) != self._claim
 
     def pass_learning_rate_to_deepspeed(self) -> None:
-        """Where DeepSpeed's config says "auto", transformers has filled in a rate before the trainer chose one."""
+        """Write the chosen learning rate to DeepSpeed's config, where transformers resolved "auto" too early."""
         if not self.is_deepspeed_enabled or self.args.is_given("learning_rate"):
             return
         config = self.accelerator.state.deepspeed_plugin.deepspeed_config
@@ -113,7 +117,7 @@ class LoadingSeam(GRPOTrainer):
 
     @contextmanager
     def gathered_model(self) -> Iterator[PreTrainedModel]:
-        """The model with its weights in one piece, for as many forward passes as this rank happens to need."""
+        """Yield the model with its weights gathered, for as many forward passes as this rank needs."""
         gathering: AbstractContextManager = nullcontext()
         if self.is_deepspeed_enabled and self.model_wrapped is self.model:
             # DeepSpeed has not taken the model over yet, and `Trainer` leaves its placement to DeepSpeed.
@@ -131,7 +135,7 @@ class LoadingSeam(GRPOTrainer):
 
 @contextmanager
 def overriding(args: AgentConfig, **values: Any) -> Iterator[None]:
-    """For one call of a parent's method that takes its options from `self.args` alone. That is the trainer's copy."""
+    """Temporarily override settings in the trainer's copy, for a parent method that only reads `self.args`."""
     before = {name: getattr(args, name) for name in values}
     args.__dict__.update(values)
     try:
@@ -141,5 +145,5 @@ def overriding(args: AgentConfig, **values: Any) -> Iterator[None]:
 
 
 def _no_reward_function(**_: Any) -> list[float]:
-    """`GRPOTrainer` insists on a reward function. Nothing calls it."""
+    """Stand in for the reward function that `GRPOTrainer` requires. Nothing calls it."""
     raise AssertionError("agent trainers take their rewards from environments")

@@ -1,4 +1,4 @@
-"""`Trainer`'s loop, with a step that is one update from a rollout, of any number of micro-batches."""
+"""Adapts `Trainer`'s loop so that a step is one update from a rollout, with any number of micro-batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -34,7 +34,7 @@ class LoopSeam(LoadingSeam):
         self.log_completions = False
         self._unlogged: Sequence[Mapping[str, Any]] = ()
         callbacks = self.callback_handler.callbacks
-        # Second, to see the default flow's decisions and to be seen by all the others.
+        # It goes second, so that it sees the default flow's decisions and all other callbacks see its changes.
         callbacks.insert(1, self.progress)
         # `Trainer`'s own printer comes after the user's callbacks.
         callbacks[-1:] = [MetricsFile(), self.screen]
@@ -51,7 +51,7 @@ class LoopSeam(LoadingSeam):
         return self.is_shown() and not self.args.disable_tqdm
 
     def queue_updates(self, updates: Sequence[Sequence[Sample]]) -> None:
-        """Begin a rollout's updates. Their number shows how long the run will be."""
+        """Queue a rollout's updates, and re-estimate the length of the run from their number."""
         self.progress.begin_rollout(updates, self.args, self.state)
         resize_progress_bars(self.callback_handler.callbacks, self.state.max_steps)
         self.screen.begin_updates(len(updates), self.shows_bars())
@@ -87,9 +87,10 @@ class LoopSeam(LoadingSeam):
         self.screen.note(metrics)
 
     def record_episodes(self, samples: Sequence[Mapping[str, Any]], extras: Mapping[str, Sequence[Any]]) -> None:
-        """Have TRL print these with the next log line, and add them and the `extras` to the trackers' tables."""
+        """Have TRL print the `samples` at the next log, and add them and the `extras` to the trackers' tables."""
         samples = [{**one, "extra": {name: extras[name][row] for name in extras}} for row, one in enumerate(samples)]
-        self._unlogged = [*(self._unlogged if self.log_completions else ()), *samples]
+        earlier = self._unlogged if self.log_completions else ()
+        self._unlogged = [*earlier, *samples]
         columns = {name: [one[name] for one in self._unlogged] for name in samples[0]}
         rows = columns.pop("extra")
         self._logs["extra"] = {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
@@ -100,12 +101,12 @@ class LoopSeam(LoadingSeam):
         Path(self.args.output_dir, "completions").mkdir(exist_ok=True)
 
     def log_evaluation(self, figures: Mapping[str, float], prefix: str) -> dict[str, float]:
-        """Log and show an evaluation, and tell the callbacks. Return its figures under their logged names."""
+        """Log and print an evaluation, and call the callbacks. Return the metrics under their logged names."""
         metrics = {f"{prefix}_{name}": value for name, value in figures.items()}
         if self.is_in_train and self.args.metric_for_best_model:
-            # Schedules and callbacks that watch this metric need one that is there.
+            # Schedulers and callbacks that watch this metric need one that the evaluation reports.
             self.args.fill_unset(metric_for_best_model="success_rate" if "success_rate" in figures else "reward")
-        # TRL goes by the model's mode to decide whether the training metrics belong in this line.
+        # TRL uses the model's train/eval mode to decide whether the training metrics belong in this log line.
         with evaluation_mode(self.model):
             self.log(dict(metrics))
         if self.is_shown():
@@ -115,13 +116,13 @@ class LoopSeam(LoadingSeam):
 
     @override
     def get_train_dataloader(self) -> DataLoader:
-        """One empty batch for each step. The data comes from rollouts."""
+        """Return a loader with one empty batch per step. The data comes from rollouts."""
         steps: Any = range(self.progress.plan.most_steps)
         return DataLoader(steps, collate_fn=lambda _: {})
 
     @override
     def set_initial_training_values(self, args: AgentConfig, dataloader: DataLoader) -> tuple[int, ...]:
-        """To `Trainer`, the whole run is one epoch, which `RolloutProgress` ends when the plan is done."""
+        """Present the whole run to `Trainer` as one epoch, which `RolloutProgress` ends when the plan is done."""
         steps = len(dataloader)
         return 1, steps, len(self.train_dataset), steps, args.per_device_train_batch_size, steps, steps
 

@@ -1,4 +1,4 @@
-"""A saved model's folder: the weights, the acting settings, the card and, for some adapters, the base model."""
+"""Saves a model's folder: the weights, the acting settings, the card and, for some adapters, the base model."""
 
 import copy
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class SavingSeam(CheckpointSeam):
 
     @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model or adapter, its tokenizer, its card and its acting settings, in `output_dir` or the run's."""
+        """Save the model or adapter, its tokenizer, card and acting settings to `output_dir` or the run's folder."""
         args = self.args
         folder = local_path(output_dir or args.output_dir)
         if self.is_deepspeed_enabled and self.model_wrapped is self.model:
@@ -63,7 +63,7 @@ class SavingSeam(CheckpointSeam):
 
     @contextmanager
     def saving_for_servers(self) -> Iterator[None]:
-        """`Trainer` saves its `processing_class`. Within this, that has the template and the parser for servers."""
+        """Temporarily give `processing_class`, which `Trainer` saves, the template and parser for servers."""
         own = self.processing_class
         served = served_tokenizer(self.player.mode.chat, self.player.calls_tools)
         if tokenizer_in(own) is own:
@@ -78,7 +78,7 @@ class SavingSeam(CheckpointSeam):
             self.processing_class = own
 
     def save_locally(self, output_dir: str | None = None) -> None:
-        """`save_model` without the upload."""
+        """Save the model as `save_model` does, without uploading it."""
         self.save_model(output_dir, _internal_call=True)
 
     @override
@@ -90,10 +90,10 @@ class SavingSeam(CheckpointSeam):
         *,
         folder: Path | None = None,
     ) -> None:
-        """Write the card, with the latest figures that were measured, into `folder` or else the run's.
+        """Write the model card, with the latest metrics, to `folder` or else the run's folder.
 
-        It is README.md, or MODEL_CARD.md where a README.md is there that someone else wrote or edited. `model_name`,
-        `dataset_name` and `tags` are as in TRL.
+        The file is README.md, or MODEL_CARD.md if someone else wrote or edited the folder's README.md.
+        `model_name`, `dataset_name` and `tags` are as in TRL.
         """
         if not self.is_world_process_zero():
             return
@@ -105,14 +105,14 @@ class SavingSeam(CheckpointSeam):
         card.write(folder or self.run.folder)
 
     def agent_file(self) -> dict[str, Any]:
-        """The content of `agent_config.json` for the present weights."""
+        """Return the content of `agent_config.json` for the current weights."""
         return self.run.record.agent_file(self.player.mode, self._history(), self.accelerator.native_amp)
 
     def _history(self) -> History:
         return History.of(self.state, self.progress.rollouts, self.best_loaded_at)
 
     def _save_base(self, folder: Path, is_checkpoint: bool) -> None:
-        """A run's checkpoints share one copy, in the run's folder. All ranks must call this."""
+        """Save an adapter's base model. Checkpoints share one copy in the run's folder. All ranks must call this."""
         base = (folder.parent if is_checkpoint else folder) / BASE_FOLDER
         is_its_source = base.resolve() == Path(self.model.config.name_or_path).resolve()
         if base != self._shared_base and not is_its_source:

@@ -13,11 +13,11 @@ from trl_agents.models.memory import MOST_WEIGHTS_KEPT_WHOLE
 def complete_deepspeed_config(
     config: dict[str, Any], model: nn.Module, optim: str, reference: Any, checkpointing: bool
 ) -> None:
-    """Fill in entries that the user left out, and cut ZeRO-3's work on the host. DeepSpeed has not taken `model` yet.
+    """Fill in missing config entries and reduce ZeRO-3's host overhead, before DeepSpeed wraps `model`.
 
     Args:
         reference: The reference model's DeepSpeed engine, if there is one.
-        checkpointing: Whether activations are computed again. If not, the run is taken to have memory to spare.
+        checkpointing: Whether gradient checkpointing is on. If not, the run is assumed to have memory to spare.
     """
     if not optim.startswith("adamw"):
         # With offload, accelerate would silently replace any optimizer with DeepSpeed's Adam.
@@ -44,7 +44,7 @@ def complete_deepspeed_config(
 
 
 def unwrapped_for_a_new_engine(model: nn.Module) -> nn.Module:
-    """`Trainer.train` destroys the engine of an earlier call, and builds another only around a bare model."""
+    """Prepare `model` for a new engine. `Trainer.train` destroys the old one, and wraps only a bare model."""
     for module in model.modules():
         # ZeRO-3 makes these once for a module, and they would go on calling the old engine.
         vars(module).pop("pre_bwd_fn", None)
@@ -53,27 +53,29 @@ def unwrapped_for_a_new_engine(model: nn.Module) -> nn.Module:
 
 
 def _keep_a_small_model_whole(zero: dict[str, Any], model: nn.Module, reference: Any) -> None:
-    """Fetch its weights once for an update, and the reference's once for the run, in place of once for each pass."""
+    """Fetch a small model's weights once per update, and the reference's once per run, instead of once per pass."""
     weights = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
     is_offloaded = zero.get("offload_param", {}).get("device", "none") != "none"
     if weights > MOST_WEIGHTS_KEPT_WHOLE or is_offloaded or "stage3_param_persistence_threshold" in zero:
         return
     zero["stage3_param_persistence_threshold"] = weights
-    for parameter in reference.parameters() if reference is not None else ():
-        parameter.ds_persist = True
+    if reference is not None:
+        for parameter in reference.parameters():
+            parameter.ds_persist = True
 
 
 def _make_leaves(model: nn.Module) -> list[nn.Module]:
-    """Make each decoder layer a leaf, and return the layers. Hooks on all their parts cost more than the pass."""
+    """Make each decoder layer a ZeRO-3 leaf, and return the layers. Hooks on submodules cost more than the pass."""
     from deepspeed.utils import set_z3_leaf_modules
 
     return set_z3_leaf_modules(model, [GradientCheckpointingLayer], raise_if_not_found=False)
 
 
 def _require_input_gradient(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """DeepSpeed collects a leaf's gradients once those of its positional inputs are there.
+    """Make a trained layer's input require a gradient.
 
-    If no input needs one, as in the first layer that is trained, it would collect zeros before the backward pass.
+    DeepSpeed collects a leaf's gradients once those of its positional inputs are ready. If no input requires one, as
+    in the first trained layer, it would collect zeros before the backward pass.
     """
     states = args[0] if args else kwargs.pop("hidden_states")
     if torch.is_grad_enabled() and not states.requires_grad and any(one.requires_grad for one in layer.parameters()):

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 @contextmanager
 def outside_zero3(engine: Any) -> Iterator[None]:
-    """Gather the weights and silence DeepSpeed's hooks, so that each rank can make as many forward passes as it needs.
+    """Gather the weights and disable DeepSpeed's hooks, so that ranks can run different numbers of forward passes.
 
     TRL's `unwrap_model_for_generation` registers new hooks afterwards, which discards DeepSpeed's trace of the
     modules' order. It also leaves the hook that makes ranks wait for each other at a forward pass.
@@ -31,7 +31,7 @@ def outside_zero3(engine: Any) -> Iterator[None]:
 
 @contextmanager
 def _silenced(handle: RemovableHandle) -> Iterator[None]:
-    """The hook keeps its place among the module's others."""
+    """Temporarily replace a hook with a no-op, keeping its position among the module's hooks."""
     hooks: Any = handle.hooks_dict_ref()
     hook = hooks[handle.id]
     hooks[handle.id] = lambda *_: None
@@ -52,7 +52,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
 
 
 def disable_functional_dropout(model: nn.Module) -> None:
-    """TRL turns off `nn.Dropout` modules. Many models keep a rate in a plain attribute instead."""
+    """Zero the dropout rates that many models keep in plain attributes. TRL only disables `nn.Dropout` modules."""
     for module in model.modules():
         for name, value in vars(module).items():
             if name.endswith(("dropout", "layerdrop")) and isinstance(value, float):
