@@ -1,4 +1,4 @@
-"""What the agent trainers share: play a rollout, turn it into samples, and update on them."""
+"""The base trainer: it plays a rollout, turns it into samples, and updates the model on them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
@@ -46,35 +46,38 @@ from trl_agents.trainers.trl_seam import TRLSeam
 
 
 class AgentTrainer(TRLSeam):
-    """Trains an agent on a weighted sum of objectives. The named trainers are this with objectives of their own.
+    """Trains an agent on a weighted sum of objectives. The other trainers subclass it and add their objectives.
 
     Args:
         model: A model's name or path, or a causal language model.
-        args: The settings. They are never changed: `trainer.args` is a copy, with values for those left unset.
-        train_dataset: The tasks. Each row is passed to an environment's `reset` as keywords. If there are none, a
-            suite's own are taken, and any other environment gets rows with a `seed` alone.
+        args: The settings. They are never modified: `trainer.args` is a copy in which unset settings have values.
+        train_dataset: The tasks. Each row is passed to an environment's `reset` as keyword arguments. If omitted,
+            a suite's own tasks are used, and any other environment gets rows with only a `seed`.
         eval_dataset: Tasks for `evaluate`, or a dict of named sets of them.
-        environment_factory: Called with no arguments to make an environment. Or a `Harness` around an existing
-            agent. Or a dict of those, from which each task's `environment` column picks one.
+        environment_factory: A callable that takes no arguments and returns an environment, a `Harness` around an
+            existing agent, or a dict of those, from which each task's `environment` column picks one.
         tools: Plain functions for the model to call, alone or beside the methods of a tool class. With neither these
             nor an environment, an episode is one reply to the task's `prompt`.
-        reward_funcs: Functions or reward models, as in `GRPOTrainer`. A function gets what its parameters name, such
-            as `completions`, `environments`, `episodes` or a column of the tasks. It returns a number or None for each
-            episode, which is weighted by `reward_weights` and added to its return.
+        reward_funcs: Functions or reward models, as in `GRPOTrainer`. A function receives the arguments that it
+            names, such as `completions`, `environments`, `episodes` or a column of the tasks. It returns a number or
+            None for each episode, which is weighted by `reward_weights` and added to the episode's return. A TRL-style
+            function is called on its own process's episodes. A function whose first parameter is `episodes` gets
+            whole groups. A reward model's reward is its first logit.
         reward_processing_classes: For each of `reward_funcs`, None or the tokenizer of a reward model.
-        objectives: The parts of the loss. A named trainer adds them to its own.
-        task_sampler: Picks each rollout's tasks from the results so far. By default, passes over all tasks.
+        objectives: The terms of the loss. A subclass such as `ShadowTrainer` adds them to its own.
+        task_sampler: Picks each rollout's tasks from the results so far. By default, tasks are taken in epochs.
         processing_class: The tokenizer or the processor, if it is not the model's own.
         callbacks: As in `Trainer`.
         optimizers: As in `Trainer`.
         quantization_config: As in `GRPOTrainer`.
         peft_config: Trains an adapter, such as LoRA, in place of the whole model.
-        prompt_builder: From a `Situation` to a string or a list of chat messages.
-        action_parser: From a reply and the admissible actions to a `ParsedAction`, an action or None.
-        state_key: From an observation to the text that credit compares in its place, where the environment gives none.
+        prompt_builder: A function from a `Situation` to a string or a list of chat messages.
+        action_parser: A function from a reply and the admissible actions to a `ParsedAction`, an action or None.
+        state_key: A function from an observation to the text by which credit assignment compares states. It is used
+            when the environment gives no state key.
 
     Attributes:
-        uses_expert: A critic draws on the environment's expert.
+        uses_expert: Whether a critic uses the environment's expert.
     """
 
     config_class: ClassVar[type[AgentConfig]] = AgentConfig
@@ -143,25 +146,25 @@ class AgentTrainer(TRLSeam):
         self._settings = LiveSettings(self.args, self.objectives, self.player)
 
     def episode_source(self, task_sampler: TaskSampler | None) -> EpisodeSource:
-        """Return where this class of trainer gets its episodes from."""
+        """Return the source of this trainer's episodes."""
         return PlayedEpisodes(task_sampler, self.notices)
 
     def own_objectives(self, args: Any) -> list[Objective]:
-        """Return the objectives that this class of trainer always has, for its settings `args`."""
+        """Return the objectives that this trainer class always uses, built from the settings `args`."""
         refuse_unused_options(args, POLICY_GRADIENT_OPTIONS, "The loss is that of `objectives` alone.")
         return []
 
     def revise_choices(self, episodes: Sequence[Episode]) -> None:
-        """Called with each rollout's episodes, for unset settings that only those can decide."""
+        """Update unset settings that depend on the episodes. This is called after each rollout is played."""
 
     @property
     def warm_start(self) -> str | None:
-        """What the model was taught before reinforcement learning, in words, if it was."""
+        """A description of the supervised training that preceded reinforcement learning, or None."""
         return self.run.record.warm_start
 
     @property
     def critic(self) -> Any:
-        """The critic, or None. Another can be put in its place, as after an error."""
+        """The critic, or None. It can be replaced, for example after an error."""
         return getattr(hindsight_among(self.objectives), "critic", None)
 
     @critic.setter
@@ -173,9 +176,9 @@ class AgentTrainer(TRLSeam):
         self.run.record.note_code("critic", critic)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
-        """Train, and return `Trainer`'s output. Ctrl-C and SIGTERM bring a checkpoint before their usual effect.
+        """Train the agent and return `Trainer`'s output. Ctrl-C and SIGTERM save a checkpoint before they stop it.
 
-        A second call goes on from where the first stopped. If the run was over, it is extended by its original length.
+        A second call continues where the first stopped. A finished run is extended by its original length.
 
         Args:
             resume_from_checkpoint: A checkpoint's folder, or True for the newest in the output folder.
@@ -198,7 +201,7 @@ class AgentTrainer(TRLSeam):
         return output
 
     def check_start(self, resume: str | Path | bool | None = None) -> Start:
-        """Raise what `train` would raise on starting. Return the checkpoint to `resume`, and how far it had come."""
+        """Run the checks that `train` starts with. Return the checkpoint to resume from and its position."""
         self._settings.follow()
         self.player.refuse_changed_prompts()
         self.run.record.tasks = self.train_dataset
@@ -230,7 +233,7 @@ class AgentTrainer(TRLSeam):
                 self.screen.show_first_step(batch.episodes[0])
             if not self.supervised:
                 needs_rewards = any(one.needs_rewards for one in self.objectives) and not self.uses_expert
-                warning_signs.look_at_rollout(self.notices, batch, self.args, needs_rewards)
+                warning_signs.warn_about_rollout(self.notices, batch, self.args, needs_rewards)
             if batch.metrics and number == 0 and self.player.has_harness:
                 choose_from_replies(self.args, batch.episodes)
             self.revise_choices(batch.episodes)
@@ -254,7 +257,7 @@ class AgentTrainer(TRLSeam):
             self.record_episodes(episode_samples(batch.episodes, data.columns.get("advantage")), extras)
 
     def compute_gradients(self, model: nn.Module, samples: Sequence[Sample]) -> tuple[Tensor, dict[str, float]]:
-        """Run one update's forward and backward passes, and return this rank's loss and the figures to log."""
+        """Run one update's forward and backward passes, and return this rank's loss and the metrics to log."""
         update = Update(samples, self.objectives, self.player.mode, self.args.temperature, self._reference())
         packing = self.player.runner.packing(self.args.per_device_train_batch_size)
         batches = micro_batches(samples, packing, *rank_and_count())
@@ -274,9 +277,10 @@ class AgentTrainer(TRLSeam):
         """Play each task at `eval_temperature`, with the same seeds every time, and return the episodes' metrics.
 
         Args:
-            eval_dataset: The tasks, a dict of sets of them, or the name of one of the trainer's. By default, its own.
-            ignore_keys: Unused, and there for `Trainer`.
-            metric_key_prefix: Each metric's name begins with it.
+            eval_dataset: A dataset of tasks, a dict of datasets, or a key of the trainer's `eval_dataset`. Defaults to
+                the trainer's `eval_dataset`.
+            ignore_keys: Unused. It is accepted for compatibility with `Trainer`.
+            metric_key_prefix: The prefix of each metric's name.
         """
         metrics: dict[str, float] = {}
         for prefix, tasks, name in evaluation_sets(self.eval_dataset, eval_dataset, metric_key_prefix):
@@ -286,9 +290,9 @@ class AgentTrainer(TRLSeam):
     def evaluate_episodes(
         self, tasks: Dataset, prefix: str = "eval", name: str | None = None
     ) -> tuple[list[Episode], dict[str, float]]:
-        """`evaluate` on one set of `tasks`. Return the episodes, and the metrics, whose names begin with `prefix`.
+        """Evaluate on one set of `tasks`. Return the episodes and the metrics, whose names begin with `prefix`.
 
-        With a `name`, the figures also go to progress.jsonl.
+        If `name` is given, the metrics are also written to progress.jsonl under that name.
         """
         if not self.is_in_train:
             self._settings.follow()
@@ -298,9 +302,8 @@ class AgentTrainer(TRLSeam):
         warning = same_actions_warning(episodes)
         # An untrained model is expected to guess.
         if warning and self.state.global_step:
-            self.notices.give(
-                "same actions" if self.is_in_train else f"same actions {self.state.global_step}", warning
-            )
+            kind = "same actions" if self.is_in_train else f"same actions {self.state.global_step}"
+            self.notices.give(kind, warning)
         if name:
             self.run.add_evaluation(figures, name if is_held_out else name + NOT_HELD_OUT)
         return episodes, self.log_evaluation(figures, prefix)

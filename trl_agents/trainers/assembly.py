@@ -1,4 +1,4 @@
-"""Putting a trainer together: what is checked and resolved before the model is loaded, and what is chosen after."""
+"""Builds a trainer: validates and resolves its arguments before the model is loaded, and chooses the rest after."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +41,9 @@ from trl_agents.trainers.trl_seam import TRLSeam
 
 
 class Assembly:
-    """Making one checks all that needs no weights, which take minutes to load. Its methods are then called in order.
+    """Builds a trainer in stages. Its methods must be called in the order in which they are defined.
+
+    The constructor runs every check that needs no weights, since those take minutes to load.
 
     Attributes:
         args: The trainer's copy of the config.
@@ -75,7 +77,7 @@ class Assembly:
         eval_dataset = evaluation_tasks(eval_dataset)
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
-        # With demonstrations, its rows only count those.
+        # With demonstrations, the rows of `train_dataset` are only placeholders for them.
         played = [train_dataset] if isinstance(source, PlayedEpisodes) else []
         for tasks in played:
             check_tasks("train_dataset", tasks, parts.environments)
@@ -97,7 +99,7 @@ class Assembly:
                 self._judges.check_columns(tasks.column_names)
 
         self._origin = Origin.of(self._model, self.args.loading_options)
-        warning_signs.look_at_origin(notices, self._origin.agent_file, parts.for_the_agent)
+        warning_signs.warn_about_origin(notices, self._origin.agent_file, parts.for_the_agent)
         self._evidence = resolution.Evidence(
             task_count=len(train_dataset),
             origin=self._origin.agent_file,
@@ -145,7 +147,7 @@ class Assembly:
         return Player(
             self.args,
             equipped(environments, parts.further_tools, bool(self.reward_functions), self._in_trls_style),
-            self._judges and replace(self._judges, trainer_state=lambda: seam.state),
+            replace(self._judges, trainer_state=lambda: seam.state) if self._judges else None,
             signals,
             state_key=parts.state_key,
             check_held_out=self._check_held_out,
@@ -160,13 +162,13 @@ class Assembly:
             autocast=seam.accelerator.autocast,
             vllm_generation=seam.vllm_generation if self.args.use_vllm else None,
             has_only_prompts=self._evidence.has_only_prompts,
-            # Hindsight compares the old log-probabilities with a teacher's, so vLLM's will not do.
+            # Hindsight compares the old log-probs with a teacher's, so vLLM's are not accurate enough.
             rescores_all=hindsight_among(self._objectives) is not None,
             shows_bars=seam.shows_bars,
         )
 
     def choose_for_the_model(self, seam: TRLSeam, player: Player, supervised: bool) -> None:
-        """Choose the unset settings that depend on the model, and say which they are."""
+        """Choose the unset settings that depend on the model, and tell the user their values."""
         args = self.args
         if seam.optimizer is None:
             resolution.choose_what_is_trained(args, seam.model, supervised)
@@ -229,7 +231,7 @@ def _is_only_text(task: Mapping[str, Any]) -> bool:
 
 
 def apply_choices(args: AgentConfig, model: Any, player: Player) -> None:
-    """Make the trained layers and the prompts follow the settings that have been chosen."""
+    """Apply the chosen settings to the trainable layers and to the prompts."""
     thaw(model)
     vision = vision_of(model)
     if not args.train_vision_tower:

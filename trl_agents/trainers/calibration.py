@@ -1,4 +1,4 @@
-"""Choosing the unset settings that depend on the model, in a short trial of it on the first tasks."""
+"""Chooses the unset settings that depend on the model, by trying it briefly on the first tasks."""
 
 import random
 import time
@@ -32,11 +32,11 @@ def calibrate(
     """Choose values for the settings that `names` lists.
 
     Args:
-        backend: Of the starting model.
-        episodes: Some play of the first tasks, whose states the model is tried in.
+        backend: The starting model's backend.
+        episodes: Episodes of the first tasks. The model is tried in their states.
         names: Any of "history_length", "action_mode", "temperature" and "entropy_target". With "tool_class", a
             TRL tool class is played in "tool" even if its calls could be listed.
-        warm: The model has had a warm start.
+        warm: Whether the model has had a warm start.
     """
     settings = args.acting_settings()
     chosen: dict[str, Any] = {}
@@ -46,8 +46,11 @@ def calibrate(
         settings = settings.updated(chosen)
 
     def states(action_mode: str, most: int) -> list[Situation]:
-        shown = settings.history_length, action_mode, settings.history
-        found = [state for one in episodes for state in one.situations(*shown)]
+        found = [
+            state
+            for episode in episodes
+            for state in episode.situations(settings.history_length, action_mode, settings.history)
+        ]
         return random.Random(derive_seed(args.seed, "trial")).sample(found, min(most, len(found)))
 
     def decide(action_mode: str, situations: Sequence[Situation]) -> list[Decision]:

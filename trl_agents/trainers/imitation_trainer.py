@@ -18,15 +18,15 @@ from trl_agents.trainers.task_sampling import TaskSampler
 
 
 class ImitationTrainer(AgentTrainer):
-    """Trains an agent to do as demonstrations or an expert do. Its model can go straight into another trainer.
+    """Trains an agent to imitate demonstrations or an expert. Its model can be passed directly to another trainer.
 
     It takes the arguments of `AgentTrainer`, with an `ImitationConfig` as `args`, and:
 
     Args:
         demonstrations: Episodes in the rollout format, as from `collect_episodes` or `load_rollouts`.
         environment_factory, train_dataset: Without `demonstrations`, the policy plays these tasks, and learns the
-            environment's `expert_action` in each state that it comes to (DAgger). With them, there is no
-            `train_dataset`, and the factory is needed only to evaluate.
+            environment's `expert_action` in each state that it visits (DAgger). With `demonstrations`, omit
+            `train_dataset`; the factory is then needed only for evaluation.
     """
 
     config_class = ImitationConfig

@@ -1,4 +1,4 @@
-"""Changes to `trainer.args` after the trainer has been made."""
+"""Handles changes to `trainer.args` after the trainer has been created."""
 
 from collections.abc import Sequence
 from dataclasses import fields
@@ -11,7 +11,7 @@ from trl_agents.trainers.player import Player
 
 
 class LiveSettings:
-    """A setting can be changed on `trainer.args` between calls. It then takes effect, or is refused by name."""
+    """Applies the settings that were changed on `trainer.args` between calls, or raises if one cannot change."""
 
     def __init__(self, args: AgentConfig, objectives: Sequence[Objective], player: Player) -> None:
         self._args = args

@@ -1,4 +1,4 @@
-"""The trainer's arguments that are code."""
+"""The trainer's arguments that are functions or objects, as opposed to settings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from trl_agents.trainers.task_sampling import TaskSampler
 
 @dataclass(frozen=True)
 class Parts:
-    """As `AgentTrainer` takes them. `environments` is made from `environment_factory`, or else from `tools`."""
+    """Holds these arguments of `AgentTrainer`. `environments` comes from `environment_factory`, or else `tools`."""
 
     environments: Source
     tools: Sequence[Callable] | None
@@ -35,7 +35,7 @@ class Parts:
 
     @property
     def for_the_agent(self) -> dict[str, str]:
-        """The names of those that an `Agent` must be given again."""
+        """The names of the custom functions that must be passed again when an `Agent` is loaded."""
         return {name: name_of(getattr(self, name)) for name in CUSTOM_PARTS if getattr(self, name)}
 
 

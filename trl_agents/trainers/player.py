@@ -1,4 +1,4 @@
-"""Playing episodes with the model that is being trained."""
+"""Plays episodes with the model that is being trained."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,18 +29,18 @@ from trl_agents.trainers.run.stopping import StopSignals
 
 
 class Player:
-    """Holds the environments, the reward functions and the back ends, and plays under the settings in `args`.
+    """Holds the environments, the reward functions and the backends, and plays with the settings in `args`.
 
     Args:
-        state_key: Gives the episodes' states their keys.
+        state_key: Maps an observation to its state key.
         check_held_out: Checks a set of evaluation tasks, and returns whether they are held out.
-        make_mode: Makes the prompts and the policy for some acting settings.
-        gathered_model: Gives a context with the model's weights in one piece.
-        autocast: Gives the context of mixed precision.
-        vllm_generation: TRL's connection to vLLM, if that writes the replies.
+        make_mode: Builds the action mode (the prompts and the policy) from acting settings.
+        gathered_model: Returns a context in which the model's sharded weights are gathered.
+        autocast: Returns the mixed-precision context.
+        vllm_generation: TRL's connection to vLLM, if vLLM generates the replies.
         has_only_prompts: There are neither tools nor an environment.
         rescores_all: The trainer scores each of vLLM's replies again, however small the drift is.
-        shows_bars: Tells whether progress bars are wanted now.
+        shows_bars: Returns whether to show progress bars.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class Player:
             self.pool = make_pool(self._environments, **self._pool_settings)
 
     def refuse_changed_prompts(self) -> None:
-        """Evaluation follows a change of the acting settings. A run has to keep those that it began with."""
+        """Raise if the acting settings have changed. Evaluation may change them, but training must keep them."""
         made = vars(self.mode.settings)
         for name, value in vars(self._args.acting_settings()).items():
             if value != made[name]:
@@ -110,12 +110,12 @@ class Player:
 
     @contextmanager
     def model_backend(self) -> Iterator[TransformersBackend]:
-        """The present weights as a back end. Under ZeRO-3 they are gathered, so all ranks must enter together."""
+        """Yield a backend for the current weights. ZeRO-3 gathers them, so all ranks must enter together."""
         with self._gathered_model() as model:
             yield TransformersBackend(model, self.runner, self._args.per_device_eval_batch_size, self._autocast)
 
     def examine_model(self) -> None:
-        """Find out which shortcuts the model can take, unless playing has. A resumed run may begin with an update."""
+        """Probe which optimizations the model supports, if not yet known. A resumed run may begin with an update."""
         if not self.runner.is_examined:
             with self._gathered_model() as model:
                 TransformersBackend(model, self.runner, autocast=self._autocast)
@@ -130,11 +130,11 @@ class Player:
         label: str = "playing",
         trial_steps: int | None = None,
     ) -> list[Episode]:
-        """Return the episodes that were played to their end.
+        """Play the assignments, and return the episodes that were not dropped.
 
         Args:
-            out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
-            trial_steps: Cut the episodes off after at most so many steps, and call no reward functions.
+            out_of: The number of episodes that `max_dropped_rate` applies to, if these are only part of a rollout.
+            trial_steps: Truncate the episodes at this many steps, and call no reward functions.
         """
         args = self._args
         settings = args.acting_settings()
@@ -152,7 +152,7 @@ class Player:
                 judges=None if trial_steps else self._judges,
                 out_of=out_of,
                 stopwatch=stopwatch,
-                # vLLM's back end looks for a signal between its calls.
+                # vLLM's backend checks for a signal between its calls.
                 interruptible=nullcontext if self.vllm else self._signals.breakable,
                 tick=progress.update,
             )
@@ -175,7 +175,7 @@ class Player:
         return episodes, logged | episode_metrics(episodes, len(assignments)) | {"runtime": runtime}
 
     def take_reward_log(self, episodes: Sequence[Episode]) -> tuple[dict[str, float], dict[str, list[Any]]]:
-        """Return what reward functions have given to `log_metric`, and to `log_extra` for these episodes."""
+        """Return and clear what reward functions passed to `log_metric`, and to `log_extra` for these episodes."""
         if self._judges is None:
             return {}, {}
         return self._judges.log.take_metrics(), self._judges.log.take_extras(episodes)
@@ -190,7 +190,7 @@ def _with_keys(episode: Episode, state_key: Callable[[str], str]) -> Episode:
     for key in keys:
         if not isinstance(key, str):
             raise ValueError(f"`state_key` returned a {type(key).__name__}. Return a string.")
-    # An empty key would count as none.
+    # An empty key would be read as a missing key.
     return episode.with_state_keys([storable(key) or " " for key in keys])
 
 

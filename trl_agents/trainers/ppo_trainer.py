@@ -1,4 +1,4 @@
-"""PPO: a clipped policy gradient on advantages from a learnt value of each step."""
+"""PPO: a clipped policy gradient with advantages from a learned value function."""
 
 import copy
 from collections.abc import Mapping
@@ -35,8 +35,8 @@ class PPOTrainer(AgentTrainer):
     """Trains an agent with PPO. It takes the arguments of `AgentTrainer`, with a `PPOConfig` as `args`, and:
 
     Args:
-        value_model: A language model or a reward model for the values, or its name or path. It must have the policy's
-            tokenizer.
+        value_model: A language model or a reward model to use as the value model, or its name or path. It must have
+            the policy's tokenizer.
     """
 
     config_class = PPOConfig
@@ -87,7 +87,7 @@ def _load_whole(name: str, options: Mapping[str, Any]) -> nn.Module:
 
 
 def _as_language_model(model: Any) -> Any:
-    """Values are read from a language model's hidden states. Of a reward model, the layers below its head are used."""
+    """Return `model` as a language model, whose hidden states give the values. A reward model loses its head."""
     if model.get_output_embeddings() is not None:
         return model
     language_model = AutoModelForCausalLM.from_config(copy.deepcopy(model.config))

@@ -1,4 +1,4 @@
-"""What can be found wrong before a model has been loaded, which takes minutes for a large one."""
+"""Checks that run before the model is loaded, which takes minutes for a large one."""
 
 import tempfile
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ def check_arguments(model: Any, args: AgentConfig, parts: Parts, peft_config: An
 
 
 def check_evaluation(args: AgentConfig, parts: Parts, eval_dataset: Any) -> None:
-    """Refuse a `metric_for_best_model` that no evaluation will give."""
+    """Raise if no evaluation will report `metric_for_best_model`."""
     metric = (args.metric_for_best_model or "").removeprefix("eval_")
     if metric and isinstance(eval_dataset, Mapping) and not any(metric.startswith(f"{n}_") for n in eval_dataset):
         raise ValueError(
@@ -61,7 +61,7 @@ def check_evaluation(args: AgentConfig, parts: Parts, eval_dataset: Any) -> None
 
 
 def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, args: AgentConfig) -> Any:
-    """Its small files show a tokenizer that cannot write a chat. The adapter of a warm start is loaded."""
+    """Check that the tokenizer can format a chat, and return the model. A warm start's adapter is loaded here."""
     options = args.loading_options
     is_adapter = isinstance(model, str) and find_adapter_config_file(model, **hub_options(options))
     if is_adapter and not origin.get("warm_start"):
@@ -78,7 +78,7 @@ def checked_model(model: Any, origin: Mapping[str, Any], processing_class: Any, 
 
 
 def own_processing_class(model: Any, origin: Mapping[str, Any], args: AgentConfig) -> Any:
-    """The model's processor or tokenizer. None for a text model that is given as an object: TRL loads that one's."""
+    """Load the model's processor or tokenizer. Return None for a text model object, since TRL loads its tokenizer."""
     if not (isinstance(model, str) or hasattr(model.config, "vision_config")):
         return None
     name = model if isinstance(model, str) else model.name_or_path

@@ -1,4 +1,4 @@
-"""From the user's config to `trainer.args`: a copy in which the settings that were left unset have values."""
+"""Turns the user's config into `trainer.args`, a copy in which the unset settings have values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +16,19 @@ from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.hindsight_config import HindsightConfig
 from trl_agents.trainers.policy_gradient_config import PolicyGradientConfig
 
-# A model that one of our trainers saved keeps these. It keeps those of its chat format if its action mode stays.
-_OF_THE_PROMPT = ("action_mode", "history_length", "prompt_style", "history")
-_OF_THE_CHAT_FORMAT = ("stop_strings", "reasoning_markers", "answer_prefix", "end_of_turn")
+# A model saved by one of our trainers keeps its prompt settings, and its chat format if the action mode is the same.
+_PROMPT_SETTINGS = ("action_mode", "history_length", "prompt_style", "history")
+_CHAT_FORMAT_SETTINGS = ("stop_strings", "reasoning_markers", "answer_prefix", "end_of_turn")
 _ANNOUNCED = (
-    *("action_mode", "history_length", "tasks_per_rollout", "num_generations", "trainable_layers", "learning_rate"),
-    *("temperature", "entropy_target", "information_bonus"),
+    "action_mode",
+    "history_length",
+    "tasks_per_rollout",
+    "num_generations",
+    "trainable_layers",
+    "learning_rate",
+    "temperature",
+    "entropy_target",
+    "information_bonus",
 )
 _SCHEDULES_THAT_WATCH_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _LOWER_IS_BETTER = ("episode_length", "malformed_rate", "mean_length", "ended/failure", "step_limit", "truncated")
@@ -29,13 +36,13 @@ _LOWER_IS_BETTER = ("episode_length", "malformed_rate", "mean_length", "ended/fa
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known before the model is loaded.
+    """What is known about a run before the model is loaded.
 
     Attributes:
         origin: The `agent_config.json` that an earlier trainer saved with the model, if any.
         has_functions: The environment is a list of functions.
         has_only_prompts: That list is empty, so an episode is one reply.
-        has_text_prompts: Those prompts are texts and not chats, which is TRL's standard format.
+        has_text_prompts: The prompts are strings and not chats, which is TRL's standard format.
         has_harness: An outside agent writes the prompts.
         judged_in_trls_style: A reward function is written for `GRPOTrainer`.
         suggested: Defaults inferred from the demonstrations.
@@ -54,15 +61,15 @@ class Evidence:
 
 
 def resolve(args: AgentConfig, evidence: Evidence) -> None:
-    """Give every unset setting of a trainer's copy a value. Some are improved on once the model is loaded."""
+    """Give every unset setting of a trainer's copy a value. Some are refined once the model is loaded."""
     args.output_dir = str(local_path(args.output_dir))
     args.__dict__.update(args.hardware_defaults())
     args.fill_unset(**args.fallbacks())
     _choose_how_to_act(args, evidence)
     if evidence.has_only_prompts:
-        _reply_once(args, evidence)
+        _set_up_single_reply(args, evidence)
     if evidence.has_harness:
-        _answer_calls(args, evidence)
+        _set_up_harness(args, evidence)
     if args.max_tool_calling_iterations is not None:
         # One more step is for the answer.
         args.max_episode_steps = min(args.max_episode_steps, args.max_tool_calling_iterations + 1)
@@ -76,11 +83,11 @@ def resolve(args: AgentConfig, evidence: Evidence) -> None:
 
 
 def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
-    """The names of the unset settings that are chosen in a trial of the model, as `calibrate` takes them."""
+    """Return the names of the unset settings that `calibrate` chooses by trying the model."""
     if evidence.has_harness:
-        # Its agent may have side effects, and would need real replies. See `choose_from_replies`.
+        # The outside agent may have side effects, and would need real replies. See `choose_from_replies`.
         return set()
-    # A prompt builder is written for the settings that it was tried with.
+    # A prompt builder is written for particular settings, so they must not change under it.
     is_settled = evidence.prompt_builder or evidence.origin
     names = set()
     if not (is_settled or args.history == "transcript"):
@@ -100,14 +107,14 @@ def settings_to_try(args: AgentConfig, evidence: Evidence) -> set[str]:
 
 
 def choose_from_replies(args: AgentConfig, episodes: Sequence[Episode]) -> None:
-    """Choose from the first rollout what could not be chosen in a trial."""
+    """Choose `entropy_target` from the first rollout, when it could not be chosen in a trial."""
     if args.use_adaptive_entropy:
         decisions = [step.decision for episode in episodes for step in episode.steps]
         args.fill_unset(entropy_target=defaults.token_entropy_target(decisions))
 
 
 def fit_prompts_to_the_context(args: AgentConfig, model: Any) -> None:
-    """Lower the long default of a `Harness` to what the model knows."""
+    """Lower a `Harness`'s default `max_prompt_length` to fit the model's context window."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if context:
         room = max(context - args.max_completion_length, args.fallbacks()["max_prompt_length"])
@@ -124,7 +131,7 @@ def choose_what_is_trained(args: AgentConfig, model: nn.Module, supervised: bool
 
 
 def describe_choices(args: AgentConfig) -> str | None:
-    """The main settings for which the trainer has chosen something other than the fallback."""
+    """Return a message that lists the main settings whose chosen value differs from the fallback, if any."""
     fallbacks = args.fallbacks()
     names = [name for name in _ANNOUNCED if name in args.chosen and args.chosen[name] != fallbacks[name]]
     listed = ", ".join(f"{name}={args.chosen[name]!r}" for name in names)
@@ -133,9 +140,9 @@ def describe_choices(args: AgentConfig) -> str | None:
 
 def _choose_how_to_act(args: AgentConfig, evidence: Evidence) -> None:
     origin = evidence.origin
-    inherited = {name: origin[name] for name in _OF_THE_PROMPT if name in origin}
+    inherited = {name: origin[name] for name in _PROMPT_SETTINGS if name in origin}
     if inherited.get("prompt_style") == "raw":
-        # That goes with its tasks, and not with the model.
+        # "raw" depends on the tasks, and not on the model.
         del inherited["prompt_style"]
     if not (evidence.prompt_builder or evidence.action_parser or args.is_given("history_length")):
         inherited |= evidence.suggested
@@ -144,15 +151,15 @@ def _choose_how_to_act(args: AgentConfig, evidence: Evidence) -> None:
         has_tools = evidence.has_functions or inherited.get("action_mode") == "tool"
         args.fill_unset(action_mode="tool" if has_tools and not evidence.action_parser else "generate")
     if args.action_mode == origin.get("action_mode"):
-        args.fill_unset(**{name: origin[name] for name in _OF_THE_CHAT_FORMAT if origin.get(name) is not None})
+        args.fill_unset(**{name: origin[name] for name in _CHAT_FORMAT_SETTINGS if origin.get(name) is not None})
     elif args.action_mode == "tool" and not args.is_given("history_length"):
         args.fill_unset(history="transcript")
     if labels_actions(evidence.prompt_builder) or _has_action_target(args):
         args.fill_unset(action_mode="choose")
 
 
-def _reply_once(args: AgentConfig, evidence: Evidence) -> None:
-    """With no tools, "tool" sends the task's own prompt and takes the whole reply."""
+def _set_up_single_reply(args: AgentConfig, evidence: Evidence) -> None:
+    """Set up single-reply episodes. With no tools, "tool" mode sends the task's prompt and takes the whole reply."""
     if evidence.action_parser or (args.is_given("action_mode") and args.action_mode == "choose"):
         name = "`action_parser` is set" if evidence.action_parser else '`action_mode` is "choose"'
         raise ValueError(f"{name}, but without an `environment_factory` or `tools` there are no actions. Unset it.")
@@ -162,11 +169,13 @@ def _reply_once(args: AgentConfig, evidence: Evidence) -> None:
         args.fill_unset(prompt_style="raw" if evidence.has_text_prompts else "full")
 
 
-def _answer_calls(args: AgentConfig, evidence: Evidence) -> None:
-    """An outside agent writes the prompts and reads the replies, so settings for either would do nothing."""
+def _set_up_harness(args: AgentConfig, evidence: Evidence) -> None:
+    """Set up for a `Harness`. Its agent writes prompts and parses replies, so settings for either are rejected."""
     idle = [name for name in ("prompt_builder", "action_parser") if getattr(evidence, name)]
-    idle += ["stop_strings"] * args.is_given("stop_strings")
-    idle += ["action_mode"] * (args.is_given("action_mode") and args.action_mode != "tool")
+    if args.is_given("stop_strings"):
+        idle.append("stop_strings")
+    if args.is_given("action_mode") and args.action_mode != "tool":
+        idle.append("action_mode")
     if idle:
         raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")
     longest = Harness.limits["max_prompt_length"]
@@ -188,7 +197,7 @@ def _has_action_target(args: AgentConfig) -> bool:
 
 
 def choose_best_metric(args: AgentConfig) -> None:
-    """`Trainer` would go by the evaluation loss, and there is none."""
+    """Set the metric for the best model. `Trainer` defaults to the evaluation loss, which does not exist here."""
     watches_a_metric = args.lr_scheduler_type in _SCHEDULES_THAT_WATCH_A_METRIC
     if args.load_best_model_at_end or args.save_strategy == "best" or watches_a_metric:
         args.fill_unset(metric_for_best_model="success_rate")

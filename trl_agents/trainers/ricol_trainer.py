@@ -1,4 +1,4 @@
-"""RICOL: what the policy would do with a critic's hindsight becomes the target for what it does without."""
+"""RICOL: the policy conditioned on a critic's hindsight feedback becomes the target for the policy without it."""
 
 from typing import Any
 
@@ -21,8 +21,8 @@ class RICOLTrainer(AgentTrainer):
     """Trains an agent with RICOL. It takes the arguments of `AgentTrainer`, with a `RICOLConfig` as `args`, and:
 
     Args:
-        critic: From a list of `CriticRequest` to a list of feedback strings, with None where it has none.
-        environment_factory: If it has a `with_expert()` method, as the suites do, what that returns is used.
+        critic: A function from a list of `CriticRequest` to a list of feedback strings, with None for no feedback.
+        environment_factory: If it has a `with_expert()` method, as the suites do, that method's result is used.
     """
 
     config_class = RICOLConfig

@@ -1,6 +1,6 @@
-"""The settings as they may be saved, printed and uploaded: numbers and flags, and only the texts that are listed here.
+"""Redacts settings before they are saved, printed or uploaded. Numbers, flags and allowlisted strings are kept.
 
-Any other text could be a token, a key or an address with a password, and is replaced by a placeholder.
+Any other string could be a token, a key or a URL with a password, and is replaced by a placeholder.
 """
 
 from collections.abc import Mapping
@@ -14,17 +14,44 @@ import torch
 from trl_agents._utils.hashing import checksum
 
 HIDDEN = "<hidden"
-# The model reads these or writes them, so an `Agent` needs them.
+# These shape the model's prompts or replies, so an `Agent` needs them.
 _PROMPT_SETTINGS = {
-    *("action_mode", "prompt_style", "history", "chat_template_kwargs", "template_date", "reply_template"),
-    *("stop_strings", "reasoning_markers", "answer_prefix", "end_of_turn"),
+    "action_mode",
+    "prompt_style",
+    "history",
+    "chat_template_kwargs",
+    "template_date",
+    "reply_template",
+    "stop_strings",
+    "reasoning_markers",
+    "answer_prefix",
+    "end_of_turn",
 }
 # These hold one of a few known words.
 _CHOICES = {
-    *("scale_rewards", "target", "teacher", "critic_scope", "state_matching", "metric_for_best_model", "report_to"),
-    *("optim", "lr_scheduler_type", "eval_strategy", "logging_strategy", "save_strategy", "hub_strategy"),
-    *("log_level", "log_level_replica", "ddp_backend", "torch_compile_backend", "torch_compile_mode"),
-    *("vllm_mode", "vllm_model_impl", "vllm_importance_sampling_mode", "accelerator_config", "debug"),
+    "scale_rewards",
+    "target",
+    "teacher",
+    "critic_scope",
+    "state_matching",
+    "metric_for_best_model",
+    "report_to",
+    "optim",
+    "lr_scheduler_type",
+    "eval_strategy",
+    "logging_strategy",
+    "save_strategy",
+    "hub_strategy",
+    "log_level",
+    "log_level_replica",
+    "ddp_backend",
+    "torch_compile_backend",
+    "torch_compile_mode",
+    "vllm_mode",
+    "vllm_model_impl",
+    "vllm_importance_sampling_mode",
+    "accelerator_config",
+    "debug",
 }
 # These name the run and its parts.
 _NAMES = {"credit_method", "output_dir", "run_name", "project", "hub_model_id", "hub_revision"}
@@ -70,5 +97,6 @@ def _safe(value: Any) -> Any:
         return [_safe(entry) for entry in value]
     if has_placeholder(value):
         return value
-    # Enough digits to notice that a text has changed, and too few to test a guess of it.
-    return f"{HIDDEN} {checksum([value])[:4]}>" if isinstance(value, str) else f"{HIDDEN} {type(value).__name__}>"
+    # The hash has enough digits to show that a string has changed, and too few to confirm a guess of it.
+    label = checksum([value])[:4] if isinstance(value, str) else type(value).__name__
+    return f"{HIDDEN} {label}>"

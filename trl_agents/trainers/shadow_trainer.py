@@ -1,4 +1,4 @@
-"""SHADOW: a clipped policy gradient on credit from states that look alike and behave alike."""
+"""SHADOW: a clipped policy gradient whose advantages compare states that look alike and behave alike."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ class ShadowTrainer(AgentTrainer):
     It takes the arguments of `AgentTrainer`, with a `ShadowConfig` as `args`, and:
 
     Args:
-        critic: As in `RICOLTrainer`. Its hindsight then joins the rewards in each update.
+        critic: As in `RICOLTrainer`. If given, its hindsight loss is added to the policy gradient in each update.
     """
 
     config_class = ShadowConfig

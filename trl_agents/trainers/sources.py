@@ -39,8 +39,8 @@ class Batch:
     """One rollout's episodes, from all ranks.
 
     Attributes:
-        backend: Of the present weights, which stay gathered for whatever is computed from the episodes.
-        metrics: Of the episodes, if the policy has played them. Otherwise empty.
+        backend: The backend of the current weights, which stay gathered while the episodes are processed.
+        metrics: The episodes' metrics if the policy played them, and otherwise empty.
     """
 
     episodes: Sequence[Episode]
@@ -52,9 +52,9 @@ class EpisodeSource(ABC):
     """Gives a trainer the episodes of each rollout.
 
     Attributes:
-        suggested: Values that its episodes call for, for the settings that are unset.
-        longest_episode: Its steps, if episodes can be longer than `max_episode_steps`.
-        task_keys: The `task_key` of the tasks that it trains on, other than those of `train_dataset`.
+        suggested: Defaults for unset settings, inferred from the episodes.
+        longest_episode: The number of steps in the longest episode, if that can be more than `max_episode_steps`.
+        task_keys: The `task_key` of each task that is trained on and is not in `train_dataset`.
     """
 
     suggested: Mapping[str, Any] = {}
@@ -63,18 +63,18 @@ class EpisodeSource(ABC):
 
     @abstractmethod
     def trial_episodes(self, player: Player, tasks: Dataset, args: AgentConfig) -> Sequence[Episode]:
-        """A few episodes, in whose states the model is tried before training."""
+        """Return a few episodes, in whose states the model is tried before training."""
 
     @abstractmethod
     def start(self, tasks: Dataset, args: AgentConfig, plan: RunPlan, checkpoint: Path | None) -> None:
-        """Called when training begins, with the `checkpoint` that is resumed, if there is one."""
+        """Prepare for training. `checkpoint` is the checkpoint that is resumed, if any."""
 
     @abstractmethod
     def next(self, number: int, player: Player, stopwatch: Stopwatch) -> AbstractContextManager[Batch]:
-        """The episodes of the rollout with this `number`. All ranks must enter the context together."""
+        """Return a context that gives the episodes of rollout `number`. All ranks must enter it together."""
 
     def save(self, checkpoint: Path, rollouts: int) -> None:  # noqa: B027
-        """Write any state that `start` needs, as it was after so many `rollouts`."""
+        """Save any state that `start` needs, as it was after this number of `rollouts`."""
 
 
 class PlayedEpisodes(EpisodeSource):
@@ -87,7 +87,7 @@ class PlayedEpisodes(EpisodeSource):
     def trial_episodes(self, player: Player, tasks: Dataset, args: AgentConfig) -> Sequence[Episode]:
         rows = [place * len(tasks) // _TRIAL_TASKS for place in range(_TRIAL_TASKS)]
         assignments = assign_tasks(tasks, rows, 1, derive_seed(args.seed, "trial"))
-        # A task of one step shows its only state without any action.
+        # A one-step task needs no action to show its only state.
         policy = random_policy if args.max_episode_steps > 1 else _do_nothing
         with closing(player):
             return player.play(nullcontext(policy), assignments, trial_steps=_TRIAL_STEPS)
@@ -150,11 +150,11 @@ class Demonstrations(EpisodeSource):
         return max(len(episode.steps) for episode in self.episodes)
 
     def as_tasks(self) -> Dataset:
-        """A row for each episode. Rollouts are planned, and a resumed run is recognised, by these rows."""
+        """Return a dataset with one row per episode, used to plan rollouts and to recognise a resumed run."""
         return Dataset.from_dict({"demonstration": [_checksum_of(episode) for episode in self.episodes]})
 
     def keep_usable(self, action_mode: str, notices: Notices) -> None:
-        """Leave out the episodes that have nothing to learn from, since a batch of those would make no update."""
+        """Drop the episodes that have no step to learn from, since a batch of those would make no update."""
         choosing = action_mode == "choose"
 
         def is_usable(step: Step) -> bool:
@@ -195,7 +195,11 @@ def _do_nothing(situations: Sequence[Situation], seeds: Sequence[int]) -> list[D
 
 
 def _uses_tools(step: Step) -> bool:
-    """Older rollouts have no messages. In the other modes, a call is one of a list, or stands in the reply's tags."""
+    """Whether a step was written for "tool" mode.
+
+    Older rollouts have no messages, so their text decides: in the other modes, a call is one of the listed
+    actions or is inside the reply's action tags.
+    """
     decision = step.decision
     if decision.chat:
         is_played = decision.message is not None and not decision.is_from_outside

@@ -1,4 +1,4 @@
-"""Which tasks a rollout plays: the plan's, a `task_sampler`'s, and the replacements of dynamic sampling."""
+"""Selects each rollout's tasks: from the plan, from a `task_sampler`, or as replacements in dynamic sampling."""
 
 import json
 import random
@@ -28,14 +28,14 @@ _FILE = "task_results.json"
 
 @dataclass(frozen=True)
 class TaskResult:
-    """How one group of episodes did.
+    """The result of one group of episodes on one task.
 
     Attributes:
         row: The task's row in `train_dataset`.
         rollout: The rollout in which it was played.
-        episodes, successes: How many episodes it had, and how many of them succeeded. One that crashed did not, and
-            one whose success is unknown is not counted. If that holds for all of them, `successes` is None.
-        reward: Their mean return, or None if none is known.
+        episodes, successes: The number of episodes and of successes. A crashed episode is a failure, and an episode
+            whose success is unknown is not counted. If no episode's success is known, `successes` is None.
+        reward: The episodes' mean return, or None if no return is known.
     """
 
     row: int
@@ -45,7 +45,7 @@ class TaskResult:
     reward: float | None
 
 
-# From the tasks, the results so far (oldest first), a count and a seeded generator, to that many row numbers.
+# Takes the tasks, the results so far (oldest first), a count and a seeded generator. Returns `count` row numbers.
 TaskSampler = Callable[[Dataset, Sequence[TaskResult], int, random.Random], Iterable[int]]
 
 
@@ -53,11 +53,11 @@ TaskSampler = Callable[[Dataset, Sequence[TaskResult], int, random.Random], Iter
 class HalfSolvedSampler:
     """A `task_sampler` that favours tasks that are solved about half of the time, since those teach the most.
 
-    A task's weight is 4 p (1 - p), for its recent success rate p. One that has not been played has the weight 1.
+    A task's weight is 4 p (1 - p), where p is its recent success rate. A task that has not been played has weight 1.
 
     Args:
-        floor: The least weight, so that a task which was too hard or too easy is tried again.
-        decay: How much a task's earlier results still count after each new group of it.
+        floor: The minimum weight, so that a task which was too hard or too easy is tried again.
+        decay: The factor by which a task's earlier results are discounted each time that it is played again.
     """
 
     floor: float = 0.05
@@ -69,7 +69,7 @@ class HalfSolvedSampler:
 
     def __call__(self, tasks: Dataset, results: Sequence[TaskResult], count: int, rng: random.Random) -> list[int]:
         if results and all(result.successes is None for result in results):
-            # No error: an environment that reports only wins has an unknown success until its first.
+            # This is not an error: if an environment reports only wins, success is unknown until the first win.
             warnings.warn(
                 "`HalfSolvedSampler` goes by success, which has not been reported, so it draws evenly. If the "
                 "environment never reports it, set `success_reward`.",
@@ -89,10 +89,13 @@ class HalfSolvedSampler:
 
 
 class TaskPicker:
-    """Picks each rollout's tasks and has them played. All ranks come to the same ones, and so does a resumed run."""
+    """Picks and plays each rollout's tasks. All ranks pick the same tasks, and so does a resumed run."""
 
     def __init__(self, args: Any, tasks: Dataset, plan: RunPlan, sampler: TaskSampler | None) -> None:
-        self._args, self._tasks, self._plan, self._sampler = args, tasks, plan, sampler
+        self._args = args
+        self._tasks = tasks
+        self._plan = plan
+        self._sampler = sampler
         self._results: list[TaskResult] = []
 
     def load(self, checkpoint: Path) -> None:
@@ -100,7 +103,7 @@ class TaskPicker:
             self._results = [TaskResult(*fields) for fields in json.loads((checkpoint / _FILE).read_bytes())]
 
     def save(self, checkpoint: Path, rollouts: int) -> None:
-        """Results of a rollout that was broken off are left out, since it will be played again."""
+        """Save the sampler's results, except those of an interrupted rollout, which will be played again."""
         if self._sampler:
             kept = [astuple(result) for result in self._results if result.rollout < rollouts]
             write_text(checkpoint / _FILE, json.dumps(kept))
@@ -108,7 +111,7 @@ class TaskPicker:
     def roll_out(
         self, number: int, play: Callable[[Sequence[Assignment]], Sequence[Episode]]
     ) -> tuple[list[Episode], dict[str, float]]:
-        """Return the episodes to train on, and the metrics of the first tasks, which no replacement has biased."""
+        """Return the episodes to train on, and the metrics of the first tasks drawn, which replacement cannot bias."""
         args = self._args
         groups = list(range(number * args.tasks_per_rollout, (number + 1) * args.tasks_per_rollout))
         kept = self._play_groups(number, 0, groups, play)
@@ -116,12 +119,15 @@ class TaskPicker:
         if not getattr(args, "dynamic_sampling", False):
             return _episodes(kept), metrics
 
-        replaced = extra_steps = 0
+        replaced = 0
+        extra_steps = 0
         for turn in range(1, args.max_sampling_rounds):
-            if not (flat := [group for group in groups if _is_flat(kept.get(group, ()))]):
+            flat = [group for group in groups if _is_flat(kept.get(group, ()))]
+            if not flat:
                 break
             fresh = self._play_groups(number, turn, flat, play)
-            kept, replaced = kept | fresh, replaced + len(fresh)
+            kept = kept | fresh
+            replaced += len(fresh)
             extra_steps += sum(len(episode.steps) for episode in _episodes(fresh))
         metrics["environment_steps"] += extra_steps
         return _episodes(kept), metrics | {
@@ -133,8 +139,10 @@ class TaskPicker:
     def _play_groups(
         self, number: int, turn: int, groups: Sequence[int], play: Callable[[Sequence[Assignment]], Sequence[Episode]]
     ) -> dict[Any, list[Episode]]:
-        args, seed = self._args, derive_seed(self._args.seed, "rollout", number)
-        seed = derive_seed(seed, "replacement", turn) if turn else seed
+        args = self._args
+        seed = derive_seed(args.seed, "rollout", number)
+        if turn:
+            seed = derive_seed(seed, "replacement", turn)
         rows = dict(zip(groups, self._rows(number, turn, len(groups)), strict=True))
         assignments = [
             one
@@ -152,8 +160,11 @@ class TaskPicker:
         return dict(played)
 
     def _rows(self, number: int, turn: int, count: int) -> list[int]:
-        args, tasks, sampler = self._args, self._tasks, self._sampler
-        rng = random.Random(derive_seed(args.seed if args.data_seed is None else args.data_seed, "pick", number, turn))
+        args = self._args
+        tasks = self._tasks
+        sampler = self._sampler
+        seed = args.seed if args.data_seed is None else args.data_seed
+        rng = random.Random(derive_seed(seed, "pick", number, turn))
         if sampler is None:
             return rng.choices(range(len(tasks)), k=count) if turn else self._plan.task_rows(number)
 

@@ -1,4 +1,4 @@
-"""Checks of the Datasets of tasks that a trainer is given."""
+"""Validates the datasets of tasks that a trainer is given."""
 
 import json
 from collections.abc import Iterator, Mapping, Set
@@ -14,12 +14,12 @@ from trl_agents.envs.mix import ROUTING_COLUMN, Functions, Mix, Source
 from trl_agents.envs.suite import Suite
 from trl_agents.trainers.agent_config import AgentConfig
 
-# The same for a run of any length, so that a resumed one can be made longer.
+# This does not depend on the run's length, so that a resumed run can be made longer.
 _SEEDED_TASKS = 100_000
 
 
 def training_tasks(given: Any, source: Source, args: AgentConfig) -> Any:
-    """`train_dataset` as it is, or as much of a stream as the run can use, or else tasks for an environment."""
+    """Return `train_dataset`, or as much of a stream as the run can use. If it is None, return default tasks."""
     if given is None and isinstance(source, Suite):
         return source.tasks("train")
     if given is None and isinstance(source, Functions):
@@ -39,7 +39,7 @@ def training_tasks(given: Any, source: Source, args: AgentConfig) -> Any:
 
 
 def evaluation_tasks(given: Any) -> Any:
-    """`eval_dataset`, with any stream read to its end."""
+    """Return `eval_dataset`, with any stream read to its end."""
     if isinstance(given, Mapping) and any(isinstance(part, IterableDataset) for part in given.values()):
         return {name: evaluation_tasks(part) for name, part in given.items()}
     return Dataset.from_list(list(given)) if isinstance(given, IterableDataset) else given
@@ -105,38 +105,42 @@ def evaluation_sets(own: Any, asked: Any, prefix: str) -> Iterator[tuple[str, Da
         yield prefix, own[asked], f"{prefix}_{asked}"
         return
     tasks = own if asked is None else asked
-    sets = (
-        {f"{prefix}_{name}": part for name, part in tasks.items()} if isinstance(tasks, Mapping) else {prefix: tasks}
-    )
+    sets = {prefix: tasks}
+    if isinstance(tasks, Mapping):
+        sets = {f"{prefix}_{name}": part for name, part in tasks.items()}
     for name, part in sets.items():
-        # Figures of other tasks must not join the curve of the trainer's own.
+        # Metrics on other tasks must not join the learning curve of the trainer's own `eval_dataset`.
         is_other = tasks is not own and isinstance(part, Dataset)
-        yield name, part, f"{name} on {len(part)} tasks ({tasks_checksum(part)})" if is_other else name
+        progress_name = f"{name} on {len(part)} tasks ({tasks_checksum(part)})" if is_other else name
+        yield name, part, progress_name
 
 
 def count_shared(train: Dataset, held_out: Dataset) -> int:
-    """How many rows of `held_out` are in `train` too. A `task_id` alone says little: each split may count from 0."""
-    ours, theirs = (set(tasks.column_names) - {"split"} for tasks in (train, held_out))
-    names = sorted(ours & theirs)
-    if not names or ("task_id" not in names and ours != theirs):
+    """Count the rows of `held_out` that are also in `train`. `task_id` is not enough: each split may count from 0."""
+    train_columns = set(train.column_names) - {"split"}
+    held_out_columns = set(held_out.column_names) - {"split"}
+    names = sorted(train_columns & held_out_columns)
+    if not names or ("task_id" not in names and train_columns != held_out_columns):
         return 0
-    wanted, found = held_out.with_format("arrow", names)[:], set[str]()
+    wanted = held_out.with_format("arrow", names)[:]
+    found: set[str] = set()
     for batch in train.with_format("arrow", names).iter(100_000):
         if "task_id" in names:
             # There can be millions of rows, too many to look at each in Python.
-            ids = (table["task_id"].cast(pa.string()) for table in (batch, wanted))
-            batch = batch.filter(pc.is_in(*ids))
+            ids = batch["task_id"].cast(pa.string())
+            wanted_ids = wanted["task_id"].cast(pa.string())
+            batch = batch.filter(pc.is_in(ids, value_set=wanted_ids))
         found.update(map(row_checksum, batch.to_pylist()))
     return sum(row_checksum(row) in found for row in wanted.to_pylist())
 
 
 def describe_tasks(tasks: Dataset) -> str:
-    """Their number, and a checksum of a few."""
+    """Return the number of tasks and a checksum of a few of them, as text."""
     rows = sorted({place * (len(tasks) - 1) // 7 for place in range(8)})
     return f"{len(tasks)} tasks ({checksum(map(row_checksum, tasks.with_format('arrow')[rows].to_pylist()))})"
 
 
 def tasks_checksum(tasks: Dataset) -> str:
-    """Of every value, in order."""
+    """Return a checksum of every value in `tasks`, in order."""
     batches = tasks.with_format("arrow", sorted(tasks.column_names)).iter(100_000)
     return checksum(json.dumps(column.to_pylist(), default=str) for batch in batches for column in batch.columns)

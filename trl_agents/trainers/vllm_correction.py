@@ -1,4 +1,4 @@
-"""Making up for the difference between vLLM's probabilities and those of the policy that is trained."""
+"""Corrects for the drift between vLLM's log-probs and those of the policy that is trained."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from trl_agents.episodes import Episode, Response
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.trainers.agent_config import AgentConfig
 
-# The mean gap between the two log-probabilities of a token. Rounding in bf16 explains a few hundredths.
+# Warn above this mean gap between a token's two log-probs. Rounding in bf16 explains a few hundredths.
 _DRIFT_LIMIT = 0.1
 # The drift is measured on about this many steps, spread over the rollout.
 _MEASURED_STEPS = 128
@@ -26,11 +26,12 @@ _RARELY_CLIPPED = 0.005
 def correct_for_drift(
     episodes: Sequence[Episode], backend: TransformersBackend, args: AgentConfig, notices: Notices, exact: bool = False
 ) -> tuple[list[Episode], dict[str, float]]:
-    """Return the episodes that vLLM played, ready to train on, and the metrics of the drift.
+    """Return the episodes that vLLM played, ready to train on, and the drift metrics.
 
-    A rescored step has the trainer's log-probabilities as its old ones, and an importance weight for each token. Any
-    other keeps vLLM's, so that its ratio in the loss contains that weight. The two give the same gradient unless the
-    weight is cut off or the ratio is clipped, which a sample of the steps has to show to be rare.
+    A rescored step uses the trainer's log-probs as its old log-probs, and has an importance weight for each token. Any
+    other step keeps vLLM's log-probs, so its ratio in the loss includes that weight. Both give the same gradient
+    unless the weight is truncated or the ratio is clipped, so rescoring is skipped only if a sample of the steps shows
+    that to be rare.
 
     Args:
         exact: Rescore every step, for an objective that compares the old log-probabilities with others.
@@ -39,7 +40,7 @@ def correct_for_drift(
     stride = 1 if exact else max(len(responses) // _MEASURED_STEPS, 1)
     measured = _rescored(responses[::stride], backend, args)
     rescored = measured
-    if stride > 1 and _is_small(measured, args):
+    if stride > 1 and _is_drift_small(measured, args):
         rescored = _rescored([one for one in responses if any(map(math.isnan, one.logps))], backend, args)
     elif stride > 1:
         measured = _rescored(responses, backend, args)
@@ -58,7 +59,7 @@ def _rescored(responses: Sequence[Response], backend: TransformersBackend, args:
 
     rescored = {}
     for response, logps in zip(responses, joined(on_every_rank(score_share)), strict=True):
-        # vLLM has no figure for a token now and then.
+        # vLLM occasionally returns no log-prob for a token.
         gaps = (torch.tensor(logps) - torch.tensor(response.logps)).nan_to_num(0.0)
         weights = _weights(gaps, args)
         rescored[id(response)] = replace(
@@ -67,7 +68,7 @@ def _rescored(responses: Sequence[Response], backend: TransformersBackend, args:
     return rescored
 
 
-def _is_small(measured: Mapping[int, Response], args: AgentConfig) -> bool:
+def _is_drift_small(measured: Mapping[int, Response], args: AgentConfig) -> bool:
     """Whether the loss would be nearly the same with vLLM's log-probabilities as the old ones."""
     if not args.vllm_importance_sampling_correction or args.vllm_importance_sampling_mode != "token_truncate":
         return False
@@ -112,10 +113,11 @@ def _gaps_and_weights(responses: Collection[Response]) -> tuple[Tensor, Tensor]:
 
 
 def _weights(gaps: Tensor, args: AgentConfig) -> Tensor:
-    """TRL's four modes."""
+    """Return the importance weight of each token, under one of TRL's four `vllm_importance_sampling_mode`s."""
     if not args.vllm_importance_sampling_correction:
         return torch.ones_like(gaps)
     level, _, treatment = args.vllm_importance_sampling_mode.partition("_")
-    ratios = (gaps if level == "token" else gaps.sum().expand_as(gaps)).exp()
+    log_ratios = gaps if level == "token" else gaps.sum().expand_as(gaps)
+    ratios = log_ratios.exp()
     bounded = ratios.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
     return bounded if treatment == "truncate" else ratios.where(bounded == ratios, 0.0)

@@ -5,15 +5,15 @@ from collections import deque
 
 from trl_agents._utils.ranks import gather
 
-# Episodes grow and shrink as the policy changes, so only the last rollouts say what the next will take.
+# Episode lengths change with the policy, so only recent rollouts predict how long the next will take.
 RECENT_ROLLOUTS = 3
 
 
 class TimeLimit:
-    """Counts the time of training against `max_minutes`. All ranks go by the first one's clock.
+    """Counts training time against `max_minutes`. All ranks use the first rank's clock.
 
     Attributes:
-        seconds: As of the last update, with those before a resume. Without a limit, nothing is counted.
+        seconds: The time used as of the last update, including that before a resume. It is counted only with a limit.
     """
 
     def __init__(self, minutes: float | None = None, seconds: float = 0.0) -> None:
@@ -41,26 +41,26 @@ class TimeLimit:
         usual = (self.seconds - self._boundaries[0]) / (len(self._boundaries) - 1)
         if max(usual, self.seconds - self._boundaries[-2]) <= self.seconds_left:
             return False
-        # So that a checkpoint shows that the run is over.
+        # Use up the limit, so that a checkpoint shows that the run is over.
         self.seconds = max(self.seconds, self._limit)
         return True
 
 
 class Pace:
-    """What the last rollouts took, each with its updates and evaluations."""
+    """Estimates the remaining time from the recent rollouts, including their updates and evaluations."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
         self._rollouts = deque[tuple[float, int, float]](maxlen=RECENT_ROLLOUTS)
 
     def note_rollout(self, updates: int, growth: float) -> None:
-        """`growth` is how many times as long the episodes would be at their step limit."""
+        """Record a rollout. `growth` is the ratio of the step limit to the mean episode length."""
         now = time.perf_counter()
         self._rollouts.append((now - self._began, updates, growth))
         self._began = now
 
     def seconds_for(self, updates: int) -> tuple[float, float]:
-        """What so many more updates take at this pace, and what they take if all episodes run to their step limit."""
+        """Return the seconds that `updates` more would take at this pace, and if all episodes hit their step limit."""
         share = updates / sum(count for _, count, _ in self._rollouts)
         as_now = sum(seconds for seconds, _, _ in self._rollouts)
         at_the_limit = sum(seconds * growth for seconds, _, growth in self._rollouts)

@@ -1,4 +1,4 @@
-"""A run's output folder: which checkpoints are whole, where a run starts, and what it must not be mixed with."""
+"""A run's output folder: finding complete checkpoints, choosing where to start, and keeping runs apart."""
 
 import base64
 import gzip
@@ -30,8 +30,8 @@ _TIME_USED = "time_used.json"
 _PENDING = "pending_updates.json.gz"
 # Any of these would be overwritten.
 _SAVED_MODEL = (AGENT_FILE, "config.json", "adapter_config.json")
-# A resumed run does not read these, or has its own word for their loss.
-_DISPENSABLE = ("README", "optimizer", "scheduler", "rng_state", "training_args", "tokenizer", "chat_template", ".")
+# A resumed run does not read these files, or has its own message if they are missing.
+_OPTIONAL_FILES = ("README", "optimizer", "scheduler", "rng_state", "training_args", "tokenizer", "chat_template", ".")
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Position:
     """How far a run has come.
 
     Attributes:
-        pending: The updates that its last rollout still owes, out of `update_count`.
-        due: What waits for the end of that rollout: "save", "evaluation".
-        seconds: Those that count against `max_minutes`.
+        pending: The last rollout's remaining updates, out of `update_count`.
+        due: The actions deferred to the end of that rollout: "save", "evaluation".
+        seconds: The time that counts against `max_minutes`.
     """
 
     rollouts: int = 0
@@ -58,7 +58,7 @@ def mark_incomplete(folder: Path) -> None:
 
 
 def begin_saving(folder: Path, is_trained: bool, is_adapter: bool) -> None:
-    # As when a notebook is run again, `train` refuses the folder, and the next cell saves.
+    # This happens when a notebook is rerun: `train` rejects the folder, and the next cell saves.
     if not is_trained and (folder / AGENT_FILE).exists() and read_agent_file(folder / AGENT_FILE)["steps"]:
         raise FileExistsError(f"{folder} holds a trained model, and this one is untrained. Choose another folder.")
     # Loaders would put the adapter on the model, whichever was saved last.
@@ -83,15 +83,15 @@ def finish_checkpoint(folder: Path, position: Position) -> None:
         tokens = {token for prompt in prompts for token in image_tokens(prompt)}
         content = json.dumps(owed | {"images": list(map(_stored_image, sorted(tokens)))})
         (folder / _PENDING).write_bytes(gzip.compress(content.encode(), compresslevel=1))
-    # So that a copy that has lost one of them is noticed.
-    names = sorted(path.name for path in folder.glob("*.*") if not path.name.startswith(_DISPENSABLE))
+    # List the files, so that resuming notices a copy that has lost one.
+    names = sorted(path.name for path in folder.glob("*.*") if not path.name.startswith(_OPTIONAL_FILES))
     write_json(folder / AGENT_FILE, read_agent_file(folder / AGENT_FILE) | {"files": names})
     (folder / INCOMPLETE).unlink()
 
 
 @contextmanager
 def naming_write_errors(folder: Path) -> Iterator[None]:
-    """torch and safetensors report a full disk in errors of their own, without the path."""
+    """Re-raise write errors with the path, which torch's and safetensors' errors for a full disk leave out."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -116,7 +116,7 @@ def is_whole(checkpoint: Path) -> bool:
 
 
 def checkpoints(output_dir: Path) -> dict[int, Path]:
-    """Whole or not, by their step."""
+    """Return all checkpoints, complete or not, keyed and sorted by step."""
     steps = {path: path.name.removeprefix("checkpoint-") for path in output_dir.glob("checkpoint-*") if path.is_dir()}
     return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
 
@@ -133,7 +133,8 @@ def read_position(checkpoint: Path) -> Position:
     check_whole(checkpoint.rglob("*.*"))
     content = read_agent_file(checkpoint / AGENT_FILE)
     try:
-        rollouts, steps = (int(content[name]) for name in ("rollouts", "steps"))
+        rollouts = int(content["rollouts"])
+        steps = int(content["steps"])
         position = Position(rollouts, steps)
         if (checkpoint / _PENDING).exists():
             owed = json.loads(gzip.decompress((checkpoint / _PENDING).read_bytes()))
@@ -170,7 +171,7 @@ def _sample(fields: dict[str, Any], tokens: dict[int, ImageToken]) -> Sample:
 
     fields = frozen(fields)
     response = fields.pop("draw")
-    # Release 792a64c keeps an objective's values beside the other fields.
+    # Some 0.1.0 checkpoints store an objective's values beside the other fields.
     fields.setdefault("values", {name: fields.pop(name) for name in fields.keys() & {"advantage", "target"}})
     query = Query(**response["query"])
     query = replace(query, prompt=tuple(tokens[token] if token < 0 else token for token in query.prompt))
@@ -178,7 +179,7 @@ def _sample(fields: dict[str, Any], tokens: dict[int, ImageToken]) -> Sample:
 
 
 def wants_to_resume(resume: str | Path | bool | None) -> bool:
-    """From the command line, True and False arrive as text."""
+    """Whether `resume` asks to resume. From the command line, True and False arrive as strings."""
     return bool(resume) and str(resume).lower() != "false"
 
 
@@ -187,7 +188,7 @@ def wants_the_newest(resume: str | Path | bool | None) -> bool:
 
 
 def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> Path | None:
-    """The checkpoint that a run starts from, or None to start at the beginning."""
+    """Return the checkpoint that a run starts from, or None to start at the beginning."""
     whole = whole_checkpoints(output_dir)
     if not whole and holds_someones_readme(output_dir):
         raise FileExistsError(
@@ -222,7 +223,7 @@ def starting_checkpoint(output_dir: Path, resume: str | Path | bool | None) -> P
 
 
 def rewind(output_dir: Path, position: Position) -> None:
-    """Clear away what came after the position, since it is about to be played again. Nothing whole is deleted."""
+    """Move aside what came after `position`, which will be played again. Only incomplete checkpoints are deleted."""
     for checkpoint in checkpoints(output_dir).values():
         if (checkpoint / INCOMPLETE).exists():
             shutil.rmtree(checkpoint)
@@ -230,12 +231,13 @@ def rewind(output_dir: Path, position: Position) -> None:
     later = [path for path, number in rollouts.items() if number.isdecimal() and int(number) >= position.rollouts]
     later += [path for step, path in checkpoints(output_dir).items() if step > position.steps]
     if later:
-        attic = next(folder for n in count(1) if not (folder := output_dir / "_superseded" / str(n)).exists())
-        attic.mkdir(parents=True)
+        candidates = (output_dir / "_superseded" / str(number) for number in count(1))
+        superseded = next(folder for folder in candidates if not folder.exists())
+        superseded.mkdir(parents=True)
         for path in later:
-            path.rename(attic / path.name)
+            path.rename(superseded / path.name)
         logger.warning(
-            f"The run goes on from rollout {position.rollouts}. What had come after that is now in {attic}."
+            f"The run goes on from rollout {position.rollouts}. What had come after that is now in {superseded}."
         )
 
 
@@ -248,8 +250,9 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def unused_folder(stem: str) -> str:
-    """`stem`, or the first of `stem-2`, `stem-3`, … that holds no run."""
-    folder, number = stem, 1
+    """Return `stem`, or the first of `stem-2`, `stem-3`, … that holds no run."""
+    folder = stem
+    number = 1
     while holds_a_run(Path(folder)):
         number += 1
         folder = f"{stem}-{number}"

@@ -15,11 +15,11 @@ from trl_agents.trainers.safe_settings import safe_setting
 
 @dataclass(frozen=True)
 class Identity:
-    """The sections of `agent_config.json` that say which run it is.
+    """The sections of `agent_config.json` that identify a run.
 
     Attributes:
-        run: A resumed run must have the same.
-        settings: A resumed run may have others, and the user is told.
+        run: Values that a resumed run must match.
+        settings: Values that a resumed run may change, with a warning.
         details: A fingerprint of each argument that is code.
     """
 
@@ -30,7 +30,7 @@ class Identity:
     def changes_since(
         self, checkpoint: Path, saved: Mapping[str, Any], args: AgentConfig, base_name: str
     ) -> list[str]:
-        """Return what differs from the `saved` agent file, in words. Raise if that is another run's."""
+        """Describe what differs from the `saved` agent file. Raise if it belongs to a different run."""
         for name, (old, new) in _differences(_saved_run(saved), {**self.run, "base_name": base_name}).items():
             problem = f"`{name}` is {new!r}, but {checkpoint} was trained with {old!r}, so it is another run's."
             if name == "base_weights":
@@ -58,13 +58,13 @@ class Identity:
 
 
 def settings_with(args: AgentConfig, *on_resume: str) -> dict[str, Any]:
-    """The safe values of the settings whose role is one of these."""
+    """Return the redacted values of the settings whose role has one of these `on_resume` values."""
     names = [setting.name for setting in fields(args) if declaration_of(setting).role.on_resume in on_resume]
     return {name: safe_setting(name, getattr(args, name)) for name in names}
 
 
 def saved_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that an agent file records, by their names in a config. Release 0.1.0 has some among `details`."""
+    """Return the settings that an agent file records, by config name. Release 0.1.0 has some among `details`."""
     inherited = {name: value for name, value in saved.get("details", {}).items() if not _is_fingerprint(value)}
     return {**inherited, **saved.get("chosen", {}), **saved.get("settings", {}), **saved.get("run", {})}
 
@@ -74,7 +74,7 @@ def _is_fingerprint(value: object) -> bool:
 
 
 def _saved_run(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 knew an adapter's base model by its name, which it wrote into `peft_config`."""
+    """Return the saved `run` section in the current format. 0.1.0 wrote the base model's name into `peft_config`."""
     run = dict(saved.get("run", {}))
     named = re.fullmatch(r"(\w+)\(base=([^,]*)(?:, (.*))?\)", run.get("peft_config") or "")
     if named:
@@ -84,6 +84,6 @@ def _saved_run(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and the new value of each entry that both have, where they differ."""
+    """Return the old and the new value of each entry that is in both mappings and differs."""
     as_saved = json.loads(json.dumps(new, default=lambda number: number.item()))
     return {name: (old[name], value) for name, value in as_saved.items() if name in old and old[name] != value}

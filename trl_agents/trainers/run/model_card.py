@@ -16,9 +16,9 @@ from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.version import __version__
 from trl_agents.envs.mix import Functions, Mix, Source, suite_code
 
-# The last line of a card. It shows that we wrote the text above it, and that nobody has edited that since.
+# The last line of a card holds a checksum, which shows that we wrote the text above it and that it is unedited.
 _SEAL = "<!-- trl-agents {} -->\n"
-# Release 0.1.0 sealed no cards.
+# Cards from release 0.1.0 have no checksum.
 _UNSEALED_CARD = re.compile(
     r"---\n.*\nTrained with trl_agents 0\.1\.0, [^\n]*\n\s*(## Citation\n\n```.*```\n)?", re.DOTALL
 )
@@ -26,10 +26,10 @@ _UNSEALED_CARD = re.compile(
 
 @dataclass(frozen=True)
 class ModelCard:
-    """Its `str` is the card.
+    """The content of a model card. `str(card)` renders it as Markdown.
 
     Attributes:
-        base_model: Its name on the Hub, or None if it came from a folder, whose path is nobody's business.
+        base_model: The base model's name on the Hub, or None if it came from a local folder, whose path is private.
         custom_parts: The trainer's arguments that a user of the agent must pass again.
     """
 
@@ -67,13 +67,18 @@ class ModelCard:
         parts = "".join(f", {name}=..." for name in self.custom_parts)
         settings = [(name, value) for name, value in self.settings.items() if value is not None]
         versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "torch"))
-        method, citation = f"on the objectives {plain(', '.join(self.objectives))}", ""
+        objectives = f"on the objectives {plain(', '.join(self.objectives))}"
+        method = objectives
+        citation = ""
         warm = f" That followed a warm start: {plain(self.warm_start)}." if self.warm_start else ""
         if self.method == "Imitation":
-            method, warm = f"by {plain(self.warm_start)}", ""
+            method = f"by {plain(self.warm_start)}"
+            warm = ""
         elif self.method != "Agent":
             source = f', the method of "{self.paper["title"]}"' if self.paper else ""
-            method = f"with {plain(self.method)}{source}" + f", {method}" * (len(self.objectives) > 1)
+            method = f"with {plain(self.method)}{source}"
+            if len(self.objectives) > 1:
+                method += f", {objectives}"
         if self.paper:
             citation = f"\n## Citation\n\n```bibtex\n{self.paper['citation']}\n```\n"
         return f"""---
@@ -114,7 +119,7 @@ Trained with trl_agents {__version__}, {versions}.
         write_text(folder / name, text + _SEAL.format(checksum([text])))
 
     def _results(self) -> str:
-        """The latest figures under each name."""
+        """Return a table of the latest metrics for the training tasks and for each evaluation set."""
         rows = {}
         for line in self.log_history:
             for prefix in (key.removesuffix("episode_length") for key in line if key.endswith("episode_length")):
@@ -138,7 +143,7 @@ Trained with trl_agents {__version__}, {versions}.
 
 
 def holds_someones_readme(folder: Path) -> bool:
-    """Whether it has a README.md other than an unedited card of ours."""
+    """Whether `folder` has a README.md other than an unedited model card of ours."""
     path = folder / "README.md"
     if not path.exists():
         return False
@@ -153,4 +158,7 @@ def describe(source: Source) -> str:
     if isinstance(source, Functions):
         return "tool calls" if source.tools else "replies to prompts"
     name = name_of(unwrapped(source))
-    return suite_code(source) or (f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment")
+    suite = suite_code(source)
+    if suite:
+        return suite
+    return f"the environment {name}" if re.fullmatch(r"\w+", name) else "a custom environment"

@@ -14,11 +14,11 @@ _DEFAULT_UPDATES = 4
 
 
 class RunPlan:
-    """Everything here follows from the config and the number of the rollout, so a resumed run has the same plan.
+    """Derives a run's schedule from only the config and the rollout's number, so a resumed run has the same plan.
 
     Attributes:
-        rollouts: Where the run ends, or None if only `max_steps` ends it.
-        most_steps: No run under this plan has more optimizer steps.
+        rollouts: The number of rollouts in the run, or None if only `max_steps` ends it.
+        most_steps: An upper bound on the number of optimizer steps.
     """
 
     def __init__(self, args: AgentConfig, task_count: int, longest_episode: int = 0) -> None:
@@ -31,7 +31,7 @@ class RunPlan:
         self.most_steps = self.expected_steps(0, 0, self.updates_for(most_samples) * args.num_iterations)
 
     def task_rows(self, rollout: int) -> list[int]:
-        """The next rows of an endless stream of passes over the tasks, each pass in its own order."""
+        """Return a rollout's rows from an endless sequence of epochs over the tasks, each shuffled separately."""
         args = self._args
         places = range(rollout * args.tasks_per_rollout, (rollout + 1) * args.tasks_per_rollout)
         if not args.shuffle_dataset:
@@ -41,13 +41,13 @@ class RunPlan:
         return [_order(self._task_count, seed, epoch)[place] for epoch, place in epochs_and_places]
 
     def updates_for(self, sample_count: int) -> int:
-        """How many updates one pass over a rollout of this size has."""
+        """Return the number of updates in one pass over a rollout of this size."""
         if self._args.samples_per_update:
             return math.ceil(sample_count / self._args.samples_per_update)
         return min(self._args.updates_per_rollout or _DEFAULT_UPDATES, sample_count)
 
     def split(self, samples: Sequence[Sample], steps: int, rollout: int) -> list[list[Sample]]:
-        """The updates of a rollout with so many `steps`. A step counts once, however many objectives train on it."""
+        """Split a rollout's samples into updates. Each of its `steps` counts once, however many objectives use it."""
         most_of_one_objective = max(Counter(sample.objective for sample in samples).values())
         count = self.updates_for(min(most_of_one_objective, steps))
         seed = derive_seed(self._args.seed, "rollout", rollout)
@@ -57,17 +57,17 @@ class RunPlan:
         return updates
 
     def expected_steps(self, rollouts_done: int, steps_done: int, steps_per_rollout: int) -> int:
-        """The length of the run if each remaining rollout has this many steps. It is exact on the last rollout."""
+        """Estimate the run's total steps from `steps_per_rollout`. The estimate is exact on the last rollout."""
         limits = [self._args.max_steps] if self._args.max_steps > 0 else []
         if self.rollouts is not None:
             limits.append(steps_done + (self.rollouts - rollouts_done) * steps_per_rollout)
         return min(limits)
 
     def schedule_step(self, rollouts_done: float, steps_done: int, time_used: float = 0.0) -> int:
-        """Where the learning-rate schedule, which is `most_steps` long, should stand.
+        """Return the current position in the learning-rate schedule, which is `most_steps` long.
 
-        Short episodes make for fewer updates, so a run that is measured in rollouts has to skip ahead in it. So does
-        one that has a larger share of its `time_used`.
+        Short episodes give fewer updates, so a run that is measured in rollouts has to skip ahead in the schedule. So
+        does a run that has used a larger fraction of its time limit (`time_used`) than of its steps.
         """
         warmup = self._args.warmup_steps
         if warmup >= 1 and steps_done <= warmup:
@@ -79,7 +79,7 @@ class RunPlan:
         return self._args.max_minutes is not None and seconds >= 60 * self._args.max_minutes
 
     def epochs(self, rollouts_done: float) -> float:
-        """Passes over the training tasks."""
+        """Return the number of passes over the training tasks so far."""
         return rollouts_done * self._args.tasks_per_rollout / self._task_count
 
 

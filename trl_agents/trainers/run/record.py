@@ -42,7 +42,7 @@ class Method:
 
 @dataclass(frozen=True)
 class History:
-    """The rollouts, the updates and the log lines that lie behind a model's weights."""
+    """The rollouts, updates and log lines that produced a model's weights."""
 
     rollouts: int
     steps: int
@@ -59,11 +59,11 @@ class History:
 
 
 class RunRecord:
-    """Everything here is a safe setting, a name or a checksum.
+    """Describes a run for its saved files. It holds only redacted settings, names and checksums.
 
     Attributes:
         tasks: The trainer's `train_dataset`.
-        warm_start: What the model was taught before reinforcement learning, in words, if it was.
+        warm_start: A description of the supervised training that preceded reinforcement learning, or None.
         has_own_base: The model is an adapter whose base model has to be saved with it, since no files hold that.
     """
 
@@ -93,7 +93,7 @@ class RunRecord:
         # An adapter's config cannot name a subfolder, and a base that came with an adapter stays with it.
         can_be_named = not args.loading_options.get("subfolder") and self._base_name != BASE_FOLDER
         self.has_own_base = isinstance(model, PeftModel) and not (weights.are_in_files and can_be_named)
-        # These two are of the model that the first of a chain of runs started from, and of the way from there.
+        # `_base_model` names the first model in a chain of runs. `_start_model` also reflects the runs since.
         self._base_model = origin.agent_file.get("base_model") or self._base_name
         self._start_model = self._checksum_of_start(origin)
         self._adapted_layers = _describe_trained_layers(model)
@@ -110,16 +110,16 @@ class RunRecord:
         self.note_code("credit_method", getattr(getattr(args, "credit_method", None), "function", None))
         for name in ("prompt_builder", "action_parser", "state_key", "task_sampler", "objectives"):
             self.note_code(name, getattr(parts, name))
-        self.note_code("reward_funcs", judges and list(judges.functions))
+        self.note_code("reward_funcs", list(judges.functions) if judges else None)
 
     def note_code(self, name: str, part: object) -> None:
-        """Note an argument that is a function, an object or a list of those, so that another one shows on resuming."""
+        """Fingerprint an argument (a function, an object or a list of them), so that a change shows on resuming."""
         listed = [one for one in (part if isinstance(part, list | tuple) else [part]) if one is not None]
         self._fingerprints[name] = ", ".join(map(fingerprint, listed))
         self._options[name] = checksum(map(options_checksum, listed))[:8]
 
-    def take_up(self, saved: Mapping[str, Any]) -> None:
-        """Take over a checkpoint's origin, and its values for the settings that are unset."""
+    def adopt_checkpoint(self, saved: Mapping[str, Any]) -> None:
+        """Adopt a checkpoint's origin, and its values for the settings that are unset."""
         self.warm_start = saved.get("warm_start", self.warm_start)
         self._base_model = saved.get("base_model", self._base_model)
         self._start_model = saved.get("start_model", self._start_model)
@@ -127,7 +127,7 @@ class RunRecord:
         self._args.fill_unset(**{name: values.get(name, plain) for name, plain in self._args.fallbacks().items()})
 
     def changes_since(self, checkpoint: Path, saved: Mapping[str, Any]) -> list[str]:
-        """Return what will differ from the checkpoint's run, in words. Raise if it is another run's."""
+        """Describe what differs from the checkpoint's run. Raise if the checkpoint belongs to a different run."""
         changes = self._identity().changes_since(checkpoint, saved, self._args, self._base_name)
         if saved.get("tasks", self._tasks_checksum()) != self._tasks_checksum():
             raise ValueError(
@@ -144,7 +144,11 @@ class RunRecord:
     def agent_file(self, mode: Mode, history: History, autocasts: bool) -> dict[str, Any]:
         """Return the content of `agent_config.json`."""
         args = self._args
-        precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+        precision = None
+        if args.bf16:
+            precision = "bfloat16"
+        elif args.fp16:
+            precision = "float16"
         return {
             "rollouts": history.rollouts,
             "steps": history.steps,
@@ -165,11 +169,11 @@ class RunRecord:
         }
 
     def description(self, eval_dataset: Dataset | Mapping[str, Dataset] | None) -> dict[str, Any]:
-        """Return what `trl-agents report` tells runs apart by."""
+        """Return the description by which `trl-agents report` tells runs apart."""
         args = self._args
         identity = self._identity()
         settings = {"model": self._base_model, **identity.run, **identity.settings, **self._parts.for_the_agent}
-        # `start_model` stands for it, and does not depend on the seed.
+        # `start_model` replaces `base_weights`, because it does not depend on the seed.
         settings.pop("base_weights", None)
         settings["start_model"] = self._start_model
         settings["train_dataset_checksum"] = self._tasks_checksum()
@@ -228,11 +232,13 @@ class RunRecord:
             run["adapted_layers"] = self._adapted_layers
             run["base_weights"] = self._weights.checksum
 
-        unused = {"optim", *(() if "hindsight" in names else HINDSIGHT_OPTIONS)}
+        unused = {"optim"}
+        if "hindsight" not in names:
+            unused.update(HINDSIGHT_OPTIONS)
         settings = settings_with(args, "refuse", "tell", "ignore")
         settings = {name: value for name, value in settings.items() if name not in unused}
         settings["environment_factory"] = name_of(unwrapped(parts.environments))
-        settings["task_sampler"] = parts.task_sampler and name_of(parts.task_sampler)
+        settings["task_sampler"] = name_of(parts.task_sampler) if parts.task_sampler else None
         if isinstance(parts.task_sampler, HalfSolvedSampler):
             settings["task_sampler"] = repr(parts.task_sampler)
         weights = [float(objective.weight) for objective in self._objectives]
@@ -242,7 +248,7 @@ class RunRecord:
         return Identity(run, settings, self._fingerprints)
 
     def _checksum_of_start(self, origin: Origin) -> str:
-        """The same for starting models that differ only in a seed."""
+        """Return a checksum of the starting model that is the same for models that differ only in their seed."""
         if "run" in origin.agent_file:
             return origin.checksum()
         if self._model.config.name_or_path:
@@ -256,7 +262,7 @@ class RunRecord:
         return self._checksummed_tasks[1]
 
     def _chosen(self) -> dict[str, Any]:
-        """The values that the trainer chose for this model and these tasks."""
+        """Return the values that the trainer chose for this model and these tasks."""
         args = self._args
         names = [one.name for one in fields(args) if declaration_of(one).is_chosen and not args.is_given(one.name)]
         return {name: getattr(args, name) for name in names}
@@ -268,7 +274,7 @@ def _describe_adapter(config: Any) -> str:
 
 
 def _describe_trained_layers(model: Any) -> str:
-    """The kinds of layer, such as "q_proj", and a checksum that also tells which of them, and how they are adapted."""
+    """Return the adapted layer types, such as "q_proj", and a checksum of the trainable parameters' names."""
     names = sorted(name for name, parameter in model.named_parameters() if parameter.requires_grad)
     kinds = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in names if ".lora_" in name})
     return f"{', '.join(kinds)} ({checksum(names)[:8]})"

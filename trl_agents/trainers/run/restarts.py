@@ -1,4 +1,4 @@
-"""`train` on a run that has been trained: by the same trainer, or by a job that starts again after its end."""
+"""Handles `train` on a run that has already trained, by the same trainer or by a job that restarts after its end."""
 
 import json
 import math
@@ -28,7 +28,7 @@ def is_over(plan: RunPlan, position: Position) -> bool:
 
 
 def lengthen(args: AgentConfig, first: Length, position: Position, rollouts: int | None) -> str:
-    """Extend each limit that the run has reached by its `first` length. Return that in words."""
+    """Extend each limit that the run has reached by its `first` length. Return a message that says so."""
     if rollouts is not None and position.rollouts >= rollouts and not position.pending:
         args.max_rollouts = position.rollouts + (first.rollouts or rollouts)
     if 0 < args.max_steps <= position.steps:
@@ -45,7 +45,7 @@ def lengthen(args: AgentConfig, first: Length, position: Position, rollouts: int
 
 
 def mark_finished(folder: Path, position: Position) -> None:
-    """Where only the best checkpoint is kept, no other file says how far the run went."""
+    """Record where the run ended. If only the best checkpoint is kept, no other file says how far it went."""
     write_json(
         folder / _FINISHED, {"rollouts": position.rollouts, "steps": position.steps, "seconds": position.seconds}
     )

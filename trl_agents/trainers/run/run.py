@@ -1,4 +1,4 @@
-"""A run in its output folder: where training starts from, and what is written on the way."""
+"""A run in its output folder: where training starts, and what is written during it."""
 
 import json
 import logging
@@ -31,10 +31,10 @@ logger = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
-    """The checkpoint that training begins from, if any, and how far that had come.
+    """The checkpoint that training starts from, if any, and its position in the run.
 
     Attributes:
-        is_newest: It was asked for as the folder's newest, and not by its path.
+        is_newest: Whether it was requested as the folder's newest checkpoint, and not by its path.
     """
 
     checkpoint: Path | None = None
@@ -46,7 +46,7 @@ class Run:
     """Keeps the run's folder in step with its progress.
 
     Attributes:
-        has_ended: The last call of `train` came to an orderly end.
+        has_ended: Whether the last call of `train` finished normally.
     """
 
     def __init__(
@@ -80,14 +80,14 @@ class Run:
         return Path(self._args.output_dir)
 
     def find_start(self, resume: str | Path | bool | None) -> Start:
-        """Raise if the run cannot start as asked. Otherwise take over the checkpoint's values for unset settings."""
+        """Return where the run starts, or raise if it cannot. Unset settings take the checkpoint's values."""
         checkpoint = on_first_rank(lambda: files.starting_checkpoint(self.folder, resume))
         if checkpoint is None:
             if files.wants_to_resume(resume):
                 self._notices.give(f"{self.folder} has no checkpoint, so the run starts from the beginning.")
             return Start()
         saved = read_agent_file(checkpoint / AGENT_FILE)
-        self.record.take_up(saved)
+        self.record.adopt_checkpoint(saved)
         changes = self.record.changes_since(checkpoint, saved)
         if changes:
             self._notices.give(f"The run goes on from {checkpoint}, but {'; '.join(changes)}.")
@@ -119,7 +119,8 @@ class Run:
             self._trained_tasks = set(read_trained_tasks(path)) if path.exists() else None
 
         # Where only the best checkpoint was kept, the run may have gone further than that.
-        end = (start.is_newest and on_first_rank(lambda: restarts.finished_at(self.folder))) or start.position
+        finished = on_first_rank(lambda: restarts.finished_at(self.folder)) if start.is_newest else None
+        end = finished or start.position
         is_over = restarts.is_over(plan, end) or restarts.is_over(plan, start.position)
         self._only_loads = checkpoint is not None and is_over
         keeps_its_end = self._only_loads and end.steps > start.position.steps
@@ -130,7 +131,7 @@ class Run:
             on_saving_ranks(self._args, restarts.unmark_finished, self.folder)
             on_saving_ranks(self._args, files.rewind, self.folder, start.position)
             on_saving_ranks(self._args, self._log.save if checkpoint else self._log.remove, self.folder)
-        warning_signs.look_at_set_up(self._notices, model, self._args, plan.most_steps)
+        warning_signs.warn_about_setup(self._notices, model, self._args, plan.most_steps)
         if self._only_loads:
             logger.warning(
                 f"The run has had {end.rollouts} rollouts and {end.steps} steps, which is the whole run, so "
@@ -139,7 +140,7 @@ class Run:
             plan.most_steps = start.position.steps
 
     def add_rollout(self, number: int, batch: Batch, data: RolloutData, stopwatch: Stopwatch) -> None:
-        """Note the tasks, and save the episodes if the policy has played them."""
+        """Record the tasks as trained on, and save the episodes if the policy played them."""
         if self._trained_tasks is not None:
             self._trained_tasks.update(task_key(episode.task) for episode in batch.episodes if episode.task)
         if not batch.metrics:
@@ -152,13 +153,13 @@ class Run:
 
     def add_evaluation(self, metrics: Mapping[str, float], name: str) -> None:
         if self._log is None:
-            # The folder may still turn out to be another run's.
+            # Write nothing yet, since the folder may turn out to belong to another run.
             self._evaluations_before_training.append((metrics, name))
         elif self.folder.is_dir():
             self._add_line(self._progress.rollouts, metrics, name)
 
     def end(self, state: Any, model: Any, agent_file: Mapping[str, Any]) -> None:
-        """Close the run, and leave with the model what its next trainer should know."""
+        """Finish the run, and attach its origin to the model for any later trainer."""
         if state.best_model_checkpoint and not self._only_loads:
             on_saving_ranks(
                 self._args, restarts.mark_finished, self.folder, self._progress.position(state.global_step)

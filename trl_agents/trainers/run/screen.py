@@ -1,4 +1,4 @@
-"""What a run shows while it works, and its file of all metrics."""
+"""A run's terminal output, and its file of all metrics."""
 
 import json
 import time
@@ -24,22 +24,25 @@ _FIGURES = {"success": "success_rate", "score": "score", "return": "reward", "le
 _COUNTS = {"crashed": "dropped_episodes", "unscored": "unscored_episodes"}
 _LONGEST_PROMPT = 1600
 _LONGEST_REPLY = 600
-# A batch of demonstrations takes only a moment.
+# A batch of demonstrations takes only a moment, so losses are printed at most this often.
 _SECONDS_BETWEEN_LOSSES = 15
-# The longest that a run may take is shown if it is so many times the estimate.
+# The worst-case remaining time is shown if it is at least this many times the estimate.
 _WORTH_A_RANGE = 1.5
 
 
 class Screen(PrinterCallback):
-    """Bars, and one line for each rollout and evaluation. It takes the place of `Trainer`'s printing callback, so
-    `remove_callback(PrinterCallback)` silences it."""
+    """Shows progress bars, and prints one line for each rollout and evaluation.
+
+    It replaces `Trainer`'s printing callback, so `remove_callback(PrinterCallback)` silences it.
+    """
 
     def __init__(self, progress: RolloutProgress) -> None:
-        self._progress, self._figures = progress, defaultdict[str, list[float]](list)
+        self._progress = progress
+        self._figures: dict[str, list[float]] = defaultdict(list)
         self._updates: tqdm | None = None
 
     def note(self, metrics: Mapping[str, float]) -> None:
-        """Take in some of the current rollout's figures."""
+        """Collect metrics for the current rollout's line."""
         for name, value in metrics.items():
             self._figures[name].append(value)
 
@@ -48,10 +51,8 @@ class Screen(PrinterCallback):
 
     def show_first_step(self, episode: Episode) -> None:
         decision = episode.steps[0].decision
-        prompt, reply = (
-            without_middle(decision.prompt, _LONGEST_PROMPT),
-            without_middle(decision.completion, _LONGEST_REPLY),
-        )
+        prompt = without_middle(decision.prompt, _LONGEST_PROMPT)
+        reply = without_middle(decision.completion, _LONGEST_REPLY)
         _say(f"--- The first prompt ---\n{prompt.rstrip()}\n--- and its reply ---\n{reply}\n---")
 
     def show_evaluation(self, name: str, metrics: Mapping[str, float]) -> None:
@@ -59,7 +60,8 @@ class Screen(PrinterCallback):
         _say("  ".join([name, *_outcomes(metrics), f"({begun:g} episodes, {duration(metrics['runtime'])})"]))
 
     def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._rollout_began = self._shown = time.perf_counter()
+        self._rollout_began = time.perf_counter()
+        self._shown = self._rollout_began
         self._pace = Pace()
         self._first_step = state.global_step
         self._figures.clear()
@@ -78,7 +80,7 @@ class Screen(PrinterCallback):
         self._rollout_began = time.perf_counter()
 
     def on_log(self, *_: Any, **__: Any) -> None:
-        """All metrics go to `report_to` and to the file."""
+        """Print nothing. All metrics go to `report_to` and to the metrics file."""
 
     def close(self) -> None:
         if self._updates is not None:
@@ -86,7 +88,8 @@ class Screen(PrinterCallback):
         self._updates = None
 
     def _show_rollout(self, args: AgentConfig, state: TrainerState) -> None:
-        now, means = time.perf_counter(), {name: fmean(values) for name, values in self._figures.items()}
+        now = time.perf_counter()
+        means = {name: fmean(values) for name, values in self._figures.items()}
         steps_left = state.max_steps - state.global_step
         played = "environment_steps" in means
         growth = args.max_episode_steps / means["episode_length"] if means.get("episode_length") else 1.0
@@ -94,9 +97,13 @@ class Screen(PrinterCallback):
         self._first_step = state.global_step
         if not played and steps_left > 0 and now - self._shown < _SECONDS_BETWEEN_LOSSES:
             return
-        planned, self._shown = self._progress.plan.rollouts, now
-        parts = [f"{'rollout' if played else 'batch'} {self._progress.rollouts}{f'/{planned}' if planned else ''}"]
-        parts += _outcomes(means) if played else []
+        self._shown = now
+        planned = self._progress.plan.rollouts
+        unit = "rollout" if played else "batch"
+        out_of = f"/{planned}" if planned else ""
+        parts = [f"{unit} {self._progress.rollouts}{out_of}"]
+        if played:
+            parts += _outcomes(means)
         wanted = "entropy" if played else "loss"
         parts += [f"{wanted} {value:.2f}" for name, value in means.items() if name.rpartition("/")[2] == wanted][:1]
         if played:
@@ -114,26 +121,28 @@ class Screen(PrinterCallback):
 
 
 class MetricsFile(TrainerCallback):
-    """`log_history` as JSON Lines, kept up to date from the start of training on."""
+    """Writes `log_history` as JSON Lines, and keeps the file up to date during training."""
 
-    _is_ours = False
+    _writes_file = False
 
     def on_train_begin(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._is_ours = args.should_save
-        if self._is_ours:
+        self._writes_file = args.should_save
+        if self._writes_file:
             write_text(Path(args.output_dir, METRICS_FILE), _as_lines(state.log_history))
 
     def on_log(self, args: AgentConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._is_ours and Path(args.output_dir).is_dir():
+        if self._writes_file and Path(args.output_dir).is_dir():
             with Path(args.output_dir, METRICS_FILE).open("a", encoding="utf-8") as file:
                 file.write(_as_lines(state.log_history[-1:]))
 
 
 def episode_samples(episodes: Sequence[Episode], advantages: Sequence[float] | None) -> list[dict[str, Any]]:
-    """For `log_completions`: each episode's start, its course, its return and its steps' mean advantage."""
-    samples, start = [], 0
+    """Return a row for `log_completions` per episode: its start, its steps, its return and its mean advantage."""
+    samples = []
+    start = 0
     for episode in episodes:
-        steps, end = episode.steps, start + len(episode.steps)
+        steps = episode.steps
+        end = start + len(steps)
         turns = (f"> {step.decision.completion or step.action}\n{step.next_observation}" for step in steps)
         samples.append(
             {

@@ -12,11 +12,11 @@ from trl_agents.models.weight_samples import checksum_of, samples_in_files, samp
 
 @dataclass(frozen=True)
 class StartingWeights:
-    """Found once, when the trainer is made.
+    """Identifies the starting weights. It is computed once, when the trainer is created.
 
     Attributes:
-        checksum: Of the model's weights, or of an adapter's base model.
-        are_in_files: The files that the model is named after hold these weights.
+        checksum: The checksum of the model's weights, or of an adapter's base model.
+        are_in_files: Whether the files at the model's `name_or_path` hold these weights.
     """
 
     checksum: str
@@ -30,7 +30,7 @@ class StartingWeights:
         was_loaded_by_name: bool,
         gathered_model: Callable[[], AbstractContextManager],
     ) -> "StartingWeights":
-        """`options` are those that the model was loaded with. All ranks must call this."""
+        """Identify the weights of `model`, which was loaded with `options`. All ranks must call this."""
         name = model.config.name_or_path
         in_files = samples_in_files(name, options) if name else []
         # Quantized weights cannot be trained, nor compared with their files.

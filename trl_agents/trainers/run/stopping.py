@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, turned into a stop at a point where all ranks can write a checkpoint."""
+"""Turns Ctrl-C and SIGTERM into a stop at a point where all ranks can write a checkpoint."""
 
 import os
 import signal
@@ -12,11 +12,11 @@ from trl_agents._utils.ranks import gather, rank_and_count
 
 
 class StopSignals:
-    """An update is finished first. Work that changes no weights, such as playing, is given up at once."""
+    """Handles stop signals. An update finishes first. Work that changes no weights, such as playing, stops at once."""
 
     def __init__(self) -> None:
         self._received: int | None = None
-        self._may_break_off = False
+        self._is_interruptible = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -29,7 +29,7 @@ class StopSignals:
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
-        """Only the main thread gets signals. One that the process ignores stays ignored."""
+        """Install the handlers, except off the main thread and for signals that the process ignores."""
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         in_main = threading.current_thread() is threading.main_thread()
         before = {number: old for number, old in handlers.items() if in_main and old not in (signal.SIG_IGN, None)}
@@ -54,13 +54,13 @@ class StopSignals:
 
     @contextmanager
     def breakable(self) -> Iterator[None]:
-        """A signal raises `Interrupted` anywhere in this block, so no other rank may be waited for in it."""
+        """Let a signal raise `Interrupted` anywhere in this block, which must not contain collective operations."""
         try:
-            self._may_break_off = True
+            self._is_interruptible = True
             self.check()
             yield
         finally:
-            self._may_break_off = False
+            self._is_interruptible = False
 
     def check(self) -> None:
         """Raise if this rank has had a signal."""
@@ -69,12 +69,13 @@ class StopSignals:
 
     def check_all_ranks(self) -> None:
         """Raise on all ranks if any has had a signal."""
-        if number := next(filter(None, gather(self._received)), None):
+        number = next(filter(None, gather(self._received)), None)
+        if number:
             raise Interrupted(number)
 
     def _receive(self, number: int) -> None:
         if self._received:
-            # A scheduler and a launcher may each send SIGTERM, so only Ctrl-C can insist.
+            # A scheduler and a launcher may each send SIGTERM, so only a second Ctrl-C forces an immediate stop.
             if number == self._received == signal.SIGINT:
                 raise KeyboardInterrupt
             return
@@ -83,8 +84,8 @@ class StopSignals:
             # Python's own streams may be in the middle of a write.
             with suppress(OSError):
                 os.write(2, b"\nStopping with a checkpoint. Press Ctrl-C again to stop without one.\n")
-        if self._may_break_off:
-            self._may_break_off = False
+        if self._is_interruptible:
+            self._is_interruptible = False
             raise Interrupted(number)
 
 

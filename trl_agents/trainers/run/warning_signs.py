@@ -1,4 +1,4 @@
-"""Signs that a run is going to waste, and the warnings that they bring."""
+"""Warnings about signs that a run is being wasted."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,33 +19,37 @@ from trl_agents.trainers.sources import Batch
 _NEARLY_ALL = 0.9
 
 
-def look_at_origin(notices: Notices, origin: Mapping[str, Any], custom_parts: Mapping[str, str]) -> None:
+def warn_about_origin(notices: Notices, origin: Mapping[str, Any], custom_parts: Mapping[str, str]) -> None:
     for name in CUSTOM_PARTS:
         if origin.get(name) and name not in custom_parts:
             notices.give(f"The model was trained with its own `{name}`, {origin[name]}, and this trainer has none.")
 
 
-def look_at_set_up(notices: Notices, model: nn.Module, args: AgentConfig, most_steps: int) -> None:
+def warn_about_setup(notices: Notices, model: nn.Module, args: AgentConfig, most_steps: int) -> None:
     if args.warmup_steps >= max(most_steps, 2):
         notices.give("warmup", f"`warmup_steps` is {args.warmup_steps:g}, but the run has at most {most_steps} steps.")
     sizes = [(getattr(p, "ds_numel", p.numel()), p) for p in model.parameters()]
     trained = sum(size for size, p in sizes if p.requires_grad)
     whole = not is_peft_model(model)
     saved = sum(size * p.element_size() for size, p in sizes if p.requires_grad or whole)
-    # Adam keeps two numbers for each trained weight.
-    needed = (saved + 8 * trained * (args.save_strategy != "no" and not args.save_only_model)) / 1e9
-    if (free := free_gigabytes(Path(args.output_dir))) < needed:
+    if args.save_strategy != "no" and not args.save_only_model:
+        # Adam keeps two float32 numbers for each trained weight.
+        saved += 8 * trained
+    needed = saved / 1e9
+    free = free_gigabytes(Path(args.output_dir))
+    if free < needed:
         notices.give(
             "disk", f"Saving takes about {needed:.1f} GB, and the disk of `output_dir` has {free:.1f} GB free."
         )
 
 
-def look_at_rollout(notices: Notices, batch: Batch, args: AgentConfig, needs_rewards: bool) -> None:
-    """The signs that all methods share."""
+def warn_about_rollout(notices: Notices, batch: Batch, args: AgentConfig, needs_rewards: bool) -> None:
+    """Warn about the problems in a rollout that apply to all methods."""
     episodes = batch.episodes
     steps = [step for episode in episodes for step in episode.steps]
-    if sign := _past_the_context(steps, batch.backend.model):
-        notices.give("context", sign)
+    too_long = _past_the_context(steps, batch.backend.model)
+    if too_long:
+        notices.give("context", too_long)
     if args.action_mode != "choose":
         unlisted = _unlisted(steps) if args.action_mode == "generate" else None
         for kind, sign in (("malformed", _malformed(steps, args)), ("unlisted", unlisted)):
@@ -59,8 +63,10 @@ def look_at_rollout(notices: Notices, batch: Batch, args: AgentConfig, needs_rew
         notices.give("All reward functions returned None for a whole rollout, so nothing was learnt from it.")
     elif needs_rewards:
         # Replies that cannot be used have their own warnings, which name the cause.
-        if not notices.given & {"malformed", "unlisted"} and (sign := _stuck(episodes, args)):
-            notices.give("stuck", sign)
+        if not notices.given & {"malformed", "unlisted"}:
+            stuck = _stuck(episodes, args)
+            if stuck:
+                notices.give("stuck", stuck)
         notices.watch("unrewarded", _unrewarded(episodes, batch.metrics, args), episodes)
 
 
@@ -106,7 +112,7 @@ def _unlisted(steps: Sequence[Step]) -> str | None:
 
 
 def _stuck(episodes: Sequence[Episode], args: AgentConfig) -> str | None:
-    """Episodes that all do the same have no advantage, so such groups teach nothing."""
+    """Return a warning if most groups fail with identical episodes, which have no advantage and teach nothing."""
     groups = defaultdict(list)
     for episode in episodes:
         groups[episode.group].append(episode)
