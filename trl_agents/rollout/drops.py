@@ -1,4 +1,7 @@
-"""Episodes in which the environment or a judge crashed. They are not learnt from, and count as not solved."""
+"""Dropped episodes, in which the environment or a reward function crashed.
+
+They are not trained on, and count as failures.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ from trl_agents.envs.runner import Fault
 
 logger = logging.getLogger(__name__)
 
-# Where no config sets the limit.
+# The default for callers that have no config.
 MAX_DROPPED_RATE = 0.5
 
 
@@ -28,7 +31,7 @@ class Dropped:
 
 
 def log_drop(drop: Dropped, earlier: Sequence[Dropped]) -> None:
-    """A traceback that has just been shown is not repeated."""
+    """Log a dropped episode, with its traceback unless an earlier drop had the same one."""
     known = any(other.fault.details == drop.fault.details for other in earlier)
     logger.warning(printable(f"An episode is dropped: {drop}\n{'' if known else drop.fault.details}".rstrip()))
 

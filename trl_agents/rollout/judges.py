@@ -1,4 +1,4 @@
-"""Rewards for finished episodes, from functions as TRL's `reward_funcs`."""
+"""Scores finished episodes with reward functions, as TRL's `reward_funcs` do. A "judge" is one such function."""
 
 import asyncio
 import inspect
@@ -31,14 +31,14 @@ logger = logging.getLogger(__name__)
 # A function, or a reward model: the model itself, or its name or path.
 RewardFunc = Callable[..., Any] | str | Path
 Verdict = float | Fault | None
-# Seconds to wait before each further call of a function that has worked before, and now fails on every episode.
+# The backoff in seconds before each retry of a function that has worked before but fails on every episode.
 _PAUSES = (2, 10, 30, 60)
 # A judge may run the model's code, which may call `exit()`.
 _FAILURES = (Exception, SystemExit)
 
 
 def state_without_a_trainer(steps: int = 1) -> Any:
-    """The `trainer_state` of a run that has finished its `steps`."""
+    """Return the `trainer_state` of a run that has finished after `steps` steps."""
     from transformers import TrainerState
 
     return TrainerState(global_step=steps, max_steps=steps, epoch=1.0, num_train_epochs=1)
@@ -46,11 +46,13 @@ def state_without_a_trainer(steps: int = 1) -> Any:
 
 @dataclass(frozen=True)
 class Judges:
-    """Each function is called once on all the episodes. If it raises, the episodes that make it raise are sought.
+    """A run's reward functions, with their weights and the success threshold.
+
+    Each function is called once on all episodes. If it raises, it is retried on each episode to isolate the failures.
 
     Attributes:
-        trainer_state: Gives the argument of that name.
-        log: What the functions have given to `log_metric` and `log_extra`.
+        trainer_state: Returns the `trainer_state` argument for the functions.
+        log: What the functions have passed to `log_metric` and `log_extra`.
     """
 
     functions: Sequence[Callable[..., Any]]
@@ -63,7 +65,7 @@ class Judges:
 
     @classmethod
     def of(cls, reward_funcs: Any, weights: Sequence[float] | None, success_reward: float | None) -> Self | None:
-        """Check the arguments of these names. Return None if there is neither a function nor a threshold."""
+        """Validate the arguments and build the judges. Return None if there is neither a function nor a threshold."""
         functions = reward_functions(reward_funcs)
         weights = [1.0] * len(functions) if weights is None else list(weights)
         if len(weights) != len(functions):
@@ -81,16 +83,16 @@ class Judges:
         return {name: Parameters(one, name) for name, one in zip(self.names, self.functions, strict=True)}
 
     def check_columns(self, columns: Collection[str]) -> None:
-        """Raise if a function needs something that tasks with these columns cannot give it."""
+        """Raise if a function needs an argument that tasks with these columns cannot supply."""
         for parameters in self._parameters.values():
             parameters.check(columns)
 
     def reading_environments(self, columns: Collection[str]) -> list[str]:
-        """The names of the functions that are given `environments`."""
+        """Return the names of the functions that take `environments`."""
         return [name for name, parameters in self._parameters.items() if parameters.takes("environments", columns)]
 
     def score(self, episodes: Sequence[Episode], names: Sequence[str], environments: Sequence[Any] | None) -> Played:
-        """Return the episodes with these functions' scores in `rewards`, without those on which one failed."""
+        """Return the episodes with the named functions' scores in `rewards`. Drop those on which a function failed."""
         if not (episodes and names):
             return Played(list(episodes), [])
         judged = Judged(episodes, environments, self.trainer_state, self.log)
@@ -119,9 +121,9 @@ class Judges:
     def conclude(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Given the scored episodes of all ranks, add up their rewards, and decide which of them succeeded.
 
-        An episode that no function scored has no known reward. The exception is a task to which no function applies,
-        in an environment that pays rewards of its own: its episodes can be compared by those. An evaluation
-        decides that again, on all of its parts together.
+        An episode that no function scored has an unknown reward. The exception is a task to which no function applies,
+        in an environment with its own rewards, since its episodes can be compared by those. An evaluation repeats this
+        decision over all of its batches.
         """
         episodes = [self._rewarded(episode) if self.functions else episode for episode in episodes]
         paying = {environment_of(one.task) for one in episodes if any(step.own_reward for step in one.steps)}
@@ -138,7 +140,7 @@ class Judges:
         return concluded
 
     def _group_means(self, episodes: Sequence[Episode]) -> dict[int | str, dict[str, float]]:
-        """For each group, the weighted mean of each function that scored any of its episodes."""
+        """Return, for each group, the weighted mean of each function that scored any of its episodes."""
         scores: dict[int | str, dict[str, list[float]]] = {one.group: defaultdict(list) for one in episodes}
         for episode in episodes:
             for name, weight in zip(self.names, self.weights, strict=True):
@@ -148,7 +150,10 @@ class Judges:
         return {group: {name: fmean(some) for name, some in by_name.items()} for group, by_name in scores.items()}
 
     def _with_success(self, episode: Episode) -> Episode:
-        """An episode that nothing measured is not solved, since leaving it out would raise the success rate."""
+        """Set success by the threshold.
+
+        An unmeasured episode fails, since omitting it would raise the success rate.
+        """
         if self.success_reward is None:
             return episode
         is_scored = not self.names or any(score is not None for score in episode.rewards.values())
@@ -156,6 +161,7 @@ class Judges:
         return episode.with_success(is_measured and reaches(episode.total_reward, self.success_reward))
 
     def _column(self, judged: Judged, name: str, answer: Any) -> list[Verdict]:
+        """Return one function's verdict on each episode, isolating failures and retrying with backoff."""
         episodes = judged.episodes
         parameters = self._parameters[name]
 
@@ -164,8 +170,9 @@ class Judges:
 
         verdicts = _verdicts(name, answer, len(episodes))
         if isinstance(answer, Fault) and len(episodes) > 1:
-            verdicts = self._around_failures(judged, name)
-        for pause in _PAUSES if isinstance(answer, Fault) and name in self._have_worked else ():
+            verdicts = self._isolate_failures(judged, name)
+        pauses = _PAUSES if isinstance(answer, Fault) and name in self._have_worked else ()
+        for pause in pauses:
             if failed():
                 logger.warning(f"The reward function {name} failed on every episode. It is tried again in {pause} s.")
                 time.sleep(pause)
@@ -174,7 +181,7 @@ class Judges:
             self._have_worked.add(name)
         return verdicts
 
-    def _around_failures(self, judged: Judged, name: str) -> list[Verdict]:
+    def _isolate_failures(self, judged: Judged, name: str) -> list[Verdict]:
         """Find the episodes on which the function fails, and score the others together, since it may compare them."""
         parameters = self._parameters[name]
         alone = _answers([(name, parameters.bound(judged.only([place]))) for place in range(len(judged.episodes))])
@@ -229,7 +236,7 @@ def reward_functions(
 
 
 def in_trls_style(reward_funcs: Any, columns: Collection[str]) -> bool:
-    """Whether any of them is a reward model, or is written for `GRPOTrainer` and not for episodes."""
+    """Return whether any of `reward_funcs` is a reward model, or takes `GRPOTrainer`'s arguments and not episodes."""
     return any(
         _is_reward_model(one) or (callable(one) and Parameters(one, "").in_trls_style(columns))
         for one in _as_list(reward_funcs)
@@ -252,7 +259,10 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _answers(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
-    """Plain functions are called on this thread, which may own their connections. The others are awaited together."""
+    """Make the calls, and return each one's result or `Fault`.
+
+    Sync functions run on this thread, to which their connections may be bound. Async ones are awaited concurrently.
+    """
 
     def begin(name: str, call: Callable[[], Any]) -> Any:
         try:
@@ -278,7 +288,7 @@ def _answers(calls: Sequence[tuple[str, Callable[[], Any]]]) -> list[Any]:
 
 
 def _fault(error: BaseException) -> Fault:
-    """A missing argument is a mistake in the program, and stops the run."""
+    """Convert an error to a `Fault`. A missing argument is a bug, so it is raised and stops the run."""
     if isinstance(error, MissingArgument):
         raise error
     return fault_of(error)
@@ -286,7 +296,7 @@ def _fault(error: BaseException) -> Fault:
 
 @contextmanager
 def _watched(name: str) -> Iterator[None]:
-    """A function that hangs is named in a warning."""
+    """Warn with the function's name if the call hangs."""
     call = WatchedCall(f"the reward function `{name}`")
     call.begin()
     try:
@@ -296,7 +306,7 @@ def _watched(name: str) -> Iterator[None]:
 
 
 def _verdicts(name: str, answer: Any, count: int) -> list[Verdict]:
-    """As in TRL, NaN is None. A wrong kind of answer is a mistake in the program, and stops the run."""
+    """Convert a function's result to verdicts. As in TRL, NaN is None. A malformed result raises and stops the run."""
     if isinstance(answer, Fault):
         return [answer] * count
     values = _numbers(answer)
@@ -305,11 +315,17 @@ def _verdicts(name: str, answer: Any, count: int) -> list[Verdict]:
             f"The reward function {name} returned the {type(answer).__name__} {answer!r:.80}. Return a list with a "
             f"number or None for each of the {count} episodes, in their order."
         )
-    return [None if math.isnan(one) else Fault(f"returned {one}") if math.isinf(one) else one for one in values]
+    return [_verdict(value) for value in values]
+
+
+def _verdict(value: float) -> Verdict:
+    if math.isnan(value):
+        return None
+    return Fault(f"returned {value}") if math.isinf(value) else value
 
 
 def _numbers(answer: Any) -> list[float] | None:
-    """None unless it is numbers in an order. Iterating would give a dict's keys, or the digits of a string."""
+    """Return the result as floats, or None unless it is a sequence of numbers. Dicts and strings are rejected."""
     is_table = hasattr(answer, "columns")
     if is_table or isinstance(answer, Mapping | Set | str | bytes | bytearray) or not isinstance(answer, Iterable):
         return None

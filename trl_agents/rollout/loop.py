@@ -1,4 +1,4 @@
-"""Plays many episodes side by side, each at its own pace."""
+"""Plays many episodes concurrently, each at its own pace."""
 
 import math
 import random
@@ -25,7 +25,7 @@ _NO_TOOLS = (
 
 @dataclass(frozen=True)
 class Assignment:
-    """An episode to play. Its `seed` and the step number decide every draw in it. `advice` joins the rules."""
+    """An episode to play. Its `seed` and the step number seed all sampling. `advice` is appended to the rules."""
 
     task: Mapping[str, Any]
     task_id: str
@@ -39,7 +39,7 @@ class Assignment:
 def assign_tasks(
     tasks: Sequence[Mapping[str, Any]], rows: Iterable[int], episodes_per_task: int, seed: int, first_group: int = 0
 ) -> list[Assignment]:
-    """One group of episodes for each of the `rows` of `tasks`. A task without a `task_id` is named by its row."""
+    """Assign one group of episodes to each of the `rows` of `tasks`. The default `task_id` is the row number."""
     assignments = []
     for group, row in enumerate(rows, first_group):
         task = tasks[row]
@@ -52,13 +52,13 @@ def assign_tasks(
 
 
 def evaluation_assignments(tasks: Sequence[Mapping[str, Any]], episodes_per_task: int, seed: int) -> list[Assignment]:
-    """Every task, with the same draws whenever it is evaluated under this seed."""
+    """Assign every task, with the same episode seeds in every evaluation under this `seed`."""
     return assign_tasks(tasks, range(len(tasks)), episodes_per_task, derive_seed(seed, "evaluation"))
 
 
 @dataclass(frozen=True)
 class Played:
-    """The episodes that were played to their end, in the order of their assignments, and those that were not."""
+    """The finished episodes, in the order of their assignments, and the dropped ones."""
 
     episodes: list[Episode]
     dropped: list[Dropped]
@@ -71,10 +71,10 @@ class EpisodeLoop:
     An episode is stepped as soon as it has its action, and asks for the next as soon as it has its observation.
 
     Attributes:
-        overlap: False moves all episodes in lock step. With True, a policy that takes batches never waits for a slow
-            environment. If unset, it waits for half as long as its last call took.
+        overlap: False moves all episodes in lockstep. With True, a batched policy never waits for a slow environment.
+            If unset, it waits half as long as its last call took.
         retry_malformed: False cuts an episode off at a reply without an action.
-        tick: Is called with 1 for each episode that ends or is dropped.
+        tick: A progress callback, called with 1 for each episode that ends or is dropped.
     """
 
     pool: Pool
@@ -99,17 +99,19 @@ class EpisodeLoop:
 
         Args:
             policy: None takes the environment's `expert_action`, which no policy may see.
-            out_of: The episodes of all ranks, if these are a share. Play stops once too many of them are dropped.
+            out_of: The number of episodes on all ranks, which `max_dropped_rate` is a share of.
         """
-        stopwatch, played = stopwatch or Stopwatch(), Played([], [])
+        stopwatch = stopwatch or Stopwatch()
+        played = Played([], [])
         for start in range(0, len(assignments), self.max_environments):
             running = {
                 seat: _Running(one, self)
                 for seat, one in enumerate(assignments[start : start + self.max_environments])
             }
             for seat, fault in self._play_wave(running, policy, stopwatch):
-                lost, steps = running[seat].assignment, running.pop(seat).length
-                drop = Dropped(lost.task_id, lost.group, lost.index, steps, fault)
+                failed = running.pop(seat)
+                lost = failed.assignment
+                drop = Dropped(lost.task_id, lost.group, lost.index, failed.length, fault)
                 log_drop(drop, played.dropped)
                 played.dropped.append(drop)
                 self.tick(1)
@@ -120,10 +122,12 @@ class EpisodeLoop:
     def _play_wave(
         self, running: Mapping[int, "_Running"], policy: Policy | None, stopwatch: Stopwatch
     ) -> Iterator[tuple[int, Fault]]:
-        """Play the episodes to their end, and report the seats at which the environment fails."""
+        """Play the episodes to their end, and yield each seat whose environment fails, with its fault."""
         self.pool.send({seat: Reset(one.assignment.task, one.assignment.task_id) for seat, one in running.items()})
         stream = policy if isinstance(policy, StreamingPolicy) else None
-        stepping, deciding, patience = set(running), set[int](), 0.0
+        stepping = set(running)
+        deciding: set[int] = set()
+        patience = 0.0
         while stepping or deciding:
             with stopwatch("environments"):
                 answers = self._answers(len(stepping), patience, block=not deciding)
@@ -144,17 +148,25 @@ class EpisodeLoop:
                     decisions = stream.advance() if deciding else {}
                 else:
                     decisions = dict(zip(ready, _decide([running[seat] for seat in ready], policy), strict=True))
-                    # A call on a few situations can cost nearly as much as one on all, so stragglers get some time.
-                    patience = 0.0 if self.overlap else (time.perf_counter() - began) / 2 if ready else patience
+                    # A small batch can cost nearly as much as a full one, so stragglers get some time.
+                    if ready and not self.overlap:
+                        patience = (time.perf_counter() - began) / 2
             if decisions:
                 self.pool.send({seat: running[seat].decide(decision) for seat, decision in decisions.items()})
-                stepping, deciding = stepping | decisions.keys(), deciding - decisions.keys()
+                stepping.update(decisions)
+                deciding.difference_update(decisions)
 
     def _answers(self, awaited: int, patience: float, block: bool) -> dict[int, Outcome]:
-        """Return those that have come. With `block`, wait for one, and then `patience` seconds for the others."""
+        """Return the environments' answers.
+
+        With `block`, wait for the first; then wait `patience` seconds for more.
+        """
         answers = dict(self.pool.receive(math.inf if block else 0.0)) if awaited else {}
         deadline = math.inf if self.overlap is False else time.perf_counter() + patience
-        while len(answers) < awaited and (seconds := deadline - time.perf_counter()) > 0:
+        while len(answers) < awaited:
+            seconds = deadline - time.perf_counter()
+            if seconds <= 0:
+                break
             answers.update(self.pool.receive(seconds))
         return answers
 
@@ -204,21 +216,26 @@ class _Running:
         return not (decision.action or self._loop.retry_malformed)
 
     def observe(self, time_step: TimeStep) -> bool:
-        """Take in the environment's answer, and say whether the episode goes on."""
+        """Record the environment's time step, and return whether the episode continues."""
         self._reports_success |= time_step.success is not None
         if self._decision is None:
             if self._loop.action_mode == "tool" and not (time_step.tools or time_step.messages):
                 raise ContractError(_NO_TOOLS)
             rules = "\n".join(filter(None, [time_step.rules, self.assignment.advice]))
-            self._first = self._now = replace(time_step, rules=rules)
+            self._now = replace(time_step, rules=rules)
+            self._first = self._now
         else:
             self._advance(self._decision, time_step)
             if time_step.rules and self.assignment.advice:
                 time_step = replace(time_step, rules=f"{time_step.rules}\n{self.assignment.advice}")
             self._first = self._first.updated_by(time_step)
-        past, loop = [step.turn for step in self._steps], self._loop
         self.situation = Situation.of(
-            self._first, self._now, past, loop.history_length, loop.action_mode, loop.history
+            first=self._first,
+            now=self._now,
+            past=[step.turn for step in self._steps],
+            history_length=self._loop.history_length,
+            action_mode=self._loop.action_mode,
+            history=self._loop.history,
         )
         return self.ending is None
 

@@ -1,4 +1,4 @@
-"""From episodes to figures. Everything that reports a success, a reward or a score gets it from here."""
+"""Metrics of episodes. Every reported success rate, reward and score is computed here."""
 
 from collections.abc import Sequence
 from statistics import fmean, pstdev
@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from trl_agents.episodes import Ending, Episode
 
-# Those that can rank checkpoints.
+# The metrics that can be used to rank checkpoints.
 METRIC_NAMES = (
     *("success_rate", "reward", "score", "episode_length", "malformed_rate", "completions/mean_length"),
     *(f"ended/{ending}" for ending in get_args(Ending)),
@@ -14,7 +14,7 @@ METRIC_NAMES = (
 
 
 class Outcome(NamedTuple):
-    """How an episode came out. None is unknown."""
+    """An episode's success, reward and score. None means unknown."""
 
     success: bool | None
     reward: float | None
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of_a_crash(cls, finished: Sequence["Outcome"]) -> "Outcome":
-        """A crashed episode has no reward. It is not solved and scores 0, if the `finished` ones have such figures."""
+        """Return a crash's outcome: no reward, and a failure with score 0 if the `finished` episodes measure those."""
         has_success = any(one.success is not None for one in finished)
         has_score = any(one.score is not None for one in finished)
         return cls(success=False if has_success else None, reward=None, score=0.0 if has_score else None)
@@ -43,13 +43,13 @@ def outcome_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
     if rewards:
         metrics["reward"] = fmean(rewards)
     if any(one.score is not None for one in outcomes):
-        # An episode that never got as far as a score must not raise the mean by dropping out of it.
+        # A missing score counts as 0, since omitting the episode would raise the mean.
         metrics["score"] = fmean(one.score or 0.0 for one in outcomes)
     return metrics
 
 
 def outcomes_of_part(part: Sequence[Episode], assigned: int, whole: Sequence[Episode]) -> list[Outcome]:
-    """The outcomes of some of the `whole` set's episodes, such as a group's, and of those of them that crashed."""
+    """Return the outcomes of a `part` of the `whole`, such as a group, padded with crashes up to `assigned`."""
     crash = Outcome.of_a_crash([Outcome.of(episode) for episode in whole])
     return [Outcome.of(episode) for episode in part] + [crash] * (assigned - len(part))
 
@@ -58,8 +58,8 @@ def episode_metrics(episodes: Sequence[Episode], assigned: int | None = None) ->
     """Return counts, and means over the episodes or their steps. A figure that is unknown is absent.
 
     Args:
-        episodes: Those that were played to their end.
-        assigned: How many were begun. The others crashed, and count as not solved.
+        episodes: The finished episodes.
+        assigned: How many episodes were started. The unfinished ones crashed, and count as failures.
     """
     assigned = assigned or len(episodes)
     dropped = assigned - len(episodes)
@@ -97,7 +97,7 @@ def _judge_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def _ending_metrics(episodes: Sequence[Episode], assigned: int) -> dict[str, float]:
-    """With `dropped_rate`, the shares add up to 1."""
+    """Return the share of each ending. Together with `dropped_rate`, the shares add up to 1."""
     endings = ["step_limit", "truncated"]
     if any(episode.success is not None for episode in episodes):
         endings += ["success", "failure"]

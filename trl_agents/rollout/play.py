@@ -1,4 +1,4 @@
-"""The one way in which episodes are played: for training, evaluation, `Agent` and the command line."""
+"""The single entry point for playing episodes, used by training, evaluation, `Agent` and the command line."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -46,17 +46,18 @@ def play(
     """Play the assignments. Each rank takes a share, and all ranks get all the episodes.
 
     Args:
-        policy: A context that gives the policy, or None for the environment's expert.
-        at_once: Most episodes that a rank plays side by side.
+        policy: A context manager that yields the policy, or None for the environment's expert.
+        at_once: The maximum number of episodes that a rank plays concurrently.
         overlap: As in `EpisodeLoop`.
-        alone: Play all of them in this process, without meeting any other rank.
-        judges: They add to the rewards of the finished episodes. Each rank has them judge a share of the groups.
-            A function that is given `environments` judges what its own rank has played.
-        infer_failures: Apply `SuccessEvidence` to episodes whose environment said nothing of success. An evaluation
-            does that itself, on all of its parts together.
+        alone: Play all assignments in this process, without any collective operation.
+        judges: The reward functions. Each rank scores a share of the groups, but a function that takes `environments`
+            scores the episodes that its own rank played.
+        infer_failures: Apply `SuccessEvidence` to episodes whose environment did not report success. An evaluation
+            does that itself, over all of its batches.
         out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
-        interruptible: Gives the context in which a signal may break play off.
-        tick: Is called with the number of episodes that have ended. A rank counts its own once for every rank.
+        interruptible: Returns the context in which a signal may interrupt play.
+        tick: A progress callback that gets the number of ended episodes. Each rank multiplies its count by the number
+            of ranks.
     """
     share = assignments if alone else own_share(assignments)
     total = out_of or len(assignments)
@@ -120,8 +121,8 @@ def play(
         if not in_place:
             with policy as acting, interruptible():
                 return play_some(share, acting)
-        # An environment is judged before the next wave resets it. The last wave leaves the policy first, since other
-        # ranks may wait for this one in there.
+        # An environment is scored before the next wave resets it. The last wave is scored after leaving the policy's
+        # context, since other ranks may be waiting for this one there.
         waves = [share[start : start + at_once] for start in range(0, max(len(share), 1), at_once)]
         parts = []
         with policy as acting:

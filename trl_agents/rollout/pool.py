@@ -1,4 +1,4 @@
-"""Environments side by side, in this process."""
+"""The `Pool` protocol, and a pool that runs its environments in this process."""
 
 import math
 import time
@@ -15,25 +15,28 @@ _CLOSING_SECONDS = 3.0
 
 
 class Pool(Protocol):
-    """Numbered seats, each with one episode at a time."""
+    """A set of numbered environment slots, called seats. Each plays one episode at a time."""
 
     def send(self, requests: Mapping[int, Request]) -> None:
-        """Have the seats begin on their requests. A `Reset` at one seat ends the episodes at all the others."""
+        """Submit a request for each given seat. A `Reset` at one seat ends the episodes at all the others."""
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
-        """Yield the answers that have come, after waiting at most so long for a first one. Take all of them."""
+        """Yield the answers that are ready, waiting up to `seconds` for the first.
+
+        The caller must consume them all.
+        """
 
     def instances(self, seats: Sequence[int]) -> list[Any] | None:
-        """The user's objects that last played at these seats, or None if they are in other processes."""
+        """Return the user's environment objects at these seats, or None if they are in other processes."""
 
     def close(self) -> None:
         """Close the environments. A later `Reset` makes new ones."""
 
 
 class LocalPool:
-    """Makes plain calls one after another on the calling thread, and lets async calls overlap.
+    """Makes sync calls one after another on the calling thread, and lets async calls overlap.
 
-    It cannot outlive an environment that hangs or ends the process.
+    It cannot recover from an environment that hangs or exits the process.
     """
 
     def __init__(self, source: Source) -> None:
@@ -55,9 +58,10 @@ class LocalPool:
         self._requests |= requests
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
-        """Async calls are answered all together, and only to a caller that is willing to wait.
+        """Start the pending requests and return their answers.
 
-        So they run while the model is still writing for other seats, and their speed never changes its batches.
+        Async calls are awaited all together, and only if `seconds` is positive. They therefore run while the model
+        generates for other seats, and their speed never changes the batches.
         """
         requests = self._requests
         self._requests = {}
@@ -71,14 +75,14 @@ class LocalPool:
         return ((seat, event) for seat, event in events.items() if not isinstance(event, Waiting))
 
     def start(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome | Waiting]]:
-        """Take each request as far as it goes without waiting."""
+        """Run each request until it finishes or has to wait for an async call."""
         for seat, request in requests.items():
             if seat not in self._runners:
                 self._runners[seat] = EnvironmentRunner(self._source, self._in_use, self._patience)
             yield seat, self._scheduler.advance(seat, self._runners[seat].answer(request))
 
     def resume(self, seconds: float) -> Iterator[tuple[int, Outcome | Waiting]]:
-        """Go on with the requests whose async call returns within so long."""
+        """Resume the requests whose async call returns within `seconds`."""
         return self._scheduler.resume(seconds)
 
     def instances(self, seats: Sequence[int]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Child processes that never outlive this one, nor does anything that they start."""
+"""Starts child processes so that neither they nor their descendants outlive this process."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _GUARD = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
 
 
 class ProcessGroup:
-    """Ctrl-C does not reach another process group, so the trainer can close this one in good order."""
+    """A separate process group. Ctrl-C does not reach it, so the trainer can shut it down cleanly."""
 
     def __init__(self) -> None:
         guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
@@ -29,7 +29,7 @@ class ProcessGroup:
         return self._children[-1]
 
     def note_descendants(self, pid: int) -> None:
-        """Remember those of a living member. Some may have left the group, and can be found only through it."""
+        """Record the descendants of a live member. Some may have left the group, and can be found only through it."""
         with contextlib.suppress(psutil.Error):
             self._descendants += psutil.Process(pid).children(recursive=True)
 

@@ -1,4 +1,4 @@
-"""What a reward function is called with: whatever its parameters name."""
+"""Builds a reward function's arguments from the names of its parameters."""
 
 import inspect
 from collections import defaultdict
@@ -17,7 +17,7 @@ from trl_agents.policy.conversation import prompt_and_completion
 # The keywords that `GRPOTrainer` passes, beside the dataset's columns.
 TRL_NAMES = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
 _SUPPLIED = ("episodes", *TRL_NAMES)
-# What a function judges. One that names any of these does not also want the episodes under another name.
+# The inputs that a function can score. If it names one, a first parameter of another name is not the episodes.
 _SUBJECTS = ("episodes", "prompts", "completions", "completion_ids", "environments")
 
 
@@ -31,7 +31,7 @@ class RewardLog:
 
     Attributes:
         metrics: The values given to `log_metric`, by name.
-        extras: For each episode's group and index, the columns given to `log_extra`.
+        extras: The columns given to `log_extra`, by the episode's group and index.
     """
 
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -41,7 +41,7 @@ class RewardLog:
         self.metrics[name].append(float(value))
 
     def take_metrics(self) -> dict[str, float]:
-        """Return the mean of each metric over all ranks, which must call this together, and forget them."""
+        """Return each metric's mean over all ranks, and clear the metrics. All ranks must call this together."""
         values: dict[str, list[float]] = defaultdict(list)
         for metrics in gather(dict(self.metrics)):
             for name, some in metrics.items():
@@ -50,7 +50,7 @@ class RewardLog:
         return {name: fmean(some) for name, some in values.items()}
 
     def take_extras(self, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
-        """Return the columns of these episodes from all ranks, which must call this together, and forget all."""
+        """Return these episodes' extra columns from all ranks, and clear them. All ranks must call this together."""
         rows: dict[tuple[Any, Any], dict[str, Any]] = defaultdict(dict)
         for extras in gather(dict(self.extras)):
             for key, row in extras.items():
@@ -89,7 +89,10 @@ class Judged:
         return [episode.task.get(name) for episode in self.episodes]
 
     def value_of(self, name: str) -> Any:
-        """One of `TRL_NAMES`, or "episodes". It is made anew for each function, which may change it."""
+        """Return the argument "episodes" or one of `TRL_NAMES`.
+
+        Each function gets a new value, which it may mutate.
+        """
         match name:
             case "prompts":
                 return [_in_trls_form(episode)[0] for episode in self.episodes]
@@ -116,9 +119,9 @@ class Judged:
 class Parameters:
     """The parameters of a reward function.
 
-    A function in TRL's style gets keywords alone, and all of them in its `**kwargs`. If the first parameter is
-    `episodes`, or has a name of its own while no other names what is judged, that gets the episodes, and `**kwargs`
-    only the tasks' columns.
+    A TRL-style function is called with keywords only, and gets all of them in its `**kwargs`. Otherwise the first
+    parameter gets the episodes, and `**kwargs` gets only the tasks' columns. That is the case if the first parameter
+    is `episodes`, or has a custom name while no other parameter is in `_SUBJECTS`.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -145,13 +148,13 @@ class Parameters:
         return any(name in _SUBJECTS and name not in columns for name in self._named)
 
     def takes(self, name: str, columns: Collection[str]) -> bool:
-        """Whether it is given the argument of this name, which is no column."""
+        """Return whether the function is passed the argument `name`, which is not a task column."""
         return name in self._named or (self._takes_all and self.in_trls_style(columns))
 
     def check(self, columns: Collection[str]) -> None:
         """Raise unless the function can be called for tasks with these columns."""
         first = None if self.in_trls_style(columns) else self._first
-        # Even if it is a column: a dataset's `completion` is the reference, and would always be paid in full.
+        # Reject a near miss even if it is a column: a dataset's `completion` is the reference and would always win.
         meant = get_close_matches(self._first or "", TRL_NAMES, n=1, cutoff=0.9)
         if meant and self._first not in TRL_NAMES and not self._names_its_subject(columns):
             raise MissingArgument(
@@ -167,7 +170,7 @@ class Parameters:
                 )
 
     def bound(self, judged: Judged) -> Callable[[], Any]:
-        """Return the call of the function on these episodes."""
+        """Return the function bound to its arguments for these episodes."""
         columns = judged.columns
         supplied = {name: judged.value_of(name) for name in _SUPPLIED if self.takes(name, columns)}
         of_tasks = {name: judged.column(name) for name in columns if self._takes_all or name in self._named}
@@ -181,7 +184,7 @@ class Parameters:
 
 
 class _Unavailable:
-    """In the place of a list that `**kwargs` may never look at."""
+    """Stands in for a list that cannot be supplied. It raises only when read, since `**kwargs` may never use it."""
 
     def __init__(self, problem: str) -> None:
         self._problem = problem
@@ -197,7 +200,7 @@ def columns_of(tasks: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _in_trls_form(episode: Episode) -> tuple[Any, Any]:
-    """Two lists of messages, or two texts for a prompt in TRL's standard format, which is a text without tools."""
+    """Return the prompt and completion as message lists, or as texts for a standard-format prompt without tools."""
     prompt, completion = prompt_and_completion(episode)
     text = episode.task.get("prompt")
     if isinstance(text, str) and not episode.tools and episode.final_answer is not None and len(episode.steps) == 1:
@@ -206,7 +209,10 @@ def _in_trls_form(episode: Episode) -> tuple[Any, Any]:
 
 
 def _completion_ids(episode: Episode) -> list[int]:
-    """As in TRL, the replies and the results between them. Where a prompt was written anew, the reply alone."""
+    """Return the ids of the replies and the results between them, as in TRL.
+
+    Where the next prompt does not extend the previous one, only the reply is included.
+    """
     responses = [step.decision.response for step in episode.steps if step.decision.response]
     next_prompts: list[TokenIds] = [response.query.prompt for response in responses[1:]]
     ids: list[int] = []

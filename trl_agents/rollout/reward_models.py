@@ -13,12 +13,12 @@ from trl_agents.models.loading import load_tokenizer, unsharded
 from trl_agents.storage.chats.messages import blocks_of, kind_of
 
 _BATCH_SIZE = 8
-# The others, such as `revision` and `subfolder`, are about the policy's own files.
+# The other options, such as `revision` and `subfolder`, apply only to the policy's files.
 _SHARED_OPTIONS = ("dtype", "attn_implementation", "trust_remote_code", "token", "cache_dir")
 
 
 class RewardModel:
-    """Pays the first logit of a classifier for the prompt with its completion. Each rank has a whole copy.
+    """Rewards a prompt and its completion with a classifier's first logit. Each rank holds a full copy.
 
     Args:
         model: A model's name or path, or a model for sequence classification.

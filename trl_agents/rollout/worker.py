@@ -1,4 +1,4 @@
-"""One worker process, as the trainer's process sees it."""
+"""The trainer's handle on one worker process."""
 
 import contextlib
 import os
@@ -12,8 +12,8 @@ from multiprocessing import Pipe
 
 from trl_agents.rollout.process_group import ProcessGroup, describe_exit
 
-# Started afresh: a fork is unsafe beside CUDA and threads, and multiprocessing's spawn would run the user's script
-# again.
+# Workers start a fresh interpreter: forking is unsafe with CUDA and threads, and multiprocessing's spawn would run the
+# user's script again.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[3:]; descriptors = map(int, sys.argv[1:3]); del sys.argv[1:]\n"
     "from {module} import serve; serve(*descriptors)"
@@ -57,7 +57,7 @@ class Worker:
         return "a closed connection" if code is None else describe_exit(code)
 
     def stack(self) -> str:
-        """Where it is now, or where it was when it crashed."""
+        """Return the worker's current stack trace, or the one from its crash."""
         if self.alive:
             self._process.send_signal(signal.SIGUSR1)
             time.sleep(0.2)

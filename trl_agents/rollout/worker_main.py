@@ -1,4 +1,4 @@
-"""What a worker process runs: a `LocalPool` that takes its requests from a socket."""
+"""The entry point of a worker process: a `LocalPool` that reads its requests from a socket."""
 
 import faulthandler
 import importlib
@@ -18,13 +18,13 @@ from trl_agents.envs.error_texts import traceback_text
 from trl_agents.envs.protocol import ContractError
 from trl_agents.rollout.pool import LocalPool
 
-# How often new requests are looked for while async calls are in progress.
+# How often to poll for new requests while async calls are in progress.
 _POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
 class ImportBegan:
-    """The time limit stands still from here."""
+    """Tells the trainer's process to pause the timeout while the worker imports a module."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class SlowCall:
 
 def serve(descriptor: int, stack_file: int) -> None:
     connection = Connection(descriptor)
-    # The stack is all that can be said of an environment that crashes in compiled code, or hangs.
+    # A stack trace is the only clue to an environment that hangs, or crashes in compiled code.
     faulthandler.enable(stack_file)
     faulthandler.register(signal.SIGUSR1, stack_file)
     try:
@@ -97,7 +97,9 @@ class _Outbox(logging.Handler):
 
 
 def _report_imports(outbox: _Outbox) -> None:
-    """Every new worker repeats the imports, so a time limit that counted them could kill one worker after another.
+    """Report when imports begin and end, so that the timeout can exclude them.
+
+    Every new worker repeats the imports, so a timeout that counted them could kill one worker after another.
 
     Python has no public hook for the end of an import. `import` and `import_module` both load through this function.
     """

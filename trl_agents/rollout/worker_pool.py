@@ -25,23 +25,26 @@ from trl_agents.rollout.worker import Worker
 from trl_agents.rollout.worker_main import ImportBegan, ImportEnded, SlowCall
 
 DEFAULT_TIMEOUT = 300.0
-_MOST_WORKERS = 8
-# For a worker's start and for each import, which a tight limit on calls should not count.
+_MAX_WORKERS = 8
+# The timeout for a worker's start-up and for each import, which a tight timeout on calls should not cover.
 _STARTING_SECONDS = 300.0
-# How often a worker that has sent nothing is checked for its death and its time limit.
-_LOOK_SECONDS = 0.1
+# How often a silent worker is checked for having died or timed out.
+_HEALTH_CHECK_SECONDS = 0.1
 
 
 def make_pool(
     source: Source, workers: int | None = None, timeout: float | None = None, overlap: bool | None = None
 ) -> Pool:
-    """With `workers` unset, they are used for a time limit, for `overlap`, and for a `slow` factory."""
+    """Create a pool.
+
+    If `workers` is unset, workers are used for a `timeout`, for `overlap` or for a `slow` factory.
+    """
     seconds = timeout or DEFAULT_TIMEOUT
     count = workers
     if workers is None and (
         timeout is not None or overlap or (suite_attribute(source, "slow") and os.name == "posix")
     ):
-        count = max(1, min(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))
+        count = max(1, min(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MAX_WORKERS))
     has_environments = not all(map(harness_of, factories_of(source)))
     pool = WorkerPool(source, count, seconds) if count and has_environments else LocalPool(source)
     if has_harness(source):
@@ -51,12 +54,12 @@ def make_pool(
 
 @dataclass
 class _Seat:
-    """An episode's place, and what it takes to bring a new worker to the same state."""
+    """An episode's slot in a worker, with the history needed to replay it on a new worker."""
 
     lane: "_Lane"
     place: int
     history: list[tuple[Request, TimeStep]] = field(default_factory=list)
-    # How much of the history the lane's present worker has been through.
+    # How much of the history the lane's current worker has played.
     played: int = 0
     # Its call was one of several in progress when the worker failed, and is repeated alone to find the culprit.
     is_suspect: bool = False
@@ -64,11 +67,11 @@ class _Seat:
 
 @dataclass
 class _Lane:
-    """A worker, or room for one.
+    """A slot for one worker, which is replaced if it fails.
 
     Attributes:
         awaited: The seats that await the worker's answer, in order. None stands for its start-up.
-        waiting: For those of them that have begun an async call, its name.
+        waiting: The name of the async call that each seat is waiting for, if any.
         imports: How many imports the worker has in progress.
     """
 
@@ -84,22 +87,22 @@ class _Lane:
 
     @property
     def in_progress(self) -> list[int | None]:
-        """A worker begins its requests in order, and goes on to the next when one is answered or has to wait."""
+        """The requests being processed. A worker starts them in order, moving on when one finishes or has to wait."""
         others = [number for number in self.awaited if number not in self.waiting]
         return [*self.waiting, *others[:1]]
 
 
 class WorkerPool:
-    """A call that holds up its worker for `timeout` seconds, or ends it, is answered with a `Fault`.
+    """Runs environments in workers. A call that takes over `timeout` seconds or kills its worker gets a `Fault`.
 
-    The worker's other episodes are replayed on a new one, and go on if they arrive in the same state.
+    The worker's other episodes are replayed on a new worker, and continue if they reach the same state.
     """
 
     def __init__(self, source: Source, workers: int, timeout: float) -> None:
         if os.name != "posix":
             raise ValueError("Environment workers need Linux or macOS. Set `environment_workers=0`.")
         try:
-            # By value where need be, so that classes from a notebook or a script can be sent.
+            # cloudpickle can pickle by value, so classes from a notebook or a script can be sent.
             self._source = cloudpickle.dumps(source)
         except Exception as error:
             raise ValueError(
@@ -115,8 +118,10 @@ class WorkerPool:
     def send(self, requests: Mapping[int, Request]) -> None:
         begins = any(isinstance(request, Reset) for request in requests.values())
         for lane in self._lanes:
-            # Answers left over from play that was broken off, or a death that was no episode's doing.
-            if begins if lane.awaited else lane.worker and not lane.worker.alive:
+            # Answers may be left over from interrupted play, and an idle worker may have died on its own.
+            has_stale_answers = begins and lane.awaited
+            died_while_idle = not lane.awaited and lane.worker and not lane.worker.alive
+            if has_stale_answers or died_while_idle:
                 self._discard(lane)
         if begins:
             self._assign_seats(list(requests))
@@ -125,17 +130,18 @@ class WorkerPool:
         self._send(self._pending)
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
-        deadline, answers = time.monotonic() + seconds, list[tuple[int, Outcome]]()
+        deadline = time.monotonic() + seconds
+        answers: list[tuple[int, Outcome]] = []
         while self._pending:
             busy = [lane for lane in self._lanes if lane.awaited]
-            # A process that the environment forked can keep a dead worker's socket open, so look up now and then.
+            # A process that the environment forked can keep a dead worker's socket open, so wake up regularly.
             patience = max(min(self._timeout / 4, 0.5, deadline - time.monotonic()), 0)
             ready = wait([lane.worker.connection for lane in busy if lane.worker], timeout=patience)
-            # A sampler asks between any two tokens, which must cost next to nothing.
+            # A streaming policy calls this once per token, so silent workers are checked only at intervals.
             if time.monotonic() < self._next_look:
                 busy = [lane for lane in busy if lane.worker and lane.worker.connection in ready]
             else:
-                self._next_look = time.monotonic() + _LOOK_SECONDS
+                self._next_look = time.monotonic() + _HEALTH_CHECK_SECONDS
             answers += [answer for lane in busy for answer in self._receive(lane, self._pending)]
             if busy:
                 self.send({})
@@ -158,10 +164,13 @@ class WorkerPool:
                 self._discard(lane)
 
     def _assign_seats(self, numbers: list[int]) -> None:
-        """In runs, so that the episodes of a group share a worker and its caches."""
-        self._seats, count = {}, len(self._lanes)
+        """Give each worker a contiguous range of seats, so that a group's episodes share a worker and its caches."""
+        self._seats = {}
+        count = len(self._lanes)
         for i, lane in enumerate(self._lanes):
-            share = numbers[-(-len(numbers) * i // count) : -(-len(numbers) * (i + 1) // count)]
+            start = math.ceil(len(numbers) * i / count)
+            end = math.ceil(len(numbers) * (i + 1) / count)
+            share = numbers[start:end]
             self._seats |= {number: _Seat(lane, place) for place, number in enumerate(share)}
 
     def _send(self, pending: Mapping[int, Request]) -> None:
@@ -189,7 +198,7 @@ class WorkerPool:
         return max(self._timeout, _STARTING_SECONDS) if None in lane.awaited else self._timeout
 
     def _share(self, lane: _Lane, pending: Mapping[int, Request]) -> list[int]:
-        """A worker takes new requests while it is idle, or only waits for async calls."""
+        """Return the seats to send requests for. A worker accepts them only while idle or waiting for async calls."""
         if len(lane.awaited) > len(lane.waiting):
             return []
         own = [number for number in pending if self._seats[number].lane is lane]
@@ -201,7 +210,7 @@ class WorkerPool:
         return seat.history[seat.played][0] if seat.played < len(seat.history) else pending[number]
 
     def _receive(self, lane: _Lane, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
-        """Take in the answers that have come, and deal with a worker that will give no more."""
+        """Yield the lane's ready answers, and handle a worker that has died or timed out."""
         worker = lane.worker
         assert worker is not None
         alive = worker.alive
@@ -235,7 +244,7 @@ class WorkerPool:
                 self._seats[number].is_suspect = True
 
     def _take(self, lane: _Lane, message: Any, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
-        """Act on one message of a worker, and yield the answer if it is one."""
+        """Handle one message from a worker, and yield it if it is an answer."""
         match message:
             case ContractError():
                 raise message
@@ -263,7 +272,7 @@ class WorkerPool:
                     yield number, outcome
 
     def _record(self, number: int, outcome: Outcome, request: Request) -> Outcome | None:
-        """Note an answer, and return it unless it is just one more step of a replay."""
+        """Record an answer, and return it unless it is only a step of a replay."""
         seat = self._seats[number]
         if isinstance(outcome, Fault):
             return outcome

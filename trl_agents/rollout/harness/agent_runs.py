@@ -31,28 +31,28 @@ from trl_agents.rollout.harness.results import AgentResult, bind, result_of_call
 from trl_agents.rollout.process_group import ProcessGroup, describe_exit
 from trl_agents.rollout.worker import Worker
 
-# An agent gets this long to end by itself, and to clean up after each interruption.
+# The grace period for an agent to end by itself, and to clean up after each interruption.
 _INTERRUPTION_SECONDS = 0.3
 _BYTES_SHOWN = 4000
-_LONGEST_LAST_LINE = 2**20
+_MAX_LAST_LINE_BYTES = 2**20
 
 
 class AgentRun(Protocol):
     def start(self) -> None:
-        """It is apart from making the run, so that one which a signal interrupts here can still be stopped."""
+        """Start the run. This is separate from `__init__`, so that a run interrupted here can still be stopped."""
 
     def result(self) -> AgentResult | None:
-        """Return how it ended, or None if it is still running."""
+        """Return the run's result, or None if it is still running."""
 
     def whereabouts(self) -> str:
-        """Return what is known of where it hangs."""
+        """Return a stack trace or error output that shows where the run hangs, if there is any."""
 
     def stop(self) -> bool:
-        """Try to end it and all that it started, without waiting. Return whether it is gone."""
+        """Try to stop the run and all that it started, without waiting. Return whether it has ended."""
 
 
 class ThreadRun:
-    """Python can interrupt a thread only between two of its instructions, so not within a blocking call."""
+    """Runs a function in a thread. Python can interrupt a thread only between instructions, not in a blocking call."""
 
     def __init__(self, agent: Callable[..., Any], base_url: str, api_key: str, task: Mapping[str, Any]) -> None:
         # The episodes of a group share a row, so an agent that edits its task must get a copy.
@@ -92,7 +92,7 @@ class ThreadRun:
         with contextlib.suppress(SystemExit):
             if self._next_interruption is None:
                 self._result = result_of_call(call, self._wait_for)
-        _close_the_threads_event_loop()
+        _close_thread_event_loop()
 
     def _wait_for(self, value: Any) -> Any:
         return Awaiter()(self._as_the_task(value)) if inspect.isawaitable(value) else value
@@ -134,7 +134,7 @@ class CommandRun:
             return None
         if code:
             return AgentResult(fault=Fault(f"ended with {describe_exit(code)}", self.whereabouts()))
-        return AgentResult(last_line=_tail(self._output, _LONGEST_LAST_LINE).strip().rpartition("\n")[2])
+        return AgentResult(last_line=_tail(self._output, _MAX_LAST_LINE_BYTES).strip().rpartition("\n")[2])
 
     def whereabouts(self) -> str:
         return without_credentials(_tail(self._errors, _BYTES_SHOWN))
@@ -148,7 +148,7 @@ class CommandRun:
 
 
 class ForkServer:
-    """A worker that loads the agent once, and forks for each episode, so that no episode pays for the imports."""
+    """A worker that loads the agent once and forks for each episode, so that episodes do not repeat the imports."""
 
     def __init__(self, pickled_agent: bytes) -> None:
         self._worker = Worker("trl_agents.rollout.harness.fork_main")
@@ -214,8 +214,8 @@ class ForkedRun:
         return self._pid is not None and psutil.pid_exists(self._pid)
 
 
-def _close_the_threads_event_loop() -> None:
-    """A framework's `run_sync` leaves one open, with its descriptors and the threads of its executor."""
+def _close_thread_event_loop() -> None:
+    """Close the loop that a framework's `run_sync` leaves open, with its descriptors and executor threads."""
     with contextlib.suppress(RuntimeError, SystemExit):
         loop = asyncio.get_event_loop()
         with asyncio.Runner(loop_factory=lambda: loop):
@@ -223,6 +223,6 @@ def _close_the_threads_event_loop() -> None:
 
 
 def _tail(file: IO[bytes], most_bytes: int) -> str:
-    """Read without moving the offset, which the process shares."""
+    """Return the end of the file without moving its offset, which the child process shares."""
     size = os.fstat(file.fileno()).st_size
     return os.pread(file.fileno(), most_bytes, max(size - most_bytes, 0)).decode(errors="replace")

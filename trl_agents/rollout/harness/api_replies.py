@@ -1,4 +1,4 @@
-"""A decision in the forms of OpenAI's Chat Completions and Responses APIs: whole, or replayed as a stream."""
+"""Formats a decision as an OpenAI Chat Completions or Responses reply, either whole or as a stream."""
 
 import json
 import time
@@ -32,7 +32,7 @@ def error_body(refusal: RefusedCall) -> Json:
 
 
 def error_event(refusal: RefusedCall) -> str:
-    """For a stream whose status has been sent already."""
+    """Return the error as a server-sent event, for a stream whose HTTP status has been sent already."""
     return _event(error_body(refusal))
 
 
@@ -41,7 +41,7 @@ def _event(data: Json) -> str:
 
 
 def _new_id(prefix: str) -> str:
-    """Frameworks merge messages whose ids are equal."""
+    """Return a unique id, since frameworks merge messages whose ids are equal."""
     return prefix + uuid.uuid4().hex
 
 

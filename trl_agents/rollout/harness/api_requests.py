@@ -1,6 +1,6 @@
-"""Requests of OpenAI's Chat Completions and Responses APIs, read as calls.
+"""Parses requests to OpenAI's Chat Completions and Responses APIs into `Call`s.
 
-Sampling settings, such as `temperature`, `top_p`, `seed` and the penalties, are ignored: the trainer's own hold.
+Sampling settings, such as `temperature`, `top_p`, `seed` and the penalties, are ignored in favour of the trainer's.
 """
 
 import json
@@ -20,7 +20,7 @@ API = Literal["chat", "responses"]
 _SEND_HISTORY = "Send the whole history in `input`."
 _USE_A_TOOL = "The policy cannot be held to a format. Have it give structured output as a tool call."
 _PLAIN_TEXT = ({"type": "text"},)
-# For each field that cannot be honoured: the values that ask for nothing, and what to do instead.
+# For each unsupported field: the values that are harmless, and advice on what to do instead.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "n": ((1,), "Make one call for each reply."),
     "previous_response_id": ((), _SEND_HISTORY),
@@ -57,7 +57,7 @@ class _Body(BaseModel):
 
 @dataclass(frozen=True)
 class ApiRequest:
-    """A call, and what shapes its reply. `echoed` holds the fields that a response repeats."""
+    """A call and the options for formatting its reply. `echoed` holds the fields that a response repeats."""
 
     api: API
     call: Call
@@ -68,7 +68,7 @@ class ApiRequest:
 
 
 def read_request(api: API, content: bytes) -> ApiRequest:
-    """Raise a `RefusedCall` that names what is malformed, or cannot be honoured."""
+    """Parse a request body. Raise a `RefusedCall` that names any malformed or unsupported field."""
     try:
         fields = json.loads(as_json(json.loads(content)))
         body = _Body.model_validate(fields)

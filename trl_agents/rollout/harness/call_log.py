@@ -1,4 +1,4 @@
-"""The calls of one episode, which the server's thread and the trainer's share."""
+"""The log of one episode's API calls, shared by the server's thread and the trainer's."""
 
 import math
 import secrets
@@ -14,13 +14,13 @@ from trl_agents.episodes import Call, Decision, Situation
 
 STEP_LIMIT = "step_limit"
 HIDDEN_KEY = "[key]"
-# After so many requests in a row that were refused or given up, an agent is taken to be in an endless loop.
-_MOST_WASTED_REQUESTS = 200
-_MOST_REQUESTS_PAST_THE_LIMIT = 16
+# After this many refused or abandoned requests in a row, the agent is assumed to be in an endless loop.
+_MAX_WASTED_REQUESTS = 200
+_MAX_REQUESTS_PAST_LIMIT = 16
 
 
 class Attempt(NamedTuple):
-    """What tells whether an HTTP request repeats an earlier one."""
+    """The parts of an HTTP request that show whether it is a retry of an earlier one."""
 
     body_checksum: str
     idempotency_key: str | None
@@ -55,16 +55,16 @@ class Exchange:
 
 
 class CallLog:
-    """Takes an agent's calls up to the step limit, and tells retries from new calls.
+    """Accepts an agent's calls up to the step limit, and distinguishes retries from new calls.
 
     Args:
-        submit: Is given each new call, on the server's thread.
+        submit: A callback for each new call, which runs on the server's thread.
 
     Attributes:
-        key: The API key that names this episode.
+        key: The API key that identifies this episode.
         idle_since: When the agent last stopped waiting for the model, or None while it waits.
-        refusals: The first of each kind, by its code and its parameter.
-        last_refusal: If no call has been answered since.
+        refusals: The first refusal of each kind, by its code and parameter.
+        last_refusal: The latest refusal, if no call has been answered since.
         unanswered: The call that reached the step limit or was too long, if no other has been answered since.
     """
 
@@ -87,7 +87,7 @@ class CallLog:
 
     @property
     def is_looping(self) -> bool:
-        return self._wasted >= (_MOST_REQUESTS_PAST_THE_LIMIT if self.has_passed_the_limit else _MOST_WASTED_REQUESTS)
+        return self._wasted >= (_MAX_REQUESTS_PAST_LIMIT if self.has_passed_the_limit else _MAX_WASTED_REQUESTS)
 
     def listen(self, call: Call, attempt: Attempt) -> Exchange:
         """Return the exchange that answers a request. Follow it with `leave`."""
@@ -115,7 +115,8 @@ class CallLog:
             if self._is_closed:
                 return
             if isinstance(answer, RefusedCall):
-                self.unanswered = exchange if answer.code == "context_length_exceeded" else self.unanswered
+                if answer.code == "context_length_exceeded":
+                    self.unanswered = exchange
                 self.note_refusal(answer)
                 return
             exchange.delivered = min(exchange.delivered, time.monotonic())
@@ -127,7 +128,8 @@ class CallLog:
     def leave(self, exchange: Exchange) -> None:
         with self._lock:
             exchange.listeners -= 1
-            self._wasted += not exchange.answer.done()
+            if not exchange.answer.done():
+                self._wasted += 1
             if not any(one.listeners for one in self._exchanges):
                 self.idle_since = time.monotonic()
 
@@ -139,7 +141,7 @@ class CallLog:
                 self.refusals.setdefault((refusal.code, refusal.param), refusal)
 
     def close(self) -> list[Exchange]:
-        """Refuse the calls that still wait and all later ones, and return those that were answered."""
+        """Refuse all pending and later calls, and return the exchanges that were delivered."""
         with self._lock:
             self._is_closed = True
             for exchange in self._exchanges:
@@ -148,7 +150,10 @@ class CallLog:
             return [exchange for exchange in self._exchanges if exchange.is_delivered]
 
     def _repeated_by(self, attempt: Attempt) -> Exchange | None:
-        """Equal requests are new steps, unless the earlier answer never arrived or the client says that it retries."""
+        """Return the exchange that this request retries, or None.
+
+        An identical request is a new step, unless the earlier answer never arrived or the client marks it as a retry.
+        """
         equal = [one for one in self._exchanges if one.attempt.body_checksum == attempt.body_checksum]
         if attempt.idempotency_key:
             return next((one for one in equal if one.attempt.idempotency_key == attempt.idempotency_key), None)

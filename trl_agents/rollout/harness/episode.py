@@ -1,4 +1,4 @@
-"""One run of an agent as an episode."""
+"""Builds an episode from one run of an agent."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ def episode_of(
     Args:
         exchanges: The calls that were answered.
         cut_off: "step_limit" or "truncated", if a refused call ended the episode.
-        unanswered: That call, which shows what the last step led to.
+        unanswered: The refused call, which shows what the last step led to.
     """
     answered = {
         Node(one.call, decision_of(one).completion_message, one.arrived, one.delivered): one for one in exchanges

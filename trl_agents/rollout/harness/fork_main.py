@@ -1,4 +1,4 @@
-"""What the worker of a `ForkServer` runs."""
+"""The entry point of a `ForkServer`'s worker process."""
 
 import importlib
 import os
@@ -52,7 +52,7 @@ def serve(descriptor: int, stack_file: int) -> None:
 
 
 def _play(call: Callable[[], Any], group: int, results: Connection) -> NoReturn:
-    """After its result, the process waits to be killed, so that its descendants can still be found."""
+    """Run the agent in the forked child. It then waits to be killed, so that its descendants can still be found."""
     try:
         os.setpgid(0, group)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

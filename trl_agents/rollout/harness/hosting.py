@@ -1,4 +1,4 @@
-"""What lasts between the episodes of one `Harness`: its server, and the worker from which its runs are forked."""
+"""The resources that a `Harness` keeps between episodes: its server, and the worker that forks its runs."""
 
 import logging
 import os
@@ -24,8 +24,8 @@ class AgentHost:
     Args:
         is_judged: There are reward functions, so the agent needs no reward of its own.
         workers: `environment_workers`. Any number above 0 gives each episode a process.
-        wants_processes: Do so too if `workers` is unset and the agent can be sent to one.
-        timeout: Most seconds that the agent may take between two calls.
+        wants_processes: Also use processes if `workers` is unset and the agent can be pickled.
+        timeout: The maximum number of seconds that the agent may take between two calls.
 
     Attributes:
         patience: As in `WatchedCall`.
@@ -70,7 +70,8 @@ class AgentHost:
         agent = self._harness.agent
         if self._fork_server:
             return ForkedRun(self._fork_server, base_url, api_key, task)
-        return (ThreadRun if callable(agent) else CommandRun)(agent, base_url, api_key, task)
+        run_class = ThreadRun if callable(agent) else CommandRun
+        return run_class(agent, base_url, api_key, task)
 
     def warn_once(self, kind: object, task_id: str, text: str) -> None:
         if kind not in self._warned:
@@ -78,7 +79,7 @@ class AgentHost:
             logger.warning(printable(f"On task {task_id!r}, {self.name} {text}"))
 
     def close(self) -> None:
-        """Playing again starts them anew."""
+        """Stop the server and the worker. Playing again restarts them."""
         if self._fork_server:
             self._fork_server.close()
         if self._server:

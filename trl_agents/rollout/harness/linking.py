@@ -1,4 +1,4 @@
-"""An agent's calls as a tree: which call each one follows from, and what it newly showed the model.
+"""Links an agent's calls into a tree: each call's parent, and the messages that are new since that parent.
 
 A call continues an earlier one whose reply, or whose last message, comes back in its own messages. Calls that continue
 each other are a conversation. A new conversation follows from the call that was answered before it, as after a summary
@@ -30,7 +30,7 @@ class Node:
     Attributes:
         reply: None for a call that was refused.
         added: The messages that are new since the parent's reply.
-        observation: Their text, after the system message and the tools' names if those have changed.
+        observation: The text of `added`, preceded by the system message and the tool names if those have changed.
     """
 
     call: Call
@@ -87,13 +87,13 @@ def link(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _signature(message: Mapping[str, Any]) -> str:
-    """Clients echo a message with other keys, other call ids and other spacing."""
+    """Return a key for comparing messages. Clients echo a message with different keys, call ids and whitespace."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     return json.dumps([message.get("role"), message.get("content", "").strip(), calls], sort_keys=True)
 
 
 def _link_by_messages(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
-    """Return the conversation of each call."""
+    """Link each call to the one that its messages continue, and return the conversation of each call."""
     conversations: dict[Node, list[Node]] = {}
     by_reply: dict[str, list[Node]] = defaultdict(list)
     by_last_message: dict[str, list[Node]] = defaultdict(list)
@@ -129,13 +129,13 @@ def _continued_by(
         for has_same_reply, candidates in ((False, same_question), (True, same_reply)):
             answered = [one for one in candidates if one.answered <= node.arrived]
             for one in [*answered[-_FORKS_TRIED:], *(one for one in answered if not one.children)]:
-                shared = _shared_ending(one.signatures, before)
+                shared = _common_suffix_length(one.signatures, before)
                 scores[one] = (has_same_reply, shared, one.rules == node.rules, not one.children, one.answered)
         if scores:
             yield max(scores, key=scores.__getitem__), place
 
 
-def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
+def _common_suffix_length(first: Sequence[str], second: Sequence[str]) -> int:
     pairs = zip(reversed(first), reversed(second), strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
@@ -172,7 +172,7 @@ def _adopt(parent: Node, child: Node) -> None:
 
 
 def _with_changes(node: Node, usual_rules: str) -> str:
-    """After a handoff, the same messages are another state."""
+    """Return the observation with any changed system message or tools, since a handoff changes the state."""
     parent = node.parent
     parts = []
     if node.rules != (parent.rules if parent else usual_rules):

@@ -20,14 +20,14 @@ from trl_agents.rollout.loop import Assignment, Played
 from trl_agents.rollout.stopwatch import Stopwatch
 
 _POLL_SECONDS = 0.01
-# An idle policy waits for the agents that are still busy until no call has come for this long, to get a batch.
+# To fill a batch, an idle policy waits for busy agents until no call has arrived for this long.
 _BATCHING_SECONDS = 0.25
-_LONGEST_BATCHING_SECONDS = 2.0
+_MAX_BATCHING_SECONDS = 2.0
 # It waits this long even if all agents have called, since sub-agents that start together call a moment apart.
 _SETTLING_SECONDS = 0.02
 _STOPPING_SECONDS = 2.0
 
-# The host of a task's agent, and the columns that are meant for it.
+# Maps a task to its agent's host and the columns to pass to that agent.
 Route = Callable[[Mapping[str, Any]], tuple[AgentHost, Mapping[str, Any]]]
 
 
@@ -36,7 +36,7 @@ class HarnessLoop:
     """Plays episodes of outside agents, at most `at_once` at a time.
 
     Attributes:
-        tick: Is called with 1 for each episode that ends or is dropped.
+        tick: A progress callback, called with 1 for each episode that ends or is dropped.
     """
 
     route: Route
@@ -62,7 +62,7 @@ class HarnessLoop:
                         running.append(self._agent_for(waiting.popleft(), calls))
                         running[-1].start()
                     calls.receive()
-                    # A streaming policy comes by here between any two tokens.
+                    # With a streaming policy this loop runs once per token, so polling is rate-limited.
                     if time.monotonic() >= next_poll:
                         for agent, outcome in _ended(running, stopper, may_overlap):
                             if agent.is_unpaid:
@@ -108,7 +108,7 @@ def _ended(
 
 
 def _with_lowest_reward(episodes: Sequence[Episode], unpaid: Sequence[int]) -> list[Episode]:
-    """Give the episodes at these places the lowest reward. Where rewards are costs, 0 would pay for giving up."""
+    """Give the `unpaid` episodes the lowest reward. Where rewards are costs, 0 would reward giving up."""
     paid = list(episodes)
     lowest = min([0.0, *(episode.total_reward for episode in episodes)])
     for place in unpaid:
@@ -118,7 +118,7 @@ def _with_lowest_reward(episodes: Sequence[Episode], unpaid: Sequence[int]) -> l
 
 
 class _Calls:
-    """The calls of all running agents, on their way through the policy."""
+    """Queues the calls of all running agents, and passes them to the policy in batches."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -130,14 +130,14 @@ class _Calls:
         self._inbox.put((agent, exchange))
 
     def receive(self) -> None:
-        """Take in the calls that have come. If the policy has nothing to do, wait a moment for one."""
+        """Collect the calls that have arrived. If the policy is idle, wait briefly for one."""
         with suppress(queue.Empty):
             self._batch.append(self._inbox.get(block=not self._deciding, timeout=_POLL_SECONDS))
             while True:
                 self._batch.append(self._inbox.get_nowait())
 
     def answer(self, all_have_called: bool) -> None:
-        """Do some of the policy's work."""
+        """Pass a ready batch to the policy, advance it once, and deliver the decisions that are finished."""
         batch = self._take_batch() if self._deciding or self._is_complete(all_have_called) else []
         asked = {exchange: agent.situation_for(exchange) for agent, exchange in batch}
         if isinstance(self._policy, StreamingPolicy):
@@ -154,7 +154,9 @@ class _Calls:
         else:
             for exchange, (situation, _) in asked.items():
                 exchange.situation = situation
-            answers = self._policy(*zip(*asked.values(), strict=True)) if asked else []
+            situations = tuple(situation for situation, _ in asked.values())
+            seeds = tuple(seed for _, seed in asked.values())
+            answers = self._policy(situations, seeds) if asked else []
             decisions = dict(zip(asked, answers, strict=True))
         for exchange, decision in decisions.items():
             if not exchange.answer.done():
@@ -164,10 +166,10 @@ class _Calls:
         now = time.monotonic()
         ages = [now - exchange.arrived for _, exchange in self._batch]
         patience = _SETTLING_SECONDS if all_have_called else _BATCHING_SECONDS
-        return min(ages, default=math.inf) >= patience or max(ages) >= _LONGEST_BATCHING_SECONDS
+        return min(ages, default=math.inf) >= patience or max(ages) >= _MAX_BATCHING_SECONDS
 
     def _take_batch(self) -> list[tuple[RunningAgent, Exchange]]:
-        """Calls are numbered and seeded in an order that does not depend on which came first."""
+        """Return the pending calls sorted, so that their numbers and seeds do not depend on their arrival order."""
 
         def order(entry: tuple[RunningAgent, Exchange]) -> tuple[int, int, list[str]]:
             agent, exchange = entry
@@ -187,7 +189,7 @@ def _answer_of(decision: Decision) -> Decision | RefusedCall:
 
 
 class _Stopper:
-    """Agents whose episodes are over, until their threads and processes are gone."""
+    """Keeps stopping the agents of finished episodes until their threads and processes have ended."""
 
     def __init__(self) -> None:
         self._deadlines: dict[RunningAgent, float] = {}

@@ -11,7 +11,7 @@ from trl_agents.rollout.pool import Pool
 
 
 class HarnessPool:
-    """Holds an `AgentHost` for each Harness. As a `Pool`, it stands for the `others`, which play all other tasks."""
+    """Holds an `AgentHost` for each Harness. The `Pool` methods delegate to `others`, which plays all other tasks."""
 
     def __init__(
         self, source: Source, others: Pool, workers: int | None, wants_processes: bool, timeout: float

@@ -1,4 +1,4 @@
-"""Calling an agent's function, and what its run came to."""
+"""Calls an agent's function, and interprets what it returns."""
 
 import inspect
 import json
@@ -15,7 +15,7 @@ from trl_agents.envs.runner import Fault, fault_of
 _CONNECTION = ("base_url", "api_key")
 _RESULT_KEYS = ("reward", "success", "score", "answer")
 # With these, the OpenAI Agents SDK, LangChain, LangGraph and pydantic-ai give up on a model that misbehaves.
-_ERRORS_OF_THE_MODEL = {
+_MODEL_ERRORS = {
     *("MaxTurnsExceeded", "ModelBehaviorError", "GraphRecursionError", "OutputParserException"),
     *("StructuredOutputError", "UnexpectedModelBehavior", "UsageLimitExceeded"),
     *("OutputGuardrailTripwireTriggered", "ToolInputGuardrailTripwireTriggered"),
@@ -27,11 +27,11 @@ class AgentResult:
     """How an agent's run ended.
 
     Attributes:
-        answer: Its final answer, for `reward_funcs`.
-        fault: It crashed or hung.
-        blames_the_model: The fault is its framework's verdict on the model's replies, so it can be learnt from.
-        mistake: It returned something that is no reward, which stops the run.
-        last_line: A command's last line of output, which `read_last_line` has yet to judge.
+        answer: The agent's final answer, for `reward_funcs`.
+        fault: Set if the agent crashed or hung.
+        blames_the_model: The framework raised because of the model's replies, so the episode can be trained on.
+        mistake: An error message if the agent returned an invalid value, which stops training.
+        last_line: A command's last line of output, which `read_last_line` has yet to parse.
     """
 
     reward: float | None = None
@@ -45,7 +45,7 @@ class AgentResult:
 
 
 def bind(agent: Callable[..., Any], base_url: str, api_key: str, task: Mapping[str, Any]) -> Callable[[], Any]:
-    """Return the call of the agent, with the columns of the task that it has parameters for."""
+    """Bind the agent to its connection arguments and to the task columns that it has parameters for."""
     signature = inspect.signature(agent)
     parameters = signature.parameters
     takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
@@ -70,7 +70,7 @@ def bind(agent: Callable[..., Any], base_url: str, api_key: str, task: Mapping[s
 
 
 def result_of_call(call: Callable[[], Any], wait_for: Callable[[Any], Any]) -> AgentResult:
-    """Run the agent. `wait_for` is given what it returns, and awaits that if need be."""
+    """Run the agent. `wait_for` gets its return value, and awaits it if necessary."""
     try:
         return result_of_value(wait_for(call()))
     except BaseException as error:
@@ -78,7 +78,7 @@ def result_of_call(call: Callable[[], Any], wait_for: Callable[[Any], Any]) -> A
 
 
 def result_of_value(value: Any) -> AgentResult:
-    # numpy's and torch's scalars.
+    # Unwrap numpy and torch scalars.
     value = value.item() if getattr(value, "shape", None) == () else value
     given = value
     if not isinstance(value, Mapping):
@@ -106,7 +106,7 @@ def result_of_value(value: Any) -> AgentResult:
 
 
 def read_last_line(line: str) -> AgentResult:
-    """Return the reward that a command printed, if the line is one."""
+    """Parse a command's last line of output. The result is empty if the line is not a reward."""
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
@@ -118,4 +118,4 @@ def read_last_line(line: str) -> AgentResult:
 def _blames_the_model(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(_blames_the_model, error.exceptions))
-    return any(kind.__name__ in _ERRORS_OF_THE_MODEL for kind in type(error).__mro__)
+    return any(kind.__name__ in _MODEL_ERRORS for kind in type(error).__mro__)

@@ -1,4 +1,4 @@
-"""An outside agent's episode in progress, and the verdict on it once the agent has ended."""
+"""Tracks an outside agent's episode while it runs, and decides its outcome once the agent has ended."""
 
 import os
 import sys
@@ -32,11 +32,11 @@ class RunningAgent:
     """One run of an agent, and the calls that it makes.
 
     Args:
-        task: The columns that are meant for the agent.
-        submit: Is given this and each new call, on the server's thread.
+        task: The task columns to pass to the agent.
+        submit: A callback that gets this object and each new call, on the server's thread.
 
     Attributes:
-        is_unpaid: Its episode was cut off or given up before the agent could return a reward.
+        is_unpaid: The episode was cut off or abandoned before the agent could return a reward.
     """
 
     def __init__(
@@ -63,11 +63,11 @@ class RunningAgent:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether it waits for the model."""
+        """Whether the agent is waiting for the model."""
         return self._log.idle_since is None
 
     def situation_for(self, exchange: Exchange) -> tuple[Situation, int]:
-        """Return what the policy is asked, and the seed of its reply."""
+        """Return the situation to give the policy for this call, and the seed of its reply."""
         call = exchange.call
         situation = Situation("", call.messages[-1]["content"], action_mode="tool", tools=call.tools, call=call)
         number = self._calls
@@ -75,7 +75,7 @@ class RunningAgent:
         return replace(situation, step=number), derive_seed(self.assignment.seed, number)
 
     def poll(self) -> Episode | Dropped | None:
-        """Return what has come of the episode, or None if it goes on."""
+        """Return the finished or dropped episode, or None if it is still running."""
         result = self._run.result()
         idle_since = self._log.idle_since
         idle_seconds = 0.0 if idle_since is None else time.monotonic() - idle_since
@@ -90,7 +90,7 @@ class RunningAgent:
         return self._conclude(result)
 
     def stop(self) -> bool:
-        """Revoke its key, and try to end it. Return whether it is gone."""
+        """Revoke the agent's API key and try to stop it. Return whether it has ended."""
         self._server.revoke(self._log)
         self._log.close()
         return self._run.stop()
@@ -152,7 +152,7 @@ class RunningAgent:
         )
 
     def _read_output(self, line: str, exchanges: Sequence[Exchange]) -> AgentResult:
-        """A command may print the model's answer last, and the model must never set its own reward."""
+        """Read a command's reward. A line that echoes the model is ignored, so the model cannot set its own reward."""
         result = read_last_line(line)
         if self._host.is_judged:
             if line.startswith("{") and result.reward is not None:

@@ -1,4 +1,4 @@
-"""The HTTP server at which outside agents call the policy."""
+"""The HTTP server through which outside agents call the policy."""
 
 import asyncio
 import os
@@ -29,7 +29,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class PolicyServer:
-    """Serves on a free port, in a thread of its own. A request needs the key of a log that is `admit`ted."""
+    """Serves on a free port in its own thread. A request needs the API key of a log that was passed to `admit`."""
 
     def __init__(self, host: str, max_request_bytes: int) -> None:
         self._max_request_bytes = max_request_bytes
@@ -139,7 +139,7 @@ def _error_response(refusal: RefusedCall) -> Response:
 async def _send_answer(
     log: CallLog, request: ApiRequest, attempt: Attempt, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """Wait for the policy, and answer unless the client has gone."""
+    """Wait for the policy, and send its answer unless the client has disconnected."""
     exchange = log.listen(request.call, attempt)
     answered = asyncio.wrap_future(exchange.answer)
     disconnected = asyncio.ensure_future(receive())
@@ -169,8 +169,10 @@ async def _send_answer(
         log.leave(exchange)
 
     answer = answered.result()
-    if isinstance(answer, RefusedCall):
-        await (stream(error_event(answer), True) if has_begun else _error_response(answer)(scope, receive, send))
+    if isinstance(answer, RefusedCall) and has_begun:
+        await stream(error_event(answer), is_last=True)
+    elif isinstance(answer, RefusedCall):
+        await _error_response(answer)(scope, receive, send)
     elif request.is_stream:
         await stream(reply_events(request, answer), is_last=True)
     else:
@@ -178,7 +180,7 @@ async def _send_answer(
 
 
 def _bypass_proxies(host: str, cleanup: ExitStack) -> None:
-    """Clients send even loopback requests to a proxy that the environment names, and the key with them."""
+    """Add `host` to `no_proxy`. Otherwise clients would send even loopback requests, with the key, to a proxy."""
     proxies = urllib.request.getproxies_environment()
     if proxies.keys() & {"http", "all"} and proxies.get("no") != "*":
         for name in ("no_proxy", "NO_PROXY"):
