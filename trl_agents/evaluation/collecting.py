@@ -1,4 +1,4 @@
-"""Playing episodes to learn from."""
+"""Collects episodes as demonstrations."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -57,13 +57,13 @@ def collect_episodes(
         tasks: A Dataset or a list of task rows.
         reward_funcs, reward_processing_classes, reward_weights, success_reward: As for the trainers. Given the
             functions that a model was trained with, the last two default to its saved ones.
-        episodes_per_task: The episodes of a task are one `group`.
-        random_action_rate: How often a random admissible action takes the place of the policy's. It makes a poorer
-            player, who also shows how to recover from mistakes.
-        seed: Decides every draw. By default the seed that the model was trained with, or else 42.
-        batch_size: Episodes that a rank plays side by side.
+        episodes_per_task: How many episodes to play on each task. They form one `group`.
+        random_action_rate: The probability that a random admissible action replaces the policy's. The demonstrations
+            get worse, but also show how to recover from mistakes.
+        seed: The random seed. It defaults to the seed that the model was trained with, or else 42.
+        batch_size: The number of episodes that each rank plays concurrently.
         environment_workers, environment_timeout: As in the trainers' configs.
-        settings: Those of `Agent.from_pretrained`, such as `max_episode_steps` or `eval_temperature`.
+        settings: Any setting of `Agent.from_pretrained`, such as `max_episode_steps` or `eval_temperature`.
 
     Returns:
         A Dataset in the rollout format, with one row for each step, and whether that was a `random_action`.

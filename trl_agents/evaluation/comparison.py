@@ -1,4 +1,4 @@
-"""Two evaluations, task by task. Pairing takes out how hard each task is, which is most of the noise."""
+"""Compares two evaluations task by task. Pairing removes task difficulty, which is most of the noise."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ _CONDITIONS = (
 
 @dataclass(frozen=True)
 class Comparison:
-    """Its `str` is the report.
+    """A paired comparison of two evaluations. Print it to get the report.
 
     Attributes:
-        tasks: For each task whose success both know, its success rate in the first and in the second.
-        success, reward, score: The second less the first, as a mean over the tasks. Unknown has the `value` None.
-        p_value: Of the two-sided sign test on the tasks that differ. With one seed, this is McNemar's exact test.
+        tasks: Each task's success rate in the first and in the second evaluation, if both know it.
+        success, reward, score: The second minus the first, averaged over the tasks. An unknown `value` is None.
+        p_value: From the two-sided sign test on the tasks that differ, which with one seed is McNemar's exact test.
             None if success is unknown.
         caveats: How the two differ in their tasks or conditions.
     """
@@ -68,6 +68,8 @@ class Comparison:
 
 def compare(first: Evaluation | str | Path, second: Evaluation | str | Path) -> Comparison:
     """Compare two evaluations on the tasks that both have.
+
+    Tasks are paired by `task_id`, or else by their content.
 
     Args:
         first, second: Evaluations, or their folders.
@@ -128,6 +130,6 @@ def _caveats(a: Evaluation, b: Evaluation) -> Iterator[str]:
 
 
 def _values_differ(first: Mapping[str, list], second: Mapping[str, list], part: str) -> bool:
-    """Each has the checksums that a variable had before and after playing."""
+    """Return whether a variable of `part` differs. Each mapping has its checksums from before and after playing."""
     names = [name for name in first.keys() | second.keys() if name.partition(".")[0] == part]
     return any(set(first.get(name, [None])).isdisjoint(second.get(name, [None])) for name in names)

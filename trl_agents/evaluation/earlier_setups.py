@@ -1,4 +1,4 @@
-"""Setups that releases up to 2e2c057 stored. They have a factory's options and an endpoint's as text."""
+"""Reads evaluation setups from version 0.1.0, which stored a factory's and an endpoint's options as plain text."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def is_earlier(setup: Mapping[str, Any]) -> bool:
 
 
 def without_private_text(setup: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an earlier setup with checksums in the place of its text, as a setup has them now."""
+    """Return a 0.1.0 setup with its plain text replaced by checksums, as in a current setup."""
     description = str(setup.get("environment"))
     name = description if description.startswith(_BUILT_IN) else re.split(r"[^\w.]", description.lstrip("<["))[0]
     private = {key: concealed(setup[key]) for key in ("endpoint", "request_options") if key in setup}
@@ -28,9 +28,9 @@ def without_private_text(setup: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_recorded_earlier(setup: Mapping[str, Any], source: Source, found: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those entries of a new `setup` that can be compared with the earlier one that was `found`."""
+    """Return the entries of a current `setup` that can be compared with the 0.1.0 setup that was `found`."""
     comparable = {name: value for name, value in setup.items() if name not in ("environment", "tools_code")}
-    # The command line conceals these labels itself, and a program does not.
+    # The command line hashes these labels itself, but a Python caller does not.
     comparable["labels"] = {
         key: concealed(value) if key in _LABELS_OF_OPTIONS and value != found["labels"].get(key) else value
         for key, value in setup["labels"].items()

@@ -13,14 +13,14 @@ from trl_agents.storage.sources import read_parquet
 
 
 def count_trained_on(trained_tasks: Set[str], folder: Path | None, tasks: Tasks) -> int | None:
-    """How many of the tasks the model or its predecessors trained on or imitated. None if that cannot be told."""
+    """Count the tasks that the model or its predecessors trained on or imitated. Return None if that is unknown."""
     if trained_tasks:
         return sum(task_key(task) in trained_tasks for task in tasks)
     return _count_in_rollouts(folder, tasks) if folder else None
 
 
 def _count_in_rollouts(model: Path, tasks: Tasks) -> int | None:
-    """Earlier releases saved no list of tasks with a model."""
+    """Count the tasks in the run's stored rollouts, since version 0.1.0 saved no task list with a model."""
     run = model.parent if model.name.startswith("checkpoint-") else model
     files = sorted((run / ROLLOUT_FOLDER).glob("rollout-*.parquet"))
     if not files:
@@ -32,7 +32,7 @@ def _count_in_rollouts(model: Path, tasks: Tasks) -> int | None:
             if row.get("task_row"):
                 keys.add(task_key(json.loads(row["task_row"])))
             elif row["step"] == 0 and not row["task_id"].isdigit():
-                # Release 792a64c stored only the id. A number says nothing, since each split may count from 0.
+                # Some 0.1.0 rollouts have only the id. A numeric id is ambiguous, since each split may count from 0.
                 names.add(row["task_id"])
     if not keys and not (names and any("task_id" in task for task in tasks)):
         return None

@@ -1,4 +1,4 @@
-"""95% intervals. Tasks are the independent draws: more seeds on the same tasks say less than more tasks would."""
+"""95% confidence intervals. Tasks are the independent samples, so more tasks help more than more seeds."""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ _QUANTILE = 0.975
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean, and the ends of its 95% interval. The ends are None where values without any spread give no interval.
+    """A mean and the bounds of its 95% interval.
 
-    All three are None for a figure that is unknown.
+    The bounds are None if the values have no variance. All three fields are None if the mean is unknown.
     """
 
     value: float | None
@@ -22,8 +22,10 @@ class Estimate:
     high: float | None
 
     def scaled(self, factor: float) -> "Estimate":
-        value, low, high = (None if one is None else one * factor for one in (self.value, self.low, self.high))
-        return Estimate(value, low, high)
+        def scale(number: float | None) -> float | None:
+            return None if number is None else number * factor
+
+        return Estimate(scale(self.value), scale(self.low), scale(self.high))
 
     def ends(self, spec: str) -> str:
         return "none" if self.low is None else f"{self.low:{spec}} to {self.high:{spec}}"
@@ -36,7 +38,7 @@ UNKNOWN = Estimate(None, None, None)
 
 
 def mean_interval(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
-    """Student's t, cut to what the mean can be."""
+    """Return the mean with its Student's t interval, clipped to the range from `least` to `most`."""
     if len(values) == 0:
         return UNKNOWN
     mean = fmean(values)
@@ -48,9 +50,9 @@ def mean_interval(values: Sequence[float], least: float = -math.inf, most: float
 
 
 def difference_interval(differences: Sequence[float]) -> Estimate:
-    """Agresti and Min's interval for the mean of paired differences of rates.
+    """Return the mean of paired differences of rates, with Agresti and Min's interval.
 
-    Half a task each way and one without a difference are added, so that it holds where few tasks differ, or all do.
+    It adds half a task in each direction and one tie, so that the interval holds when few tasks differ, or all do.
     """
     if len(differences) == 0:
         return UNKNOWN
@@ -63,17 +65,17 @@ def difference_interval(differences: Sequence[float]) -> Estimate:
 
 
 def rate_interval(rates: Sequence[float], episodes: int) -> Estimate:
-    """Wilson's interval for the mean of the tasks' success rates, which come from so many episodes in all.
+    """Return the mean of the tasks' success rates with Wilson's interval. `episodes` is the total over all tasks.
 
-    Its sample size is that of independent trials with the same variance (Kish). That lies between the number of
-    tasks, where a task always comes out the same, and the number of episodes.
+    The interval uses Kish's effective sample size, which lies between the number of tasks (if each task always has the
+    same outcome) and the number of episodes.
     """
     if len(rates) == 0:
         return UNKNOWN
     rate = fmean(rates)
     tasks = len(rates)
     variance = fmean((one - rate) ** 2 for one in rates)
-    # Few tasks, or few failures, say little of the variance. Both terms are raised, which draws the size to `tasks`.
+    # Few tasks or few failures estimate the variance poorly. Adding to both terms shrinks the size towards `tasks`.
     size = min(tasks * (rate * (1 - rate) + 1 / tasks) / (variance + 1 / tasks), episodes)
     z = NormalDist().inv_cdf(_QUANTILE)
     centre = (rate + z * z / (2 * size)) / (1 + z * z / size)

@@ -26,7 +26,7 @@ RewardFuncs = RewardFunc | Sequence[RewardFunc] | None
 
 
 def limits_of(source: Source, tasks: Tasks, reward_funcs: RewardFuncs) -> Mapping[str, Any]:
-    """The acting settings for a model that has no saved ones. As in a trainer, TRL's arguments bring TRL's ways."""
+    """Return default acting settings for a model without saved ones. TRL-style arguments get TRL's behaviour."""
     if has_harness(source):
         return Harness.limits
     if has_only_prompts(source):
@@ -42,8 +42,10 @@ def settings_for(source: Source, policy: object, prompting: str, given: Mapping[
     if not has_harness(source) or (isinstance(policy, str) and policy in SCRIPTED):
         return given
     idle = [name for name in ("prompt_builder", "action_parser", "stop_strings") if given.get(name)]
-    idle += ["prompting"] * (prompting != "default")
-    idle += ["action_mode"] * (given.get("action_mode") not in (None, "tool"))
+    if prompting != "default":
+        idle.append("prompting")
+    if given.get("action_mode") not in (None, "tool"):
+        idle.append("action_mode")
     if idle:
         raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")
     return {**given, "action_mode": "tool"}
@@ -56,7 +58,7 @@ def judges_for(
     reward_weights: Sequence[float] | None,
     success_reward: float | None,
 ) -> Judges | None:
-    """What is unset comes from the settings that a model was trained with, if the functions are the same."""
+    """Build the `Judges`. Weights and threshold default to the model's saved ones if the functions are the same."""
     functions = reward_functions(reward_funcs, tokenizers, template_options=evaluated.settings.chat_template_kwargs)
     names = reward_names(functions)
     saved_weights = evaluated.trained_with.get("reward_funcs") or {}
@@ -66,7 +68,9 @@ def judges_for(
         if success_reward is None:
             success_reward = evaluated.trained_with.get("success_reward")
     judges = Judges.of(functions, reward_weights, success_reward)
-    return judges and replace(judges, trainer_state=partial(state_without_a_trainer, evaluated.trained_steps or 1))
+    if judges is None:
+        return None
+    return replace(judges, trainer_state=partial(state_without_a_trainer, evaluated.trained_steps or 1))
 
 
 def source_to_play(
@@ -84,7 +88,7 @@ def source_to_play(
 def check_success_is_measured(
     trained_with: Mapping[str, Any], reward_funcs: RewardFuncs, judges: Judges | None
 ) -> None:
-    """Refuse to play without the functions that decided the model's success in training, unless that is asked for."""
+    """Raise if the reward functions that decided success in training are missing, unless `reward_funcs` is `[]`."""
     has_threshold = judges is not None and judges.success_reward is not None
     wants_none = isinstance(reward_funcs, Sequence) and not reward_funcs
     if trained_with.get("success_reward") is None or wants_none:
@@ -100,7 +104,7 @@ def check_success_is_measured(
 
 
 def without_unmeasured_rewards(episodes: Sequence[Episode], source: Source, judges: Judges | None) -> list[Episode]:
-    """Plain functions give no reward, so without reward functions neither theirs nor their success is known."""
+    """Mark reward and success as unknown for episodes with plain function tools and no reward functions."""
     if judges and judges.functions:
         return list(episodes)
     marked = []

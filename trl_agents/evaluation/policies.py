@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from trl_agents.agent import Agent
 
 SCRIPTED = {"random": random_policy, "expert": None}
-_WEIGHTS_READ_OF_EACH_TENSOR = 4096
-_OF_VLLM = ("use_vllm", "vllm_gpu_memory_utilization")
-_OF_TEMPLATES = ("chat_template_kwargs", "reasoning_markers", "answer_prefix", "end_of_turn", "template_date")
-# An evaluation that release 792a64c began has none of these, and goes on if they have their defaults.
-_ADDED_LATER = ("history", "stop_strings", "top_p", "top_k", "retry_malformed", *_OF_TEMPLATES[1:])
-_OF_LOADING = ("model_init_kwargs", *_OF_VLLM)
+_WEIGHTS_SAMPLED_PER_TENSOR = 4096
+_VLLM_SETTINGS = ("use_vllm", "vllm_gpu_memory_utilization")
+_TEMPLATE_SETTINGS = ("chat_template_kwargs", "reasoning_markers", "answer_prefix", "end_of_turn", "template_date")
+# Some evaluations from version 0.1.0 lack these settings, and can be resumed if the settings have their defaults.
+_ADDED_LATER = ("history", "stop_strings", "top_p", "top_k", "retry_malformed", *_TEMPLATE_SETTINGS[1:])
+_LOADING_SETTINGS = ("model_init_kwargs", *_VLLM_SETTINGS)
 
 Acting = Callable[[], AbstractContextManager[Any]]
 
@@ -45,15 +45,15 @@ class EvaluatedPolicy:
     """A policy with its settings, ready to be evaluated.
 
     Attributes:
-        facts: What tells it from others.
-        acting: Gives the policy, or None for the environment's expert.
-        reflecting: Gives the policy whose replies are Reflexion's notes.
+        facts: The values that identify the policy in the saved setup.
+        acting: Returns a context that yields the policy, or None for the environment's expert.
+        reflecting: Returns a context that yields the policy which writes Reflexion's notes.
         code: Its prompt builder and its parser, by the names of those arguments.
-        checksums: Of further values that tell it from others.
+        checksums: Hashes of further values that identify the policy.
         folder: Where a model's files would be, if they are on this machine.
         trained_tasks: The `task_key` of each task that a model is known to have trained on.
         trained_with: The settings that are saved with a trained model.
-        trained_steps: Its optimizer steps.
+        trained_steps: The number of optimizer steps that the model was trained for.
     """
 
     facts: Mapping[str, Any]
@@ -77,11 +77,12 @@ def policy_to_evaluate(
     limits: Mapping[str, Any],
     batch_size: int,
 ) -> EvaluatedPolicy:
-    """Settings that are `given` beat those saved with a model, which beat the suite's `limits`."""
+    """Prepare a policy. The `given` settings override the model's saved ones, which override the suite's `limits`."""
     check_choice("prompting", prompting, PROMPTINGS)
     given = {name: value for name, value in given.items() if value is not None}
-    known = [*(setting.name for setting in fields(ActingSettings)), *CUSTOM_PARTS, *_OF_LOADING]
-    if unknown := given.keys() - known:
+    known = [*(setting.name for setting in fields(ActingSettings)), *CUSTOM_PARTS, *_LOADING_SETTINGS]
+    unknown = given.keys() - known
+    if unknown:
         raise ValueError(f"There is no setting `{min(unknown)}`. The settings are: {', '.join(known)}.")
     settings = ActingSettings().updated(limits).updated(given)
     if prompting != "default":
@@ -109,7 +110,7 @@ def check_expert(episodes: Sequence[Episode]) -> None:
 
 
 def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settings: ActingSettings) -> EvaluatedPolicy:
-    _refuse(given, ("max_prompt_length", *_OF_TEMPLATES, *_OF_LOADING), "an endpoint")
+    _refuse(given, ("max_prompt_length", *_TEMPLATE_SETTINGS, *_LOADING_SETTINGS), "an endpoint")
     settings, builder, parser = _prompted(
         prompting, given, settings, PROMPT_STYLES[settings.prompt_style], parse_action
     )
@@ -124,7 +125,8 @@ def _served(endpoint: Endpoint, prompting: str, given: Mapping[str, Any], settin
         **_prompt_facts(prompting, settings, builder, parser),
         "max_prompt_length": None,
     }
-    acting, reflecting = (partial(nullcontext, partial(ask, one)) for one in (builder, reflection_prompt))
+    acting = partial(nullcontext, partial(ask, builder))
+    reflecting = partial(nullcontext, partial(ask, reflection_prompt))
     code = {"prompt_builder": builder, "action_parser": parser}
     checksums = {"base_url": checksum([address.path.rstrip("/")])}
     return EvaluatedPolicy(facts, settings, acting, reflecting, code=code, checksums=checksums)
@@ -137,7 +139,7 @@ def _local(
     from trl_agents.policy.modes import make_mode
 
     if isinstance(model, Agent):
-        _refuse(given, _OF_LOADING, "an Agent, which is loaded already")
+        _refuse(given, _LOADING_SETTINGS, "an Agent, which is loaded already")
         agent = model
         name = model.model.name_or_path
         path, options = model.loaded_from or (name, {})
@@ -152,9 +154,9 @@ def _local(
         if not origin.agent_file and given.get("action_mode"):
             unsaved = {**unsaved, "action_mode": given["action_mode"]}
         parts: dict[str, Any] = dict(zip(CUSTOM_PARTS, own, strict=True))
-        vllm = {option: given[option] for option in _OF_VLLM if option in given}
+        vllm = {option: given[option] for option in _VLLM_SETTINGS if option in given}
         if not given.get("use_vllm"):
-            _refuse(given, _OF_VLLM[1:], "a model without `use_vllm`")
+            _refuse(given, _VLLM_SETTINGS[1:], "a model without `use_vllm`")
         agent = Agent.from_pretrained(model, model_init_kwargs=options, **parts, **unsaved, **vllm)
     else:
         raise TypeError(
@@ -221,12 +223,13 @@ def _prompt_facts(
 
 
 def _weights_checksum(model: Any) -> str:
-    """Of an even sample of each tensor, which any training changes. Reading them all could take minutes."""
+    """Hash a strided sample of each tensor. Any training changes it, and hashing all weights could take minutes."""
     tensors = (parameter.detach().flatten() for parameter in model.parameters())
-    samples = (tensor[:: len(tensor) // _WEIGHTS_READ_OF_EACH_TENSOR + 1] for tensor in tensors if not tensor.is_meta)
+    samples = (tensor[:: len(tensor) // _WEIGHTS_SAMPLED_PER_TENSOR + 1] for tensor in tensors if not tensor.is_meta)
     return checksum(sample.float().cpu().numpy().tobytes() for sample in samples)
 
 
 def _refuse(given: Mapping[str, Any], names: Any, what: str) -> None:
-    if useless := given.keys() & names:
+    useless = given.keys() & names
+    if useless:
         raise ValueError(f"`{min(useless)}` is set, but has no effect on {what}.")

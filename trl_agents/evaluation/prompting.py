@@ -23,7 +23,7 @@ _TAGS = re.compile(r"</?(?:think|action)>", re.IGNORECASE)
 
 
 def parts_of(prompting: str) -> tuple[PromptBuilder, ActionParser]:
-    """For any but the default."""
+    """Return the prompt builder and the action parser of a baseline other than "default"."""
     return (plain_prompt, parse_plain) if prompting == "plain" else (react_prompt, parse_action)
 
 
@@ -48,7 +48,7 @@ def reflection_prompt(situation: Situation) -> Messages:
 
 
 def looking_back(episode: Episode) -> Situation:
-    """At the end of an episode. Its rules hold the notes on earlier attempts."""
+    """Return the situation at the end of an episode, for reflection. Its rules hold the notes on earlier attempts."""
     first = TimeStep("", goal=episode.goal, rules=episode.rules, goal_images=episode.goal_images)
     last = episode.steps[-1]
     end = TimeStep(last.next_observation, images=last.next_images)
@@ -56,7 +56,7 @@ def looking_back(episode: Episode) -> Situation:
 
 
 def note_in(reply: str) -> str:
-    """What follows a reasoning model's thoughts, or else all of it."""
+    """Return the text after a reasoning model's thoughts, or else the whole reply."""
     return _without_tags(_THINKING.sub("", reply)) or _without_tags(reply)
 
 

@@ -1,4 +1,4 @@
-"""An evaluation's folder, and what it says."""
+"""Reads an evaluation's folder and summarises its results."""
 
 import json
 from collections import defaultdict
@@ -38,7 +38,7 @@ _ALFWORLD_LABELS = {
 
 @dataclass(frozen=True)
 class TaskResult:
-    """One task under one seed. Of Reflexion's `attempts`, this is the last. None is unknown."""
+    """The result of one task under one seed. With Reflexion, it is the last attempt's. None means unknown."""
 
     task_id: str
     task_type: str | None
@@ -58,13 +58,14 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The results so far. Its `str` is the table. A figure that nothing measured has the `value` None.
+    """An evaluation's results so far. Print it to get the table. An unmeasured figure has the `value` None.
 
     Attributes:
         folder: Where it is saved.
-        setup: What was played by what, with the versions of the data and the packages.
-        results: One for each task and seed that is finished.
-        crashed: One for each on which the environment or a reward function crashed. They count as not solved.
+        setup: The policy, environment and settings, with the versions of the data and the packages.
+        results: A result for each finished task and seed.
+        crashed: A result for each task and seed where the environment or a reward function crashed. These count as
+            failures.
     """
 
     folder: Path
@@ -74,7 +75,7 @@ class Evaluation:
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
-        """The saved episodes and crashes are the record. All else is worked out from them."""
+        """Read the evaluation that is saved in `folder`."""
         folder = local_path(folder)
         setup = read_setup(folder)
         results = _read_results(folder, setup)
@@ -89,21 +90,25 @@ class Evaluation:
 
     @property
     def missing(self) -> int:
-        """How many of the tasks times the seeds are not finished, since they crashed or have not been played."""
+        """The number of (task, seed) pairs that crashed or have not been played."""
         return self.setup["tasks"] * len(self.setup["seeds"]) - len(self.results)
 
     @property
     def counted(self) -> list[TaskResult]:
-        """The results that the figures are made of."""
+        """The finished and the crashed results, from which all figures are computed."""
         return [*self.results, *self.crashed]
 
     @property
     def success(self) -> Estimate:
+        """The success rate with Wilson's 95% interval, as `value`, `low` and `high`.
+
+        Crashed episodes count as failures.
+        """
         return _success(self.counted)
 
     @property
     def success_by_type(self) -> dict[str, Estimate]:
-        """By the tasks' `task_type` column, if they have one."""
+        """The success rate for each value of the tasks' `task_type` column, if they have one."""
         return {kind: _success(results) for kind, results in self._by_type().items()}
 
     @property
@@ -117,7 +122,7 @@ class Evaluation:
         scores = list(by_task(self.counted, "score").values())
         if not scores:
             return None
-        return mean_interval(scores, 0, 1) if self._scores_are_shares() else mean_interval(scores)
+        return mean_interval(scores, 0, 1) if self._scores_are_fractions() else mean_interval(scores)
 
     def save_summary(self) -> None:
         write_text(self.folder / "tasks.jsonl", "".join(json.dumps(asdict(one)) + "\n" for one in self.counted))
@@ -126,14 +131,15 @@ class Evaluation:
             "success_by_type": {kind: asdict(estimate) for kind, estimate in self.success_by_type.items()},
             "success_by_seed": self._by_seed(),
             "reward": asdict(self.reward),
-            "score": self.score and asdict(self.score),
+            "score": asdict(self.score) if self.score else None,
             "crashed": len(self.crashed),
             "missing": self.missing,
         }
         write_json(self.folder / "results.json", summary)
 
     def __str__(self) -> str:
-        setup, seeds = self.setup, self.setup["seeds"]
+        setup = self.setup
+        seeds = setup["seeds"]
         how = "" if setup.get("prompting", "default") == "default" else f" ({setup['prompting']})"
         labels = "".join(f", {name} {value}" for name, value in setup.get("labels", {}).items())
         lines = [
@@ -158,7 +164,7 @@ class Evaluation:
         columns.append(("All" if parts else "Success", self.success.scaled(100), self.counted))
         score = self.score
         if score:
-            columns.insert(0, ("Score", score.scaled(100) if self._scores_are_shares() else score, self.counted))
+            columns.insert(0, ("Score", score.scaled(100) if self._scores_are_fractions() else score, self.counted))
         cells = [("", "mean", "95% interval", "tasks")]
         for label, estimate, part in columns:
             mean = "unknown" if estimate.value is None else f"{estimate.value:.1f}"
@@ -169,7 +175,7 @@ class Evaluation:
     def _remarks(self) -> Iterable[str]:
         setup = self.setup
         yield from self._remarks_on_success()
-        if self.score and self._scores_are_shares():
+        if self.score and self._scores_are_fractions():
             yield "The score is out of 100."
         reward = self.reward
         is_certain = reward.value is not None and reward.low is None
@@ -220,12 +226,12 @@ class Evaluation:
                 rates[seed] = metrics["success_rate"]
         return rates
 
-    def _scores_are_shares(self) -> bool:
+    def _scores_are_fractions(self) -> bool:
         return all(0 <= (result.score or 0) <= 1 for result in self.results)
 
 
 def by_task(results: Sequence[TaskResult], metric: str) -> dict[str, float]:
-    """Each task's "success_rate", "reward" or "score" over the seeds. A task is absent if its figure is unknown."""
+    """Return each task's mean "success_rate", "reward" or "score" over the seeds, omitting unknown values."""
     has_score = any(result.score is not None for result in results)
     outcomes = defaultdict(list)
     for result in results:
@@ -235,7 +241,7 @@ def by_task(results: Sequence[TaskResult], metric: str) -> dict[str, float]:
 
 
 def note_crashes(folder: Path, crashes: Iterable[tuple[str, str | None, int]]) -> None:
-    """Save the task's id, its type and the seed of each. An error's text is not saved, since it may hold anything."""
+    """Save each crash's task id, task type and seed. The error's text is not saved, since it may hold secrets."""
     write_json(folder / CRASH_FILE, {"crashes": list(dict.fromkeys([*_read_crashes(folder), *crashes]))})
 
 
@@ -274,7 +280,7 @@ def _read_results(folder: Path, setup: Mapping[str, Any]) -> list[TaskResult]:
     episodes = [rows for _, rows in sorted(by_episode.items())]
     _settle_unscored(episodes)
     lacks_judges = bool(_absent_reward_funcs(setup)) and not setup.get("reward_funcs")
-    # Then all of the reward came from the functions that are missing.
+    # If no step has a reward, all of the reward came from the missing functions.
     is_unpaid = lacks_judges and not any(row["reward"] for rows in episodes for row in rows)
 
     evidence = SuccessEvidence()
@@ -303,7 +309,7 @@ def _read_results(folder: Path, setup: Mapping[str, Any]) -> list[TaskResult]:
 
 
 def _settle_unscored(episodes: Sequence[Sequence[dict[str, Any]]]) -> None:
-    """Set `reward_known` by the rule of `Judges.conclude`, which saw only one batch at a time."""
+    """Recompute `reward_known` over all episodes, since `Judges.conclude` saw only one batch at a time."""
     judged = [rows for rows in episodes if rows[0].get("judgements")]
     # The judges' rewards are in the last step, beside the environment's.
     paid = (rows for rows in judged if rows[-1]["environment_reward"] or any(row["reward"] for row in rows[:-1]))
@@ -318,7 +324,7 @@ def _is_scored(row: Mapping[str, Any]) -> bool:
 
 
 def _is_reward_known(row: Mapping[str, Any]) -> bool:
-    """Earlier releases wrote no such column."""
+    """Return `reward_known`. Version 0.1.0 wrote no such column, so the default is True."""
     return row.get("reward_known") is not False
 
 

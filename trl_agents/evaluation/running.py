@@ -1,4 +1,4 @@
-"""Playing an evaluation, in parts that are saved as they finish."""
+"""Runs an evaluation in batches, and saves each batch as it finishes."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -58,7 +58,7 @@ _REFLEXION_ATTEMPTS = 3
 @dataclass(frozen=True)
 class _Attempt:
     episode: Episode
-    # Reflexion's, if another attempt followed.
+    # Reflexion's note, if another attempt followed.
     note: str | None = None
 
 
@@ -94,14 +94,15 @@ def evaluate(
         tools: As for the trainers.
         reward_funcs, reward_processing_classes, reward_weights, success_reward: As for the trainers. Given the
             functions that a model was trained with, the last two default to its saved ones.
-        seeds: By default the one that the model was trained with, which repeats the trainer's `evaluate`, or else 42.
-        labels: Whatever else tells this evaluation from others, such as its split. They are saved and shown.
+        seeds: The random seeds. The default is the model's training seed, which reproduces the trainer's `evaluate`,
+            or else 42.
+        labels: Extra values that identify this evaluation, such as its split. They are saved and shown.
         prompting: "default" is the trainers' prompt. The baselines are "plain", "react" and "reflexion".
-        attempts: Most attempts at a task under "reflexion". 3 if unset.
-        batch_size: Episodes that a rank plays side by side. Results are saved after each such batch.
+        attempts: The maximum number of attempts at a task with "reflexion". It defaults to 3.
+        batch_size: The number of episodes that each rank plays concurrently. Results are saved after each batch.
         environment_workers, environment_timeout: As in the trainers' configs.
-        settings: Those of `Agent.from_pretrained`, such as `eval_temperature`, `max_episode_steps`, `prompt_builder`,
-            `use_vllm` or `model_init_kwargs`.
+        settings: Any setting of `Agent.from_pretrained`, such as `eval_temperature`, `max_episode_steps`,
+            `prompt_builder`, `use_vllm` or `model_init_kwargs`.
 
     Returns:
         The evaluation, with each task's result and the intervals.
@@ -114,7 +115,8 @@ def evaluate(
     check_count("batch_size", batch_size)
     if attempts is not None and prompting != "reflexion":
         raise ValueError('`attempts` is set, but only `prompting="reflexion"` tries a task again.')
-    attempts = (_REFLEXION_ATTEMPTS if prompting == "reflexion" else 1) if attempts is None else attempts
+    if attempts is None:
+        attempts = _REFLEXION_ATTEMPTS if prompting == "reflexion" else 1
     check_count("attempts", attempts)
     seeds = None if seeds is None else _checked_seeds(seeds)
 
@@ -182,7 +184,7 @@ def _play_what_is_missing(
     if done and rank == 0:
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
     with bar("evaluation", total, "episodes", initial=len(done)) as progress:
-        # It is not known beforehand how many attempts there will be, so those are counted batch by batch.
+        # With retries the number of episodes is not known in advance, so progress is counted per batch.
         tick = progress.update if attempts == 1 else bool
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
@@ -202,7 +204,7 @@ def _play_what_is_missing(
 def _play_attempts(
     assignments: Sequence[Assignment], evaluated: EvaluatedPolicy, play_part: Callable[..., Played], attempts: int
 ) -> tuple[list[_Attempt], list[Dropped]]:
-    """No attempt at a task is saved if one of them crashes, so that the next run begins it afresh."""
+    """Play up to `attempts` attempts at each task. If one crashes, none is kept, so a rerun starts the task again."""
     kept: list[_Attempt] = []
     dropped: list[Dropped] = []
     for attempt in range(1, attempts + 1):

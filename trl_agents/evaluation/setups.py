@@ -1,4 +1,4 @@
-"""What an evaluation records of itself, and the check that a folder holds no other.
+"""An evaluation's saved setup, and the check that a folder does not hold a different evaluation.
 
 Only names and settings are saved as they are. Whatever may hold a secret is saved as a checksum.
 """
@@ -27,7 +27,7 @@ from trl_agents.evaluation.tasks import Tasks
 from trl_agents.rollout.judges import Judges
 
 _PACKAGES = ("torch", "transformers", "peft", "trl", "datasets", "minigrid", "alfworld", "textworld", "gymnasium")
-# They say something of the model's past, and nothing of what is played.
+# These describe the model's training rather than what is played, or are compared separately.
 _NOT_COMPARED = ("tasks_trained_on", "trained_in", "trained_with_reward_funcs", "held_values")
 
 
@@ -58,12 +58,12 @@ def describe_setup(
         "tasks_trained_on": count_trained_on(evaluated.trained_tasks, evaluated.folder, tasks),
         "packages": packages,
     }
-    # As it will be when it is read back.
+    # Round-trip through JSON, so that the setup equals what is read back.
     return json.loads(json.dumps(setup, default=str))
 
 
 def values_in_play(evaluated: EvaluatedPolicy, source: Source, judges: Judges | None) -> dict[str, str]:
-    """Checksums of the arguments and variables of all the user's code that takes part."""
+    """Return checksums of the arguments and variables of all user code in the evaluation."""
     parts = dict(evaluated.code)
     factories = source.factories if isinstance(source, Mix) else {"": source}
     for name, factory in factories.items():
@@ -78,7 +78,7 @@ def values_in_play(evaluated: EvaluatedPolicy, source: Source, judges: Judges | 
 
 
 def begin(folder: Path, setup: Mapping[str, Any], source: Source) -> Evaluation:
-    """Start an evaluation in the folder, or take up the same one where it stopped."""
+    """Start an evaluation in the folder, or resume it if the folder has the same setup."""
     if not (folder / SETUP_FILE).exists() and any(folder.glob("[!.]*")):
         raise FileExistsError(f"{folder} is not empty, and holds no evaluation. Choose another `output_dir`.")
     if not episode_files(folder):
@@ -87,7 +87,7 @@ def begin(folder: Path, setup: Mapping[str, Any], source: Source) -> Evaluation:
     found = Evaluation.load(folder)
     ignored = set(_NOT_COMPARED)
     if "weights" in setup and "weights" in found.setup:
-        # A model is known by its weights, wherever it lies.
+        # A model is identified by its weights, whatever its path.
         ignored.add("policy")
     if not found.missing:
         ignored.add("packages")
@@ -107,7 +107,7 @@ def begin(folder: Path, setup: Mapping[str, Any], source: Source) -> Evaluation:
 
 
 def note_values(folder: Path, values: Mapping[str, str]) -> None:
-    """Playing may change a value, such as a cache or a counter. It is the same evaluation with the new value too."""
+    """Save these checksums as accepted too, since playing may change a variable such as a cache or a counter."""
     setup = read_setup(folder)
     stored = setup["held_values"]
     for name in sorted(stored.keys() | values.keys()):
@@ -124,7 +124,7 @@ def _refusal(folder: Path, difference: str) -> FileExistsError:
 
 
 def _name(source: Source) -> str:
-    """Only a built-in suite is shown with its options."""
+    """Return the environment's name. Only a built-in suite is shown with its options."""
     if isinstance(source, Mix):
         return ", ".join(f"{name}: {_name(factory)}" for name, factory in source.factories.items())
     if isinstance(source, Functions | Harness):

@@ -1,4 +1,4 @@
-"""The tasks of an evaluation: which of a split's, and what they are called."""
+"""Selects, validates and names the tasks of an evaluation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ Rows = TypeVar("Rows")
 def take_tasks(tasks: Rows, eval_tasks: int | None) -> Rows:
     """Return the first `eval_tasks` of `tasks`, a Dataset or a list, or all of them for None.
 
-    Tasks with a `task_type` are taken from all over, and from each type by its share.
+    Tasks with a `task_type` are instead sampled evenly across the split, in proportion to each type's share.
     """
     if eval_tasks is None:
         return tasks
@@ -42,7 +42,7 @@ def check_rows(tasks: Tasks) -> None:
 
 
 def name_tasks(tasks: Tasks) -> list[str]:
-    """A task without a `task_id` is named after its content, so that two evaluations pair only equal ones."""
+    """Return each task's `task_id`, or else a hash of its content, so that comparisons pair only equal tasks."""
     check_rows(tasks)
     names = [row_checksum(task) if task.get("task_id") is None else task_name(task["task_id"]) for task in tasks]
     ((name, count),) = Counter(names).most_common(1)
