@@ -44,7 +44,7 @@ class BabyAI(Suite):
         level: A level's name, such as "GoToObj" or "GoToLocal", or its Gymnasium id.
         actions: "all" (the six of `ACTIONS`), "move" (left, right and forward) or a list of names.
         captions: "full" describes walls and objects in sentences. "terse" lists only the objects, in few tokens.
-        observations: "text" gives those captions. "pixels" gives a picture of the agent's view in their place.
+        observations: "text" gives the captions. "pixels" gives a picture of the agent's view instead.
     """
 
     def __init__(
@@ -75,7 +75,11 @@ class BabyAI(Suite):
         return BabyAIEnvironment(self._gym_id, self.actions, view, self.wants_expert)
 
     def tasks(self, split: str) -> Dataset:
-        """The tasks of "train", "validation" or "test". A task is a level seed, and no seed is in two splits."""
+        """Return the tasks of "train", "validation" or "test".
+
+        A task is a level seed, and no seed is in two splits. There are 10,000 training tasks and 1,000 of each other
+        split. On a small level, two seeds can give the same layout.
+        """
         check_choice("split", split, _SEEDS)
         seeds = list(_SEEDS[split])
         return Dataset.from_dict({"task_id": [f"{self.level}/{seed:07d}" for seed in seeds], "seed": seeds})

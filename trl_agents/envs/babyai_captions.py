@@ -1,4 +1,4 @@
-"""Words for minigrid's egocentric view, after Carta et al. 2023.
+"""Text captions for minigrid's egocentric view, after Carta et al. 2023.
 
 A view is an array [column, row, (kind, colour, state)] with the agent in the middle of the last row, looking up.
 """
@@ -14,16 +14,16 @@ Offsets = list[tuple[int, str]]
 
 
 def full_caption(view: np.ndarray) -> str:
-    """What is carried, the walls straight forward, left and right, and every visible object, in sentences."""
+    """Describe in sentences the carried object, the walls straight ahead, left and right, and each visible object."""
     parts = [f"You carry {_with_article(name)}" for name in _carried(view)]
     for name, offsets in [*_walls(view), *_objects(view)]:
-        where = " and ".join(f"{count} step{'s' * (count > 1)} {way}" for count, way in offsets)
+        where = " and ".join(f"{count} {'steps' if count > 1 else 'step'} {way}" for count, way in offsets)
         parts.append(f"You see {_with_article(name)} {where}")
     return ", ".join(parts) or "You see nothing"
 
 
 def terse_caption(view: np.ndarray) -> str:
-    """What is carried and every visible object, such as "red key 2 left 1 forward". Walls are left out."""
+    """List the carried object and each visible one, such as "red key 2 left 1 forward". Walls are left out."""
     parts = [f"carrying {name}" for name in _carried(view)]
     parts += [" ".join([name, *(f"{count} {way}" for count, way in offsets)]) for name, offsets in _objects(view)]
     return ", ".join(parts) or "nothing"
@@ -34,7 +34,7 @@ def _agent(view: np.ndarray) -> tuple[int, int]:
 
 
 def cell_name(cell: np.ndarray) -> str | None:
-    """What is in a cell, such as "red key" or "wall", or None if nothing is."""
+    """Return the name of a cell's content, such as "red key" or "wall", or None if it is empty."""
     from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 
     kind = IDX_TO_OBJECT[cell[0]]
@@ -56,7 +56,8 @@ def _walls(view: np.ndarray) -> Iterator[tuple[str, Offsets]]:
     x, y = _agent(view)
     for way, cells in (("forward", view[x, y - 1 :: -1]), ("left", view[x - 1 :: -1, y]), ("right", view[x + 1 :, y])):
         for distance, cell in enumerate(cells, start=1):
-            if name := cell_name(cell):
+            name = cell_name(cell)
+            if name:
                 if name == "wall":
                     yield name, [(distance, way)]
                 break

@@ -1,4 +1,4 @@
-"""What a critic may know of a BabyAI world beyond the agent's view."""
+"""Privileged information about a BabyAI world for a critic: the expert's action and the whole map."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from trl_agents.envs.babyai_captions import cell_name
 # In the order of minigrid's direction numbers.
 _DIRECTIONS = ("east", "south", "west", "north")
 # The bot replans in a loop that never ends in a few situations. A sound plan needs a few dozen searches at most.
-_MOST_SEARCHES = 500
+_MAX_SEARCHES = 500
 
 
 class Bot:
@@ -20,10 +20,11 @@ class Bot:
         self._bot: Any = None
 
     def advise(self, last_action: int | None) -> int | None:
-        """The number of the bot's action, or None if it has no plan. Call it once after each action."""
+        """Return the number of the bot's action, or None if it has no plan. Call this once after each action."""
         try:
             if self._bot is None:
-                self._bot, last_action = self._new_bot(), None
+                self._bot = self._new_bot()
+                last_action = None
             self._searches = 0
             return int(self._bot.replan(None if last_action is None else self._world.actions(last_action)))
         except Exception:  # It gives up by failing its assertions, among other ways.
@@ -38,7 +39,7 @@ class Bot:
 
         def bounded_search(*args: Any, **kwargs: Any) -> Any:
             self._searches += 1
-            if self._searches > _MOST_SEARCHES:
+            if self._searches > _MAX_SEARCHES:
                 raise TimeoutError
             return search(*args, **kwargs)
 
@@ -47,7 +48,7 @@ class Bot:
 
 
 def describe_world(world: Any) -> str:
-    """The map in one line, and the agent's pose in the next."""
+    """Describe the map in one line, and the agent's pose in the next."""
     cells = world.grid.encode()
     names = {(x, y): cell_name(cells[x, y]) for x, y in np.ndindex(cells.shape[:2])}
     things = [f"{name} at {place}" for place, name in names.items() if name and name != "wall"]

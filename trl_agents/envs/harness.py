@@ -1,4 +1,4 @@
-"""An existing agent, with its own loop and tools, in the place of an environment."""
+"""`Harness`: trains an existing agent, with its own loop and tools, instead of an environment."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 class Harness:
     """Trains an agent that calls a model through OpenAI's API. Pass it as `environment_factory`.
 
-    Each episode runs the agent once, against a server at which the policy answers. Each call is a step.
+    Each episode runs the agent once against a local server that serves the policy. Each API call is a step.
 
     A function runs in a thread, or on one shared event loop if it is async. With `environment_timeout` or
     `environment_workers`, each episode has a process instead, which can be ended even inside a blocking call.

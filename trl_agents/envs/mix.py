@@ -15,7 +15,7 @@ ROUTING_COLUMN = "environment"
 
 
 class Mix:
-    """A dict of factories. An `EnvironmentRunner` asks it which one a task belongs to."""
+    """A dict of factories, which routes each task to one of them."""
 
     def __init__(self, factories: Mapping[str, EnvironmentFactory]) -> None:
         if not factories:
@@ -30,7 +30,7 @@ class Mix:
         return Mix({name: with_expert(factory) for name, factory in self.factories.items()})
 
     def route(self, task: Mapping[str, Any]) -> tuple[EnvironmentFactory, dict[str, Any]]:
-        """The task's factory, and the columns that are meant for it."""
+        """Return the task's factory, and the columns to pass to its environment."""
         name = task.get(ROUTING_COLUMN)
         if name not in self.factories:
             raise ValueError(
@@ -46,7 +46,7 @@ class Functions:
 
     def __init__(self, functions: Sequence[Callable]) -> None:
         self._functions = list(functions)
-        # Refuses what is no tool, before any model is loaded.
+        # Validate the tools before any model is loaded.
         self().close()
 
     @property
@@ -62,12 +62,13 @@ class Functions:
 
 @dataclass(frozen=True)
 class Equipped:
-    """A factory, with what its tool classes must know of the trainer's other arguments.
+    """A factory, together with the trainer arguments that its tool classes depend on.
 
     Attributes:
         tools: Functions to offer beside the methods.
         is_judged: There are reward functions, so a tool class needs no reward of its own.
-        in_trls_style: Some are written for `GRPOTrainer`, which does not pay a `reward` attribute. They may.
+        in_trls_style: Some reward functions are written for `GRPOTrainer`, which ignores a `reward` attribute. They
+            may read that attribute themselves, so it is not added to the reward.
     """
 
     factory: EnvironmentFactory
@@ -94,7 +95,7 @@ class Equipped:
             )
 
 
-# What is passed around inside the library, and what users pass in.
+# `Source` is the library's internal type, and `Factories` is what users may pass.
 Source = EnvironmentFactory | Mix
 Factories = Source | Sequence[Callable] | Mapping[str, EnvironmentFactory]
 
@@ -111,7 +112,7 @@ def factories_of(source: Source) -> list[EnvironmentFactory]:
 
 
 def routed(source: Source, task: Mapping[str, Any]) -> tuple[EnvironmentFactory, Mapping[str, Any]]:
-    """Return the task's factory, and the columns that are meant for it."""
+    """Return the task's factory, and the columns to pass to its environment."""
     return source.route(task) if isinstance(source, Mix) else (source, task)
 
 
@@ -134,7 +135,7 @@ def has_only_prompts(source: Source) -> bool:
 
 
 def as_source(factories: Factories | None) -> Source:
-    """Check what was passed as `environment_factory`. None is no environment: an episode is one reply."""
+    """Validate and normalise `environment_factory`. None means no environment: an episode is one reply."""
     if factories is None:
         return Functions([])
     if isinstance(factories, Mapping):
@@ -143,12 +144,12 @@ def as_source(factories: Factories | None) -> Source:
 
 
 def environment_of(task: Mapping[str, Any]) -> str:
-    """Which of a dict of factories plays the task. It is the same for all tasks where there is one factory."""
+    """Return the task's key in a dict of factories. With a single factory, it is the same for all tasks."""
     return str(task.get(ROUTING_COLUMN))
 
 
 def suite_code(source: Source) -> str | None:
-    """The code that makes a built-in suite. None for any other factory, whose `repr` may hold private things."""
+    """Return the code that constructs a built-in suite, or None for other factories, whose `repr` may be private."""
     is_ours = type(source).__module__.startswith("trl_agents.envs.") and callable(source)
     return repr(source) if is_ours and not isinstance(source, Functions | Harness) else None
 

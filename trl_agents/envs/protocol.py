@@ -1,4 +1,4 @@
-"""What the trainers ask of an environment."""
+"""The environment protocol, and the validation of what environments return."""
 
 import math
 import reprlib
@@ -16,14 +16,15 @@ from trl_agents.storage.chats.messages import place_images, read_messages
 
 # What the built-in suites pay for a solved task, as in the SHADOW paper's runs.
 SUCCESS_REWARD = 10.0
-# Beside the state, what must agree for two time steps to be the same.
+# The fields that must match, besides the state, for two time steps to be the same.
 OUTCOME_FIELDS = ("reward", "terminated", "truncated", "success", "goal")
-_TEXTS, _OPTIONAL_TEXTS = ("observation", "goal", "rules"), ("state_key", "privileged", "expert_action")
+_TEXTS = ("observation", "goal", "rules")
+_OPTIONAL_TEXTS = ("state_key", "privileged", "expert_action")
 _FLAGS = ("terminated", "truncated", "success", "free_form")
 
 
 class Environment(Protocol):
-    """Two methods. An instance is reset many times; a `close()` method, if there is one, is called last."""
+    """An environment needs `reset` and `step`. An instance is reset many times, and any `close()` is called last."""
 
     def reset(self, *args: Any, **task: Any) -> TimeStep:
         """Start an episode. The keywords are the columns of one row of the task dataset."""
@@ -32,7 +33,7 @@ class Environment(Protocol):
         """Take an action, which need not be admissible when the model writes its own."""
 
 
-# It may also return what an adapter takes, and may have any attribute of a `Suite`.
+# A factory may also return anything that an adapter accepts, and may have any attribute of a `Suite`.
 EnvironmentFactory = Callable[[], Any]
 
 
@@ -41,20 +42,21 @@ class ContractError(ValueError):
 
 
 def state_of(time_step: TimeStep) -> tuple[str, frozenset[str]]:
-    """What credit tells states apart by."""
+    """Return the key by which credit assignment compares states."""
     seen = with_marks(time_step.observation, time_step.images)
-    return seen if time_step.state_key is None else time_step.state_key, frozenset(time_step.actions)
+    key = seen if time_step.state_key is None else time_step.state_key
+    return key, frozenset(time_step.actions)
 
 
 def same_state(a: TimeStep, b: TimeStep) -> bool:
-    """A `success` that is left out is the same as False."""
+    """Return whether two time steps have the same state and outcome. An unset `success` counts as False."""
     a = replace(a, success=bool(a.success))
     b = replace(b, success=bool(b.success))
     return state_of(a) == state_of(b) and all(getattr(a, name) == getattr(b, name) for name in OUTCOME_FIELDS)
 
 
 def checked(result: object, source: str) -> TimeStep:
-    """Check what an environment returned before it can spoil a rollout, and give its fields plain types."""
+    """Validate what an environment returned, and convert its fields to plain types."""
     if not isinstance(result, TimeStep):
         # A tool class may well have a tool called `step`, and then looks like one of ours.
         other_way = ", or wrap a TRL tool class in `ToolAdapter`" if isinstance(result, str | None) else ""
@@ -69,7 +71,7 @@ def checked(result: object, source: str) -> TimeStep:
     requirements = {
         **{name: (isinstance(texts[name], str), "a string") for name in _TEXTS},
         **{name: (isinstance(texts[name], str | None), "a string or None") for name in _OPTIONAL_TEXTS},
-        # An action cannot be mended like other text, since it goes back to the environment.
+        # An action cannot be sanitised like other text, since it goes back to the environment.
         "actions": (
             listed and all(isinstance(a, str) and a and storable(a) == str.__str__(a) for a in actions),
             "a list of non-empty strings of valid Unicode",
@@ -100,7 +102,9 @@ def checked(result: object, source: str) -> TimeStep:
     step = TimeStep(
         actions=tuple(dict.fromkeys(map(str.__str__, ordered))), reward=float(result.reward), score=score, **fields
     )
-    return _showing(step, _checked_images(result, "images", source), _checked_images(result, "goal_images", source))
+    return _attach_images(
+        step, _checked_images(result, "images", source), _checked_images(result, "goal_images", source)
+    )
 
 
 def with_task_images(first: TimeStep, task: Mapping[str, Any], source: str) -> TimeStep:
@@ -108,7 +112,7 @@ def with_task_images(first: TimeStep, task: Mapping[str, Any], source: str) -> T
     if first.images or first.goal_images:
         return first
     try:
-        return _showing(first, (), task_images(task))
+        return _attach_images(first, (), task_images(task))
     except ValueError as error:
         raise ContractError(f"{source} has images that cannot be used, in {error}") from None
 
@@ -121,8 +125,8 @@ def _checked_images(step: TimeStep, name: str, source: str) -> Images:
         raise ContractError(f"{source} returned `{name}` that cannot be used: {error}") from None
 
 
-def _showing(step: TimeStep, images: Images, goal_images: Images) -> TimeStep:
-    """Messages take the place of the observation and the goal in a prompt, so they get the images of both."""
+def _attach_images(step: TimeStep, images: Images, goal_images: Images) -> TimeStep:
+    """Attach images to a time step. Its `messages` get them too, since they replace the observation and goal."""
     in_messages = images_in(step.messages)
     if not (images or goal_images or in_messages):
         return step
@@ -144,7 +148,7 @@ def _showing(step: TimeStep, images: Images, goal_images: Images) -> TimeStep:
 
 
 def _is_plain(step: TimeStep) -> bool:
-    """Whether nothing is to be refused or mended, as at most steps. This is several times cheaper to tell."""
+    """Return whether the time step is valid as it is. Most are, and this check is several times cheaper."""
     if type(step) is not TimeStep or type(step.actions) not in (tuple, list) or len(step.actions) > MOST_ACTIONS:
         return False
     optional = [text for text in (step.state_key, step.privileged, step.expert_action) if text is not None]
@@ -192,7 +196,7 @@ def _check_sizes(texts: Mapping[str, object], actions: Sequence[object], source:
 
 
 def _is_flag(value: Any) -> bool:
-    """Python would take "False", a partial score, -1 and NaN for true."""
+    """Return whether a value is safe to pass to `bool`, which would take "False", 0.5, -1 and NaN as true."""
     if isinstance(value, str | bytes):
         return not value
     try:

@@ -1,4 +1,4 @@
-"""One seat at which episodes are played: it makes an environment, calls it, and contains its failures."""
+"""Runs one environment slot, or seat: it creates the environment, calls it, and catches its failures."""
 
 import copy
 import logging
@@ -49,7 +49,7 @@ def fault_of(error: BaseException) -> Fault:
 class EnvironmentRunner:
     """Answers requests with a `TimeStep`, or with a `Fault` if the environment raised.
 
-    A wrong kind of result is a mistake in the program and not bad luck, so that is raised, as a `ContractError`.
+    An invalid result is a bug in the environment and not a transient failure, so it raises a `ContractError`.
 
     Args:
         in_use: The objects that factories have returned to any of a pool's runners, by their id.
@@ -69,7 +69,7 @@ class EnvironmentRunner:
 
     @property
     def instance(self) -> Any:
-        """What the factory made for the latest episode. Of a `ToolAdapter`, the tool class's instance."""
+        """The object that the factory made for the latest episode. For a `ToolAdapter`, the tool class's instance."""
         return self._made.tools if isinstance(self._made, ToolAdapter) else self._made
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Environments that were written for other libraries."""
+"""Adapters for environments that were written for other libraries."""
 
 import sys
 from typing import Any
@@ -42,11 +42,11 @@ def adapt(made: Any) -> Environment:
 
 
 def is_tool_class(environment: Any) -> bool:
-    """Of a class or an instance. A `step` that is declared to return text is a tool of that name."""
+    """Return whether a class or instance is a TRL tool class. A `step` annotated `-> str` is just a tool."""
     step = getattr(environment, "step", None)
     return not callable(step) or getattr(step, "__annotations__", {}).get("return") in (str, "str")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """Without importing the module: if nothing has yet, the value cannot be of its class."""
+    """Check `isinstance` without importing the module. If it is not imported yet, no instance can exist."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -21,7 +21,7 @@ _STARTING = threading.Lock()
 
 
 class Awaiter:
-    """Call it with a function's result. An awaitable is run on the shared loop, and cancelled on Ctrl-C."""
+    """Resolves a function's result. An awaitable is run on the shared loop, and cancelled on Ctrl-C."""
 
     def __call__(self, result: Any) -> Any:
         if not inspect.isawaitable(result):
@@ -57,7 +57,7 @@ def wait_for_any(futures: Collection[Future], seconds: float) -> None:
 
 @cache
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    """Cached by process, because a fork does not inherit the thread."""
+    """Start the shared loop. It is cached by process id, because a fork does not inherit the thread."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(_DaemonThreads())
     threading.Thread(target=_run_forever, args=(loop,), name=_THREAD_NAME, daemon=True).start()

@@ -1,7 +1,7 @@
-"""Calling users' functions, plain or async, so that the async calls of different episodes overlap.
+"""Calls users' sync and async functions, so that the async calls of different episodes overlap.
 
-Work that makes such calls is a generator. It runs on the calling thread, which may own a plain function's
-connections, and yields whenever an async function has been started on the shared event loop.
+Code that makes such calls is a generator, typed `Work`. It runs on the calling thread, since a sync function's
+connections may be bound to that thread, and yields whenever it has started an async call on the shared event loop.
 """
 
 import inspect
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Waiting:
-    """Work cannot go on until the async function of this name has returned."""
+    """Signals that a `Work` generator is waiting for the async function with this name."""
 
     name: str
 
@@ -55,7 +55,7 @@ class Caller:
 
 
 class Scheduler(Generic[T]):
-    """Numbered pieces of work that are in progress. It is true while any of them is waiting."""
+    """Runs numbered `Work` generators concurrently. It is truthy while any of them is waiting."""
 
     def __init__(self) -> None:
         self._waiting: dict[int, tuple[Work[T], Future]] = {}
@@ -73,7 +73,7 @@ class Scheduler(Generic[T]):
         return waiting
 
     def resume(self, seconds: float = WAKE_SECONDS) -> Iterator[tuple[int, T | Waiting]]:
-        """Wait at most so long for any call to return, and advance all the work whose call has."""
+        """Wait up to `seconds` for any async call to return, and advance each generator whose call has returned."""
         wait_for_any([future for _, future in self._waiting.values()], seconds)
         for number, (work, future) in list(self._waiting.items()):
             if future.done():
@@ -87,7 +87,7 @@ class Scheduler(Generic[T]):
 
 
 def finish(work: Work[T]) -> T:
-    """Do one piece of work to its end."""
+    """Run one `Work` generator to completion, and return its result."""
     scheduler = Scheduler[T]()
     try:
         result = scheduler.advance(0, work)
@@ -99,7 +99,7 @@ def finish(work: Work[T]) -> T:
 
 
 class AsyncAdapter(ABC):
-    """An environment around functions that may be async. A pool uses the generators, and anyone else the methods."""
+    """Base of adapters whose functions may be async. Pools use the `*_work` generators; `reset` and `step` block."""
 
     def reset(self, /, **task: Any) -> TimeStep:
         return finish(self.reset_work(Caller(), **task))

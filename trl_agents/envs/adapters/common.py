@@ -1,4 +1,4 @@
-"""What the adapters agree on."""
+"""Seeding and success rules that all adapters share."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _ROUNDING = 2.5e-7
 
 
 def task_seed(task: Mapping[str, Any]) -> int:
-    """The row's `seed`, or one made from the whole row, so that the episodes of a group start alike."""
+    """Return the row's `seed`, or else a hash of the row, so that all episodes of a group start in the same state."""
     if task.get("seed") is not None:
         return int(task["seed"])
     return derive_seed(json.dumps(task, sort_keys=True, default=as_text)) % 2**31
@@ -27,12 +27,12 @@ def first_of(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def success_of(reported: Mapping[str, Any], ended: bool, reward: float, least: float | None) -> Any:
-    """Go by the `least` reward if it is set, or else by the environment's own word. None means unknown."""
+    """Decide success by the threshold `least` if it is set, or else by what the environment reports, if any."""
     if least is None:
         return first_of(reported, SUCCESS_KEYS)
     return ended and (reward >= least or math.isclose(reward, least, rel_tol=_ROUNDING))
 
 
 def success_at_reset(least: float | None) -> Any:
-    """With a `least` reward, success is measured even if no episode ends."""
+    """Return False if there is a threshold, so that success is known even if no episode ends. Otherwise None."""
     return None if least is None else False

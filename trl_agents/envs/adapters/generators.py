@@ -1,4 +1,4 @@
-"""A random stream of its own for an environment that uses the global ones."""
+"""Private RNG state for an environment that uses the global generators."""
 
 import random
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 
 
 class OwnGenerators:
-    """Within this context, `random` and `numpy.random` go on from where they were when it was last left.
+    """A context in which `random` and `numpy.random` continue from the state that they had at its last exit.
 
-    Otherwise episodes that are played side by side would disturb each other, and the trainer.
+    Otherwise concurrent episodes would disturb each other's random numbers, and the trainer's.
     """
 
     def __init__(self) -> None:

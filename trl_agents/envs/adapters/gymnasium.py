@@ -1,4 +1,4 @@
-"""Gymnasium's and GEM's environments whose observations are text or frames."""
+"""An adapter for Gymnasium and GEM environments whose observations are text or frames."""
 
 import inspect
 import logging
@@ -21,8 +21,8 @@ from trl_agents.episodes import TimeStep
 _TEXT_KEYS = ("text", "observation")
 _GOAL_KEYS = ("goal", "mission")
 # A smaller array is a grid of codes, such as minigrid's view, and no picture.
-_LEAST_FRAME_SIDE = 8
-_LEAST_GREY_SIDE = 32
+_MIN_FRAME_SIDE = 8
+_MIN_GREY_SIDE = 32
 # GEM pays this for a win, and less for a near miss.
 _GEM_WIN = 1.0
 
@@ -32,21 +32,23 @@ logger = logging.getLogger(__name__)
 class GymnasiumAdapter:
     """Plays a `gymnasium.Env` whose actions are `Text` or `Discrete`, or a text environment in GEM's style.
 
-    An observation that is a frame, or a dict's frames, are shown as images. Where an observation is neither text nor
-    a frame, the model sees what `render_mode="ansi"` or `"rgb_array"` draws.
+    Frames in the observation are shown as images. If an observation is neither text nor a frame, the model sees what
+    `render_mode="ansi"` or `"rgb_array"` draws. Text actions are listed by `info["admissible_commands"]`, and discrete
+    ones are narrowed by `info["action_mask"]`.
 
     A task's `seed` column is passed to `reset` as its seed, and the other columns as its `options`. In GEM's style,
     `reset` takes no options and returns the instructions, which become the goal. `info["suffix"]` joins each
-    observation, and an action is put in `\\boxed{}` if the instructions ask for that.
+    observation, and an action is put in `\\boxed{}` if the instructions ask for that. Some of GEM's reasoning-gym
+    tasks depend on Python's hash seed, so set `PYTHONHASHSEED` to repeat a run without workers.
 
     Args:
         env: The environment.
         actions: For `Discrete`, a name for each number. For `Text`, the list to show where `info` has none.
-        describe: From an observation to text, which is then all that the model sees of it.
-        goal: For tasks that have none in a `goal` column, in `info` or in the observation.
+        describe: A function from an observation to text. The model then sees only that text.
+        goal: The default goal, for tasks without one in a `goal` column, in `info` or in the observation.
         rules: Standing instructions for every prompt.
-        success_reward: The least last reward that counts as a success. For GEM's own environments, 1. Without it
-            or a `success`, `is_success` or `won` in `info`, success is unknown.
+        success_reward: The minimum final reward that counts as a success. It defaults to 1 for GEM's environments.
+            Without it or a `success`, `is_success` or `won` in `info`, success is unknown.
     """
 
     def __init__(
@@ -62,8 +64,12 @@ class GymnasiumAdapter:
         from gymnasium import Env, spaces
 
         self.env = env
-        self._describe, self._goal, self._rules, self._success_reward = describe, goal, rules, success_reward
-        self._actions, self._boxes = tuple(actions), False
+        self._describe = describe
+        self._goal = goal
+        self._rules = rules
+        self._success_reward = success_reward
+        self._actions = tuple(actions)
+        self._boxes = False
         taken = inspect.signature(env.reset).parameters
         self._is_like_gem = not isinstance(env, Env) and "options" not in taken
         if success_reward is None and type(getattr(env, "unwrapped", env)).__module__.startswith("gem."):
@@ -85,15 +91,16 @@ class GymnasiumAdapter:
 
     def reset(self, **task: Any) -> TimeStep:
         options = {name: value for name, value in task.items() if name not in ("seed", "task_id")}
+        keywords = {} if self._is_like_gem else {"options": options or None}
         _forget_earlier_resets(self.env)
         with self._generators:
-            observation, info = self.env.reset(
-                seed=task_seed(task), **{"options": options or None} if not self._is_like_gem else {}
-            )
+            observation, info = self.env.reset(seed=task_seed(task), **keywords)
         sources = [task, info, observation if isinstance(observation, Mapping) else {}]
-        goals = [goal for source in sources if isinstance(goal := first_of(source, _GOAL_KEYS), str)]
+        candidates = [first_of(source, _GOAL_KEYS) for source in sources]
+        goals = [goal for goal in candidates if isinstance(goal, str)]
         if self._is_like_gem and isinstance(observation, str) and not (goals or self._goal or self._describe):
-            goals, observation = [observation.strip()], "" if info.get("suffix") else "Begin."
+            goals = [observation.strip()]
+            observation = "" if info.get("suffix") else "Begin."
         self._state = self._look(observation, info)
         self._boxes = self._is_like_gem and "\\boxed" in "".join([*goals[:1], self._state.observation])
         goal = goals[0] if goals else self._goal
@@ -112,7 +119,8 @@ class GymnasiumAdapter:
         return replace(self._state, reward=reward, terminated=terminated, truncated=truncated, success=success)
 
     def close(self) -> None:
-        getattr(self.env, "close", bool)()
+        if hasattr(self.env, "close"):
+            self.env.close()
 
     def _look(self, observation: Any, info: Mapping[str, Any]) -> TimeStep:
         seen = self._seen(observation)
@@ -126,7 +134,7 @@ class GymnasiumAdapter:
         return TimeStep(text, actions, images=seen.images)
 
     def _seen(self, observation: Any) -> TimeStep:
-        """The text and the frames of an observation."""
+        """Return a time step with the observation's text and frames."""
         if self._describe:
             return TimeStep(self._describe(observation))
         parts = observation if isinstance(observation, Mapping) else {"observation": observation}
@@ -150,13 +158,13 @@ class GymnasiumAdapter:
 
 
 def _frames_in(value: Any) -> list[Any]:
-    """The value if it is a frame, in colour or grey, and its frames if it is a stack of colour frames."""
+    """Return the frames in a value: one colour or grey frame, a stack of colour frames, or none."""
     if not isinstance(value, np.ndarray):
         return [value] if is_image(value) else []
     if value.ndim == 4:
         return [frame for one in value for frame in _frames_in(one)]
     is_frame = is_image(value[..., None] if value.ndim == 2 else value)
-    least = _LEAST_GREY_SIDE if value.ndim == 2 else _LEAST_FRAME_SIDE
+    least = _MIN_GREY_SIDE if value.ndim == 2 else _MIN_FRAME_SIDE
     return [value] if is_frame and min(value.shape[:2]) >= least else []
 
 
@@ -170,7 +178,7 @@ def _warn_of_unshown(keys: tuple[str, ...]) -> None:
 
 
 def _forget_earlier_resets(env: Any) -> None:
-    """GEM's reasoning-gym environments count their resets in `idx`, and draw new questions after every `size`."""
+    """Zero the reset counter `idx` of GEM's reasoning-gym, which draws new questions after every `size` resets."""
     module = sys.modules.get("gem.envs.reasoning_gym")
     if module and isinstance(getattr(env, "unwrapped", None), module.ReasoningGymEnv):
         env.unwrapped.idx = 0

@@ -29,12 +29,13 @@ class OpenEnvAdapter(AsyncAdapter):
 
     Args:
         env: The environment or the client.
-        to_action: From the agent's text to an action, or a dict of its fields. Not needed for one required field.
-        describe: From the observation's fields, as a dict, to text. By default the fields are listed.
-        actions: The list to show where the observation has none, such as `legal_actions`.
-        goal: For tasks that have none in a `goal` column or in the observation.
+        to_action: Converts the agent's text to an action, or to a dict of its fields. It is not needed if the action
+            class has one required field.
+        describe: Converts a dict of the observation's fields to text. By default the fields are listed.
+        actions: The actions to show if the observation lists none in a field such as `legal_actions`.
+        goal: The default goal, for tasks without one in a `goal` column or in the observation.
         rules: Standing instructions for every prompt.
-        success_reward: The least last reward that counts as a success. Without it or a `success`, `is_success` or
+        success_reward: The minimum final reward that counts as a success. Without it or a `success`, `is_success` or
             `won` in the observation, success is unknown.
     """
 
@@ -53,7 +54,10 @@ class OpenEnvAdapter(AsyncAdapter):
         self._to_action = to_action or _into_single_field(env, self._action_class)
         self.env = env
         self._describe = describe or _list_fields
-        self._actions, self._goal, self._rules, self._success_reward = tuple(actions), goal, rules, success_reward
+        self._actions = tuple(actions)
+        self._goal = goal
+        self._rules = rules
+        self._success_reward = success_reward
 
     def reset_work(self, call: Caller, /, **task: Any) -> Work[TimeStep]:
         options = {**task, "seed": task_seed(task)}
@@ -107,7 +111,7 @@ class OpenEnvAdapter(AsyncAdapter):
 
 
 async def _on_the_loop(request: Callable[[], Any]) -> Any:
-    """A client is asynchronous only where it is called from a running loop."""
+    """Make a client's request on the event loop, since a client is async only when called from a running loop."""
     result = request()
     return await result if inspect.isawaitable(result) else result
 
@@ -118,7 +122,7 @@ def _list_fields(fields: Mapping[str, Any]) -> str:
 
 
 def _method(env: Any, name: str) -> Any:
-    """As OpenEnv's server does, prefer an asynchronous method that the environment has written itself."""
+    """Return the named method. As OpenEnv's server does, prefer its `_async` variant if that is overridden."""
     from openenv.core.env_server.interfaces import Environment
 
     variant = f"{name}_async"
@@ -128,7 +132,7 @@ def _method(env: Any, name: str) -> Any:
 
 
 def _action_class(env: Any) -> Any:
-    """From the generic base, as in `Environment[MyAction, ...]`, or from the annotation of `step`. Else None."""
+    """Return the action class from the generic base (`Environment[MyAction, ...]`) or `step`'s hints, or None."""
     from openenv.core.env_server.types import Action
 
     hints = [hint for base in getattr(type(env), "__orig_bases__", ()) for hint in typing.get_args(base)]

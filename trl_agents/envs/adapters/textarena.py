@@ -21,8 +21,8 @@ class TextArenaAdapter:
     it has some.
 
     Args:
-        env: The game. Its observation wrappers are passed over, since the trainer keeps the history.
-        success_reward: The least reward that counts as a success. Most games pay less than 1 for partial progress.
+        env: The game. Its observation wrappers are bypassed, since the trainer keeps the history.
+        success_reward: The minimum reward that counts as a success. Most games pay less than 1 for partial progress.
     """
 
     def __init__(self, env: Any, *, success_reward: float | None = 1.0) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from trl_agents._utils.references import type_hints
 
-_MOST_CALLS = 64
+_MAX_CALLS = 64
 
 
 class _Hidden:
@@ -18,7 +18,10 @@ class _Hidden:
 
 
 def shown_signature(tool: Callable[..., Any]) -> inspect.Signature:
-    """Prompts are saved, so this leaves out what could be a key: a `partial`'s keywords, and defaults such as text."""
+    """Return the signature to show in a prompt.
+
+    Prompts are saved, so values that could be secret are hidden: a `partial`'s keywords, and defaults such as text.
+    """
     signature = inspect.signature(tool)
     hints = type_hints(tool)
     shown = []
@@ -34,7 +37,7 @@ def shown_signature(tool: Callable[..., Any]) -> inspect.Signature:
 
 
 def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:
-    """All the ways to call a tool whose arguments are booleans or `Literal`s, or None if they cannot be listed."""
+    """List every call of a tool whose arguments are all `bool` or `Literal`. Return None if that is not possible."""
     hints = type_hints(tool)
     choices = []
     for parameter in shown_signature(tool).parameters:
@@ -42,6 +45,6 @@ def every_call(name: str, tool: Callable[..., Any]) -> list[str] | None:
         if hint is not bool and typing.get_origin(hint) is not Literal:
             return None
         choices.append([f"{parameter}={value!r}" for value in typing.get_args(hint) or (True, False)])
-    if math.prod(map(len, choices)) > _MOST_CALLS:
+    if math.prod(map(len, choices)) > _MAX_CALLS:
         return None
     return [f"{name}({', '.join(arguments)})" for arguments in itertools.product(*choices)]

@@ -32,17 +32,21 @@ class ToolAdapter(AsyncAdapter):
     asked for then, once. Whatever gives the reward also gets the `final_answer` if it has a parameter of that name.
     Any of these functions may be async. A result may be an image, or a list of images or of content blocks.
 
+    In "choose", only tools whose arguments are all `bool` or `Literal` are listed. A class with a tool named `step`
+    must be wrapped by hand, unless that tool is annotated `-> str`. An argument that is annotated as a pydantic model,
+    a dataclass or an enum arrives as that type.
+
     Args:
         tools: An instance of the class, or a list of functions.
         functions: Further tools, beside the methods of a class.
-        reward: From the instance to its reward. By default its `get_reward()`, or else its `reward` attribute. For
-            functions, it gets an object whose `task` is the row, and by default there is none.
-        success_reward: The least reward that counts as a success. Without it, success is unknown.
+        reward: A function from the instance to its reward. The default is its `get_reward()`, or else its `reward`
+            attribute. With a list of functions, it gets an object whose `task` is the row, and there is no default.
+        success_reward: The minimum reward that counts as a success. Without it, success is unknown.
         close_is_a_tool: Offer a method `close()` to the model. Otherwise it is called last, to free the instance.
 
     Attributes:
-        needs_reward: Refuse a class that has no reward. It is False beside `reward_funcs`.
-        pays_attribute: Take a `reward` attribute for the reward. It is False beside TRL's reward functions.
+        needs_reward: Whether to raise for a class without a reward. It is False if there are `reward_funcs`.
+        pays_attribute: Whether a `reward` attribute counts as the reward. It is False with TRL-style `reward_funcs`.
     """
 
     def __init__(
@@ -59,9 +63,11 @@ class ToolAdapter(AsyncAdapter):
         self.needs_reward = True
         self.pays_attribute = True
         if isinstance(tools, list | tuple):
-            self.tools, self._methods = _Stateless(), _by_name(tools)
+            self.tools: Any = _Stateless()
+            self._methods = _by_name(tools)
         else:
-            self.tools, self._methods = tools, _methods_of(tools)
+            self.tools = tools
+            self._methods = _methods_of(tools)
         if not callable(getattr(self.tools, "reset", None)):
             raise ContractError(f"{type(tools).__name__} has no `reset` method, which a tool class needs.")
         frees = "close" in self._methods and not (close_is_a_tool or isinstance(tools, list | tuple))
@@ -71,7 +77,7 @@ class ToolAdapter(AsyncAdapter):
         self.add_functions(functions)
 
     def add_functions(self, functions: Sequence[Callable]) -> None:
-        """Offer these too. As in TRL, they are listed before the methods."""
+        """Add functions as tools. As in TRL, they are listed before the methods."""
         added = _by_name(functions)
         taken = added.keys() & self._methods.keys()
         if taken:
@@ -141,7 +147,7 @@ class ToolAdapter(AsyncAdapter):
         return replace(settled, terminated=True)
 
     def settle(self, call: Caller, last: TimeStep) -> Work[TimeStep]:
-        """Add the episode's reward to its last step. TRL also pays an episode that was cut off."""
+        """Add the episode's reward to its last step. As in TRL, a truncated episode is rewarded too."""
         if self._reward:
             reward = yield from self._ask(call, "the adapter's `reward`", self._reward, self.tools)
         elif hasattr(self.tools, "get_reward"):
@@ -162,7 +168,7 @@ class ToolAdapter(AsyncAdapter):
             yield from call(method_name(self.tools, "close"), self._free)
 
     def _use_tools(self, call: Caller, action: str) -> Work[list[str]]:
-        """The calls of one action are made in their order, since each may depend on the last."""
+        """Run the action's tool calls in order, since each may depend on the previous one, and return the results."""
         try:
             written = read_calls(action)
         except ValueError as error:
@@ -191,7 +197,7 @@ class ToolAdapter(AsyncAdapter):
         return self._text(result)
 
     def _text(self, content: Any) -> str:
-        """A result or a prompt's content as text. Each image in it leaves its mark, and is kept for the time step."""
+        """Convert a tool result or a message's content to text. Each image becomes a mark and joins `_images`."""
         parts = content if isinstance(content, list | tuple) else [content]
         has_images = any(map(is_image, parts)) and all(is_image(part) or isinstance(part, str) for part in parts)
         are_blocks = isinstance(content, list) and parts and all(map(_is_block, parts))
@@ -208,7 +214,9 @@ class ToolAdapter(AsyncAdapter):
             return self._images[-1].mark
         if isinstance(part, str):
             return part
-        return part.get("text") or "" if part["type"] == "text" else f"[{part['type']}]"
+        if part["type"] == "text":
+            return part.get("text") or ""
+        return f"[{part['type']}]"
 
     def _is_over(self) -> bool:
         return self._answer is not None or self._finished or getattr(self.tools, "done", False) is True
@@ -229,16 +237,18 @@ class _Stateless:
 
 
 def _by_name(functions: Any) -> dict[str, Callable]:
-    if wrong := [one for one in functions if not callable(one)]:
+    wrong = [one for one in functions if not callable(one)]
+    if wrong:
         raise TypeError(f"The tools include a {type(wrong[0]).__name__}. Pass functions.")
     names = [name_of(unwrapped(function)) for function in functions]
-    if unfit := [name for name, count in Counter(names).items() if count > 1 or not name.isidentifier()]:
+    unfit = [name for name, count in Counter(names).items() if count > 1 or not name.isidentifier()]
+    if unfit:
         raise ValueError(f"A tool is named {unfit[0]}. Each needs a name of its own, by which the model calls it.")
     return dict(zip(names, functions, strict=True))
 
 
 def _methods_of(tools: Any) -> dict[str, Callable]:
-    """Listed on the class, since listing an instance would evaluate its properties."""
+    """Return the tool methods by name. The class is inspected, since an instance would evaluate its properties."""
     names = [name for name, _ in inspect.getmembers(type(tools), inspect.isfunction) if not name.startswith("_")]
     return {name: getattr(tools, name) for name in names if name not in ("reset", "get_reward")}
 
