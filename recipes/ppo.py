@@ -15,7 +15,7 @@ BENCHMARKS = ("alfworld", "webshop", "babyai")
 
 
 def for_ppo(preset: dict[str, Any]) -> dict[str, Any]:
-    """Each episode gets a task of its own. SHADOW's own settings do not carry over."""
+    """Adapt a SHADOW preset to PPO: each episode gets its own task, and SHADOW's own settings are removed."""
     of_shadow = ("credit_method", "gae_lambda", "dca_weight", "state_matching")
     kept = {name: value for name, value in preset.items() if name not in of_shadow}
     return kept | dict(
@@ -30,4 +30,6 @@ if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:
         sys.exit(__doc__)
     with short_errors():
-        runpy.run_path(str(Path(__file__).with_name(f"shadow_{sys.argv.pop(1)}.py")))["main"](PPOTrainer, for_ppo)
+        benchmark = sys.argv.pop(1)
+        recipe = runpy.run_path(str(Path(__file__).with_name(f"shadow_{benchmark}.py")))
+        recipe["main"](PPOTrainer, for_ppo)

@@ -61,7 +61,8 @@ def main() -> None:
     named = options.data_dir or os.environ.get("ALFWORLD_DATA")
     alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir)
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
-    unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))
+    unseen = take_tasks(alfworld.tasks("validation"), options.eval_tasks)
+    seen = take_tasks(alfworld.tasks("test"), options.eval_tasks)
     trainer = RICOLTrainer(
         model=model.model_name_or_path,
         args=config,

@@ -106,7 +106,7 @@ class GameOptions:
 
 
 def pocket_size(config: AgentConfig) -> dict[str, int]:
-    """A resumed run keeps its checkpoint's."""
+    """Return the pocket model's size, which for a resumed run is its checkpoint's."""
     checkpoint = starting_checkpoint(Path(config.output_dir), config.resume_from_checkpoint)
     if checkpoint and (checkpoint / "config.json").exists():
         saved = AutoConfig.from_pretrained(checkpoint)
@@ -115,14 +115,15 @@ def pocket_size(config: AgentConfig) -> dict[str, int]:
 
 
 def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
-    """`adapt` makes a preset into one for another `trainer_class`."""
+    """Train and report. `adapt` converts a preset for another `trainer_class`."""
     options, config, model = parse_recipe(
         (GameOptions, trainer_class.config_class, ModelConfig), gpu=adapt(PAPER), cpu=adapt(CPU), pocket=adapt(POCKET)
     )
     named = options.data_dir or os.environ.get("ALFWORLD_DATA")
     kept = {"games_in_memory": options.train_tasks} if options.train_tasks else {}
     alfworld = ALFWorld.demo() if options.demo_games and not named else ALFWorld(options.data_dir, **kept)
-    policy, tokenizer = model.model_name_or_path, None
+    policy = model.model_name_or_path
+    tokenizer = None
     if policy is None:
         size = pocket_size(config)
         policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed, **size)
@@ -131,7 +132,8 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
             options.train_tasks = None
     else:
         config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
-    unseen, seen = (take_tasks(alfworld.tasks(s), options.eval_tasks) for s in ("validation", "test"))
+    unseen = take_tasks(alfworld.tasks("validation"), options.eval_tasks)
+    seen = take_tasks(alfworld.tasks("test"), options.eval_tasks)
     trainer = trainer_class(
         model=policy,
         processing_class=tokenizer,

@@ -67,7 +67,7 @@ class LevelOptions:
 
 
 def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
-    """`adapt` makes a preset into one for another `trainer_class`."""
+    """Train and report. `adapt` converts a preset for another `trainer_class`."""
     options, config, model = parse_recipe(
         (LevelOptions, trainer_class.config_class, ModelConfig), gpu=adapt(GPU), cpu=adapt(CPU)
     )

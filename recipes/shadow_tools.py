@@ -16,7 +16,7 @@ from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import Suite, ToolAdapter
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report, warm_start
 
-# No person of one split is in another.
+# No person appears in more than one split.
 NAMES = {
     "train": "Ada Ben Cleo Dan Eva Finn Gus Hana Ivan Jade Kai Lena Max Nora Omar Pia Ravi Sara Tom Uma Vera Will",
     "validation": "Alan Bea Carl Dina Emil Fay Glen Hugo",
@@ -32,7 +32,7 @@ QUESTIONS = {
     "team": ["Which team is {} in?", "What group does {} belong to?"],
     "floor": ["Which floor does {} work on?", "On what level of the building does {} sit?"],
 }
-# How often the novice of the warm start reads the question.
+# The probability that the warm start's novice looks up the column that was asked for.
 NOVICE_CARE = 0.4
 
 COMMON = dict(
@@ -126,13 +126,17 @@ class OfficeQuestions(Suite):
 
 
 def novice_chats(tasks: Dataset, seed: int, care: float = NOVICE_CARE) -> Dataset:
-    """A novice looks up the right person, but mostly their city, whatever was asked, and answers with that."""
-    rng, office, chats = random.Random(seed), Office(), []
+    """Return the chats of a novice who looks up the right person, but mostly their city, whatever was asked."""
+    rng = random.Random(seed)
+    office = Office()
+    chats = []
     for task in tasks:
         office.reset(**task)
-        messages, found = [*task["prompt"]], task["person"]
+        messages = list(task["prompt"])
+        found = task["person"]
         column = task["task_type"] if rng.random() < care else "city"
-        for wanted, table in [("team", "staff"), ("floor", "teams")] if column == "floor" else [(column, "staff")]:
+        lookups = [("team", "staff"), ("floor", "teams")] if column == "floor" else [(column, "staff")]
+        for wanted, table in lookups:
             call = {"name": "sql", "arguments": {"query": f"SELECT {wanted} FROM {table} WHERE name = '{found}'"}}
             found = office.sql(**call["arguments"])
             messages.append({"role": "assistant", "content": "", "tool_calls": [{"function": call}]})
@@ -154,7 +158,9 @@ def main() -> None:
     started = time.perf_counter()
     options, config, model = parse_recipe((TaskOptions, ShadowConfig, ModelConfig), gpu=GPU, cpu=CPU)
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
-    office, start, peft_config = OfficeQuestions(), model.model_name_or_path, get_peft_config(model)
+    office = OfficeQuestions()
+    start = model.model_name_or_path
+    peft_config = get_peft_config(model)
     tasks = office.tasks("train")
     if options.warm_start_episodes:
         shown = take_tasks(tasks, options.warm_start_episodes)

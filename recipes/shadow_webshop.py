@@ -106,11 +106,12 @@ class ShopOptions:
 
 
 def careless_shopping(shop: WebShop, count: int, config: ShadowConfig) -> Dataset:
-    """The expert buys the right product, but with the options of any of that product's goals, or with none.
+    """Collect demonstrations that buy the right product, but with the options of any of its goals, or with none.
 
-    That shows how to shop, which random play hardly ever finds, and leaves it to the rewards to teach what to pick.
+    They show how to shop, which random play hardly ever discovers, and leave the rewards to teach what to pick.
     """
-    tasks, rng = shop.tasks("train"), random.Random(config.seed)
+    tasks = shop.tasks("train")
+    rng = random.Random(config.seed)
     sample = tasks.select(rng.sample(range(len(tasks)), min(len(tasks), 10_000))).to_list()
     options = defaultdict(list)
     for task in sample:
@@ -122,7 +123,7 @@ def careless_shopping(shop: WebShop, count: int, config: ShadowConfig) -> Datase
 
 
 def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dict], dict] = dict) -> None:
-    """`adapt` makes a preset into one for another `trainer_class`."""
+    """Train and report. `adapt` converts a preset for another `trainer_class`."""
     started = time.perf_counter()
     options, config, model = parse_recipe(
         (ShopOptions, trainer_class.config_class, ModelConfig), gpu=adapt(PAPER), cpu=adapt(CPU), pocket=adapt(POCKET)
@@ -137,7 +138,8 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
             pages=options.pages,
             reward=options.reward,
         )
-    policy, tokenizer = model.model_name_or_path, None
+    policy = model.model_name_or_path
+    tokenizer = None
     if policy is None:
         policy, tokenizer = pocket_model(webshop_prompt.words, config.seed)
     else:
