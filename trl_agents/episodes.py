@@ -1,4 +1,8 @@
-"""The vocabulary: what environments, policies, credit and trainers hand to each other."""
+"""The data types that environments, policies, credit assignment and trainers pass to each other.
+
+An environment returns a `TimeStep`. The policy is shown a `Situation` and answers with a `Decision`. Together with the
+next `TimeStep` they make a `Step`, and the steps of one attempt at a task are an `Episode`.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,9 +24,9 @@ class EncodedImage:
     """An image as the bytes of a PNG or JPEG file.
 
     Attributes:
-        id: A hash of its pixels, by which alone images are compared.
-        size: Its width and height.
-        data: Empty where only the id has been read.
+        id: A hash of the pixels. Images are compared by this alone.
+        size: The width and height.
+        data: The file's bytes. Empty if only the id was loaded.
     """
 
     id: str
@@ -31,7 +35,7 @@ class EncodedImage:
 
     @property
     def mark(self) -> str:
-        """The text that stands for it. A prompt has the image where its text has this."""
+        """The placeholder text that marks the image's position in a prompt."""
         return f"<image:{self.id}>"
 
 
@@ -39,17 +43,17 @@ Images = tuple[EncodedImage, ...]
 
 
 def with_marks(text: str, images: Sequence[EncodedImage]) -> str:
-    """The text, followed by the marks of the images that it does not place itself."""
+    """Return `text` with a mark appended for each image that it does not mention yet."""
     if not images:
         return text
     return text + "".join(image.mark for image in images if image.mark not in text)
 
 
 class ImageToken(int):
-    """Takes the place of the model's image placeholder among a prompt's token ids.
+    """Stands in for the model's image placeholder in a prompt's token ids.
 
-    Its value is negative and made of the image's hash. So prompts with different images differ as token ids, and no
-    prefix tree, cache or merging of equal samples can take them for one.
+    The value is negative and derived from the image's hash. Prompts with different images therefore have different
+    token ids, so prefix trees, caches and sample deduplication never confuse them.
 
     Attributes:
         placeholder: The token id that the model reads.
@@ -75,12 +79,12 @@ class ImageToken(int):
 
 
 def plain_ids(tokens: Sequence[int]) -> list[int]:
-    """The token ids as the model's processor gives them."""
+    """Return the token ids with each `ImageToken` replaced by the model's own placeholder id."""
     return [token.placeholder if isinstance(token, ImageToken) else token for token in tokens]
 
 
 def image_tokens(tokens: Sequence[int]) -> list[ImageToken]:
-    """One token for each image in a sequence, in their order."""
+    """Return one `ImageToken` for each image in the sequence, in order."""
     if min(tokens, default=0) >= 0:
         return []
     placeholders = [token for token in tokens if isinstance(token, ImageToken)]
@@ -95,6 +99,9 @@ def image_tokens(tokens: Sequence[int]) -> list[ImageToken]:
 @dataclass(frozen=True)
 class TimeStep:
     """What an environment returns from `reset` and `step`.
+
+    Each text, and all actions together, may have at most 1,000,000 characters, and there may be at most 10,000
+    actions. A repeated action counts once.
 
     Attributes:
         observation: What the agent sees now.
@@ -111,9 +118,9 @@ class TimeStep:
         privileged: Text for a critic. The policy never sees it.
         expert_action: What an expert would do here, for a critic. The policy never sees it.
         tools: For `action_mode="tool"`: functions, or their JSON schemas. They hold until a later step gives others.
-        messages: For `action_mode="tool"`: the chat messages that the model sees in the place of the observation, and
-            after `reset` in the place of the goal too. The observation still tells states apart.
-        images: What the agent sees with the observation, as PIL images or uint8 arrays. They tell states apart too.
+        messages: For `action_mode="tool"`: chat messages that the model sees instead of the observation, and after
+            `reset` instead of the goal too. States are still compared by the observation.
+        images: PIL images or uint8 arrays that are shown with the observation. They are part of the state.
         goal_images: Images that belong to the goal, and so stay in view. Set by `reset`.
     """
 
@@ -137,7 +144,7 @@ class TimeStep:
     goal_images: Sequence[Any] = field(default=(), hash=False)
 
     def updated_by(self, later: "TimeStep") -> "TimeStep":
-        """Return this first time step of an episode, with any new rules and tools that a `later` one brings."""
+        """Return the episode's first time step, updated with any new rules and tools of a `later` one."""
         first = self
         if later.rules and later.rules != first.rules:
             messages = tuple(message for message in first.messages if message["role"] not in ("system", "developer"))
@@ -151,7 +158,7 @@ class Chat(NamedTuple):
     """The messages and tools that a model was given at one step, before any chat template.
 
     Attributes:
-        source: What wrote them. "outside" is a log or another program, whose chats are imitated as they are.
+        source: What built the chat. "outside" is a log or another program, whose chats are imitated unchanged.
     """
 
     messages: Messages
@@ -161,10 +168,10 @@ class Chat(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """One request of an outside agent to the model. The model is given its `messages` and `tools` as they are.
+    """One API request from an outside agent (see `Harness`). The model gets its `messages` and `tools` unchanged.
 
     Attributes:
-        max_tokens, stop: Where the agent wants the reply to end.
+        max_tokens, stop: The agent's token limit and stop strings for the reply.
         required_tools: If there are any, the reply must call one of them.
         allows_several_calls: One reply may call several tools.
     """
@@ -178,7 +185,7 @@ class Call:
 
 
 class Turn(NamedTuple):
-    """An earlier step, as a chat has it: the state, and the reply with its sampled `tokens`, if those are known."""
+    """An earlier step as a chat turn: the state, the reply, and the reply's sampled `tokens` if they are known."""
 
     observation: str
     actions: tuple[str, ...]
@@ -215,21 +222,21 @@ class Situation:
     """All that the policy may know at one step. A prompt builder turns it into a prompt.
 
     Attributes:
-        goal: As `reset` gave it.
-        rules: Those that hold now.
-        observation, actions, free_form, messages: Of the present `TimeStep`.
+        goal: The task in words, from `reset`.
+        rules: The environment's current standing instructions.
+        observation, actions, free_form, messages: Copied from the current `TimeStep`.
         history: Earlier (observation, action) pairs, oldest first. The action is "" where a reply had none.
         action_mode: "generate", "choose" or "tool", which ask for different replies.
         replies: The model's whole reply at each step of `history`.
-        tools: Their JSON schemas, in "tool".
-        is_chat: The prompt is to have a turn for each step, as in "tool" and with `history="transcript"`.
-        turns: If so, the steps of `history` in full.
+        tools: The tools' JSON schemas, in "tool" mode.
+        is_chat: Whether the prompt has a chat turn for each step, as in "tool" mode or with `history="transcript"`.
+        turns: The steps of `history` in full, if `is_chat` is set.
         opening: The `messages` that `reset` gave.
         step: How many steps came before. Situations that differ only in this are equal.
         call: An outside agent's request, which is the whole prompt.
-        images: Of the present `TimeStep`. In `goal`, `observation` and `history`, each image is a mark in the text,
-            which becomes the image wherever a prompt has it.
-        earlier_images: Those of the goal and of `history`.
+        images: The current `TimeStep`'s images. In `goal`, `observation` and `history`, each image is a mark in the
+            text, and a mark in the prompt is replaced by its image.
+        earlier_images: The images of the goal and of `history`.
     """
 
     goal: str
@@ -260,7 +267,10 @@ class Situation:
         action_mode: str,
         history: str = "window",
     ) -> "Situation":
-        """In an episode that began with `first`, which is `updated_by` all since, and has come to `now` by `past`."""
+        """Build the situation at the time step `now`, after the turns in `past`.
+
+        `first` is the episode's first time step, with all later rules and tools applied by `updated_by`.
+        """
         recent = tuple(past if history == "transcript" else past[max(len(past) - history_length, 0) :])
         is_chat = history == "transcript" or action_mode == "tool"
         return cls(
@@ -308,12 +318,12 @@ class Query:
 
 @dataclass(frozen=True)
 class Response:
-    """What the model sampled, in the token ids that the loss is taken on.
+    """A sampled reply, as the token ids that the loss is computed on.
 
     Attributes:
         chosen: The index of the sampled reply in `query.replies`.
         logps: Log-probabilities at sampling time: of each token in "generate", of each action in "choose".
-        sampler_gaps: With vLLM, how far each token's `logps`, which are the trainer's, lie above vLLM's.
+        sampler_gaps: With vLLM, each token's log-prob under the trainer (`logps`) minus its log-prob under vLLM.
         weights: With vLLM, the importance weight of each token.
     """
 
@@ -329,12 +339,12 @@ class Decision:
     """A policy's answer to one situation.
 
     Attributes:
-        random: A random action was put in the place of the policy's.
-        remark: What the reply said beside its calls or its answer, in rollouts that were stored without `message`.
+        random: A random action replaced the policy's.
+        remark: The reply's text apart from its tool calls or answer, for rollouts stored without `message`.
         chat: The `messages` and `tools` that the model was given. None for an expert's or a random action.
         message: In "tool" and in a logged chat, the reply with its `content`, its `tool_calls` and its reasoning.
-        cut_off: The reply to an outside agent's call reached a limit on its length.
-        refusal: Why an endpoint did not take an outside agent's call.
+        cut_off: The reply to an outside agent's call hit a token limit.
+        refusal: The error with which an endpoint rejected an outside agent's call.
     """
 
     action: str
@@ -357,28 +367,29 @@ class Decision:
 
     @property
     def is_from_outside(self) -> bool:
-        """Whether a log or another program wrote its prompt."""
+        """Whether the prompt came from a log or another program."""
         return self.chat is not None and self.chat.source == "outside"
 
 
 @dataclass(frozen=True)
 class Step:
-    """One transition: what was seen, what was decided and what came of it.
+    """One transition: the state, the policy's decision, the reward and the next state.
 
     Attributes:
-        observation, actions, free_form, state_key, privileged, expert_action: Of the `TimeStep` in which it was taken.
-        messages, images: Of that one too.
-        rules, tools: Those that held there.
+        observation, actions, free_form, state_key, privileged, expert_action: From the `TimeStep` before the action.
+        messages, images: Also from the `TimeStep` before the action.
+        rules, tools: The rules and tools that applied at this step.
         decision: The policy's `action`, whether the reply was `well_formed`, the `prompt` and `completion` texts,
             the `chat` that the model was given, and its `completion_message`.
-        reward, terminated: Of the `TimeStep` that it led to. The last step's reward includes that of `reward_funcs`.
-        environment_reward: If it does, the environment's alone.
-        next_observation, next_actions, next_state_key, next_messages, next_images: Of that one too.
+        reward, terminated: From the `TimeStep` after the action. The last step's reward includes `reward_funcs`.
+        environment_reward: The environment's part of `reward`, if that includes `reward_funcs`.
+        next_observation, next_actions, next_state_key, next_messages, next_images: From the `TimeStep` after the
+            action.
         truncated: The environment or `max_episode_steps` cut the episode off here.
-        situation: What the policy was shown. It is not stored, and `Episode.situations` makes it again.
+        situation: What the policy was shown. It is not stored, but `Episode.situations` rebuilds it.
         next_known: False where a log does not say what an episode's last step led to.
         parent: In an outside agent's episode, the index of the step that this call follows from, or `NO_PARENT`.
-            It is None where that is the step before.
+            It is None if the parent is the previous step.
     """
 
     observation: str
@@ -407,18 +418,18 @@ class Step:
 
     @property
     def state(self) -> str:
-        """What credit compares of its state: the key, or else the observation with the marks of its images."""
+        """The text that states are compared by: `state_key`, or else the observation with its images' marks."""
         return with_marks(self.observation, self.images) if self.state_key is None else self.state_key
 
     @property
     def next_state(self) -> str:
-        """The same of the state that it led to."""
+        """The text that the next state is compared by, as in `state`."""
         key = self.next_state_key
         return with_marks(self.next_observation, self.next_images) if key is None else key
 
     @property
     def own_reward(self) -> float:
-        """The environment's reward. Only this may tell states apart, since a judge can be noisy."""
+        """The environment's reward alone. States are compared by this, since reward functions can be noisy."""
         return self.reward if self.environment_reward is None else self.environment_reward
 
     @cached_property
@@ -444,20 +455,21 @@ class Episode:
 
     Attributes:
         group: The episodes of a group had the same task, and are compared with each other.
-        index: Which episode of its group it is.
+        index: The episode's position in its group.
         steps: Its transitions, in order.
         task_id: The task's `task_id`, or else its row number.
-        goal, rules, goal_images: As `reset` gave them.
+        goal, rules, goal_images: The values that `reset` returned.
         success: Whether it solved its task, or None if nothing measured that.
-        score: As the last `step` gave it.
+        score: The benchmark's graded score, from the last step.
         ending: "success", "failure", "finished" (with unknown success), "step_limit" or "truncated". None if a log
             does not say.
         task: The task's row, which `reset` was given.
         tools: The JSON schemas that `reset` gave.
-        rewards: What each of `reward_funcs` gave it, by name, before weighting.
+        rewards: The unweighted reward from each of `reward_funcs`, by name.
         reward_known: False if none of `reward_funcs` scored it. It is then left out of credit and of the mean reward.
-        imputed_reward: For the functions that skipped it but scored others of its group, their weighted mean there.
-            Credit adds it to the return, so that a missing score is neither a gain nor a loss.
+        imputed_reward: The weighted group mean of each reward function that skipped this episode but scored others in
+            its group, summed over those functions. Credit assignment adds it to the return, so that a missing score is
+            neither a gain nor a loss.
     """
 
     group: int | str
@@ -478,7 +490,7 @@ class Episode:
 
     @property
     def final_answer(self) -> str | None:
-        """In "tool", what an outside agent returned, or else the last reply if that had no call. Otherwise None."""
+        """In "tool" mode, the outside agent's returned text, or else a last reply without a tool call, or None."""
         if self.steps[-1].returned_answer is not None:
             return self.steps[-1].returned_answer
         action = self.steps[-1].action
@@ -489,7 +501,7 @@ class Episode:
 
     @property
     def observations(self) -> list[str]:
-        """Of each step, and the one after the last."""
+        """The observation of each step, followed by the final observation."""
         return [*(step.observation for step in self.steps), self.steps[-1].next_observation]
 
     @property
@@ -503,7 +515,10 @@ class Episode:
         return replace(self, success=success, ending=ending)
 
     def with_state_keys(self, keys: Sequence[str]) -> "Episode":
-        """Return a copy with a key for each observation, the last included. Own keys stay, and images still count."""
+        """Return a copy with `keys` as the state keys, one for each of `observations`.
+
+        A key that the environment set is kept. Images remain part of the state.
+        """
         steps = [
             replace(
                 step,
@@ -515,7 +530,7 @@ class Episode:
         return replace(self, steps=tuple(steps))
 
     def with_imputed_reward(self) -> "Episode":
-        """Return the episode as credit sees it, with `imputed_reward` added to the reward of its last step."""
+        """Return a copy for credit assignment, with `imputed_reward` added to the last step's reward."""
         if not self.imputed_reward:
             return self
         last = self.steps[-1]
@@ -540,7 +555,10 @@ class Episode:
         return situations
 
     def _outside_situations(self, history_length: int, history: str) -> Iterator[Situation]:
-        """Each step gets the chat that it was given. One that does not go on from the last step's begins anew."""
+        """Yield each step's situation from its logged chat.
+
+        The history restarts if a chat does not extend the last.
+        """
         past: list[Turn] = []
         so_far: Messages = ()
         for step in self.steps:
@@ -564,7 +582,7 @@ def terminal_ending(success: bool | None) -> Ending:
 
 
 def comparable(episodes: Sequence[Episode]) -> list[Episode]:
-    """Return the episodes that baselines are made of: those with a known reward, as credit sees them."""
+    """Return the episodes that baselines are computed from: those with a known reward, plus any imputed reward."""
     return [episode.with_imputed_reward() for episode in episodes if episode.reward_known]
 
 

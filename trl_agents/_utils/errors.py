@@ -1,4 +1,4 @@
-"""Reasons for a run to stop that no built-in exception names."""
+"""The library's own exception types."""
 
 
 class EnvironmentFailure(RuntimeError):
@@ -6,19 +6,19 @@ class EnvironmentFailure(RuntimeError):
 
 
 class RankFailure(RuntimeError):
-    """Another process of the run has raised. The message is that of its error."""
+    """Another rank raised an exception. The message is that exception's message."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal has asked the run to stop. Its number is the one argument."""
+    """A signal asked the run to stop. The only argument is the signal's number."""
 
 
 class BrokenMeeting(RankFailure):
-    """This rank failed while the others wait for it, so it cannot tell them. It ends, and the launcher ends them."""
+    """This rank failed during a collective operation, so it cannot notify the others. The launcher ends them."""
 
 
 class RefusedCall(ValueError):
-    """An outside agent's request gets an error of OpenAI's API, with this `code`, `param` and HTTP `status`."""
+    """An outside agent's request is answered with an OpenAI API error with this `code`, `param` and HTTP `status`."""
 
     def __init__(self, message: str, code: str = "invalid_value", param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class RefusedCall(ValueError):
 
 
 class PromptTooLong(RefusedCall):
-    """Agent frameworks compact their history when they see this code, or the words that its message begins with."""
+    """The prompt exceeds the limit. Agent frameworks recognise the code or the opening words, and compact history."""
 
     def __init__(self, limit: int) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""Numbers that follow from content alone: checksums, and seeds that never depend on the order of the draws."""
+"""Content hashes: checksums, and derived seeds that do not depend on the order of random draws."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def checksum(parts: Iterable[str | bytes | memoryview]) -> str:
-    """The first 16 hexadecimal digits of a SHA-256."""
+    """Return the first 16 hexadecimal digits of the parts' SHA-256."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part.encode() if isinstance(part, str) else part)
@@ -28,7 +28,7 @@ def row_checksum(row: Mapping[str, Any]) -> str:
 
 
 def concealed(value: object) -> str | None:
-    """A checksum that stands for a value which may be secret. None stays None."""
+    """Return a checksum to store in place of a value that may be secret. None stays None."""
     return None if value is None else checksum([json.dumps(value, sort_keys=True, default=str)])
 
 

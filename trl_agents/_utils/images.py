@@ -1,7 +1,7 @@
-"""Reading images, and messages that hold some.
+"""Reads images, and handles messages that contain them.
 
-In a text, an image is its `mark`. So whatever joins, compares or caches texts tells images apart. A message has the
-images that its content names as `images`, and a mark without its image is only text.
+In text, an image is represented by its `mark`, so code that joins, compares or caches texts also tells images apart. A
+message's `images` holds the images whose marks are in its content. A mark without its image is plain text.
 """
 
 import base64
@@ -25,7 +25,7 @@ MARK = re.compile(r"(<image:[0-9a-f]{16}>)")
 TASK_COLUMNS = ("image", "images")
 _KINDS = "a PIL image, or a uint8 array of the shape (height, width) or (height, width, 1, 3 or 4)"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-# A frame that is seen again is not encoded again, and its bytes are held once.
+# Caches live images by id, so that a repeated frame is encoded once and its bytes are shared.
 _in_use = WeakValueDictionary[str, EncodedImage]()
 
 
@@ -34,7 +34,7 @@ def read_image(value: Any) -> EncodedImage:
     if isinstance(value, EncodedImage):
         return value
     if isinstance(value, Mapping):
-        # As a Dataset stores one.
+        # This is how a Dataset stores an image.
         return read_image(value.get("bytes") or value.get("path"))
     if isinstance(value, str | bytes):
         return _from_file(value)
@@ -50,7 +50,7 @@ def read_images(values: Any) -> Images:
 
 
 def is_image(value: Any) -> bool:
-    """Whether a value that could be anything, such as a tool's result, is an image. A board of numbers is none."""
+    """Return whether an arbitrary value, such as a tool's result, is an image. A 2-D array does not count."""
     if isinstance(value, np.ndarray):
         return value.dtype == np.uint8 and value.ndim == 3 and value.shape[-1] in (1, 3, 4)
     if isinstance(value, Mapping):
@@ -59,7 +59,7 @@ def is_image(value: Any) -> bool:
 
 
 def task_images(task: Mapping[str, Any]) -> Images:
-    """The images in a task's `image` or `images` column. An `image` may also name a container."""
+    """Return the images in a task's `image` or `images` column. Other values, such as a Docker image, are ignored."""
     for column in reversed(TASK_COLUMNS):
         value = task.get(column)
         values = value if isinstance(value, list | tuple) else [value]
@@ -72,12 +72,12 @@ def task_images(task: Mapping[str, Any]) -> Images:
 
 
 def as_text(value: Any) -> str:
-    """`str`, for JSON that identifies a value. A PIL image's own text has its address in memory."""
+    """A JSON `default` for hashing: `str`, but a PIL image becomes its mark, since its `str` has a memory address."""
     return EncodedImage(_id_of(_in_rgb(value))).mark if isinstance(value, Image.Image) else str(value)
 
 
 def json_form(value: Any) -> str:
-    """`str`, for JSON that carries a value. An image becomes a data URL."""
+    """A JSON `default` for storing and sending: `str`, but an image becomes a data URL."""
     return data_url(read_image(value).data) if isinstance(value, Image.Image | EncodedImage) else str(value)
 
 
@@ -91,19 +91,19 @@ def data_url(data: bytes) -> str:
 
 
 def images_in(messages: Messages) -> Images:
-    """The distinct images of some messages. Those that have been through JSON hold data URLs."""
+    """Return the distinct images in the messages. Messages that were read from JSON hold them as data URLs."""
     return tuple(dict.fromkeys(read_image(one) for message in messages for one in message.get("images") or ()))
 
 
 def with_images(message: Mapping[str, Any], images: Iterable[EncodedImage]) -> dict[str, Any]:
-    """The message with those of its own images, and of these, that its content names."""
+    """Return the message with `images` set to those of its own and the given images that its content mentions."""
     result = {key: value for key, value in message.items() if key != "images"}
     named = [image for image in dict.fromkeys([*images_in([message]), *images]) if image.mark in message["content"]]
     return result | {"images": tuple(named)} if named else result
 
 
 def in_blocks(message: Mapping[str, Any], block_of: Callable[[EncodedImage], Any]) -> dict[str, Any]:
-    """The message with a list of blocks as its content, if it has images."""
+    """Return the message with its content split into text and image blocks, if it has images."""
     known = {image.mark: image for image in images_in([message])}
     result = {key: value for key, value in message.items() if key != "images"}
     if known:
@@ -122,7 +122,7 @@ def trl_block(image: EncodedImage) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _from_file(data: str | bytes) -> EncodedImage:
-    """An agent sends its earlier images again with each call."""
+    """Decode a file's bytes or a data URL. This is cached, since an agent resends earlier images with each call."""
     if isinstance(data, str) and not (data.startswith("data:") and ";base64," in data[:100]):
         raise ValueError(
             "an image is given as a URL or a path, which is never fetched or opened. Give the image itself, or a "
@@ -171,7 +171,7 @@ def _encoded(image: Image.Image, data: bytes = b"") -> EncodedImage:
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """As in transformers' processors, what is transparent is white."""
+    """Convert to RGB. Transparent pixels become white, as in transformers' processors."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

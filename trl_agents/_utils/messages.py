@@ -1,4 +1,4 @@
-"""Chat messages and tool schemas in the one form that is kept, which is the one that `apply_chat_template` takes.
+"""Chat messages and tool schemas in the library's canonical form, which is what `apply_chat_template` takes.
 
 A message has a `role` and a text as `content`. Each of its `tool_calls` has a `function`, with a `name` and a dict of
 `arguments`. Its `images`, if it has any, are those whose marks are in its content. Other keys stay as they came.
@@ -16,22 +16,22 @@ from trl_agents.episodes import Messages
 Message = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
-# Where templates and servers have a message's reasoning.
+# The keys under which templates and servers put a message's reasoning.
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-# Where fine-tuning files have a reply's weight in the loss: OpenAI's, ShareGPT's and ms-swift's, LlamaFactory's,
-# axolotl's, slime's and tinker-cookbook's.
+# The keys under which fine-tuning files put a reply's loss weight: OpenAI's, ShareGPT's and ms-swift's,
+# LlamaFactory's, axolotl's, slime's and tinker-cookbook's.
 WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "step_loss_mask", "trainable")
-# Where MCP and Anthropic have what OpenAI calls `parameters`.
+# MCP's and Anthropic's names for what OpenAI calls `parameters`.
 _SCHEMA_KEYS = ("inputSchema", "input_schema")
 
 
 def as_json(value: Any) -> str:
-    """JSON text that Parquet and tokenizers take. An image becomes a data URL."""
+    """Return JSON text that Parquet and tokenizers accept. An image becomes a data URL."""
     return storable(json.dumps(value, ensure_ascii=False, default=json_form))
 
 
 def copied(messages: Messages) -> list[Message]:
-    """A deep copy in plain types. It shares the images, which cannot be changed."""
+    """Return a deep copy in plain types. Images are immutable, so they are shared."""
     plain = json.loads(as_json([{**message, "images": None} for message in messages]))
     return [with_images(copy, images_in([message])) for copy, message in zip(plain, messages, strict=True)]
 
@@ -41,12 +41,12 @@ def thought_of(message: Mapping[str, Any]) -> str:
 
 
 def is_masked(message: Mapping[str, Any] | None) -> bool:
-    """Whether a log marks the message as context, which is not to be learnt."""
+    """Return whether a log masks the message out of the loss."""
     return message is not None and any(message.get(key) == 0 for key in WEIGHT_KEYS)
 
 
 def has_broken_call(message: Mapping[str, Any]) -> bool:
-    """Whether a model wrote arguments that are no JSON object. They are kept as the text that it wrote."""
+    """Return whether a tool call's arguments are not a JSON object. Such arguments are kept as raw text."""
     return any(isinstance(call["function"]["arguments"], str) for call in message.get("tool_calls", ()))
 
 
@@ -58,7 +58,10 @@ def calls_of(message: Mapping[str, Any]) -> list[ToolCall]:
 def in_order_of_calls(
     calls: Sequence[Mapping[str, Any]], results: Sequence[Mapping[str, Any]]
 ) -> list[Mapping[str, Any]]:
-    """Calls that ran side by side may be answered in any order. One that was passed over gets an empty result."""
+    """Sort tool results into the order of their calls, since parallel calls may be answered in any order.
+
+    A call that was skipped gets an empty result.
+    """
     ids = [call.get("id") for call in calls]
     names = [call["function"]["name"] for call in calls]
     placed: dict[int, Mapping[str, Any]] = {}
@@ -72,16 +75,18 @@ def in_order_of_calls(
 
 
 def function_schema(tool: Any) -> dict[str, Any]:
-    """A tool's schema in the form of OpenAI's Chat API, from that form, the Responses API's, MCP's or Anthropic's."""
+    """Convert a tool schema from OpenAI's, MCP's or Anthropic's formats to that of the Chat Completions API."""
     if hasattr(tool, "model_dump"):
         tool = tool.model_dump(mode="json", by_alias=True, exclude_none=True)
-    function = tool.get("function") or tool if isinstance(tool, Mapping) else None
+    function = None
+    if isinstance(tool, Mapping):
+        function = tool.get("function") or tool
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]):
         raise ValueError(f'the tool {tool!r:.80} is neither a function nor a JSON schema with a "name".')
     function = {key: value for key, value in function.items() if key != "type" and value is not None}
     for key in _SCHEMA_KEYS:
         if key in function:
-            # Such as MCP's icons and annotations, which are for the client and not for the model.
+            # This drops fields such as MCP's icons and annotations, which are for the client and not for the model.
             described = {"name": function["name"], "description": function.get("description", "")}
             function = {**described, "parameters": function[key]}
     if not isinstance(function.get("parameters", {}), Mapping):

@@ -24,10 +24,11 @@ def add_command(commands: Any) -> None:
     add_environment_arguments(parser, split="train")
     parser.add_argument("--task", default="0", help="a row number, a task_id, or a whole task as JSON")
     parser.add_argument("--model_name_or_path", help="apply its chat template, and a trained agent's settings")
-    parser.add_argument("--action_mode", choices=ACTION_MODES)
-    parser.add_argument("--history", choices=HISTORIES)
+    default = "as in the trainers' configs (default: the model's saved setting)"
+    parser.add_argument("--action_mode", choices=ACTION_MODES, help=default)
+    parser.add_argument("--history", choices=HISTORIES, help=default)
     for name in ("history_length", "max_episode_steps", "max_prompt_length"):
-        parser.add_argument(f"--{name}", type=int)
+        parser.add_argument(f"--{name}", type=int, help=default)
     parser.set_defaults(run=run)
 
 
@@ -74,9 +75,8 @@ def _find_task(factory: Any, options: argparse.Namespace) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"`--task` is not valid JSON ({error}).") from None
     tasks = list(load_tasks(factory, options))
-    by_name = {str(row): task for row, task in enumerate(tasks)} | {
-        task_name(t["task_id"]): t for t in tasks if "task_id" in t
-    }
+    by_name = {str(row): task for row, task in enumerate(tasks)}
+    by_name |= {task_name(task["task_id"]): task for task in tasks if "task_id" in task}
     if wanted not in by_name:
         raise ValueError(
             f"`--task` is {wanted!r}. Use a task_id of the split, a row from 0 to {len(tasks) - 1}, or JSON."
