@@ -1,1 +1,1 @@
-"""A causal language model as the other parts need it: loading, prefix trees, scoring and sampling."""
+"""Utilities for causal language models: loading, prefix trees, scoring and sampling."""

@@ -1,4 +1,4 @@
-"""PEFT adapters: loading one on the base model that it was trained on, and one that has a name of its own."""
+"""Loading and saving PEFT adapters together with the base model that they were trained on."""
 
 import shutil
 import warnings
@@ -13,7 +13,7 @@ from trl_agents._utils.files import hub_options
 from trl_agents.models.loading import load_model, load_tokenizer
 from trl_agents.models.weight_samples import checksum_of, samples_in_files
 
-# A base model that exists in no other files is saved with its adapter, in a folder of this name.
+# A base model that is not stored anywhere else is saved with its adapter, in a folder of this name.
 BASE_FOLDER = "base_model"
 _MISSING = "Found missing adapter keys"
 
@@ -21,26 +21,27 @@ _MISSING = "Found missing adapter keys"
 def load_adapter(
     name: str, agent_file: Mapping[str, Any], options: Mapping[str, Any], is_trainable: bool = False
 ) -> Any:
-    """Load an adapter on its base model. PEFT only warns of weights that do not fit.
+    """Load an adapter on its base model, and raise if the weights do not fit. PEFT itself would only warn.
 
     Args:
-        agent_file: The `agent_config.json` that was saved with it, or an empty dict.
-        options: For `from_pretrained`.
+        agent_file: The `agent_config.json` that was saved with the adapter, or an empty dict.
+        options: Keyword arguments for `from_pretrained`.
     """
-    where = hub_options(options)
+    hub_kwargs = hub_options(options)
     base_name, base_options = _find_base(name, agent_file, options)
     architecture = agent_file.get("architecture")
-    saved = load_peft_weights(name, device="cpu", **where)
+    saved = load_peft_weights(name, device="cpu", **hub_kwargs)
     tokens = len(load_tokenizer(name, options))
-    # An adapter that others saved may be for just the text model of a checkpoint that also sees pictures.
-    for candidate in [architecture] if architecture else [None, "AutoModelForCausalLM"]:
+    # An adapter that was saved by other code may target only the text model of a vision-language checkpoint.
+    candidates = [architecture] if architecture else [None, "AutoModelForCausalLM"]
+    for candidate in candidates:
         base = load_model(base_name, base_options, candidate)
         if tokens > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(tokens)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", _MISSING)
             try:
-                model = PeftModel.from_pretrained(base, name, is_trainable=is_trainable, **where)
+                model = PeftModel.from_pretrained(base, name, is_trainable=is_trainable, **hub_kwargs)
             except UserWarning as missing:
                 problem = str(missing)
                 continue
@@ -59,7 +60,7 @@ def _find_base(name: str, agent_file: Mapping[str, Any], options: Mapping[str, A
         folder = Path(name, options.get("subfolder", ""))
         if not folder.is_dir():
             return name, {**options, "subfolder": BASE_FOLDER}
-        # A run's checkpoints share the one in the run's folder.
+        # A run's checkpoints share the base model in the run's folder.
         for base in (folder / BASE_FOLDER, folder.resolve().parent / BASE_FOLDER):
             if base.is_dir():
                 return str(base), base_options
@@ -72,7 +73,9 @@ def _find_base(name: str, agent_file: Mapping[str, Any], options: Mapping[str, A
             f"{base_name} holds other weights than when the adapter {name} was trained on it. Put those back, or "
             "name their folder as `base_model_name_or_path` in adapter_config.json."
         )
-    return base_name, base_options | ({"revision": config.revision} if config.revision else {})
+    if config.revision:
+        base_options["revision"] = config.revision
+    return base_name, base_options
 
 
 def name_the_base(model: PeftModel, own_base: Path | None = None, revision: str | None = None) -> None:
@@ -83,7 +86,7 @@ def name_the_base(model: PeftModel, own_base: Path | None = None, revision: str 
             config.base_model_name_or_path = str(own_base)
             config.revision = None
             if isinstance(getattr(config, "init_lora_weights", None), str):
-                # PiSSA and its like have changed the base model, and would do so again on loading.
+                # Initialisations such as PiSSA have modified the base model, and would do so again on loading.
                 config.init_lora_weights = True
         elif Path(name).is_dir():
             config.base_model_name_or_path = str(Path(name).resolve())
@@ -92,14 +95,14 @@ def name_the_base(model: PeftModel, own_base: Path | None = None, revision: str 
 
 
 def save_base(model: PeftModel, tokenizer: Any, folder: Path) -> None:
-    """Save an adapter's base model, whose weights must be in one piece."""
+    """Save an adapter's base model. Its weights must not be sharded."""
     model.get_base_model().save_pretrained(folder, state_dict=get_base_model_state_dict(model))
     tokenizer.save_pretrained(folder)
 
 
 @contextmanager
 def without_pefts_card(model: Any) -> Iterator[None]:
-    """On saving, PEFT would write a README.md of its own, or rewrite the one that is there."""
+    """Stop PEFT from writing or rewriting README.md when it saves the model."""
     vars(model)["create_or_update_model_card"] = lambda folder: None
     try:
         yield
@@ -108,18 +111,18 @@ def without_pefts_card(model: Any) -> Iterator[None]:
 
 
 def copy_named_adapter(model: Any, folder: Path) -> None:
-    """PEFT saves an adapter that is not called "default" in a folder of that name, where no loader looks."""
+    """Copy an adapter that is not named "default" into `folder`. PEFT saves it in a subfolder that loaders ignore."""
     if isinstance(model, PeftModel) and model.active_adapter != "default":
         for path in (folder / str(model.active_adapter)).glob("adapter_*"):
             shutil.copy(path, folder)
 
 
 def add_reference_adapter(model: Any) -> None:
-    """A frozen copy of the active adapter, under the name that TRL gives to that of "default"."""
+    """Add a frozen copy of the active adapter as "ref", the name that TRL gives to its copy of "default"."""
     active = model.active_adapter
     if "ref" not in model.peft_config:
         model.add_adapter("ref", model.peft_config[active])
     for name, parameter in model.named_parameters():
         if f".{active}." in f"{name}.":
-            twin = model.get_parameter(f"{name}.".replace(f".{active}.", ".ref.")[:-1])
-            twin.requires_grad_(False).data.copy_(parameter.data)
+            frozen_copy = model.get_parameter(f"{name}.".replace(f".{active}.", ".ref.")[:-1])
+            frozen_copy.requires_grad_(False).data.copy_(parameter.data)

@@ -1,4 +1,4 @@
-"""Recording a decoding step as a CUDA graph, so that the host launches it in one call."""
+"""Captures a decoding step as a CUDA graph, so that the host launches it in one call."""
 
 import warnings
 from collections.abc import Callable
@@ -11,7 +11,7 @@ Step = Callable[[], Tensor]
 
 
 class CUDAGraphs:
-    """A `capture` for `ContinuousSampler`. Its graphs share their memory, since one runs at a time.
+    """The `capture` function of `ContinuousSampler`. Its graphs share a memory pool, since only one runs at a time.
 
     Args:
         device: The GPU that holds the weights, which need not be the current one.
@@ -50,19 +50,19 @@ class CUDAGraphs:
             # NCCL's own thread may use the GPU meanwhile.
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 output = step()
-        # PyTorch only warns, and the replays would give the same token for ever.
+        # PyTorch only warns about an empty graph, whose replays would return the same token forever.
         if any("Graph is empty" in str(warning.message) for warning in caught):
             raise RuntimeError(f"the step ran no kernel on {self._device}")
         return graph, output
 
 
 def _warm_up(step: Step) -> None:
-    # Whatever a first call sets up, such as autocast's copies of the weights, must not be in the graph.
+    # Lazy initialisation, such as autocast's copies of the weights, must happen outside the graph.
     step()
-    # A model that waits for the GPU raises here, where that does no harm, and not in the middle of a capture.
+    # A model that synchronises with the GPU raises here, where that is harmless, instead of during a capture.
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
-        # It warns that it is a prototype.
+        # PyTorch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         step()
@@ -72,5 +72,5 @@ def _warm_up(step: Step) -> None:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Each stream that is used keeps a workspace of its own."""
+    """Return the device's capture stream. It is cached, because every stream that is used keeps its own workspace."""
     return torch.cuda.Stream(device)

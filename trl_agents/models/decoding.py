@@ -1,4 +1,4 @@
-"""Sampling in a batch that is refilled as replies end, on a cache of fixed shape that CUDA graphs can replay."""
+"""Sampling with continuous batching, on a fixed-shape KV cache that CUDA graphs can replay."""
 
 import logging
 from collections import deque
@@ -28,13 +28,13 @@ from trl_agents.models.vision import vision_of
 
 logger = logging.getLogger(__name__)
 
-# A prefill is a pass of its own, so prompts wait to join until they are this share of the running replies.
+# A prefill is a separate forward pass, so new prompts wait until they number this fraction of the running replies.
 _JOINING_SHARE = 1 / 8
-# A captured step has a number of rows that is a power of 2, and a length that is a multiple of this.
+# A captured step's batch size is padded to a power of 2, and its length to a multiple of this.
 _LENGTH_STEP = 256
-# Packing the weights takes about as long as it saves on this many tokens, so a short job does without.
+# Packing the weights costs about as much time as it saves on this many tokens, so short jobs skip it.
 _TOKENS_BEFORE_PACKING = 256
-# A step reads all the weights, so it gains as much as this many tokens of a prompt.
+# A decoding step reads all the weights, so packing speeds it up as much as this many prompt tokens.
 _TOKENS_OF_A_STEP = 16
 
 
@@ -51,19 +51,20 @@ class _Reply:
 
     @property
     def position(self) -> int:
-        """Of the token that is fed next. The cache holds all before it."""
+        """The position of the token that is fed next. The cache holds all earlier positions."""
         return len(self.prompt) + len(self.tokens) - 1
 
 
 class ContinuousSampler:
-    """Each running reply has a row of the cache. A step sends one tensor to the device, and reads one back.
+    """A `Sampler` that adds waiting prompts to the running batch as replies finish.
 
-    On a CPU, where a step's time grows with its rows, replies to one prompt share a row until their tokens differ.
+    Each running reply has a row of the KV cache. A step sends one tensor to the device and reads one back. On a CPU,
+    where a step's time grows with its rows, replies to the same prompt share a row until their tokens differ.
 
     Args:
-        prefixes: Prompts are computed through it, so what they share with earlier ones is not computed again.
-        max_packed_tokens: Most tokens in one pass over prompts.
-        capture: Records a step, and returns what replays it.
+        prefixes: The prefix cache for prefills, so that a prefix shared with earlier prompts is not recomputed.
+        max_packed_tokens: The most tokens in one prefill pass.
+        capture: A function that captures a step and returns a function to replay it.
     """
 
     def __init__(
@@ -101,11 +102,11 @@ class ContinuousSampler:
         lag = 0
         if vision and vision.has_rope_rows and image_tokens(prompt):
             lag = len(prompt) - 1 - int(vision.positions(self._model, prompt).max())
-        self._waiting.append(_Reply(key, prompt, seed, self._limits.end_test(ends), lag))
+        self._waiting.append(_Reply(key, prompt, seed, is_complete=self._limits.end_test(ends), lag=lag))
 
     @torch.no_grad()
     def advance(self) -> dict[Hashable, Response]:
-        """Draw one token of each running reply, and return those that it ends."""
+        """Sample one token for each running reply, and return the replies that have finished."""
         self._admit()
         self._close_gaps()
         if not self._rows:
@@ -130,7 +131,7 @@ class ContinuousSampler:
         return ended
 
     def _branch(self, ended: Container[Hashable]) -> None:
-        """Take out the replies that have ended, and give those of a row that have drawn another token a copy of it."""
+        """Remove finished replies, and copy a shared row for the replies that sampled a different token."""
         for row in range(len(self._rows)):
             by_token: dict[int, list[_Reply]] = {}
             for reply in self._rows[row]:
@@ -165,7 +166,7 @@ class ContinuousSampler:
             row = self._free_row()
             self._rows[row] = replies
             reply = replies[0]
-            # The last token is fed by the first step, whose logits it gives. A lone one leaves nothing to compute.
+            # The first step feeds the last prompt token to get its logits. A one-token prompt is prefilled whole.
             rows_of.setdefault(reply.prompt[:-1] or reply.prompt, []).append(row)
 
         length = max(map(len, rows_of)) + self._limits.max_tokens
@@ -191,8 +192,9 @@ class ContinuousSampler:
         return self._packed.in_use() if self._packed else nullcontext()
 
     def _grow(self, rows: int, length: int) -> None:
-        """The buffers change their place only here, which makes the captured steps useless."""
-        self._layers = self._layers or [[one[:0, :, :0] for one in layer] for layer in self._prefixes.layers]
+        """Enlarge the KV buffers if needed. They are reallocated only here, which invalidates the captured steps."""
+        if not self._layers:
+            self._layers = [[one[:0, :, :0] for one in layer] for layer in self._prefixes.layers]
         has_rows, _, has_length, _ = self._layers[0][0].shape
         more_rows = self._padded_rows(rows) - has_rows
         more_length = _padded_length(length) - has_length
@@ -202,7 +204,7 @@ class ContinuousSampler:
                 layer[:] = [pad(one, (0, 0, 0, max(more_length, 0), 0, 0, 0, max(more_rows, 0))) for one in layer]
 
     def _close_gaps(self) -> None:
-        """The last replies move into the free rows, so that a step need not compute those."""
+        """Move the last rows into the free ones, so that a step does not compute empty rows."""
         while not all(self._rows):
             last = self._rows.pop()
             if last:
@@ -214,11 +216,14 @@ class ContinuousSampler:
             return partial(self._shared_step, rows, length), rows
         if self._capture is None:
             return partial(self._step, rows, length), rows
-        shape = self._padded_rows(rows), _padded_length(length)
-        return self._replays.get(shape) or partial(self._captured_step, shape), shape[0]
+        padded_rows = self._padded_rows(rows)
+        shape = (padded_rows, _padded_length(length))
+        if shape in self._replays:
+            return self._replays[shape], padded_rows
+        return partial(self._captured_step, shape), padded_rows
 
     def _captured_step(self, shape: tuple[int, int]) -> Tensor:
-        """A step can be run twice, since it only writes the same keys and values again."""
+        """Capture a step of this shape and run it. Repeating a step is safe, since it rewrites the same KV entries."""
         assert self._capture is not None
         step: Step = partial(self._step, *shape)
         try:
@@ -230,12 +235,12 @@ class ContinuousSampler:
         return step()
 
     def _step(self, rows: int, length: int) -> Tensor:
-        """Return [rows, 2]: the drawn token and its log-probability. Nothing in here waits for the device."""
+        """Return [rows, 2]: the sampled token and its log-probability. This never synchronises with the device."""
         tokens, positions, seeds, counts, lags = self._inputs[:rows].unbind(1)
         return self._draw(self._logits(tokens, positions, lags, length), seeds, counts)
 
     def _shared_step(self, replies: int, length: int) -> Tensor:
-        """`_step`, where some rows of the cache have several replies."""
+        """Run `_step` for a batch in which several replies share a row of the cache."""
         tokens, positions, seeds, counts, lags = self._inputs[:replies].unbind(1)
         sizes = torch.tensor(list(map(len, self._rows)))
         firsts = sizes.cumsum(0) - sizes
@@ -248,14 +253,18 @@ class ContinuousSampler:
 
     def _logits(self, tokens: Tensor, positions: Tensor, lags: Tensor, length: int) -> Tensor:
         rows = len(tokens)
-        everyone = torch.arange(rows, device=self._device)
+        row_indices = torch.arange(rows, device=self._device)
         past = DynamicCache()
-        past.layers = [_Rows(k[:rows, :, :length], v[:rows, :, :length], everyone, positions) for k, v in self._layers]
+        past.layers = [
+            _Rows(k[:rows, :, :length], v[:rows, :, :length], row_indices, positions) for k, v in self._layers
+        ]
         places = torch.arange(length, device=self._device)
         own = positions[:, None, None, None]
 
         def mask(window: Window | None) -> Tensor:
-            hidden = (places > own) | (places < window.floor(own)) if window else places > own
+            hidden = places > own
+            if window:
+                hidden = hidden | (places < window.floor(own))
             return hidden.to(self._dtype) * torch.finfo(self._dtype).min
 
         return forward(

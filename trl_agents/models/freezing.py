@@ -1,4 +1,4 @@
-"""Training only a part of a model: its last layers, or that which reads text. And in which precision."""
+"""Freezes all but a model's last layers or its text parts, and sets the precision of the trained weights."""
 
 import torch
 from torch import nn
@@ -16,7 +16,8 @@ def layer_stack(model: PreTrainedModel) -> nn.ModuleList | None:
 
 def freeze_all_but_last_layers(model: PreTrainedModel, count: int) -> None:
     """Freeze everything outside the last `count` decoder layers, so that the backward pass stops there."""
-    if not (stack := layer_stack(model)):
+    stack = layer_stack(model)
+    if not stack:
         raise ValueError(f"`trainable_layers` is set, but {type(model).__name__} has no list of layers. Unset it.")
     _freeze_all_but(model, stack[-count:])
 
@@ -28,7 +29,7 @@ def freeze_non_text_towers(model: PreTrainedModel) -> None:
 
 
 def tower_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    """Those that no text reaches."""
+    """Return the parameters that text inputs never use, such as a vision tower's."""
     text = {id(parameter) for parameter in _text_parts(model).parameters()}
     return [parameter for parameter in model.parameters() if id(parameter) not in text]
 
@@ -38,7 +39,7 @@ def _text_parts(model: PreTrainedModel) -> nn.Module:
 
 
 def train_in_float32(model: nn.Module, reference: nn.Module | None, autocasts: bool) -> None:
-    """In half precision, most of an optimizer's steps are too small to change a weight, and are lost."""
+    """Upcast the trainable weights to fp32. In half precision, most optimizer steps are lost to rounding."""
     in_half = [one for one in model.parameters() if one.requires_grad and one.dtype in (torch.bfloat16, torch.float16)]
     if autocasts or getattr(model, "is_quantized", False):
         for parameter in in_half:
@@ -58,11 +59,12 @@ def _freeze_all_but(model: nn.Module, part: nn.Module) -> None:
     kept = {id(parameter) for parameter in part.parameters()}
     for parameter in model.parameters():
         if id(parameter) not in kept and parameter.requires_grad:
-            setattr(parameter.requires_grad_(False), _FROZEN, True)
+            parameter.requires_grad_(False)
+            setattr(parameter, _FROZEN, True)
 
 
 def thaw(model: nn.Module) -> None:
-    """Undo what an earlier trainer froze. What the user froze stays so."""
+    """Unfreeze the parameters that an earlier trainer froze. Those that the user froze stay frozen."""
     for parameter in model.parameters():
         if vars(parameter).pop(_FROZEN, False):
             parameter.requires_grad_()

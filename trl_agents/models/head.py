@@ -1,4 +1,4 @@
-"""Log-probabilities and entropies from a model's output layer, a bounded number of rows at a time."""
+"""Computes log-probabilities and entropies from a model's output layer, in chunks of bounded size."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,9 +23,9 @@ def read_out(
     with_entropy: bool,
     vocabulary: int,
 ) -> Tensor:
-    """For each target token, its log-probability and the entropy (or 0) at its row of `states`, as [targets, 2].
+    """Return [targets, 2]: each target token's log-probability, and the entropy (or 0) at its row of `states`.
 
-    Only the last chunk's logits are kept for the backward pass. The others are computed again there.
+    Only the last chunk's logits are kept for the backward pass. The others are recomputed there.
     """
 
     def chunk(part: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
@@ -39,14 +39,14 @@ def read_out(
     counts = torch.bincount(rows // size, minlength=len(parts)).tolist()
     results: list[Tensor] = []
     for part, members in zip(parts, order.split(counts), strict=True):
-        again = torch.is_grad_enabled() and len(results) < len(parts) - 1
-        run = partial(checkpoint, chunk, use_reentrant=False) if again else chunk
+        recompute = torch.is_grad_enabled() and len(results) < len(parts) - 1
+        run = partial(checkpoint, chunk, use_reentrant=False) if recompute else chunk
         results.append(run(part, rows[members] % size, targets[members]))
     return torch.cat(results)[order.argsort()]
 
 
 def plain_head(model: nn.Module) -> nn.Linear | None:
-    """The output layer, if it is a bare linear one: not adapted, quantized or moved between devices."""
+    """Return the output layer if it is a plain `nn.Linear`, or None if it is adapted, quantized or offloaded."""
     head = transformers_model(model).get_output_embeddings()
     return head if type(head) is nn.Linear and "forward" not in vars(head) else None
 
@@ -55,7 +55,7 @@ def plain_head(model: nn.Module) -> nn.Linear | None:
 def reading_out(head: nn.Linear, width: int, **arguments: Any) -> Iterator[None]:
     """Make the output layer return `read_out` of its last `width` positions in place of logits.
 
-    It stays one call of that layer inside the model's forward pass, which is what DDP and ZeRO-3 rely on.
+    The layer is still called once inside the model's forward pass, which DDP and ZeRO-3 rely on.
     """
 
     def forward(states: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def reading_out(head: nn.Linear, width: int, **arguments: Any) -> Iterator[None]
 
 @contextmanager
 def capturing_states(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Gives a list, to which each forward pass adds the hidden states that reach the output layer."""
+    """Yield a list to which each forward pass appends the hidden states that reach the output layer."""
     states: list[Tensor] = []
     head = transformers_model(model).get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]), prepend=True):
@@ -79,5 +79,5 @@ def capturing_states(model: nn.Module) -> Iterator[list[Tensor]]:
 
 
 def transformers_model(model: nn.Module) -> Any:
-    """The model inside any adapter or distributed wrapper."""
+    """Return the transformers model inside any adapter or distributed wrapper."""
     return next(module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))

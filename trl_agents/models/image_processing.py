@@ -1,4 +1,4 @@
-"""What a model's own processor makes of an image: its tokens in a prompt, and the inputs of the vision tower."""
+"""Uses a model's processor to turn an image into prompt tokens and into the vision tower's inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from trl_agents.episodes import ImageToken, TokenIds, image_tokens, plain_ids
 
-_OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 @dataclass(frozen=True)
 class Expansion:
-    """What the processor writes for an image of some size, in the place of the chat template's one image token.
+    """The text and tokens that the processor substitutes for the chat template's image token, for one image size.
 
     Attributes:
         count: How many of the `ids` are placeholders, which get the vision tower's features.
@@ -31,9 +31,9 @@ class ImageProcessing:
     """Wraps a processor that takes images.
 
     Attributes:
-        token: What the chat template writes for an image.
+        token: The text that the chat template writes for an image.
         placeholder: The id of the tokens that get the features.
-        reserved: The ids of both.
+        reserved: The ids of `token` and `placeholder`.
     """
 
     def __init__(self, processor: Any) -> None:
@@ -47,7 +47,7 @@ class ImageProcessing:
 
     @classmethod
     def of(cls, processing_class: Any) -> "ImageProcessing | None":
-        """None for a tokenizer."""
+        """Wrap `processing_class` if it takes images, and return None for a tokenizer."""
         takes_images = hasattr(processing_class, "image_processor") and hasattr(processing_class, "image_token")
         return cls(processing_class) if takes_images else None
 
@@ -60,15 +60,15 @@ class ImageProcessing:
         return self._expansions[size]
 
     def tower_inputs(self, images: Sequence[Image.Image]) -> dict[str, Any]:
-        return {name: value for name, value in self._process(images).items() if name not in _OF_THE_TEXT}
+        return {name: value for name, value in self._process(images).items() if name not in _TEXT_INPUTS}
 
     def unexpanded(self, prompt: TokenIds) -> list[int]:
-        """The prompt as the chat template wrote it, for an engine that expands each image itself."""
+        """Return the prompt with one token per image, for an engine that expands the images itself."""
         ids = plain_ids(prompt)
         places = [place for place, token in enumerate(prompt) if isinstance(token, ImageToken)]
         for token in reversed(image_tokens(prompt)):
             expansion = self.expansion(token.image.size)
-            # Gemma's newlines around an image make one token with any that the text has there.
+            # Gemma's newlines around an image merge into one token with any adjacent newlines in the text.
             core = self._encode(expansion.text.strip())
             before, _, after = expansion.text.partition(expansion.text.strip())
             start = places[-token.count] - core.index(self.placeholder)

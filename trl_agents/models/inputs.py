@@ -1,4 +1,4 @@
-"""How to call a transformers model's forward pass."""
+"""Builds the inputs of a transformers model and calls its forward pass."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from trl_agents.models.vision import vision_for_images, vision_of
 
 
 def left_padded(model: nn.Module, sequences: Sequence[TokenIds]) -> dict[str, Any]:
-    """`forward`'s inputs for rows of uneven length that all end in the last column."""
+    """Return the inputs of `forward` for a left-padded batch of sequences."""
     device = next(model.parameters()).device
     width = max(map(len, sequences))
     ids = torch.tensor([(0,) * (width - len(row)) + row for row in sequences], device=device)
@@ -28,8 +28,8 @@ def left_padded(model: nn.Module, sequences: Sequence[TokenIds]) -> dict[str, An
 
 
 def forward(model: nn.Module, input_ids: Any, images: Any = (), **inputs: Any) -> Any:
-    """Call the model. `images` has an `ImageToken` for each image of `input_ids`, row after row."""
-    # A mixture of experts that returns its routers' logits would fail on our masks, for a loss that is not used.
+    """Call the model. `images` has one `ImageToken` for each image in `input_ids`, in row order."""
+    # An MoE model that returns router logits would fail on our masks, in an auxiliary loss that is not used.
     if getattr(transformers_model(model).config.get_text_config(), "output_router_logits", False):
         inputs["output_router_logits"] = False
     vision = vision_for_images(model) if images else vision_of(model)
@@ -39,13 +39,13 @@ def forward(model: nn.Module, input_ids: Any, images: Any = (), **inputs: Any) -
 
 
 def end_ids(model: Any) -> list[int]:
-    """The tokens at which its own `generate` would stop."""
+    """Return the token ids at which the model's `generate` would stop."""
     eos = model.generation_config.eos_token_id
     return [eos] if isinstance(eos, int) else list(eos or ())
 
 
 def cache_keyword(model: nn.Module) -> str:
-    """What this model calls its key-value cache, in its inputs and its outputs. transformers has renamed it."""
+    """Return the name of the KV cache in the model's inputs and outputs, which transformers has not kept uniform."""
     # Adapters and other wrappers pass keywords on to the first module that names the cache.
     for module in model.modules():
         parameters = inspect.signature(type(module).forward).parameters
@@ -66,5 +66,8 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 def attention_for_any_shape() -> AbstractContextManager:
-    """cuDNN's attention keeps a graph in host memory for each input shape, and nearly every pass has a new one."""
+    """Return a context that disables cuDNN attention.
+
+    cuDNN keeps a graph in host memory for each input shape, and nearly every pass has a new shape.
+    """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -1,4 +1,4 @@
-"""Loading a model or its tokenizer, outside of TRL."""
+"""Loads a model, its tokenizer or its processor without going through TRL."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from trl_agents._utils.files import hub_options
 
 logger = logging.getLogger(__name__)
 
-# A tile of this many pixels a side takes a CPU seconds.
+# A CPU takes seconds to encode a tile with this many pixels per side.
 _LARGE_TILE = 256
 _IF_IT_EXISTS = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
@@ -32,7 +32,7 @@ def load_processing_class(model: str | Path, options: Mapping[str, Any], spare_t
     """Return the model's processor if it takes images, and otherwise its tokenizer.
 
     Args:
-        spare_the_cpu: Have each image be one tile. SmolVLM's processor would make 17 of even the smallest.
+        spare_the_cpu: Disable image splitting. SmolVLM's processor would split even the smallest image into 17 tiles.
     """
     where = {"trust_remote_code": options.get("trust_remote_code", False), **hub_options(options)}
     tokenizer = load_tokenizer(model, options)
@@ -60,14 +60,17 @@ def load_processing_class(model: str | Path, options: Mapping[str, Any], spare_t
 
 
 def tokenizer_in(processing_class: Any) -> Any:
-    """A processor holds one. Some tokenizers have an attribute of that name too, which is their back end."""
+    """Return a processor's tokenizer, or the tokenizer itself.
+
+    The type is checked because some tokenizers also have a `tokenizer` attribute, which is their back end.
+    """
     is_tokenizer = isinstance(processing_class, PreTrainedTokenizerBase)
     return processing_class if is_tokenizer else getattr(processing_class, "tokenizer", processing_class)
 
 
 @contextmanager
 def unsharded() -> Iterator[None]:
-    """For making a model that is not the trained one. Under ZeRO-3, transformers would shard it over the ranks."""
+    """Disable ZeRO-3 initialisation, which would shard every new model over the ranks, not only the trained one."""
     from transformers.integrations import deepspeed
 
     config = deepspeed._hf_deepspeed_config_weak_ref
@@ -79,13 +82,13 @@ def unsharded() -> Iterator[None]:
 
 
 def load_model(name: str | Path, options: Mapping[str, Any], architecture: str | None = None) -> Any:
-    """As the class that it was saved as, which is also the one that TRL trains, and with all of its weights."""
+    """Load a model as the class that it was saved as, which TRL also trains. Raise if any weight is missing."""
     trust = options.get("trust_remote_code", False)
     saved = AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_options(options)).architectures
     own = getattr(transformers, architecture or next(iter(saved or ()), ""), None)
     model_class: Any = own if hasattr(own, "generate") else AutoModelForCausalLM
-    model, found = model_class.from_pretrained(name, output_loading_info=True, **options)
-    missing = sorted(found["missing_keys"])
+    model, loading_info = model_class.from_pretrained(name, output_loading_info=True, **options)
+    missing = sorted(loading_info["missing_keys"])
     if missing:
         raise ValueError(
             f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. They "

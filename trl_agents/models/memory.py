@@ -1,4 +1,4 @@
-"""An estimate of what a run needs on each GPU, from a model's config and the settings alone."""
+"""Estimates the memory that a run needs on each GPU, from a model's config and the settings alone."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +13,10 @@ from trl_agents.models.packed_weights import MOST_BYTES
 from trl_agents.models.reach import windows_of
 
 GB = 1e9
-# Up to this many weights, fetching them takes the host longer than the GPU computes, and a copy is at most 4 GB.
+# Up to this many parameters, gathering them takes the host longer than the GPU computes, and a copy is at most 4 GB.
 MOST_WEIGHTS_KEPT_WHOLE = 2 * 10**9
 _CACHED_PACKS = 16
-# The prefix cache's share of a card. Without one it has this many bytes.
+# The prefix cache's fraction of the GPU's memory, and its size in bytes on a CPU.
 _CACHE_SHARE = 0.05
 _CACHE_ON_A_CPU = 2 * GB
 # The CUDA context with its kernels, and what the allocator holds beyond its tensors.
@@ -28,20 +28,20 @@ _LIVE_WEIGHTS = 1e9
 # vLLM's own activations and graphs, and what it keeps of those while it sleeps.
 _VLLM_OVERHEAD = 2.5 * GB
 _VLLM_ASLEEP = 1.5 * GB
-# The temporaries of rounding a weight for vLLM.
+# The temporary tensors that are needed to round a weight for vLLM.
 _ROUNDING = 0.3 * GB
 _LOGIT_OPTIONS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What the estimate needs to know of a model.
+    """The properties of a model that the estimate depends on.
 
     Attributes:
-        config: That of its text part.
-        adapted: The inputs and outputs of all its linear layers but the head. LoRA has this many weights for a rank.
-        is_plain: All its layers attend with SDPA, and its logits are neither scaled nor capped. Any other model may
-            need more for a pass than is estimated.
+        config: The config of the text model.
+        adapted: The summed input and output sizes of all linear layers but the head, which is LoRA's size at rank 1.
+        is_plain: Whether all layers use SDPA, and the logits are neither scaled nor capped. Other models may need
+            more memory for a pass than is estimated.
     """
 
     config: Any
@@ -51,8 +51,8 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
-        sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        model_class: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        takes_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        model_class: Any = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
         with unsharded(), torch.device("meta"):
             model = model_class.from_config(config, trust_remote_code=trust_remote_code)
         layers = [one for one in model.modules() if isinstance(one, nn.Linear)]
@@ -60,7 +60,8 @@ class Shape:
         text = model.config.get_text_config()
         changes_logits = any(getattr(text, name, None) not in (None, 1) for name in _LOGIT_OPTIONS)
         is_plain = text._attn_implementation == "sdpa" and windows_of(text) is not None and not changes_logits
-        return cls(text, sum(weight.numel() for weight in model.parameters()), adapted, is_plain)
+        parameters = sum(weight.numel() for weight in model.parameters())
+        return cls(config=text, parameters=parameters, adapted=adapted, is_plain=is_plain)
 
 
 @dataclass(frozen=True)
@@ -68,16 +69,16 @@ class Workload:
     """The settings that decide a run's memory.
 
     Attributes:
-        weight_bytes: The size of a weight as it is loaded.
-        half: Passes are in bf16 or fp16.
-        lora_rank: 0 trains the model's own weights.
-        reference: A KL term or a teacher needs the starting model.
-        value_model: A separate critic of the same size is trained.
+        weight_bytes: The bytes per parameter of the loaded model.
+        half: Whether passes run in bf16 or fp16.
+        lora_rank: The LoRA rank, or 0 to train the model's own weights.
+        reference: Whether a KL term or a teacher needs the reference model.
+        value_model: Whether a separate value model of the same size is trained.
         longest, reply: The tokens of a prompt with its reply, and of the reply or the actions alone.
-        steps: Those that one rank plays in a rollout.
-        replies: How many our own sampler writes at once.
+        steps: The number of steps that one rank plays in a rollout.
+        replies: The batch size of the built-in sampler.
         vllm: The bytes that a colocated vLLM is given, which it frees between rollouts if it `sleeps`.
-        card: The GPU's bytes, or 0 for a CPU.
+        card: The GPU's memory in bytes, or 0 for a CPU.
     """
 
     weight_bytes: float = 4
@@ -102,7 +103,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes by their use: those that are always held, and those of each phase beside them."""
+    """Memory in bytes, by use. `held` is always allocated, and `phases` has what each phase adds to it."""
 
     held: dict[str, float]
     phases: dict[str, dict[str, float]]
@@ -128,13 +129,13 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Sizes:
-    """What both phases' estimates start from.
+    """Intermediate sizes that the estimates of all phases share.
 
     Attributes:
         trained: The number of weights that are trained.
-        weight, number: The bytes of a frozen weight, and of a number in a pass.
-        tokens: Those of the largest pass.
-        logits: The bytes of one chunk of them, in fp32.
+        weight, number: The bytes of a frozen weight, and of an activation.
+        tokens: The number of tokens in the largest pass.
+        logits: The bytes of one chunk of logits, in fp32.
         casts: The bytes of autocast's copies of the fp32 weights.
     """
 
@@ -155,9 +156,15 @@ class _Sizes:
             in_layers = shape.parameters - config.vocab_size * config.hidden_size
             trained = in_layers * _trained_layers(config, work) / config.num_hidden_layers
         number = 2 if work.half else max(work.weight_bytes, 2)
-        # DeepSpeed keeps the model in the precision of its passes. Without it, what is trained is in fp32.
+        # DeepSpeed keeps the model in the compute dtype. Without DeepSpeed, the trainable weights are in fp32.
         weight = min(number, work.weight_bytes) if work.zero_stage else work.weight_bytes
-        in_fp32 = shape.parameters if weight == 4 else 0 if work.zero_stage else trained
+        in_fp32: float
+        if weight == 4:
+            in_fp32 = shape.parameters
+        elif work.zero_stage:
+            in_fp32 = 0
+        else:
+            in_fp32 = trained
         tokens = max(work.max_packed_tokens, work.longest)
         logits = tokens * work.reply / work.longest * config.vocab_size
         return cls(
@@ -171,7 +178,7 @@ class _Sizes:
 
 
 def estimate(shape: Shape, work: Workload) -> Estimate:
-    """Return one rank's memory if prompts and replies are as long as they may be."""
+    """Return one rank's memory use when prompts and replies have their maximum length."""
     sizes = _Sizes.of(shape, work)
     held = _held(shape, work, sizes)
     scoring = _scoring(shape, work, sizes)
@@ -200,13 +207,14 @@ def _held(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
         weights += (4 - sizes.weight) * trained
     weight_share = _state_share(work) if work.zero_stage == 3 else 1
     buffered = trained * _state_share(work) + 2 * min(trained, _BUCKET)
-    copies = 1 + bool(work.reference and not work.lora_rank)
+    has_reference_copy = work.reference and not work.lora_rank
+    copies = 2 if has_reference_copy else 1
     return {
         "weights": weights * weight_share,
         "gathered copies": copies * loaded if is_kept_whole(shape, work) else 0,
         # Adam's two moments, and DeepSpeed's own fp32 copy.
         "optimizer": trained * (12 if work.zero_stage else 8) * _state_share(work),
-        "reference": loaded * weight_share if work.reference and not work.lora_rank else 0,
+        "reference": loaded * weight_share if has_reference_copy else 0,
         "critic": 12 * shape.parameters if work.value_model else 0,
         "buffers": buffered * sizes.number if work.zero_stage else 0,
         "gradient buckets": 4 * trained if work.ranks > 1 and not work.zero_stage else 0,
@@ -234,10 +242,11 @@ def _updating(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
     layer_inputs = layers * config.hidden_size * (sizes.weight if work.zero_stage or work.lora_rank else 4)
     saved = layer_inputs + layer if work.checkpointing else layers * layer
     head_gradient = 4 * config.vocab_size * config.hidden_size if sizes.trained == shape.parameters else 0
-    # Kept activations hold on to the gathered weights that they were computed with.
+    # Saved activations keep alive the gathered weights that they were computed with.
     gathered = min(shape.parameters, _LIVE_WEIGHTS) if work.checkpointing else shape.parameters
+    value_gradients = 6 * shape.parameters if work.value_model else 0
     return {
-        "gradients": 4 * sizes.trained * _state_share(work) + 6 * shape.parameters * work.value_model,
+        "gradients": 4 * sizes.trained * _state_share(work) + value_gradients,
         "gathered layers": gathered * sizes.weight if is_fetched(shape, work) else 0,
         "half-precision copy": sizes.casts,
         "activations": sizes.tokens * (saved + 2 * _inner_size(config) * sizes.number),
@@ -246,18 +255,18 @@ def _updating(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
 
 
 def is_kept_whole(shape: Shape, work: Workload) -> bool:
-    """Whether ZeRO-3 keeps the policy and the reference gathered, as the trainers have it do for a small model."""
+    """Return whether ZeRO-3 keeps the policy and the reference gathered, which the trainers set for small models."""
     has_room = not (work.checkpointing or work.offload)
     return work.zero_stage == 3 and has_room and shape.parameters <= MOST_WEIGHTS_KEPT_WHOLE
 
 
 def is_fetched(shape: Shape, work: Workload) -> bool:
-    """Whether each pass has to fetch the weights from the other ranks."""
+    """Return whether each pass has to gather the weights from the other ranks."""
     return work.zero_stage == 3 and not is_kept_whole(shape, work)
 
 
 def _state_share(work: Workload) -> float:
-    """The share of the optimizer's state that is on one GPU."""
+    """Return the fraction of the optimizer state that is on one GPU."""
     if work.offload:
         return 0
     return 1 / work.ranks if work.zero_stage else 1
@@ -268,7 +277,7 @@ def _trained_layers(config: Any, work: Workload) -> int:
 
 
 def _inner_size(config: Any) -> int:
-    """The width of a token's MLP, or of all the experts that it is routed to."""
+    """Return the MLP's intermediate size, summed over the experts that a token is routed to."""
     dense = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     expert = getattr(config, "moe_intermediate_size", None) or dense
     shared = getattr(config, "shared_expert_intermediate_size", None) or 0
@@ -276,17 +285,17 @@ def _inner_size(config: Any) -> int:
 
 
 def saved_bytes(config: Any, size: float) -> float:
-    """Return what a layer keeps of one token for its backward pass: in its two norms, attention and the MLP."""
+    """Return the bytes per token that a layer saves for the backward pass, in its two norms, attention and MLP."""
     return config.hidden_size * (16 + 9 * size) + 4 * _inner_size(config) * size
 
 
 def vllm_bytes(shape: Shape, replies: int, length: int) -> float:
-    """Return what vLLM needs to write so many replies at once, each of this `length` with its prompt."""
+    """Return the bytes that vLLM needs to generate `replies` sequences at once, each of `length` with its prompt."""
     return 2 * shape.parameters + _VLLM_OVERHEAD + replies * length * cache_bytes(shape.config, 2)
 
 
 def cache_bytes(config: Any, size: float) -> float:
-    """Return the bytes of one token's keys and values, if a number takes `size`."""
+    """Return the bytes of one token's keys and values, at `size` bytes per element."""
     text = config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
@@ -294,11 +303,11 @@ def cache_bytes(config: Any, size: float) -> float:
 
 
 def cache_capacity(config: Any, size: float, max_packed_tokens: int, card: float) -> int:
-    """Return how many tokens the prefix cache holds: 16 packs, if those fit its share of the memory."""
+    """Return the prefix cache's capacity in tokens: 16 packed batches, or less if they exceed its memory budget."""
     budget = _CACHE_SHARE * card if card else _CACHE_ON_A_CPU
     return int(min(_CACHED_PACKS * max_packed_tokens, budget / cache_bytes(config, size)))
 
 
 def device_memory(device: torch.device) -> float:
-    """Return a CUDA card's bytes, and 0 for any other device."""
+    """Return a CUDA device's total memory in bytes, or 0 for any other device."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0

@@ -1,7 +1,7 @@
-"""Copies of a model's linear layers for sampling: in autocast's precision, or on a CPU in oneDNN's layout.
+"""Faster copies of a model's linear layers for sampling: cast to the autocast dtype, or in oneDNN's layout on a CPU.
 
-On a CPU, PyTorch's own product lays the weights out anew at each call, which costs as much as multiplying them by a
-few rows. On AMD's processors with AVX-512 it also runs at half of oneDNN's speed for many rows.
+On a CPU, PyTorch's own matmul repacks the weights at each call, which costs as much as multiplying them by a few rows.
+On AMD processors with AVX-512 it also runs at half of oneDNN's speed for many rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +19,15 @@ MOST_BYTES = 2e9
 # For a smaller layer, calling oneDNN costs more than it saves.
 _FEWEST_WEIGHTS = 100_000
 _TYPICAL_ROWS = 16
-# oneDNN keeps half a megabyte for each shape that it meets, so many rows are rounded up to a multiple of this.
+# oneDNN caches half a megabyte for each input shape, so large row counts are rounded up to a multiple of this.
 _ROW_STEP = 32
 
 
 class PackedWeights:
-    """Faster copies of a model's bare fp32 layers. They are valid for as long as the weights stand still.
+    """Faster copies of a model's plain fp32 linear layers. They are valid until the weights change.
 
     Attributes:
-        copies: For each of those layers, the function that stands in for its `forward`.
+        copies: For each of those layers, the function that replaces its `forward`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -40,7 +40,7 @@ class PackedWeights:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """For passes without gradients."""
+        """Use the copies in place of the layers. This is only valid for passes without gradients."""
         for layer, product in self.copies.items():
             vars(layer)["forward"] = product
         try:
@@ -57,7 +57,7 @@ def _is_bare_fp32(layer: nn.Module) -> TypeGuard[nn.Linear]:
 
 
 def _cast_copies(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Copies:
-    """Autocast keeps its own copy of a trained weight, but casts a frozen one again at every call."""
+    """Cast the frozen layers once. Autocast caches the cast of a trainable weight, but not of a frozen one."""
     copies: Copies = {}
     for layer in layers:
         if not layer.weight.requires_grad:
@@ -67,7 +67,7 @@ def _cast_copies(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Copies:
 
 
 def _onednn_copies(layers: Sequence[nn.Linear]) -> Copies:
-    """Of large layers on an x86 CPU, up to `MOST_BYTES` of them."""
+    """Pack the large layers for oneDNN on an x86 CPU, up to `MOST_BYTES` in total."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
         return {}
     large = [layer for layer in layers if layer.weight.is_cpu and layer.weight.numel() >= _FEWEST_WEIGHTS]

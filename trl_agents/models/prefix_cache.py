@@ -1,4 +1,4 @@
-"""Keys and values of prompt prefixes, kept from one turn to the next while the weights stand still."""
+"""A KV cache of prompt prefixes, which is reused across turns until the weights change."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ ABSENT = -2
 
 
 class PrefixCache:
-    """Holds up to `capacity` tokens, and starts afresh when it is full."""
+    """Caches the keys and values of up to `capacity` tokens, and is cleared when it is full."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -23,24 +23,24 @@ class PrefixCache:
         self.layers: list[list[torch.Tensor]] = []
 
     def make_room(self, tokens: int) -> None:
-        """See to it that a pass over a tree of this size stays here, even if that takes more than the capacity."""
+        """Raise the capacity if needed, so that a tree of this many tokens can be cached."""
         self._capacity = max(self._capacity, tokens)
 
     def slots(self, tokens: Sequence[int]) -> list[int]:
-        """Where a stored sequence lies along the third axis of `layers`."""
+        """Return the indices of a cached sequence along the third axis of `layers`."""
         return self._tree.match(tokens)
 
     def find(self, tree: PrefixTree, predicting: Sequence[int]) -> NDArray:
-        """Return the slot of each node of `tree` that needs no computing, and ABSENT for the others.
+        """Return the slot of each cached node of `tree`, and ABSENT for the nodes that have to be computed.
 
-        Logits are not kept, so the `predicting` nodes, which are given in order, are always computed.
+        Logits are not cached, so the `predicting` nodes, which must be sorted, are always computed.
         """
         if len(self._tree) + len(tree) > self._capacity:
             self._tree = PrefixTree()
         return _slots_of(tree, predicting, self._tree.match)
 
     def load(self, slots: NDArray) -> DynamicCache:
-        """A transformers cache that holds these slots, in this order."""
+        """Return a transformers cache that holds these slots, in this order."""
         past = DynamicCache()
         index = torch.from_numpy(slots)
         for number, (keys, values) in enumerate(self.layers if len(slots) else ()):
@@ -49,11 +49,12 @@ class PrefixCache:
         return past
 
     def store(self, tree: PrefixTree, order: NDArray, past: DynamicCache, predicting: Sequence[int]) -> None:
-        """Keep the new prompt tokens of a pass. `order` lists the nodes of `tree` as `past` holds them."""
+        """Cache the new prompt tokens of a pass. `order` lists the nodes of `tree` as `past` holds them."""
         if len(self._tree) + len(tree) > self._capacity:
             return
         start = len(self._tree)
-        index = torch.from_numpy(np.flatnonzero(_slots_of(tree, predicting, self._tree.add)[order] >= start))
+        slots = _slots_of(tree, predicting, self._tree.add)
+        index = torch.from_numpy(np.flatnonzero(slots[order] >= start))
         for number, layer in enumerate(past.layers):
             states = (layer.keys, layer.values)
             index = index.to(layer.keys.device)
@@ -68,7 +69,10 @@ class PrefixCache:
 
 
 def _slots_of(tree: PrefixTree, predicting: Sequence[int], place: Callable[[list[int], int], list[int]]) -> NDArray:
-    """Go through the tree run by run, as far as the first predicting node. `place` finds a run below its parent."""
+    """Return each node's slot, visiting every run of the tree up to its first predicting node.
+
+    `place` looks up or inserts a run's tokens below its parent's slot.
+    """
     slots = np.full(len(tree), ABSENT)
     for parent, start, end in tree.runs():
         above = ROOT if parent == ROOT else int(slots[parent])

@@ -23,7 +23,7 @@ class PrefixTree:
         self.tokens: list[int] = []
         self.depths: list[int] = []
         self._run_ends: list[int] = []
-        # From a parent and a token, to the first node of the run that begins so.
+        # Maps a parent and a token to the first node of the run that starts with that token.
         self._branches: dict[tuple[int, int], int] = {}
         # For each prompt: its last node, and the nodes that predict the tokens of each of its replies.
         self._queries: dict[TokenIds, tuple[int, dict[TokenIds, list[int]]]] = {}
@@ -39,14 +39,14 @@ class PrefixTree:
         return len(self.tokens)
 
     def match(self, tokens: Sequence[int], parent: int = ROOT) -> list[int]:
-        """Return the nodes of as much of a sequence as lies below `parent`."""
+        """Return the nodes of the longest prefix of `tokens` that is stored below `parent`."""
         path: list[int] = []
         while len(path) < len(tokens):
             done = len(path)
             node = parent + 1
             token = tokens[done]
-            goes_on = parent != ROOT and node < self._run_ends[parent] and self.tokens[node] == token
-            if not goes_on:
+            continues_run = parent != ROOT and node < self._run_ends[parent] and self.tokens[node] == token
+            if not continues_run:
                 node = self._branches.get((parent, token), ROOT)
             if node == ROOT:
                 break
@@ -72,13 +72,14 @@ class PrefixTree:
         return path
 
     def runs(self) -> list[tuple[int, int, int]]:
-        """Return each run's parent, its first node and the one after its last, in the order of the nodes."""
+        """Return (parent, start, end) for each run, in node order. `end` is exclusive."""
         return [(parent, start, self._run_ends[start]) for (parent, _), start in self._branches.items()]
 
     def add_query(self, query: Query) -> list[int]:
         """Add a query, and return the node that predicts each token of its replies, reply after reply."""
         if query.prompt not in self._queries:
-            self._queries[query.prompt] = self.add(query.prompt)[-1], {}
+            last_node = self.add(query.prompt)[-1]
+            self._queries[query.prompt] = (last_node, {})
         end, predictors = self._queries[query.prompt]
         nodes = []
         for reply in query.replies:
@@ -89,21 +90,21 @@ class PrefixTree:
         return nodes
 
     def spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Number the nodes depth first, and return each one's number and the one after its subtree.
+        """Number the nodes depth first, and return each node's number and the exclusive end of its subtree.
 
         Node j is node i or one of its ancestors if `starts[j] <= starts[i] < ends[j]`.
         """
         runs = self.runs()
-        # The last entry is the root's.
-        hanging = [0] * (len(self) + 1)
+        # The total size of the runs that branch off each node. The last entry belongs to the root.
+        branch_sizes = [0] * (len(self) + 1)
         sizes = [0] * len(self)
         for parent, start, end in reversed(runs):
             size = 0
             for node in range(end - 1, start - 1, -1):
-                size += hanging[node] + 1
+                size += branch_sizes[node] + 1
                 sizes[node] = size
-            hanging[parent] += size
-        # A run is numbered in one go, and what hangs from a node comes at the end of that node's span.
+            branch_sizes[parent] += size
+        # A run is numbered consecutively, and the branches of a node come at the end of that node's span.
         starts = [0] * len(self)
         free = [0] * (len(self) + 1)
         for parent, start, end in runs:
@@ -111,20 +112,20 @@ class PrefixTree:
             free[parent] += sizes[start]
             for number, node in enumerate(range(start, end), first):
                 starts[node] = number
-                free[node] = number + sizes[node] - hanging[node]
+                free[node] = number + sizes[node] - branch_sizes[node]
         return np.array(starts, np.int64), np.add(starts, sizes, dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Packing:
-    """How queries are put into forward passes.
+    """The rules for batching queries into forward passes.
 
     Attributes:
-        max_queries, max_tokens: The most in one pass. A query with more tokens gets a pass of its own.
-        share_prefixes: A pass is a prefix tree, and not a padded row for each reply.
-        merge_equal: Equal queries are computed once.
-        border: Queries that feed a sequence longer than this share no pass with those that do not.
-        pads_images: Queries with images get padded rows all the same, in passes of their own.
+        max_queries, max_tokens: The limits of one pass. A query with more tokens gets a pass of its own.
+        share_prefixes: Whether a pass is a prefix tree instead of one padded row per reply.
+        merge_equal: Whether duplicate queries are computed only once.
+        border: Queries with a sequence longer than this are never batched with shorter ones.
+        pads_images: Whether queries with images use padded rows, in separate passes, even with `share_prefixes`.
     """
 
     max_queries: int
@@ -135,7 +136,7 @@ class Packing:
     pads_images: bool = False
 
     def ordered(self, queries: Iterable[Query]) -> list[Query]:
-        """Each beside those with which it shares the most."""
+        """Sort the queries so that those with the longest common prefixes are adjacent."""
         return sorted(
             set(queries) if self.merge_equal else queries,
             key=lambda query: (self._kind(query), query.prompt, query.replies),
@@ -169,6 +170,6 @@ class Packing:
 
 
 def padded_size(queries: Sequence[Query]) -> int:
-    """The tokens of a pass in which each reply has a padded row of its own."""
+    """Return the number of tokens in a pass with one padded row per reply."""
     lengths = [len(query.prompt) + len(reply) - 1 for query in queries for reply in query.replies]
     return len(lengths) * max(lengths)

@@ -1,4 +1,4 @@
-"""The policy that training started from."""
+"""The reference model, which is the policy at the start of training."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +17,7 @@ from trl_agents.models.vision import on_all_ranks
 
 @dataclass(frozen=True)
 class ReferenceModel:
-    """`frozen` is a copy of the starting model. Without one, it is `policy` with its adapter off."""
+    """Scores with `frozen`, a copy of the starting model, or else with `policy` and its trained adapter turned off."""
 
     frozen: Any
     policy: Any
@@ -26,13 +26,13 @@ class ReferenceModel:
 
     @torch.no_grad()
     def score(self, queries: Sequence[Query], temperature: float) -> list[Scores]:
-        """One forward pass. Under ZeRO-3, all ranks have to make it together."""
+        """Score the queries in one forward pass. Under ZeRO-3, all ranks have to call this together."""
         if self.frozen is None:
             model = self.policy
-            start = use_adapter(self.policy, "ref" if "ref" in self.policy.peft_config else None)
+            adapter = use_adapter(self.policy, "ref" if "ref" in self.policy.peft_config else None)
         else:
             self.frozen.eval()
             model = self.frozen
-            start = nullcontext()
-        with start, self.autocast(), attention_for_any_shape(), on_all_ranks(model):
+            adapter = nullcontext()
+        with adapter, self.autocast(), attention_for_any_shape(), on_all_ranks(model):
             return self.runner.score(model, queries, temperature)

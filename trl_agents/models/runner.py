@@ -1,4 +1,4 @@
-"""Forward passes with the short cuts that a model can take."""
+"""Runs forward passes with the optimisations that a model supports."""
 
 import logging
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 class ModelRunner:
-    """Scores and samples with a model that is passed to each call, so that it serves the reference model too.
+    """Scores and samples with the model that is passed to each call, so one runner also serves the reference model.
 
     Args:
-        max_packed_tokens: Most tokens in one scoring pass.
+        max_packed_tokens: The most tokens in one scoring pass.
         share_prefixes: False computes each reply in a padded row of its own.
     """
 
@@ -42,7 +42,7 @@ class ModelRunner:
         self.is_examined = False
 
     def examine(self, model: nn.Module) -> Shortcuts:
-        """Find out, once, which short cuts the model can take. That needs its weights in one piece."""
+        """Detect which shortcuts the model supports, and cache the result. The weights must not be sharded."""
         self.is_examined = True
         self._border = rope_border(transformers_model(model).config)
         if self.shortcuts is None:
@@ -68,7 +68,7 @@ class ModelRunner:
         )
 
     def new_cache(self, model: nn.Module) -> PrefixCache | None:
-        """Return a cache of prompt prefixes, which is valid for as long as the weights stand still."""
+        """Return a prefix cache that is valid until the weights change, or None if the model cannot use one."""
         # With LongRoPE, the keys of a prefix depend on the length of what follows it.
         if not self.examine(model).share_prefixes or self._border:
             return None
@@ -89,12 +89,19 @@ class ModelRunner:
         """Score the queries in one forward pass."""
         assert self.shortcuts is not None
         is_padded = self._pads_images and any(image_tokens(query.prompt) for query in queries)
-        tree = self.shortcuts.share_prefixes and not is_padded
-        chunk_head = self.shortcuts.chunk_head
-        return score(model, queries, tree, temperature, with_entropy, cache, chunk_head, with_states)
+        return score(
+            model,
+            queries,
+            share_prefixes=self.shortcuts.share_prefixes and not is_padded,
+            temperature=temperature,
+            with_entropy=with_entropy,
+            cache=cache,
+            chunk_head=self.shortcuts.chunk_head,
+            with_states=with_states,
+        )
 
     def shares_only_prompts(self, model: nn.Module) -> bool:
-        """Whether a model that takes no tree can still compute a prompt once for its actions, without gradients."""
+        """Return whether a model without tree support can reuse a prompt's cache to score actions in inference."""
         if self.examine(model).share_prefixes or self._border:
             return False
         if self._can_share_a_prompt is None:
@@ -102,12 +109,13 @@ class ModelRunner:
         return self._can_share_a_prompt
 
     def sampler(self, model: nn.Module, limits: ReplyLimits, batch_size: int, cache: PrefixCache | None) -> Sampler:
-        # A model that is spread over several devices cannot keep its rows, or its graphs, on one.
-        cache = cache if len({parameter.device for parameter in model.parameters()}) == 1 else None
+        # Continuous batching needs its KV buffers and CUDA graphs on one device.
+        if len({parameter.device for parameter in model.parameters()}) != 1:
+            cache = None
         if cache and self._can_refill is None:
             self._can_refill = can_refill(model)
         sample = partial(sample_replies, model, **limits.keywords)
-        in_batches = BatchSampler(sample, batch_size, partial(self._kind, limits))
+        in_batches = BatchSampler(sample, batch_size, partial(self._batch_key, limits))
         if not (cache and self._can_refill):
             return in_batches
         weight = next(model.parameters())
@@ -115,6 +123,9 @@ class ModelRunner:
         continuous = ContinuousSampler(model, limits, batch_size, cache, self.max_packed_tokens, capture)
         return SplitSampler(continuous, in_batches) if self._pads_images else continuous
 
-    def _kind(self, limits: ReplyLimits, length: int) -> int:
-        """Replies that may pass LongRoPE's border share a batch only if they would pass it at the same token."""
+    def _batch_key(self, limits: ReplyLimits, length: int) -> int:
+        """Return a batching key for a prompt's length.
+
+        Replies that may cross LongRoPE's threshold share a batch only if they would cross it at the same token.
+        """
         return min(max(length, self._border - limits.max_tokens), self._border + 1) if self._border else 0

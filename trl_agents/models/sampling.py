@@ -1,4 +1,4 @@
-"""Sampling replies token by token, each from a random stream of its own."""
+"""Samples replies token by token, with a separate random stream for each reply."""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trl_agents.episodes import Query, Response, TokenIds, image_tokens
 from trl_agents.models.inputs import cache_keyword, forward, left_padded
 
-# Whether a reply's last token ends it.
+# Takes a reply's tokens so far, and returns whether the last one ends the reply.
 EndTest = Callable[[Sequence[int]], bool]
 
 _NOT_A_NUMBER = "The model's log-probabilities are NaN. Lower `learning_rate`, or avoid fp16."
@@ -20,11 +20,11 @@ _NOT_A_NUMBER = "The model's log-probabilities are NaN. Lower `learning_rate`, o
 
 @dataclass(frozen=True)
 class ReplyLimits:
-    """How replies are sampled. One ends after `max_tokens`, or when `is_complete` says so of its tokens.
+    """Sampling settings. A reply ends after `max_tokens`, or when `is_complete` is true of its tokens.
 
     Attributes:
-        stop_ids, stop_texts: Where `is_complete` would say so, for an engine that cannot call it.
-        top_p, top_k: Only the likeliest tokens are drawn from. 1 and 0 keep all.
+        stop_ids, stop_texts: The stop conditions of `is_complete`, for an engine that cannot call it.
+        top_p, top_k: Nucleus and top-k sampling. They are disabled at 1 and 0.
     """
 
     temperature: float
@@ -36,32 +36,32 @@ class ReplyLimits:
     top_k: int = 0
 
     def end_test(self, sooner: EndTest | None) -> EndTest:
-        """Return `is_complete` for a reply that may have a `sooner` end of its own."""
+        """Return `is_complete`, combined with a reply's own stop condition `sooner` if it has one."""
         if sooner is None:
             return self.is_complete
         return lambda tokens: self.is_complete(tokens) or sooner(tokens)
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """For `sample_replies`."""
+        """The keyword arguments for `sample_replies`."""
         return {name: value for name, value in vars(self).items() if not name.startswith("stop_")}
 
 
 class Sampler(Protocol):
-    """Takes prompts at any time, and gives each one's reply when it ends."""
+    """Accepts prompts at any time, and returns each reply when it has finished."""
 
     def add(self, key: Hashable, prompt: TokenIds, seed: int, ends: EndTest | None = None) -> None:
-        """Ask for a reply. Tokens after those of which `ends` is true are not needed, and may be left out."""
+        """Queue a prompt. The sampler may stop the reply early once `ends` is true of its tokens."""
 
     def advance(self) -> dict[Hashable, Response]:
-        """Do some of the work, and return the replies that ended, by their keys."""
+        """Do some of the work, and return the finished replies by key."""
 
 
 class BatchSampler:
-    """A `Sampler` around a function from a batch of prompts and seeds to their replies.
+    """A `Sampler` that wraps a function from a batch of prompts and seeds to their replies.
 
     Args:
-        kind: Of a prompt's length. Only prompts of one kind are in a batch.
+        kind: Maps a prompt's length to a key. All prompts in a batch have the same key.
     """
 
     def __init__(
@@ -79,12 +79,13 @@ class BatchSampler:
         self._waiting.append((key, prompt, seed))
 
     def advance(self) -> dict[Hashable, Response]:
-        # This order keeps padding low and like prompts together.
+        # Sorting reduces padding and puts similar prompts in the same batch.
         waiting = sorted(self._waiting, key=lambda one: (len(one[1]), one[1]))
         self._waiting = []
         size = self._batch_size or len(waiting) or 1
         replies = dict[Hashable, Response]()
-        for alike in (list(some) for _, some in groupby(waiting, lambda one: self._kind(len(one[1])))):
+        for _, group in groupby(waiting, lambda one: self._kind(len(one[1]))):
+            alike = list(group)
             for start in range(0, len(alike), size):
                 keys, prompts, seeds = zip(*alike[start : start + size], strict=True)
                 replies.update(zip(keys, self._sample(prompts, seeds), strict=True))
@@ -92,7 +93,7 @@ class BatchSampler:
 
 
 class SplitSampler:
-    """Sends the prompts that have images to a `Sampler` of their own."""
+    """Routes prompts with images to one `Sampler`, and text-only prompts to another."""
 
     def __init__(self, for_text: Sampler, for_images: Sampler) -> None:
         self._for_text = for_text
@@ -109,7 +110,7 @@ class SplitSampler:
 def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: bool) -> Tensor:
     """Draw one index for each row of `logps`.
 
-    The Gumbel-max trick is used because rounding that depends on the batch almost never changes its winner.
+    The Gumbel-max trick is used because batch-dependent rounding errors almost never change its result.
     """
     if logps.isnan().any():
         raise FloatingPointError(_NOT_A_NUMBER)
@@ -120,12 +121,13 @@ def draw_indices(logps: Tensor, generators: Sequence[torch.Generator], greedy: b
 
 
 def truncated(logps: Tensor, top_p: float, top_k: int) -> Tensor:
-    """`logps` with -inf outside each row's `top_k`, and then outside `top_p` of what is left, as in transformers."""
+    """Return `logps` with -inf outside each row's `top_k`, then outside `top_p` of the rest, as in transformers."""
     if top_p >= 1 and not top_k:
         return logps
     best, places = logps.topk(min(top_k or logps.shape[-1], logps.shape[-1]))
     shares = best.softmax(-1)
-    best = best.masked_fill(shares.cumsum(-1) - shares >= top_p, -math.inf) if top_p < 1 else best
+    if top_p < 1:
+        best = best.masked_fill(shares.cumsum(-1) - shares >= top_p, -math.inf)
     return torch.full_like(logps, -math.inf).scatter(-1, places, best)
 
 
@@ -159,7 +161,7 @@ def check_logp(logp: float) -> float:
 
 
 def _gumbel_noise(seeds: Tensor, counts: Tensor, size: int) -> Tensor:
-    """From SplitMix64 (Steele et al. 2014), in signed integers that wrap around."""
+    """Return Gumbel noise from SplitMix64 (Steele et al. 2014), computed in signed integers that wrap around."""
 
     def mixed(state: Tensor) -> Tensor:
         for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
@@ -184,8 +186,10 @@ def sample_replies(
     top_p: float = 1.0,
     top_k: int = 0,
 ) -> list[Response]:
-    """Sample one reply to each prompt, with the model's own cache. Identical prompts are computed once, and finished
-    replies leave the batch."""
+    """Sample one reply to each prompt, with the model's own KV cache.
+
+    Identical prompts are computed once, and finished replies leave the batch.
+    """
     device = next(model.parameters()).device
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
     inputs = left_padded(model, list(distinct))
@@ -205,18 +209,18 @@ def sample_replies(
             logps[i].append(check_logp(logp))
             tokens[i].append(int(token))
 
-        going = [k for k, i in enumerate(live) if len(tokens[i]) < max_tokens and not is_complete(tokens[i])]
-        sources = [rows[k] for k in going]
+        unfinished = [k for k, i in enumerate(live) if len(tokens[i]) < max_tokens and not is_complete(tokens[i])]
+        sources = [rows[k] for k in unfinished]
         past = output[keyword]
-        if going and sources != list(range(len(output.logits))):
+        if unfinished and sources != list(range(len(output.logits))):
             past.reorder_cache(torch.tensor(sources, device=device))
         inputs = {
-            "input_ids": drawn[going, :1].to(device, torch.long),
+            "input_ids": drawn[unfinished, :1].to(device, torch.long),
             "attention_mask": nn.functional.pad(inputs["attention_mask"][sources], (0, 1), value=1),
             "position_ids": inputs["position_ids"][..., sources, -1:] + 1,
         }
-        live = [live[k] for k in going]
-        rows = list(range(len(going)))
+        live = [live[k] for k in unfinished]
+        rows = list(range(len(unfinished)))
 
     return [
         Response(Query(prompt, (tuple(reply),)), 0, tuple(reply_logps))

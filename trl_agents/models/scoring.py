@@ -1,4 +1,4 @@
-"""Log-probabilities of replies, from one forward pass over a prefix tree or over padded rows."""
+"""Computes the log-probabilities of replies in one forward pass, over a prefix tree or over padded rows."""
 
 import copy
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ from trl_agents.models.reach import Window, masks_for
 from trl_agents.models.tree_attention import TreeMask
 from trl_agents.models.vision import vision_for_images
 
-# A tree's attention costs more than that of rows, so it has to save tokens: most of them if attention is dense.
-_MOST_OF_THE_TOKENS = {"sdpa": 0.85, "eager": 0.4}
+# Tree attention costs more per token, so a tree is used only if it has at most this fraction of the padded tokens.
+_MAX_TOKEN_FRACTION = {"sdpa": 0.85, "eager": 0.4}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Scores:
     """One query's results.
 
     Attributes:
-        logps, entropies: Of each token, as [replies, tokens of the longest reply], and 0 past a reply's end.
+        logps, entropies: Per-token values, as [replies, tokens of the longest reply], padded with 0.
         state: The last hidden state at the end of the prompt.
     """
 
@@ -40,15 +40,19 @@ class Scores:
     state: Tensor | None = None
 
     def cpu(self) -> "Scores":
-        return Scores(self.logps.cpu(), *(None if one is None else one.cpu() for one in (self.entropies, self.state)))
+        return Scores(
+            logps=self.logps.cpu(),
+            entropies=None if self.entropies is None else self.entropies.cpu(),
+            state=None if self.state is None else self.state.cpu(),
+        )
 
     def action_logps(self, temperature: float) -> Tensor:
-        """The "choose" policy: a log-softmax, over the replies, of their summed token log-probabilities."""
+        """Return the "choose" policy: a log-softmax, over the replies, of their summed token log-probabilities."""
         return (self.logps.sum(-1) / temperature).log_softmax(-1)
 
 
 def action_table(scores: Sequence[Scores], temperature: float) -> Tensor:
-    """`action_logps` of many queries at once, as [queries, most replies], and 0 past a query's last reply."""
+    """Return `action_logps` for many queries at once, as [queries, most replies], padded with 0."""
     totals = torch.cat([one.logps.sum(-1) for one in scores]) / temperature
     counts = torch.tensor([len(one.logps) for one in scores], device=totals.device)
     is_action = torch.arange(max(len(one.logps) for one in scores), device=totals.device) < counts[:, None]
@@ -69,7 +73,7 @@ def score(
     """Score every reply of every query in exactly one call of `model`, which may be wrapped for several ranks.
 
     Args:
-        chunk_head: Never hold all the logits. Only for a model that does not scale or cap them.
+        chunk_head: Compute the logits in chunks. This is only valid for a model that does not scale or cap them.
     """
     device = next(model.parameters()).device
     targets = torch.tensor([token for query in queries for reply in query.replies for token in reply], device=device)
@@ -107,15 +111,16 @@ def score(
 
 @torch.no_grad()
 def score_after_prompt(model: nn.Module, query: Query, temperature: float, most_rows: int = 64) -> Scores:
-    """For a model that takes no tree: the prompt is computed once, and its cache is copied for each reply."""
+    """Score a query without a prefix tree, by computing the prompt once and copying its KV cache for each reply."""
     device = next(model.parameters()).device
     keyword = cache_keyword(model)
     inputs = left_padded(model, [query.prompt])
     first = forward(model, **inputs, use_cache=True, logits_to_keep=1)
     start = inputs["position_ids"].max() + 1
     logps = []
-    for replies in (query.replies[at : at + most_rows] for at in range(0, len(query.replies), most_rows)):
-        # Padding comes last, where it changes nothing before it.
+    for offset in range(0, len(query.replies), most_rows):
+        replies = query.replies[offset : offset + most_rows]
+        # Right padding does not affect the tokens before it.
         width = max(2, *map(len, replies))
         ids = torch.tensor([reply + (0,) * (width - len(reply)) for reply in replies], device=device)
         past = copy.deepcopy(first[keyword])
@@ -129,8 +134,7 @@ def score_after_prompt(model: nn.Module, query: Query, temperature: float, most_
 
 
 def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) -> list[Scores]:
-    """Sort out figures that run over all reply tokens, reply after reply."""
-
+    """Split flat per-token values, which are ordered by reply, into one `Scores` for each query."""
     lengths = torch.tensor([len(reply) for query in queries for reply in query.replies], device=logps.device)
     widths = [max(map(len, query.replies)) for query in queries]
     widest = max(widths)
@@ -141,8 +145,10 @@ def by_query(queries: Sequence[Query], logps: Tensor, entropies: Tensor | None) 
         parts = padded.split([len(query.replies) for query in queries])
         return [part if width == widest else part[:, :width] for part, width in zip(parts, widths, strict=True)]
 
-    columns = [tables(logps)] if entropies is None else [tables(logps), tables(entropies)]
-    return [Scores(*parts) for parts in zip(*columns, strict=True)]
+    if entropies is None:
+        return [Scores(table) for table in tables(logps)]
+    pairs = zip(tables(logps), tables(entropies), strict=True)
+    return [Scores(logp_table, entropy_table) for logp_table, entropy_table in pairs]
 
 
 def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cache: PrefixCache | None) -> Tensor:
@@ -151,10 +157,10 @@ def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cach
     if not (slots == ABSENT).any():
         return torch.empty(0)
     weight = next(model.parameters())
-    past = cache and cache.load(slots[slots != ABSENT])
+    past: Any = cache.load(slots[slots != ABSENT]) if cache else None
     config = transformers_model(model).config
     fresh = np.flatnonzero(slots == ABSENT)
-    # No branch and no cached prefix ends inside an image, so a pass has its images whole.
+    # No branch or cached prefix ends inside an image, so a pass always has complete images.
     images = image_tokens([tree.tokens[node] for node in fresh]) if min(tree.tokens) < 0 else None
     vision = None if images is None else vision_for_images(model)
     both_ways = bool(vision and vision.attends_both_ways)
@@ -162,7 +168,9 @@ def run_tree(model: nn.Module, tree: PrefixTree, predicting: Sequence[int], cach
     inputs["images"] = images or ()
     if vision and vision.has_rope_rows:
         inputs["position_ids"] = torch.from_numpy(_rope_rows(model, tree)[:, None, fresh]).to(weight.device)
-    output = forward(model, **inputs, use_cache=cache is not None, **({cache_keyword(model): past} if cache else {}))
+    if cache:
+        inputs[cache_keyword(model)] = past
+    output = forward(model, **inputs, use_cache=cache is not None)
     if cache:
         cache.store(tree, order, past, predicting)
     return output.logits
@@ -177,7 +185,7 @@ def tree_inputs(
     config: Any = None,
     images_both_ways: bool = False,
 ) -> tuple[dict[str, Any], NDArray]:
-    """Return the inputs of a pass over the nodes that have no slot, and the order of all nodes among the keys."""
+    """Return the model inputs for the uncached nodes, and the order of all nodes among the attention keys."""
     fresh = np.flatnonzero(slots == ABSENT)
     order = np.concatenate([np.flatnonzero(slots != ABSENT), fresh])
     depths = np.array(tree.depths)
@@ -191,10 +199,10 @@ def tree_inputs(
     if len(fresh) < len(tree) or depths[-1] + 1 < len(tree) or images_both_ways:
         starts, ends = tree.spans()
         if images_both_ways:
-            # Tokens whose spans start together see each other.
+            # Tokens with the same span start attend to each other.
             tokens = np.array(tree.tokens)
-            goes_on = (tokens < 0) & (tokens == np.roll(tokens, 1))
-            starts = starts[np.maximum.accumulate(np.where(goes_on, 0, np.arange(len(tree))))]
+            continues_image = (tokens < 0) & (tokens == np.roll(tokens, 1))
+            starts = starts[np.maximum.accumulate(np.where(continues_image, 0, np.arange(len(tree))))]
 
         def mask(window: Window | None) -> Tensor:
             near = (depths[order], window.floor(depths[fresh])) if window else None
@@ -205,7 +213,7 @@ def tree_inputs(
 
 
 def _rope_rows(model: nn.Module, tree: PrefixTree) -> NDArray:
-    """M-RoPE's positions of all nodes, as [3, nodes]."""
+    """Return the M-RoPE positions of all nodes, as [3, nodes]."""
     positions = np.zeros((3, len(tree)), np.int64)
     for parent, start, end in tree.runs():
         first = 0 if parent == ROOT else positions[:, parent].max() + 1
@@ -215,10 +223,10 @@ def _rope_rows(model: nn.Module, tree: PrefixTree) -> NDArray:
 
 def _is_worth_sharing(model: nn.Module, tokens: int, queries: Sequence[Query]) -> bool:
     attention = transformers_model(model).config.get_text_config()._attn_implementation
-    return tokens <= _MOST_OF_THE_TOKENS.get(attention, 1) * padded_size(queries)
+    return tokens <= _MAX_TOKEN_FRACTION.get(attention, 1) * padded_size(queries)
 
 
 def _run_padded(model: nn.Module, queries: Sequence[Query], width: int) -> Tensor:
-    """Return the output at the last `width` positions. A model that does not know `logits_to_keep` gives all."""
+    """Return the output at the last `width` positions. A model that ignores `logits_to_keep` returns all."""
     rows = [query.prompt + reply[:-1] for query in queries for reply in query.replies]
     return forward(model, **left_padded(model, rows), logits_to_keep=width, use_cache=False).logits

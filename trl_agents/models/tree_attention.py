@@ -1,7 +1,7 @@
-"""Attention over a prefix tree that skips what is masked, and never builds the whole mask.
+"""Attention over a prefix tree that skips masked blocks and never builds the full mask.
 
-In a pack of thousands of tokens, each sees only its few hundred ancestors. Plain attention would compute the rest and
-throw it away, so that a large pack could be slower than the padded rows that it replaces.
+In a packed batch of thousands of tokens, each token attends only to its few hundred ancestors. Dense attention would
+compute and discard the rest, so a large packed batch could be slower than the padded rows that it replaces.
 """
 
 import logging
@@ -26,19 +26,19 @@ _BLOCK = 256
 _FLEX_BLOCK = 128
 # A stretch of this many tokens without a branch gets the causal kernel, which needs no mask.
 _LONG_CHAIN = 128
-# Sizes, gradients and precisions each bring a variant of the kernel, and PyTorch's own limit is 8.
-_MOST_VARIANTS = 64
-# What can be asked of a mask without its values.
-_WITHOUT_VALUES = {"__get__", "__len__", "dim", "size", "numel", "is_floating_point", "get_device", "to"}
-# The devices, precisions and heads for which a variant has failed to compile after the trial.
+# Each shape, gradient mode and dtype recompiles the kernel, and PyTorch's default limit is 8 recompilations.
+_RECOMPILE_LIMIT = 64
+# Tensor methods that do not need the mask's values.
+_METADATA_METHODS = {"__get__", "__len__", "dim", "size", "numel", "is_floating_point", "get_device", "to"}
+# The (device, dtype, heads, head size) for which a recompilation failed after `_flex_works` had passed.
 _FLEX_FAILURES: set[tuple] = set()
 
 
 class TreeMask(Tensor):
-    """Stands for an additive mask [1, 1, queries, keys], and takes over when it is handed to SDPA.
+    """A lazy additive mask [1, 1, queries, keys] that replaces SDPA with tree attention when it is passed to SDPA.
 
-    So the model needs no change, and a layer that is run again for activation checkpointing takes the same path. Any
-    other use of the mask, such as eager attention's, gets the dense one.
+    The model therefore needs no change, and a layer that gradient checkpointing recomputes takes the same path. Any
+    other use of the mask, such as in eager attention, gets the dense mask.
     """
 
     layout_: "_Layout"
@@ -52,12 +52,14 @@ class TreeMask(Tensor):
         device: torch.device,
         window: tuple[NDArray, NDArray] | None = None,
     ) -> Tensor:
-        """`starts` and `ends` are the keys' `PrefixTree.spans`. The queries are the last of the keys. A `window` has
-        each key's depth, and the least depth that each query sees."""
+        """Build the mask. `starts` and `ends` are the keys' `PrefixTree.spans`, and the queries are the last keys.
+
+        `window` holds each key's depth, and the minimum depth that each query attends to.
+        """
         layout = _Layout(starts, ends, queries, dtype, device, window)
         if queries <= _BLOCK:
             return layout.dense
-        # Whatever got past this class to the values would fail loudly.
+        # The values are NaN, so that code which bypasses this class fails visibly.
         mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(1, 1, queries, len(starts))
         tree_mask = mask.as_subclass(TreeMask)
         tree_mask.layout_ = layout
@@ -73,7 +75,7 @@ class TreeMask(Tensor):
                     *args, scale=options.get("scale"), enable_gqa=options.get("enable_gqa", False)
                 )
         with torch._C.DisableTorchFunctionSubclass():
-            if getattr(func, "__name__", "") in _WITHOUT_VALUES:
+            if getattr(func, "__name__", "") in _METADATA_METHODS:
                 result = func(*args, **options)
                 if result is args[0] or not isinstance(result, Tensor):
                     return result
@@ -82,8 +84,10 @@ class TreeMask(Tensor):
 
 
 class _Layout:
-    """What is worked out once for a pass, and used by all its layers. Key j is seen by the query whose own start lies
-    in [starts[j], ends[j])."""
+    """The attention pattern of one forward pass, computed once and shared by all layers.
+
+    A query attends to key j if the query's own start lies in [starts[j], ends[j]).
+    """
 
     def __init__(
         self,
@@ -112,16 +116,18 @@ class _Layout:
         return self.in_blocks(query, key, value, **options)
 
     def in_blocks(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """Each run of queries against just the keys that one of them sees."""
+        """Compute attention for each block of queries, against only the keys that some query in it attends to."""
         outputs = []
-        for part, (_, seen, mask) in zip(
-            query.split([size for size, *_ in self._blocks], 2), self._blocks, strict=True
-        ):
-            keys, values = (
-                one[:, :, seen] if isinstance(seen, slice) else one.index_select(2, seen) for one in (key, value)
-            )
+        parts = query.split([size for size, _, _ in self._blocks], 2)
+        for part, (_, seen, mask) in zip(parts, self._blocks, strict=True):
+            if isinstance(seen, slice):
+                keys = key[:, :, seen]
+                values = value[:, :, seen]
+            else:
+                keys = key.index_select(2, seen)
+                values = value.index_select(2, seen)
             if mask is None:
-                # The causal kernel counts from the first key, so the chain's ancestors get empty queries.
+                # The causal kernel aligns to the first key, so the chain's ancestors get zero queries as padding.
                 before = keys.shape[2] - part.shape[2]
                 padded = pad(part, (0, 0, before, 0)) if before else part
                 output = scaled_dot_product_attention(padded, keys, values, is_causal=True, **options)[:, :, before:]
@@ -140,8 +146,8 @@ class _Layout:
 
     @cached_property
     def block_mask(self) -> BlockMask:
-        """FlexAttention's table of blocks: those that a query may see a part of, and those that all see in full."""
-        # The kernel asks about whole blocks, also where they overhang.
+        """FlexAttention's block mask, which lists the partly visible blocks and the fully visible ones."""
+        # The kernel evaluates whole blocks, including the part past the end of the sequence.
         starts, ends = (np.pad(one, (0, -len(one) % _FLEX_BLOCK)) for one in (self._starts, self._ends))
         places = np.pad(self._places, (0, -len(self._places) % _FLEX_BLOCK), mode="edge")
         touched, full = np.empty((2, len(places) // _FLEX_BLOCK, len(starts) // _FLEX_BLOCK), dtype=bool)
@@ -165,7 +171,7 @@ class _Layout:
 
     @cached_property
     def _blocks(self) -> list[tuple[int, Tensor | slice, Tensor | None]]:
-        """For each run of queries: its size, the keys that it sees, and its mask, which a long chain does without."""
+        """For each block of queries: its size, the keys that it attends to, and its mask (None for a long chain)."""
         blocks = []
         for start, end, is_chain in self._runs():
             ordered = np.sort(self._places[start:end])
@@ -173,10 +179,10 @@ class _Layout:
             if self._window:
                 seen = seen[self._window[0][seen] >= self._window[1][start:end].min()]
             mask = None if is_chain else self._additive(slice(start, end), seen)
-            # Keys that lie side by side need no copy.
+            # Contiguous keys are sliced, which avoids a copy.
             stretch = slice(int(seen[0]), int(seen[-1]) + 1)
-            is_unbroken = stretch.stop - stretch.start == len(seen)
-            blocks.append((end - start, stretch if is_unbroken else torch.from_numpy(seen).to(self._device), mask))
+            is_contiguous = stretch.stop - stretch.start == len(seen)
+            blocks.append((end - start, stretch if is_contiguous else torch.from_numpy(seen).to(self._device), mask))
         return blocks
 
     def _runs(self) -> Iterator[tuple[int, int, bool]]:
@@ -184,7 +190,7 @@ class _Layout:
         ends = self._ends[len(self._ends) - len(self._places) :]
         # A token's parent comes before it, so if the token just before is an ancestor, it is the parent.
         branches = np.flatnonzero((places[1:] < places[:-1]) | (places[1:] >= ends[:-1])) + 1
-        # Tokens that share a place see each other, as those of an image may.
+        # Tokens with the same start attend to each other, as an image's tokens may.
         is_causal = not self._window and (places[1:] != places[:-1]).all()
         chains = [
             (start, end)
@@ -196,11 +202,12 @@ class _Layout:
         done = 0
         for start, end in [*chains, (len(places), len(places))]:
             yield from ((at, min(at + _BLOCK, start), False) for at in range(done, start, _BLOCK))
-            yield from [(start, end, True)] * (end > start)
+            if end > start:
+                yield start, end, True
             done = end
 
     def _additive(self, queries: slice, keys: Any) -> Tensor:
-        """Eager attention would take a boolean mask without complaint, and add it to the scores."""
+        """Return an additive mask. Eager attention would silently add a boolean mask to the scores."""
         own, starts, ends = map(self._on_device, (self._places[queries, None], self._starts[keys], self._ends[keys]))
         hidden = (own < starts) | (own >= ends)
         if self._window:
@@ -213,14 +220,14 @@ class _Layout:
 
 @cache
 def _compiled_flex() -> Callable:
-    """With `fullgraph`, too many variants are an error, and no silent return to dense eager attention."""
+    """Compile FlexAttention. With `fullgraph`, too many recompilations raise instead of silently running eagerly."""
     compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
-    return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)(compiled)
+    return torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT)(compiled)
 
 
 @cache
 def _flex_works(device: torch.device, dtype: torch.dtype, heads: int, head_size: int) -> bool:
-    """FlexAttention is compiled on the spot, which fails on some set-ups. Try it, on two sizes, and say if not."""
+    """Return whether FlexAttention compiles and gives the right result at two sizes. Warn if it does not."""
     generator = torch.Generator(device).manual_seed(0)
     try:
         # The caller may be in a checkpointed layer, which must not see the tensors that this saves.
@@ -231,7 +238,7 @@ def _flex_works(device: torch.device, dtype: torch.dtype, heads: int, head_size:
                 states = torch.randn(
                     3, 1, len(tree), heads, head_size, generator=generator, device=device, dtype=dtype
                 )
-                # Laid out and scaled as in a model.
+                # The inputs have the same layout and scale as in a model.
                 inputs = states.requires_grad_().transpose(2, 3)
                 scale = head_size**-0.5
                 outputs = layout.with_flex(_compiled_flex(), *inputs, scale=scale), layout.in_blocks(*inputs)

@@ -1,4 +1,4 @@
-"""Images in a forward pass: the vision tower's features, which a frozen tower computes once, and their positions."""
+"""Passes images to a model: the vision tower's features, cached while it is frozen, and the images' positions."""
 
 import inspect
 from collections import OrderedDict
@@ -23,22 +23,22 @@ from trl_agents.models.freezing import tower_parameters
 from trl_agents.models.head import transformers_model
 from trl_agents.models.image_processing import ImageProcessing
 
-# Features are kept in the host's memory, and those used longest ago make way.
+# The size of the LRU cache of image features, which is in host memory.
 CACHE_BYTES = 4e9
-# What a model reads of `get_image_features`. The tower's own hidden states are far larger.
+# The outputs of `get_image_features` that a model uses. The tower's hidden states are far larger, and are dropped.
 _FEATURES = ("pooler_output", "deepstack_features")
 _TYPE_KEYWORDS = ("mm_token_type_ids", "token_type_ids")
 _DUMMY_SIZE = (64, 64)
 
 
 class Vision:
-    """How one model takes images. Its reference model has the same tower, and shares this.
+    """One model's image handling. The reference model has the same tower and shares this object.
 
     Attributes:
-        is_trained: The tower's weights change, so its features are never kept.
-        has_rope_rows: Positions have three rows, as with Qwen-VL's M-RoPE.
-        attends_both_ways: The tokens of an image see each other, as in Gemma 3.
-        allows_tree: A prefix tree can give its images their masks.
+        is_trained: Whether the tower is trained, in which case its features are not cached.
+        has_rope_rows: Whether position ids have three rows, as with Qwen-VL's M-RoPE.
+        attends_both_ways: Whether the tokens of an image attend to each other, as in Gemma 3.
+        allows_tree: Whether a prefix tree can reproduce the model's attention mask for images.
     """
 
     def __init__(self, model: Any, processing: ImageProcessing) -> None:
@@ -57,7 +57,7 @@ class Vision:
         self._offsets: dict[tuple[int, int], NDArray] = {}
 
     def follow_weights(self, model: nn.Module) -> None:
-        """Forget the features if the tower is being trained, or its weights have been written to."""
+        """Clear the feature cache if the tower is being trained or its weights have been modified."""
         version = _version_of(model)
         if self.is_trained or version != self._version:
             self._features.clear()
@@ -65,19 +65,20 @@ class Vision:
         self._version = version
 
     def positions(self, model: nn.Module, tokens: Sequence[int], start: int = 0) -> NDArray:
-        """Return M-RoPE's [3, tokens]. What follows goes on from the largest of the last column."""
+        """Return M-RoPE positions as [3, tokens]. Later tokens continue from the maximum of the last column."""
         parts = []
         for token, run in groupby(tokens, lambda one: one if isinstance(one, ImageToken) else None):
             count = len(list(run))
-            offsets = (
-                self._offsets_of(model, token) if isinstance(token, ImageToken) else np.tile(range(count), (3, 1))
-            )
+            if isinstance(token, ImageToken):
+                offsets = self._offsets_of(model, token)
+            else:
+                offsets = np.tile(range(count), (3, 1))
             parts.append(start + offsets)
             start = int(parts[-1].max()) + 1
         return np.concatenate(parts, axis=1)
 
     def padded_inputs(self, model: nn.Module, rows: Sequence[Sequence[int]], ids: Tensor) -> dict[str, Tensor]:
-        """What images add to the inputs of rows that are padded on the left."""
+        """Return the extra model inputs that images need in a left-padded batch."""
         if not self.has_rope_rows:
             return {self._type_keyword: (ids < 0).long()} if self._type_keyword else {}
         padded = [np.pad(self.positions(model, row), ((0, 0), (ids.shape[1] - len(row), 0))) for row in rows]
@@ -103,8 +104,11 @@ class Vision:
                 features = self._frozen_features(inner, images, input_ids.device)
             else:
                 features = self._run_tower(inner, images, input_ids.device)
-                dummies.extend(() if images else tree_leaves(list(features.values())))
-            return args, kwargs | ({"mm_encoder_outputs": {"image": features}} if images else {})
+                if not images:
+                    dummies.extend(tree_leaves(list(features.values())))
+            if not images:
+                return args, kwargs
+            return args, kwargs | {"mm_encoder_outputs": {"image": features}}
 
         def restore_sampled(_: nn.Module, args: tuple) -> tuple:
             return (args[0].masked_fill(sampled, placeholder),) if args[0].shape == sampled.shape else args
@@ -116,17 +120,19 @@ class Vision:
             hooks.enter_context(inner.register_forward_pre_hook(add_features, with_kwargs=True))
             hooks.enter_context(inner.get_input_embeddings().register_forward_pre_hook(restore_sampled))
             hooks.enter_context(inner.get_input_embeddings().register_forward_hook(add_dummies))
-            ids = input_ids.masked_fill(sampled, int(placeholder == 0)).masked_fill(input_ids < 0, placeholder)
+            # Sampled placeholders are hidden behind another id until `restore_sampled` puts them back.
+            other_id = 1 if placeholder == 0 else 0
+            ids = input_ids.masked_fill(sampled, other_id).masked_fill(input_ids < 0, placeholder)
             return model(input_ids=ids, **inputs)
 
     def runs_without_images(self, model: nn.Module) -> bool:
-        """Whether a pass has to go through `forward` for the other ranks' sake."""
+        """Return whether a pass without images must still go through `forward`, to stay in sync with other ranks."""
         return self._is_collective and (self.is_trained or is_sharded(model))
 
     def _frozen_features(self, inner: Any, images: Sequence[ImageToken], device: torch.device) -> Any:
         distinct = {token.image.id: token for token in images}
         missing = [token for identity, token in distinct.items() if identity not in self._features]
-        # ZeRO-3 gathers the tower's weights for each call, so every rank has to make as many.
+        # ZeRO-3 gathers the tower's weights for each call, so every rank has to make the same number of calls.
         calls = max(gather(len(missing))) if self.runs_without_images(inner) else len(missing)
         with torch.no_grad():
             for token in missing:
@@ -143,7 +149,7 @@ class Vision:
         return _mapped(_joined(outputs), lambda tensor: tensor.to(device)) if outputs else None
 
     def _run_tower(self, inner: Any, images: Sequence[ImageToken], device: torch.device) -> Any:
-        """Without images, on a dummy."""
+        """Return the tower's features for the images, or for a dummy image if there are none."""
         pixels = [to_pil(token.image) for token in images] or [Image.new("RGB", _DUMMY_SIZE, "white")]
         inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.processing.tower_inputs(pixels))
         output = inner.get_image_features(**inputs, return_dict=True)
@@ -164,7 +170,7 @@ _visions = WeakKeyDictionary[nn.Module, Vision]()
 
 
 def attach_processor(model: nn.Module, processing_class: Any, reference: nn.Module | None = None) -> Vision | None:
-    """Have the model, and its `reference`, take images through this processor. A tokenizer changes nothing."""
+    """Make the model and its `reference` take images through this processor. A tokenizer has no effect."""
     model = transformers_model(model)
     processing = ImageProcessing.of(processing_class)
     earlier = _visions.get(model)
@@ -192,7 +198,7 @@ def vision_for_images(model: nn.Module) -> Vision:
 
 @contextmanager
 def on_all_ranks(model: nn.Module) -> Iterator[None]:
-    """For a pass that the ranks make together, where one may have images and another none."""
+    """Mark the enclosed passes as collective, since one rank may have images while another has none."""
     vision = vision_of(model)
     if vision:
         vision._is_collective = True
@@ -204,12 +210,12 @@ def on_all_ranks(model: nn.Module) -> Iterator[None]:
 
 
 def _version_of(model: nn.Module) -> int:
-    """PyTorch counts each tensor's changes in place."""
+    """Return a number that changes when the tower's weights are modified in place, from PyTorch's version counters."""
     return sum(parameter._version for parameter in tower_parameters(transformers_model(model)))
 
 
 def _joined(outputs: Sequence[Any]) -> Any:
-    """The tower's output for several images, from that for each."""
+    """Concatenate the tower's outputs for single images into the output for a batch."""
 
     def join(parts: Sequence[Any]) -> Any:
         return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else list(chain(*parts))

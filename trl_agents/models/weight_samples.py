@@ -1,4 +1,4 @@
-"""Telling a model's weights from others by the first row of each tensor, which any training changes."""
+"""Fingerprints a model's weights by the first row of each tensor, which any training changes."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ def samples_in_memory(weights: Iterable[Tensor]) -> Samples:
 
 
 def samples_in_files(name: str, options: Mapping[str, Any]) -> Samples:
-    """Of a model in a folder or in the Hub's cache. There are none if it is in neither."""
+    """Return the samples of a model in a folder or in the Hub cache, or an empty list if it is in neither."""
     try:
         config = cached_file(name, "config.json", **hub_options(options) | {"local_files_only": True})
     except (OSError, ValueError):
@@ -37,7 +37,10 @@ def samples_in_files(name: str, options: Mapping[str, Any]) -> Samples:
 
 
 def were_loaded_from(in_memory: Samples, in_files: Samples) -> bool:
-    """Tensors are paired by shape, since loading can rename them. One that loading has fused has no partner."""
+    """Return whether the weights in memory match those in the files.
+
+    Tensors are paired by shape, since loading can rename them. A tensor that was fused on loading is skipped.
+    """
     rows_by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for shape, row in in_files:
         rows_by_shape.setdefault(shape, []).append(row)
@@ -46,7 +49,7 @@ def were_loaded_from(in_memory: Samples, in_files: Samples) -> bool:
 
 
 def checksum_of(samples: Samples) -> str:
-    """The same for weights in float32 and in bf16, in any order, and whether or not tied ones are repeated."""
+    """Return a checksum that is the same in float32 and bf16, in any order, and if tied weights are repeated."""
     return checksum(sorted({row.bfloat16().float().numpy().tobytes() for _, row in samples}))
 
 
