@@ -1,4 +1,4 @@
-"""Objectives: each makes samples from a rollout, and gives a loss on them. A trainer sums a weighted list of them."""
+"""Objectives build samples from a rollout and compute a loss on them. A trainer sums their weighted losses."""
 
 from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBatch
 from trl_agents.objectives.batching import Sample

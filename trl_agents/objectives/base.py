@@ -1,4 +1,4 @@
-"""An objective, and what it is given."""
+"""The `Objective` base class, and the rollouts and batches that it receives."""
 
 import math
 import re
@@ -26,11 +26,11 @@ from trl_agents.rollout.stopwatch import Stopwatch
 
 @dataclass(frozen=True)
 class Rollout:
-    """The episodes of one rollout, from all ranks, as `Objective.prepare` gets them.
+    """The episodes of one rollout, gathered from all ranks and passed to `Objective.prepare`.
 
     Attributes:
-        episodes: Group after group.
-        number: Which rollout of the run it is, from 0.
+        episodes: The episodes, ordered by group.
+        number: The rollout's index in the run, from 0.
         args: The trainer's config.
         mode, backend, reference, notices, stopwatch, interruptible: For the built-in objectives, and not public.
     """
@@ -55,7 +55,7 @@ class Rollout:
 
         Args:
             step: One of this rollout's steps.
-            idle: Its loss is known to be 0, so it counts in the denominator and is not computed.
+            idle: Whether the loss is known to be 0. An idle sample counts in the denominator but is not computed.
             values: Numbers or lists of numbers for the loss, which reads them with `ScoredBatch.per_unit`.
         """
         response = step.decision.response if isinstance(step, Step) else step
@@ -65,14 +65,17 @@ class Rollout:
         return Sample(response, self.mode.count_units(response), numbers, idle=idle)
 
     def score(self, queries: Sequence[Query]) -> list[Scores]:
-        """Return the present policy's scores of the queries, without gradients, computed on this rank alone."""
+        """Score the queries with the current policy, without gradients and on this rank only."""
         return self.backend.score(queries, self.mode.token_temperature(self.args.temperature))
 
     def score_with_reference(self, queries: Iterable[Query]) -> dict[Query, Scores]:
-        """Return the starting model's scores of the queries. All ranks must call this, and they share the work."""
-        samples, own = [Sample(Response(query, 0, ()), 1) for query in queries], dict[Query, Scores]()
+        """Score the queries with the reference model. All ranks must call this, and they share the work."""
+        samples = [Sample(Response(query, 0, ()), 1) for query in queries]
+        own = dict[Query, Scores]()
         packing = self.reference.runner.packing(self.args.per_device_train_batch_size)
-        for batch in micro_batches(samples, packing, *rank_and_count()) if samples else ():
+        rank, ranks = rank_and_count()
+        batches = micro_batches(samples, packing, rank=rank, ranks=ranks) if samples else []
+        for batch in batches:
             scores = self.reference.score(batch.queries, self.mode.token_temperature(self.args.temperature))
             own.update(zip(batch.queries, (one.cpu() for one in scores), strict=True))
         return {query: scores for share in gather(own) for query, scores in share.items()}
@@ -83,10 +86,10 @@ class RolloutData:
     """The training samples, stored columns and metrics that an objective computes from one rollout.
 
     Attributes:
-        samples: What to train on.
-        columns: Further columns of the saved rollout, each with a value for every step.
-        metrics: Figures to log. A name without a "/" gets the objective's name before it.
-        credit_settings: The settings that gave a column `advantage`, which are stored with it.
+        samples: The samples to train on.
+        columns: Extra columns of the saved rollout, each with a value for every step.
+        metrics: Metrics to log. A name without a "/" is prefixed with the objective's name.
+        credit_settings: The settings that produced the `advantage` column. They are stored with the rollout.
     """
 
     samples: Sequence[Sample]
@@ -97,12 +100,12 @@ class RolloutData:
 
 @dataclass(frozen=True)
 class ScoredBatch:
-    """An objective's samples in one forward pass, as `Objective.loss` gets them.
+    """An objective's samples from one forward pass, as passed to `Objective.loss`.
 
-    Its tensors have one number for each unit, sample after sample: a token in "generate", a step in "choose".
+    Its tensors have one entry per unit, ordered by sample. A unit is a token in "generate" and a step in "choose".
 
     Attributes:
-        groups, mode, temperature, references: What the properties are computed from, and not public.
+        groups, mode, temperature, references: The inputs of the properties. They are not public.
     """
 
     groups: Sequence[tuple[Sequence[Sample], Scores]]
@@ -122,7 +125,7 @@ class ScoredBatch:
 
     @property
     def old_logps(self) -> Tensor:
-        """The same when it was sampled."""
+        """The log-probabilities that were recorded at sampling time."""
         return self._units.old_logps
 
     @property
@@ -132,7 +135,7 @@ class ScoredBatch:
 
     @property
     def weights(self) -> Tensor:
-        """The importance weights that make up for vLLM's drift. Without vLLM they are 1."""
+        """The importance weights that correct for vLLM's mismatch with the policy. They are 1 without vLLM."""
         return self._units.weights
 
     def per_unit(self, name: str) -> Tensor:
@@ -148,7 +151,7 @@ class ScoredBatch:
         return self.groups[0][1].logps.new_tensor(numbers)
 
     def kl(self, corrected: bool = False) -> Tensor:
-        """Return the KL to the starting model. `corrected` is TRL's `use_bias_correction_kl`."""
+        """Return the KL to the reference model. `corrected` is TRL's `use_bias_correction_kl`."""
         if self.references is None:
             raise ValueError("`kl` needs the starting model. Set `needs_kl = True` in the objective's class.")
         return self.mode.kl(self._units, self._responses, self.references, self.temperature, corrected)
@@ -163,25 +166,25 @@ class ScoredBatch:
 
 
 class Objective(ABC):
-    """A part of the loss. A subclass writes `prepare` and `loss`.
+    """One term of the training loss. A subclass implements `prepare` and `loss`.
 
     Args:
-        weight: What its mean loss is multiplied by.
+        weight: The coefficient of the objective's mean loss.
 
     Attributes:
-        needs_kl: Its loss calls `batch.kl()`, so the trainer keeps the starting model and runs it.
-        needs_rewards: It learns from rewards, so a run without any brings a warning.
-        wants_expert: It reads `expert_action` or `privileged`, so a suite's `with_expert()` is used.
+        needs_kl: Whether `loss` calls `batch.kl()`. If so, the trainer keeps a reference model and runs it.
+        needs_rewards: Whether the objective learns from rewards. If so, a run without any logs a warning.
+        wants_expert: Whether it reads `expert_action` or `privileged`. If so, a suite's `with_expert()` is used.
     """
 
     weight = 1.0
     needs_kl = False
     needs_rewards = False
     wants_expert = False
-    # It calls `Rollout.score_with_reference`.
+    # Whether the objective calls `Rollout.score_with_reference`.
     needs_reference = False
     needs_entropy = True
-    # It reads `Scores.state`.
+    # Whether the objective reads `Scores.state`.
     needs_states = False
 
     def __init__(self, weight: float = 1.0) -> None:
@@ -189,12 +192,15 @@ class Objective(ABC):
 
     @property
     def name(self) -> str:
-        """The prefix of its logged figures. By default the class's name, in snake case."""
+        """The prefix of the objective's logged metrics. It defaults to the class name in snake case."""
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
     @abstractmethod
     def prepare(self, rollout: Rollout) -> Sequence[Sample] | RolloutData:
-        """Return the samples to train on. It is called on every rank, and must return the same on each."""
+        """Return the samples to train on, as a list or a `RolloutData`. There may be none.
+
+        It is called on every rank, and must return the same result on each.
+        """
 
     @abstractmethod
     def loss(self, batch: ScoredBatch) -> Tensor | Mapping[str, Tensor]:
@@ -204,18 +210,24 @@ class Objective(ABC):
         """
 
     def start(self, model: nn.Module, checkpoint: Path | None) -> None:  # noqa: B027
-        """Called when training begins, with the `model` and the `checkpoint` that is resumed, if there is one."""
+        """Set up when training begins. `checkpoint` is the folder that the run resumes from, or None.
+
+        It is called before the checkpoint's weights are loaded into `model`.
+        """
 
     def after_update(self, figures: Mapping[str, float]) -> Mapping[str, float]:
-        """Called on every rank with the means of an update's sums, as `figures`. Returns further figures to log."""
+        """Return extra metrics to log for an update.
+
+        It is called on every rank. `figures` holds the per-unit means of the sums that `loss` returned.
+        """
         return {}
 
     def save(self, checkpoint: Path) -> None:  # noqa: B027
-        """Write any state that `start` needs into the folder `checkpoint`."""
+        """Write any state that `start` needs into the folder `checkpoint`. Only the process that saves calls it."""
 
 
 def _numbers(name: str, value: Any) -> float | tuple[float, ...]:
-    """Plain numbers can be saved with a checkpoint in the middle of a rollout."""
+    """Validate a sample's value and convert it to plain floats, which a mid-rollout checkpoint can store."""
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     try:

@@ -1,4 +1,4 @@
-"""From a rollout's samples to updates, and from an update to each rank's micro-batches."""
+"""Splits a rollout's samples into updates, and an update into each rank's micro-batches."""
 
 import random
 from collections import defaultdict
@@ -19,11 +19,11 @@ class Sample:
 
     Attributes:
         response: The prompt and the reply, in token ids.
-        units: What the step counts for in the mean that is the loss: its tokens in "generate", 1 in "choose".
-        values: What the objective's loss needs, by name.
-        idle: It is known to add no gradient, so it counts in that mean but is not computed.
-        objective: The place of its objective in the trainer's list.
-        reference: The starting model's token log-probabilities of each reply, where they are worked out ahead.
+        units: The step's count in the loss's denominator: its number of tokens in "generate", 1 in "choose".
+        values: The inputs of the objective's loss, by name.
+        idle: Whether it is known to add no gradient. If so, it counts in the denominator but is not computed.
+        objective: The index of its objective in the trainer's list.
+        reference: The reference model's token log-probabilities of each reply, if they were precomputed.
     """
 
     response: Response
@@ -37,12 +37,12 @@ class Sample:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The work of one forward pass.
+    """The inputs of one forward pass.
 
     Attributes:
-        queries: What to score.
+        queries: The prompts and replies to score.
         samples: For each query, the samples that share it.
-        weight: The number of ranks, since their gradients are averaged, or 0 for filler.
+        weight: The loss multiplier: the number of ranks, since their gradients are averaged, or 0 for a filler batch.
     """
 
     queries: Sequence[Query]
@@ -53,8 +53,8 @@ class MicroBatch:
 def cut_into_updates(samples: Sequence[Sample], count: int, seed: int) -> list[list[Sample]]:
     """Shuffle the samples into `count` updates of even size, or fewer so that none is empty.
 
-    What is shuffled are short runs of like prompts, nearly always of one task. So a forward pass finds much to share,
-    and an update still draws on many tasks.
+    The shuffle moves short runs of similar prompts, nearly always from one task. A forward pass then has many shared
+    prefixes, and an update still covers many tasks.
     """
     by_prompt = defaultdict(list)
     for sample in samples:
@@ -62,8 +62,8 @@ def cut_into_updates(samples: Sequence[Sample], count: int, seed: int) -> list[l
     length = max(len(by_prompt) // (count * _RUNS_PER_UPDATE), 1)
     run_of = {prompt: place // length for place, prompt in enumerate(sorted(by_prompt))}
     by_run: dict[int, list[Sample]] = defaultdict(list)
-    for prompt, equals in by_prompt.items():
-        by_run[run_of[prompt]] += equals
+    for prompt, same_prompt in by_prompt.items():
+        by_run[run_of[prompt]] += same_prompt
     runs = list(by_run.values())
     random.Random(seed).shuffle(runs)
     shuffled = [sample for run in runs for sample in run]
@@ -72,8 +72,10 @@ def cut_into_updates(samples: Sequence[Sample], count: int, seed: int) -> list[l
 
 
 def micro_batches(update: Sequence[Sample], packing: Packing, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
-    """One rank's share of an update. Every rank gets the same number of passes, since they wait for each other."""
-    computed = [sample for sample in update if not (sample.idle and packing.merge_equal)] or update[:1]
+    """Return one rank's micro-batches for an update. All ranks get the same number, since passes are collective."""
+    computed: Sequence[Sample] = [sample for sample in update if not (sample.idle and packing.merge_equal)]
+    if not computed:
+        computed = update[:1]
     by_query: dict[Query, list[Sample]] = defaultdict(list)
     for sample in computed:
         by_query[sample.response.query].append(sample)
@@ -88,7 +90,7 @@ def micro_batches(update: Sequence[Sample], packing: Packing, rank: int = 0, ran
     ]
     passes = max(map(len, shares))
     own = shares[rank]
-    # Halving a pass costs one more copy of a prefix, where filler costs a whole prompt.
+    # Splitting a batch costs one more copy of a prefix, while a filler batch costs a whole prompt.
     while len(own) < passes and any(len(pairs) > 1 for pairs in own):
         largest = max(own, key=len)
         at = own.index(largest)
@@ -100,7 +102,7 @@ def micro_batches(update: Sequence[Sample], packing: Packing, rank: int = 0, ran
 
 
 def _even_shares(ordered: list[Query], ranks: int, packing: Packing) -> list[list[Query]]:
-    """Runs of like queries, one for each rank, that have about the same number of tokens to compute."""
+    """Split the sorted queries into one contiguous shard per rank, each with about as many tokens to compute."""
     if ranks == 1:
         return [ordered]
     tree = PrefixTree()

@@ -1,4 +1,4 @@
-"""The weight of the entropy bonus. The rule and the file are TRL's, whose code for them lies inside its own loss."""
+"""The entropy bonus's coefficient. It follows TRL's rule and state file, which TRL implements inside its own loss."""
 
 import json
 import math
@@ -11,13 +11,16 @@ _FILE = "entropy_ctrl_state.json"
 
 
 class EntropyController:
-    """With `use_adaptive_entropy`, the weight rises while the entropy is at or below its target, and falls above."""
+    """Holds the coefficient of the entropy bonus.
+
+    With `use_adaptive_entropy`, it rises while the entropy is at or below its target, and falls otherwise.
+    """
 
     def __init__(self, args: Any, checkpoint: Path | None = None) -> None:
         self._args = args
         self._coefficient = args.entropy_coef
         self._last_entropy = math.inf
-        # The largest difference between two returns of a rollout so far, once that has raised the limit.
+        # The largest range of returns within a rollout so far. It is 0 until a range exceeds the limit.
         self._spread = 0.0
         if checkpoint and (checkpoint / _FILE).exists():
             state = json.loads((checkpoint / _FILE).read_bytes())
@@ -27,7 +30,7 @@ class EntropyController:
 
     @property
     def weight(self) -> float:
-        """There is no bonus while the entropy is above its target."""
+        """The coefficient for the next update. An adaptive bonus is 0 while the entropy is above its target."""
         if not self._args.use_adaptive_entropy:
             return self._args.entropy_coef
         return self._coefficient if self._last_entropy <= self._args.entropy_target else 0.0
@@ -40,7 +43,7 @@ class EntropyController:
         return max(self._args.entropy_coef_max, self._spread)
 
     def update(self, entropy: float) -> dict[str, float]:
-        """Take in an update's entropy, and return the weight that the update had, to be logged."""
+        """Adapt the coefficient to an update's entropy, and return a metric with the value that the update used."""
         args = self._args
         used = self.weight
         step = args.entropy_coef_delta
@@ -54,7 +57,10 @@ class EntropyController:
         return {"entropy_coef": used} if args.use_adaptive_entropy else {}
 
     def grow_to(self, spread: float) -> None:
-        """The bonus competes with advantages, so the unset figures grow with the `spread` of the returns."""
+        """Scale the settings that the user left unset to the `spread` of the returns.
+
+        The bonus competes with the advantages, so it has to grow with them.
+        """
         args = self._args
         if not args.use_adaptive_entropy or args.is_given("entropy_coef_max") or spread <= self.limit:
             return

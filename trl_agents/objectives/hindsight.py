@@ -1,4 +1,4 @@
-"""RICOL: what the policy would do with a critic's hindsight in its prompt teaches it what to do without."""
+"""RICOL's objective, which distils the policy with a critic's feedback in its prompt into the policy without it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,24 +17,28 @@ from trl_agents.reflection.records import Reflection, reflection_columns, reflec
 from trl_agents.reflection.requests import Critic, ask, requests_for, steps_to_ask_about
 from trl_agents.reflection.target import kl_divergence, ricol_target
 
-# A judgement: it has not been calibrated against runs that learn and runs that do not.
+# The warning threshold is a guess. It has not been calibrated against runs that learn and runs that do not.
 _LEAST_UPTAKE = 0.25
 
 
 class Hindsight(Objective):
-    """In "choose" the loss is the KL to RICOL's target. In "generate" it is a clipped policy gradient, whose advantage
-    for a token is what the feedback adds to that token's log-probability.
+    """Trains the policy on a critic's feedback.
+
+    In "choose" the loss is the KL to RICOL's target. In "generate" it is a clipped policy gradient, where a token's
+    advantage is the change that the feedback makes to its log-probability.
 
     Args:
         args: A `HindsightConfig`.
-        alone: No other objective teaches, so a rollout without any feedback stops the run.
+        alone: Whether this is the only objective. If so, a rollout without any feedback stops the run.
     """
 
     name = "hindsight"
     wants_expert = True
 
     def __init__(self, args: Any, critic: Critic, alone: bool = True) -> None:
-        self.args, self.critic, self._alone = args, critic, alone
+        self.args = args
+        self.critic = critic
+        self._alone = alone
         self.uses_expert = bool(getattr(critic, "uses_expert", False))
         self.needs_rewards = not self.uses_expert
 
@@ -47,10 +51,12 @@ class Hindsight(Objective):
         return 1.0 if self._alone else self.args.weight_of_hindsight
 
     def try_critic(self) -> None:
-        on_every_rank(getattr(self.critic, "try_out", bool))
+        """Call the critic's `try_out` method, if it has one, on every rank."""
+        on_every_rank(getattr(self.critic, "try_out", lambda: None))
 
     def prepare(self, rollout: Rollout) -> RolloutData:
-        args, requests = self.args, requests_for(rollout.episodes, self.args.seed)
+        args = self.args
+        requests = requests_for(rollout.episodes, self.args.seed)
         places = steps_to_ask_about(rollout.episodes, requests, args.critic_scope, args.max_critic_steps)
         steps = [rollout.steps[place] for place in places]
 
@@ -64,18 +70,22 @@ class Hindsight(Objective):
 
         feedback = joined(on_every_rank(ask_about_share))
         with rollout.stopwatch("targets"):
-            # The starting model may be sharded, and then all ranks have to go through its passes together.
-            together = args.teacher == "start"
-            found = self.reflect(rollout, steps, feedback) if together else joined(on_every_rank(reflect_on_share))
+            if args.teacher == "start":
+                # The reference model may be sharded, so all ranks have to run its forward passes together.
+                found = self.reflect(rollout, steps, feedback)
+            else:
+                found = joined(on_every_rank(reflect_on_share))
 
-        samples = [
-            rollout.sample(response, idle=rollout.mode.is_forced(response), **reflection.for_the_loss())
-            for step, reflection in zip(steps, found, strict=True)
-            if reflection and (response := step.decision.response)
-        ]
+        samples = []
+        for step, reflection in zip(steps, found, strict=True):
+            response = step.decision.response
+            if reflection and response:
+                idle = rollout.mode.is_forced(response)
+                samples.append(rollout.sample(response, idle=idle, **reflection.for_the_loss()))
         self._check_coverage(rollout, len(samples), len(steps))
         metrics = reflection_metrics(steps, found) | {"feedback/requests": float(len(steps))}
-        if not rollout.mode.by_token and (uptake := measure_uptake(steps, found)):
+        uptake = None if rollout.mode.by_token else measure_uptake(steps, found)
+        if uptake:
             metrics["feedback/uptake"] = uptake.gain
             self._check_premise(rollout, uptake)
         ignored = (
@@ -93,12 +103,18 @@ class Hindsight(Objective):
         self, rollout: Rollout, steps: Sequence[Step], feedback: Sequence[str | None]
     ) -> list[Reflection | None]:
         """Score each step's replies with its feedback in the prompt (pi'), and compare that with pi_k."""
-        usable = [(i, text, one) for i, text in enumerate(feedback) if text and (one := steps[i].decision.response)]
+        usable = []
+        for i, text in enumerate(feedback):
+            if text:
+                played = steps[i].decision.response
+                if played:
+                    usable.append((i, text, played))
         queries = [self._with_feedback(rollout, steps[i], text) for i, text, _ in usable]
         plain: Sequence[Scores | None] = [None] * len(usable)
         if self.args.teacher == "start":
             scores = rollout.score_with_reference([*queries, *(one.query for _, _, one in usable)])
-            informed, plain = [scores[query] for query in queries], [scores[one.query] for _, _, one in usable]
+            informed = [scores[query] for query in queries]
+            plain = [scores[one.query] for _, _, one in usable]
         else:
             informed = rollout.score(queries)
 
@@ -119,13 +135,19 @@ class Hindsight(Objective):
         return {"loss": torch.stack(losses).sum(), "entropy": batch.entropies.sum()}
 
     def _target(self, feedback: str, response: Response, informed: Scores, plain: Scores | None) -> Reflection:
-        args, own = self.args, torch.tensor(response.logps)
+        args = self.args
+        own = torch.tensor(response.logps)
         read = informed.action_logps(args.temperature)
         without = plain.action_logps(args.temperature) if plain else own
-        # "ratio" moves the policy by what the feedback did to its reader.
+        # "ratio" applies to the policy the shift that the feedback caused in the teacher.
         moved = read + (own - without) if args.target == "ratio" and plain else read
         target = ricol_target(own, moved, args.trust_region, args.target)
-        return Reflection(feedback, *(tuple(probs.tolist()) for probs in (read.exp(), target, without.exp())))
+        return Reflection(
+            feedback,
+            feedback_probs=tuple(read.exp().tolist()),
+            target=tuple(target.tolist()),
+            reader_probs=tuple(without.exp().tolist()),
+        )
 
     def _with_feedback(self, rollout: Rollout, step: Step, feedback: str) -> Query:
         assert step.situation is not None and step.decision.response is not None
@@ -134,16 +156,16 @@ class Hindsight(Objective):
         return replace(step.decision.response.query, prompt=prompt.ids)
 
     def _check_premise(self, rollout: Rollout, uptake: Uptake) -> None:
-        """On the first rollout, so that the warning comes before any update."""
+        """Warn if the model barely follows the feedback. Only the first rollout is checked, before any update."""
         if rollout.number or uptake.gain >= _LEAST_UPTAKE:
             return
-        policy_reads = self.args.teacher == "policy"
+        hint = ' `teacher="start"` keeps training from making this worse.' if self.args.teacher == "policy" else ""
         rollout.notices.give(
             "premise",
             f"The model hardly follows the feedback, and RICOL learns only from that. At {uptake.steps} steps where "
             f"it leaned another way, the advised action had a probability of {uptake.without:.2f} without the "
             f"feedback and {uptake.with_feedback:.2f} with it. Have the critic name the better action, or use a "
-            "larger model." + ' `teacher="start"` keeps training from making this worse.' * policy_reads,
+            f"larger model.{hint}",
         )
 
     def _check_coverage(self, rollout: Rollout, usable: int, total: int) -> None:
@@ -172,11 +194,11 @@ def hindsight_among(objectives: Sequence[Objective]) -> Hindsight | None:
 def check_critic(critic: Any, model: Any, prompt_builder: Any) -> None:
     if isinstance(critic, type) or not callable(critic):
         raise TypeError(f"`critic` is {critic!r:.60}. Pass a critic such as `ScriptedCritic()`, or a function.")
-    ours, theirs = (
-        set(map(id, one.parameters())) if isinstance(one, torch.nn.Module) else set()
-        for one in (model, getattr(critic, "model", None))
-    )
-    if ours & theirs:
+    if _parameter_ids(model) & _parameter_ids(getattr(critic, "model", None)):
         raise ValueError("`critic` uses the model that is being trained. Give it a copy of its own.")
     if hasattr(prompt_builder, "label_actions"):
         raise ValueError("`prompt_builder` has `label_actions`, but a critic's feedback names the actions themselves.")
+
+
+def _parameter_ids(model: Any) -> set[int]:
+    return set(map(id, model.parameters())) if isinstance(model, torch.nn.Module) else set()

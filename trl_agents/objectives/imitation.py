@@ -1,4 +1,4 @@
-"""The cross-entropy of demonstrated actions, or of an expert's."""
+"""The cross-entropy loss on demonstrated or expert actions."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from trl_agents.objectives.base import Objective, Rollout, RolloutData, ScoredBa
 
 
 class Imitation(Objective):
-    """With `from_expert` the labels are the environment's `expert_action`, and otherwise the episodes' own actions."""
+    """Behaviour cloning on the environment's `expert_action` if `from_expert`, or else on the episodes' actions."""
 
     needs_entropy = False
 
@@ -38,7 +38,7 @@ class Imitation(Objective):
     def _responses(self, episode: Episode, rollout: Rollout) -> Iterator[Response]:
         args = rollout.args
         situations = episode.situations(args.history_length, args.action_mode, args.history)
-        # A log has no tokens, so a chat's earlier turns are the replies that are learnt.
+        # Logged episodes have no token ids, so earlier turns reuse the tokens of the replies that are trained on.
         turns: list[Turn] = []
         tokens: TokenIds | None = None
         for situation, step in zip(situations, episode.steps, strict=True):
@@ -60,7 +60,10 @@ class Imitation(Objective):
 
 
 def meets_a_broken_call(step: Step) -> bool:
-    """No template writes a logged call whose arguments are no JSON object, either as a reply or in a later prompt."""
+    """Return whether a logged step has a tool call whose arguments are not a JSON object.
+
+    Chat templates cannot render such a call, either as a reply or in a later prompt.
+    """
     decision = step.decision
     if not (decision.chat and decision.is_from_outside):
         return False

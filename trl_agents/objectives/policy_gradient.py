@@ -27,20 +27,21 @@ from trl_agents.objectives.entropy import EntropyController
 
 # About as many actions as a group of episodes can compare in one state.
 FEW_ACTIONS = 4
-# For returns that differ by 1, this is about the most that rewards can pull on a state's logits.
+# For returns that differ by 1, this is about the largest gradient that rewards put on a state's logits.
 _SHORTFALL_WEIGHT = 0.5
-# In so many rollouts, the information bonus falls to nothing.
+# The information bonus decays to 0 over this many rollouts.
 _FADING_ROLLOUTS = 60
 
 
 class PolicyGradient(Objective):
-    """A subclass says where the advantages come from. `args` is a `PolicyGradientConfig`."""
+    """The clipped policy gradient. A subclass computes the advantages. `args` is a `PolicyGradientConfig`."""
 
     name = "policy_gradient"
     needs_rewards = True
 
     def __init__(self, args: Any) -> None:
-        self.args, self.controller = args, EntropyController(args)
+        self.args = args
+        self.controller = EntropyController(args)
 
     @property
     def needs_kl(self) -> bool:  # type: ignore[override]
@@ -51,16 +52,17 @@ class PolicyGradient(Objective):
         """Return the credit columns, "advantage" among them, with their metrics and settings, and no samples."""
 
     def prepare(self, rollout: Rollout) -> RolloutData:
-        args, data = self.args, self.credit(rollout)
+        args = self.args
+        data = self.credit(rollout)
         advantages = data.columns["advantage"] + data.columns.get("information_bonus", 0.0)
         regularised = args.beta or args.entropy_coef or args.use_adaptive_entropy or args.probability_floor
-        samples = [
-            rollout.sample(
-                response, advantage=advantage, idle=not (advantage or regularised) or rollout.mode.is_forced(response)
-            )
-            for step, advantage in zip(rollout.steps, advantages.tolist(), strict=True)
-            if (response := step.decision.response)
-        ]
+        samples = []
+        for step, advantage in zip(rollout.steps, advantages.tolist(), strict=True):
+            response = step.decision.response
+            if response:
+                has_loss = advantage or regularised
+                idle = not has_loss or rollout.mode.is_forced(response)
+                samples.append(rollout.sample(response, advantage=advantage, idle=idle))
         metrics = {
             "credit/advantage_std": float(advantages.std()),
             "credit/zero_advantage_rate": float(np.isclose(advantages, 0).mean()),
@@ -111,12 +113,12 @@ class GroupPolicyGradient(PolicyGradient):
         settings = args.credit_settings()
         with rollout.stopwatch("credit"):
             if args.information_bonus and settings.state_matching == "learned":
-                # The bonus needs the keys too. Credit keeps those that it is given.
+                # The bonus needs the state keys too. `credit_episodes` keeps the keys that it is given.
                 episodes = Noise(episodes).keyed(episodes)
             try:
                 credit = credit_episodes(episodes, settings, self._fit)
             except ValueError as error:
-                # Every rank has made the same call, so they can still write a checkpoint together.
+                # Every rank raises the same error, so they can still write a checkpoint together.
                 shared(error)
                 raise
         returns = [episode.total_reward for episode in comparable(episodes)]
@@ -131,12 +133,13 @@ class GroupPolicyGradient(PolicyGradient):
                 "`state_key` if only the text is noisy. `credit/stochastic_transitions` counts these cases.",
             )
         terms = credit.columns["episode_advantage"], credit.columns["step_advantage"] * args.step_advantage_weight
-        sign = (
+        warning = (
             "every advantage from rewards was zero, since the episodes of each task did equally well. Unless the "
             "tasks are learnt, raise `temperature` or `num_generations`, or make the reward depend on the actions."
         )
-        # A lack of any reward has a warning of its own.
-        rollout.notices.watch("flat", sign if np.allclose(terms, 0) and is_rewarded(episodes) else None, episodes)
+        # A rollout without any reward has its own warning.
+        is_flat = np.allclose(terms, 0) and is_rewarded(episodes)
+        rollout.notices.watch("flat", warning if is_flat else None, episodes)
         metrics = {f"credit/{name}": float(count) for name, count in credit.counts.items()}
         has_step_term = credit.columns["step_advantage"][_in_groups_that_differ(episodes)] != 0
         if has_step_term.size:
@@ -147,13 +150,16 @@ class GroupPolicyGradient(PolicyGradient):
         return RolloutData((), columns, metrics, settings.to_dict())
 
     def _information_bonus(self, episodes: Sequence[Episode], advantages: Floats, number: int) -> Floats:
-        """It grows with the advantages. Where wins are rare, a fixed size would drown them in endless looking."""
+        """Return each step's information bonus, scaled by the mean absolute advantage.
+
+        Where successes are rare, a fixed scale would outweigh them and reward endless exploration.
+        """
         weight = self.args.information_bonus * abs(advantages).mean() * (1 - number / _FADING_ROLLOUTS)
         return weight * information_advantages(episodes) if weight > 0 else np.zeros_like(advantages)
 
 
 def _in_groups_that_differ(episodes: Sequence[Episode]) -> list[bool]:
-    """For each step, whether its episode has a known reward, in a group whose returns are not all equal."""
+    """Return, for each step, whether its episode has a known reward and its group's returns are not all equal."""
     returns = defaultdict(list)
     for episode in comparable(episodes):
         returns[episode.group].append(episode.total_reward)
@@ -164,7 +170,8 @@ def _in_groups_that_differ(episodes: Sequence[Episode]) -> list[bool]:
 def clipped_terms(batch: ScoredBatch, advantages: Tensor, args: Any) -> dict[str, Tensor]:
     """Return the clipped loss, the entropy and the number of clipped units, each summed over the batch."""
     ratio = (batch.logps - batch.old_logps).exp()
-    low, high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+    low = 1 - args.epsilon
+    high = 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
     bounded = ratio if args.delta is None else ratio.clamp(max=args.delta)
     gains = torch.minimum(bounded * advantages, ratio.clamp(low, high) * advantages)
     clipped = ((ratio < low) & (advantages < 0)) | ((ratio > high) & (advantages > 0))
@@ -176,10 +183,10 @@ def clipped_terms(batch: ScoredBatch, advantages: Tensor, args: Any) -> dict[str
 
 
 def probability_shortfall(scores: Scores, temperature: float, floor: float) -> Tensor:
-    """The mean, over a state's actions, of how far each log-probability lies below its floor.
+    """Return the mean, over a state's actions, of how far each log-probability lies below its floor.
 
-    An entropy bonus can be earned in other states and by other actions, and it has no gradient for an action that
-    has died out. This term has.
+    An entropy bonus can be earned in other states and by other actions, and its gradient vanishes for an action whose
+    probability has collapsed. This term's gradient does not.
     """
     logps = scores.action_logps(temperature)
     least = floor / len(logps) * min(FEW_ACTIONS / len(logps), 1)

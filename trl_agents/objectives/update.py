@@ -1,4 +1,4 @@
-"""A list of objectives at work: their samples from a rollout, and their summed loss in an update."""
+"""Runs a list of objectives: collects their samples from a rollout, and sums their losses in an update."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from trl_agents.objectives.batching import MicroBatch, Sample
 from trl_agents.policy.modes.base import Mode
 from trl_agents.storage.format import COLUMNS
 
-# It belongs to no objective. A step without a backward pass would fail in fp16, and put DeepSpeed out of step.
+# A dummy sample of no objective. A step without a backward pass would fail in fp16, and desynchronise DeepSpeed.
 _FILLER = Sample(Response(Query((0,), ((0,),)), 0, ()), 1, objective=-1)
 
 
@@ -36,27 +36,28 @@ def check_objectives(objectives: Sequence[Objective]) -> None:
 
 
 def prepare_all(objectives: Sequence[Objective], rollout: Rollout) -> RolloutData:
-    """Return the data of all objectives together, with each sample marked as its objective's."""
+    """Merge the data of all objectives, and tag each sample with its objective's index."""
     samples: list[Sample] = []
     columns: dict[str, Any] = {}
     metrics: dict[str, float] = {}
-    credit = None
+    credit: Mapping[str, Any] | None = None
     for number, objective in enumerate(objectives):
         data = _checked(objective, objective.prepare(rollout), len(rollout.steps))
         own = [replace(sample, objective=number) for sample in data.samples] if number else list(data.samples)
         if objective.needs_kl and rollout.args.num_iterations > 1:
-            # Once for the rollout, in place of once in each pass over it.
+            # Score with the reference model once per rollout instead of once per iteration.
             with rollout.stopwatch("reference"):
                 scores = rollout.score_with_reference(sample.response.query for sample in own)
             own = [replace(one, reference=tuple(map(tuple, scores[one.response.query].logps.tolist()))) for one in own]
         samples += own
         columns |= {f"{objective.name}/{name}" if name in columns else name: v for name, v in data.columns.items()}
         metrics |= {name if "/" in name else f"{objective.name}/{name}": v for name, v in data.metrics.items()}
-        credit = (
-            credit or data.credit_settings or ({"method": objective.name} if "advantage" in data.columns else None)
-        )
-    sign = None if samples else "no objective made a sample, so nothing was learnt."
-    rollout.notices.watch("no samples", sign, rollout.episodes)
+        if not credit:
+            credit = data.credit_settings or None
+        if not credit and "advantage" in data.columns:
+            credit = {"method": objective.name}
+    warning = None if samples else "no objective made a sample, so nothing was learnt."
+    rollout.notices.watch("no samples", warning, rollout.episodes)
     return RolloutData(samples or [_FILLER], columns, metrics, credit)
 
 
@@ -76,11 +77,11 @@ class Update:
         self._reference = reference
         self._objectives = objectives
         self._units = Counter[int]()
-        self._computed = Counter[int]()
+        self._computed_units = Counter[int]()
         for sample in samples:
             self._units[sample.objective] += sample.units
         self._present = {number: one for number, one in enumerate(objectives) if self._units[number]}
-        # Decided for the whole update, since under ZeRO-3 all ranks have to make the same passes.
+        # This is decided for the whole update, since under ZeRO-3 all ranks have to run the same forward passes.
         with_kl = {number for number, objective in self._present.items() if objective.needs_kl}
         self._runs_reference = any(sample.objective in with_kl and sample.reference is None for sample in samples)
         self._sums: dict[tuple[int, str], Any] = defaultdict(float)
@@ -96,20 +97,22 @@ class Update:
             scores = runner.score(model, batch.queries, temperature, with_entropy, with_states=with_states)
 
         total = 0 * scores[0].logps.sum()
-        for number, objective in self._present.items() if batch.weight else ():
+        if not batch.weight:
+            return total
+        for number, objective in self._present.items():
             scored = self._scored(number, batch, scores, references)
             if scored:
                 terms = _terms(objective, objective.loss(scored))
                 _check_is_a_sum(objective, scored, terms["loss"])
                 total = total + terms["loss"] * (objective.weight * batch.weight / self._units[number])
-                self._computed[number] += sum(sample.units for sample in scored.samples)
+                self._computed_units[number] += sum(sample.units for sample in scored.samples)
                 for name, term in terms.items():
                     self._sums[number, name] += term.detach()
         return total
 
     def figures(self) -> list[dict[str, float]]:
         """Return each objective's means, over all ranks. Every rank must call this."""
-        shares = gather(({key: float(term) for key, term in self._sums.items()}, self._computed))
+        shares = gather(({key: float(term) for key, term in self._sums.items()}, self._computed_units))
         means: list[dict[str, float]] = [{} for _ in self._objectives]
         for sums, _ in shares:
             for (number, name), term in sums.items():
@@ -119,7 +122,10 @@ class Update:
         return means
 
     def named(self, figures: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        """Return the figures under their logged names. The first objective's have no prefix, but for its loss."""
+        """Return the metrics under their logged names.
+
+        Each is prefixed with its objective's name, except for the first objective's metrics other than its loss.
+        """
         return {
             f"{objective.name}/{name}" if number or name == "loss" else name: value
             for number, (objective, own) in enumerate(zip(self._objectives, figures, strict=True))
@@ -155,7 +161,10 @@ def _checked(objective: Objective, result: object, steps: int) -> RolloutData:
 
 
 def _check_is_a_sum(objective: Objective, batch: ScoredBatch, loss: Tensor) -> None:
-    """Once for a user's objective. A mean is the usual habit, and would silently depend on the batch size."""
+    """Raise if a user's objective returns a mean instead of a sum. Each objective is checked once.
+
+    Losses are usually written as means, but here a mean would silently depend on the batch size.
+    """
     if type(objective).__module__.startswith("trl_agents.") or vars(objective).get("_is_checked") or not loss:
         return
     vars(objective)["_is_checked"] = True

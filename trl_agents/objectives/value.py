@@ -1,4 +1,4 @@
-"""PPO's critic: a learnt value for each step, and generalised advantage estimation across an episode's turns."""
+"""PPO's value loss, and generalised advantage estimation (GAE) across an episode's turns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from trl_agents.objectives.value_function import ValueFunction
 
 
 def gae(episodes: Sequence[Episode], values: Floats, gamma: float, gae_lambda: float) -> Floats:
-    """Return each step's advantage. Nothing follows an episode's last step, even if it was cut off."""
+    """Return each step's advantage. The value after an episode's last step is 0, even if it was truncated."""
     by_episode = np.split(values, np.cumsum([len(episode.steps) for episode in episodes])[:-1])
     return np.concatenate(
         [
@@ -31,7 +31,7 @@ def gae(episodes: Sequence[Episode], values: Floats, gamma: float, gae_lambda: f
 
 
 def _has_known_reward(episodes: Sequence[Episode]) -> NDArray[np.bool_]:
-    """For each step. The others neither get an advantage nor train the value model."""
+    """Return a mask of the steps whose episode has a known reward. Only these get an advantage or train the values."""
     return np.array([episode.reward_known for episode in episodes for _ in episode.steps])
 
 
@@ -61,12 +61,13 @@ class ValuePolicyGradient(PolicyGradient):
         return RolloutData((), columns, {}, settings)
 
     def prepare(self, rollout: Rollout) -> RolloutData:
-        args, data = self.args, super().prepare(rollout)
+        args = self.args
+        data = super().prepare(rollout)
         by_steps = args.max_steps / (args.updates_per_rollout or 4) if args.max_steps > 0 else math.inf
         if min(args.max_rollouts or math.inf, by_steps) <= args.value_warmup_rollouts:
             rollout.notices.give(
                 f"The run may end within its {args.value_warmup_rollouts} `value_warmup_rollouts`, in which only the "
-                "critic learns. Lower that, or the policy will not be trained."
+                "value model learns. Lower that, or the policy will not be trained."
             )
         return replace(data, samples=()) if rollout.number < self.args.value_warmup_rollouts else data
 
@@ -78,8 +79,10 @@ class ValueLoss(Objective):
     needs_entropy = False
 
     def __init__(self, args: Any, value_function: ValueFunction) -> None:
-        self.args, self._value_function = args, value_function
-        self.weight, self.needs_states = args.vf_coef, value_function.is_shared
+        self.args = args
+        self._value_function = value_function
+        self.weight = args.vf_coef
+        self.needs_states = value_function.is_shared
 
     def prepare(self, rollout: Rollout) -> RolloutData:
         args = self.args
@@ -102,7 +105,9 @@ class ValueLoss(Objective):
         return RolloutData(samples, metrics=metrics)
 
     def loss(self, batch: ScoredBatch) -> Tensor:
-        old, targets, limit = batch.per_unit("old"), batch.per_unit("target"), self.args.cliprange_value
+        old = batch.per_unit("old")
+        targets = batch.per_unit("target")
+        limit = self.args.cliprange_value
 
         def squared_error(values: Tensor) -> Tensor:
             clipped = values.clamp(old - limit, old + limit)

@@ -1,4 +1,4 @@
-"""A linear head on the last hidden state of a step's prompt: the policy's own, or a separate model's."""
+"""PPO's value model: a linear head on the prompt's last hidden state, in the policy or in a separate model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,15 +23,16 @@ from trl_agents.policy.backends.transformers import TransformersBackend
 _FILE = "value_function.pt"
 # About how far one of Adam's steps can move a value, in units of the largest return.
 _HEAD_STEP = 0.2
-# In the papers' runs, a separate critic's learning rate is this multiple of the policy's.
+# In the papers' runs, a separate value model's learning rate is this multiple of the policy's.
 _SEPARATE_FACTOR = 10
-# Models with one tokenizer round their vocabularies up differently.
-_PADDING = 0.99
+# Models that share a tokenizer pad their vocabularies differently, so their sizes may differ by this ratio.
+_MIN_VOCABULARY_RATIO = 0.99
 
 
 class ValueFunction:
-    """It has an optimizer of its own, and every rank holds all of it. So the policy is wrapped, sharded, saved and
-    sent to vLLM as if there were no critic.
+    """The value model, with its own optimizer and a full copy on every rank.
+
+    The policy is therefore wrapped, sharded, saved and sent to vLLM as if there were no value model.
 
     Args:
         args: A `PPOConfig`.
@@ -39,19 +40,24 @@ class ValueFunction:
     """
 
     def __init__(self, args: Any, model: Any = None) -> None:
-        self._args, self._model, self.is_shared = args, model, model is None
+        self._args = args
+        self._model = model
+        self.is_shared = model is None
         self._runner = ModelRunner(args.max_packed_tokens, args.share_prefixes)
 
     def start(self, policy: Any, checkpoint: Path | None) -> None:
-        args, body = self._args, policy if self.is_shared else self._model.to(self._args.device).eval()
+        args = self._args
+        body = policy if self.is_shared else self._model.to(self._args.device).eval()
         width = body.get_output_embeddings().in_features
         self._head = nn.utils.skip_init(nn.Linear, width, 1, device=args.device)
         for parameter in self._head.parameters():
             nn.init.zeros_(parameter)
         groups = [{"params": list(self._head.parameters()), "lr": _HEAD_STEP / width}]
-        self._modules = nn.ModuleList([self._head, *([] if self.is_shared else [body])])
+        self._modules = nn.ModuleList([self._head])
         if not self.is_shared:
-            if body.get_input_embeddings().num_embeddings < policy.config.get_text_config().vocab_size * _PADDING:
+            self._modules.append(body)
+            vocabulary = policy.config.get_text_config().vocab_size
+            if body.get_input_embeddings().num_embeddings < vocabulary * _MIN_VOCABULARY_RATIO:
                 raise ValueError(
                     "`value_model` has a smaller vocabulary than the policy. They must share a tokenizer."
                 )
@@ -64,12 +70,14 @@ class ValueFunction:
         self._optimizer = torch.optim.Adam(groups)
         rates = [group["lr"] for group in groups]
         rates[-1] = args.value_learning_rate or rates[-1]
-        self._scale, self._samples, self._estimates = 0.0, 0, (-1, np.empty(0))
+        self._scale = 0.0
+        self._samples = 0
+        self._estimates = (-1, np.empty(0))
         if checkpoint and (checkpoint / _FILE).exists():
             state = torch.load(checkpoint / _FILE, map_location="cpu", weights_only=True)
             if state["weights"].keys() != self._modules.state_dict().keys():
                 raise ValueError(
-                    f"{checkpoint} has another critic. Resume with its `separate_value_model` and `value_model`."
+                    f"{checkpoint} has another value model. Resume with its `separate_value_model` and `value_model`."
                 )
             self._modules.load_state_dict(state["weights"])
             self._optimizer.load_state_dict(state["optimizer"])
@@ -80,12 +88,17 @@ class ValueFunction:
             group["lr"] = rate
 
     def save(self, checkpoint: Path) -> None:
-        weights, optimizer = self._modules.state_dict(), self._optimizer.state_dict()
+        weights = self._modules.state_dict()
+        optimizer = self._optimizer.state_dict()
         torch.save({"weights": weights, "optimizer": optimizer, "scale": self._scale}, checkpoint / _FILE)
 
     def fit_scale(self, returns: Floats) -> float:
-        """Return the unit that values are learnt in: the largest return so far. A new unit changes no value."""
-        if (largest := float(abs(returns).max())) > self._scale:
+        """Update and return the scale of the value targets, which is the largest absolute return so far.
+
+        The head is rescaled with it, so that its predictions do not change.
+        """
+        largest = float(abs(returns).max())
+        if largest > self._scale:
             for parameter in self._head.parameters():
                 parameter.data *= self._scale / largest
             self._scale = largest
@@ -96,27 +109,30 @@ class ValueFunction:
         args = self._args
 
         @torch.no_grad()
-        def of_share() -> list[float]:
+        def estimate_share() -> list[float]:
             backend = rollout.backend
             if not self.is_shared:
                 backend = TransformersBackend(
                     self._model, self._runner, args.per_device_eval_batch_size, self._autocast
                 )
-            queries = [_prompt_of(step.decision.response) for step in own_share(rollout.steps)]
+            queries = [_prompt_query(step.decision.response) for step in own_share(rollout.steps)]
             with rollout.interruptible():
                 scores = backend.score(queries, with_states=True)
             return self._head(_features(scores).to(args.device))[:, 0].tolist() if scores else []
 
         if self._estimates[0] != rollout.number:
             with rollout.stopwatch("values"):
-                self._estimates = rollout.number, self._scale * np.array(joined(on_every_rank(of_share)))
+                self._estimates = rollout.number, self._scale * np.array(joined(on_every_rank(estimate_share)))
         return self._estimates[1]
 
     def backward(self, batch: ScoredBatch, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
-        """Add the batch's gradient to this function's weights. Return its loss, with a gradient for the policy's."""
+        """Accumulate the batch's gradient in the value model, and return the loss.
+
+        If the head sits on the policy, the returned loss carries the gradient for the policy's weights.
+        """
         scores = [one for _, one in batch.groups]
         if not self.is_shared:
-            queries = [_prompt_of(samples[0].response) for samples, _ in batch.groups]
+            queries = [_prompt_query(samples[0].response) for samples, _ in batch.groups]
             with self._autocast():
                 scores = self._runner.score(self._model, queries, with_states=True)
         with torch.autocast(self._args.device.type, enabled=False):
@@ -130,7 +146,8 @@ class ValueFunction:
 
     def step(self) -> None:
         """Take an optimizer step on the mean gradient of all ranks' samples. Every rank must call this."""
-        samples, self._samples = sum(gather(self._samples)), 0
+        samples = sum(gather(self._samples))
+        self._samples = 0
         if not samples:
             return
         frozen = set() if self.is_shared else set(tower_parameters(self._model))
@@ -140,23 +157,23 @@ class ValueFunction:
             if rank_and_count()[1] > 1:
                 dist.all_reduce(parameter.grad)
         if not nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or np.inf).isfinite():
-            raise FloatingPointError("The critic's gradient is not finite. Lower `value_learning_rate`.")
+            raise FloatingPointError("The value model's gradient is not finite. Lower `value_learning_rate`.")
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def _autocast(self) -> Any:
-        """Its own backward pass has no loss scaling, so it never runs in fp16."""
+        """Return the value model's autocast context. It never uses fp16, since it has no loss scaling."""
         device = self._args.device.type
         return torch.autocast(device, torch.bfloat16) if self._args.bf16 else torch.autocast(device, enabled=False)
 
 
-def _prompt_of(response: Response | None) -> Query:
-    """The least that has a state: the prompt, with one token to predict."""
+def _prompt_query(response: Response | None) -> Query:
+    """Return the smallest query that yields the prompt's hidden state: the prompt and one token to predict."""
     assert response is not None
     return Query(response.query.prompt, ((0,),))
 
 
 def _features(scores: Sequence[Scores]) -> Tensor:
-    """Normalised, so that one learning rate suits any model."""
+    """Return the hidden states, layer-normalised so that one learning rate suits any model."""
     states = torch.stack([one.state for one in scores if one.state is not None]).float()
     return layer_norm(states, states.shape[1:])
