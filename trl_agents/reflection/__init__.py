@@ -1,4 +1,4 @@
-"""Hindsight: critics that comment on a step once its episode is over, and the target that RICOL makes of that."""
+"""Critics that give feedback on a step after its episode has ended, and the target that RICOL builds from it."""
 
 from trl_agents.reflection.endpoint_critic import EndpointCritic
 from trl_agents.reflection.local_critic import LocalCritic

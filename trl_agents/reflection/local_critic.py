@@ -25,10 +25,12 @@ class LocalCritic(ModelCritic):
     Args:
         model: A model's name or path, or a model. It must not be the one that is being trained.
         tokenizer: Its tokenizer or its processor, if that cannot be loaded by the model's name.
-        batch_size: Most requests in one forward pass.
-        model_init_kwargs: For `from_pretrained`. By default the model goes to this rank's GPU in its saved precision,
-            or stays on the CPU in fp32.
-        style, max_new_tokens, lookahead: As in `ModelCritic`.
+        batch_size: The most requests in one forward pass.
+        model_init_kwargs: Keyword arguments for `from_pretrained`. By default the model goes to this rank's GPU in its
+            saved precision, or stays on the CPU in fp32.
+        style: "name" asks for the best action. "verdict" asks, as the paper does, whether to maintain or change it.
+        max_new_tokens: The most tokens in a reply, which is generated greedily.
+        lookahead: The most later steps that the critic sees. It always sees the outcome.
     """
 
     def __init__(

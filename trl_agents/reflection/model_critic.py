@@ -1,4 +1,4 @@
-"""What all language-model critics share: their prompt, and the reading of their replies."""
+"""The base class of language-model critics, which builds their prompts and parses their replies."""
 
 import re
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from trl_agents.policy.parsing import match_action
 from trl_agents.reflection.requests import CriticRequest
 from trl_agents.reflection.verdicts import STYLES, naming, verdict
 
-# Ends a reply that ran out of tokens.
+# This marker is appended to a reply that hit the token limit.
 CUT_OFF = "[cut off]"
 
 _ROLE = "You review an agent's episode with hindsight, and judge one of its actions."
@@ -40,8 +40,8 @@ class ModelCritic(ABC):
 
     Args:
         style: "name" asks for the best action. "verdict" asks, as the paper does, whether to maintain or change it.
-        max_new_tokens: Most tokens in a reply.
-        lookahead: Most later steps to show. The episode's outcome is always shown.
+        max_new_tokens: The most tokens in a reply.
+        lookahead: The most later steps to show. The episode's outcome is always shown.
     """
 
     uses_expert = False
@@ -51,15 +51,20 @@ class ModelCritic(ABC):
         check_choice("style", style, STYLES)
         check_count("max_new_tokens", max_new_tokens)
         check_count("lookahead", lookahead, least=0)
-        self.style, self.max_new_tokens, self.lookahead = style, max_new_tokens, lookahead
+        self.style = style
+        self.max_new_tokens = max_new_tokens
+        self.lookahead = lookahead
         self.last_problem: str | None = None
 
     @abstractmethod
     def replies(self, chats: Sequence[Messages]) -> list[str | None]:
-        """The model's reply to each chat, with CUT_OFF after an unfinished one. For a None, set `last_problem`."""
+        """Return the model's reply to each chat, with CUT_OFF appended if it is truncated.
+
+        For a failed request, return None and set `last_problem`.
+        """
 
     def __call__(self, requests: Sequence[CriticRequest]) -> list[str | None]:
-        # Replies are greedy, so the same question would get the same answer.
+        # Decoding is greedy, so duplicate questions are asked only once.
         questions = [(self._system(request), self._question(request)) for request in requests]
         distinct = list(dict.fromkeys(questions))
         images = dict(zip(questions, map(self._images, requests), strict=True))
@@ -74,7 +79,10 @@ class ModelCritic(ABC):
         return [self._feedback(replies[key], request) for key, request in zip(questions, requests, strict=True)]
 
     def _images(self, request: CriticRequest) -> Images:
-        """A critic that reads only text can go by the `privileged` text. Without any, its images are refused."""
+        """Return the images to show to the critic.
+
+        A text-only critic gets none if there is `privileged` text. Otherwise it gets the images, and rejects them.
+        """
         if request.privileged and not self.sees_images:
             return ()
         steps = request.steps[: self.lookahead + 1]
@@ -84,21 +92,24 @@ class ModelCritic(ABC):
         return f"{_ROLE} The agent was told: {request.rules}" if request.rules else _ROLE
 
     def _question(self, request: CriticRequest) -> str:
-        lines, known = [f"Goal: {request.goal}"], list[str]()
+        lines = [f"Goal: {request.goal}"]
+        known = list[str]()
         shown = request.steps[: self.lookahead + 1]
         for number, step in enumerate(shown, start=1):
             seen = step.observation if number == 1 else _brief(step.observation)
             lines.append(f"Step {number}. Seen: {with_marks(seen, step.images)}")
             # Most of the hidden state, such as a map, stays the same from step to step.
             hidden = (step.privileged or "").splitlines()
-            if news := [line for line in hidden if line not in known]:
-                lines.append(f"Hidden from the agent: {' '.join(news)}")
+            new_lines = [line for line in hidden if line not in known]
+            if new_lines:
+                lines.append(f"Hidden from the agent: {' '.join(new_lines)}")
             known = hidden
             if number == 1:
                 lines.append(f"Possible actions: {' ; '.join(step.actions)}")
             lines.append(f"Action: {step.action}" + (f" (reward {step.reward:g})" if step.reward else ""))
         lines.append(f"Then seen: {with_marks(_brief(shown[-1].next_observation), shown[-1].next_images)}")
-        if skipped := len(request.steps) - len(shown):
+        skipped = len(request.steps) - len(shown)
+        if skipped:
             lines.append(f"Steps that followed: {skipped}.")
         if request.success is not None:
             lines.append(f"In the end the agent {'reached' if request.success else 'did not reach'} its goal.")
@@ -106,14 +117,16 @@ class ModelCritic(ABC):
         return question if self._images(request) else MARK.sub("", question)
 
     def _feedback(self, reply: str | None, request: CriticRequest) -> str | None:
-        """The reply's reasoning, and its last conclusion in the standard words."""
+        """Return the reply's reasoning followed by its last conclusion in standard wording, or None if it has none."""
         if reply is None:
             return None
-        answer, step = _THINKING.sub("", reply), request.steps[0]
+        answer = _THINKING.sub("", reply)
+        step = request.steps[0]
         options = step.actions if self.style == "name" else ("maintain", "change")
         pattern = _CONCLUSIONS[self.style]
         for conclusion in reversed(list(pattern.finditer(answer))):
-            if choice := _leading_option(conclusion[1], options):
+            choice = _leading_option(conclusion[1], options)
+            if choice:
                 closing = naming(choice) if self.style == "name" else verdict(step.action, choice == "maintain")
                 # Only one conclusion may reach the policy, but a reason on the same line is worth keeping.
                 reason = "" if match_action(conclusion[1].strip(_EMPHASIS), options) else conclusion[1]
@@ -127,14 +140,15 @@ class ModelCritic(ABC):
 
 
 def _leading_option(text: str, options: Sequence[str]) -> str | None:
-    """The option that the text is, or starts with and then explains. One that was cut off could be another's start."""
+    """Return the option that the text equals, or starts with and then explains.
+
+    A bare prefix does not count, because a truncated reply could be the start of another option.
+    """
     ends = [len(text), *reversed([mark.start() for mark in _EXPLANATION.finditer(text)])]
     return next(filter(None, (match_action(text[:end].strip(_EMPHASIS), options) for end in ends)), None)
 
 
 def _brief(observation: str) -> str:
-    return (
-        observation
-        if len(observation) <= _LONGEST_LATER_OBSERVATION
-        else f"{observation[:_LONGEST_LATER_OBSERVATION]} [...]"
-    )
+    if len(observation) <= _LONGEST_LATER_OBSERVATION:
+        return observation
+    return f"{observation[:_LONGEST_LATER_OBSERVATION]} [...]"

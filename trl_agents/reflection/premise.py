@@ -1,4 +1,4 @@
-"""RICOL's premise: that feedback in the prompt moves the policy towards what the feedback advises."""
+"""Measures RICOL's premise, that feedback in the prompt moves the policy towards the advised action."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from trl_agents.reflection.verdicts import naming, verdict
 
 @dataclass(frozen=True)
 class Uptake:
-    """The mean probability of the advised actions, over so many `steps`, without and with the feedback."""
+    """The mean probability of the advised actions without and with the feedback. `steps` counts the steps averaged."""
 
     steps: int
     without: float
@@ -25,26 +25,39 @@ class Uptake:
 
 
 def measure_uptake(steps: Sequence[Step], reflections: Sequence[Reflection | None]) -> Uptake | None:
-    """Over the steps at which the advice is against the reader's own leaning. None if there are none."""
-    pairs = []
+    """Measure the uptake at steps where the advised actions had a probability below 0.5. Return None if none did."""
+    without = []
+    with_feedback = []
     for step, reflection in zip(steps, reflections, strict=True):
-        if reflection and (advised := advised_actions(reflection.feedback, step)):
-            places = [step.actions.index(action) for action in advised]
-            before, after = (
-                sum(probs[i] for i in places) for probs in (reflection.reader_probs, reflection.feedback_probs)
-            )
-            pairs += [(before, after)] * (before < 0.5)
-    return Uptake(len(pairs), *map(fmean, zip(*pairs, strict=True))) if pairs else None
+        if not reflection:
+            continue
+        advised = advised_actions(reflection.feedback, step)
+        if not advised:
+            continue
+        indices = [step.actions.index(action) for action in advised]
+        before = sum(reflection.reader_probs[i] for i in indices)
+        after = sum(reflection.feedback_probs[i] for i in indices)
+        if before < 0.5:
+            without.append(before)
+            with_feedback.append(after)
+    if not without:
+        return None
+    return Uptake(steps=len(without), without=fmean(without), with_feedback=fmean(with_feedback))
 
 
 def advised_actions(feedback: str, step: Step) -> list[str]:
-    """By the built-in critics' closing sentence, or else the one other action that is mentioned, or the expert's."""
+    """Return the actions that the feedback advises.
+
+    They come from a built-in critic's closing sentence. Failing that, the advice is the only other action that the
+    feedback mentions, or else the expert's action.
+    """
     others = [action for action in step.actions if action != step.action]
     by_sentence = {naming(action): [action] for action in step.actions}
     by_sentence |= {verdict(step.action, False): others, verdict(step.action, True): [step.action]}
-    if advised := next((some for sentence, some in by_sentence.items() if feedback.endswith(sentence)), None):
+    advised = next((actions for sentence, actions in by_sentence.items() if feedback.endswith(sentence)), None)
+    if advised:
         return advised
-    # Longest first, so that "go right" is not taken for "go" as well.
+    # Longer actions are tried first, so that "go right" does not also match "go".
     pattern = "|".join(map(re.escape, sorted(step.actions, key=len, reverse=True)))
     found = {text.lower() for text in re.findall(rf"(?<!\w)(?:{pattern})(?!\w)", feedback, re.IGNORECASE)}
     mentioned = [action for action in others if action.lower() in found]

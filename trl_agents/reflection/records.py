@@ -1,4 +1,4 @@
-"""What RICOL stores and logs about a rollout's feedback."""
+"""The columns and metrics that RICOL records about a rollout's feedback."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from trl_agents.reflection.verdicts import agrees_with_expert
 
 @dataclass(frozen=True)
 class Reflection:
-    """A step's feedback, and what it did to the model that read it.
+    """A step's feedback, and its effect on the teacher, which is the model that reads it.
 
     Attributes:
-        feedback_probs, target, reader_probs: In "choose", over the actions: the reader's probabilities with the
-            feedback in its prompt (pi'), the target, and the reader's without the feedback.
+        feedback_probs, target, reader_probs: In "choose", over the actions: the teacher's probabilities with the
+            feedback in its prompt (pi'), the target, and the teacher's without the feedback.
         token_advantages: In "generate", what the feedback adds to each sampled token's log-probability.
     """
 
@@ -35,19 +35,20 @@ class Reflection:
 def reflection_columns(
     steps: Sequence[Step], reflections: Sequence[Reflection | None], uses_expert: bool, by_token: bool
 ) -> dict[str, pa.Array]:
-    """The rollout's columns. They are null where a step had no usable feedback."""
+    """Return the feedback columns of the saved rollout. They are null where a step had no usable feedback."""
     floats = pa.list_(pa.float64())
     names = ["token_advantages"] if by_token else ["feedback_probs", "target"]
-    return {
-        "feedback": pa.array([r and r.feedback for r in reflections], pa.string()),
-        **({} if by_token else {"action_probs": pa.array([_probs(step) for step in steps], floats)}),
-        **{name: pa.array([r and getattr(r, name) for r in reflections], floats) for name in names},
-        "critic_uses_expert": pa.array([uses_expert] * len(steps), pa.bool_()),
-    }
+    columns = {"feedback": pa.array([r.feedback if r else None for r in reflections], pa.string())}
+    if not by_token:
+        columns["action_probs"] = pa.array([_probs(step) for step in steps], floats)
+    for name in names:
+        columns[name] = pa.array([getattr(r, name) if r else None for r in reflections], floats)
+    columns["critic_uses_expert"] = pa.array([uses_expert] * len(steps), pa.bool_())
+    return columns
 
 
 def reflection_metrics(steps: Sequence[Step], reflections: Sequence[Reflection | None]) -> dict[str, float]:
-    """Means over the steps with feedback. A figure that no step has is left out."""
+    """Return the feedback metrics, averaged over the steps with feedback. A metric without data is omitted."""
     pairs = [(step, reflection) for step, reflection in zip(steps, reflections, strict=True) if reflection]
     chosen = [(step, reflection) for step, reflection in pairs if reflection.target]
     expert = [(r, s.actions.index(s.expert_action)) for s, r in chosen if s.expert_action in s.actions]
@@ -55,8 +56,10 @@ def reflection_metrics(steps: Sequence[Step], reflections: Sequence[Reflection |
     figures: dict[str, Sequence[float]] = {
         "skipped_rate": [reflection is None for reflection in reflections],
         "accuracy": [right for right in judged if right is not None],
-        "policy_shift": [_distance(reflection.reader_probs, reflection.feedback_probs) for _, reflection in chosen],
-        "target_shift": [_distance(_probs(step), reflection.target) for step, reflection in chosen],
+        "policy_shift": [
+            _total_variation(reflection.reader_probs, reflection.feedback_probs) for _, reflection in chosen
+        ],
+        "target_shift": [_total_variation(_probs(step), reflection.target) for step, reflection in chosen],
         "token_shift": [abs(shift) for _, reflection in pairs for shift in reflection.token_advantages],
         "expert_prob_without": [reflection.reader_probs[i] for reflection, i in expert],
         "expert_prob_with": [reflection.feedback_probs[i] for reflection, i in expert],
@@ -68,6 +71,6 @@ def _probs(step: Step) -> list[float]:
     return [math.exp(logp) for logp in step.decision.response.logps] if step.decision.response else []
 
 
-def _distance(p: Sequence[float], q: Sequence[float]) -> float:
-    """Total variation: how much probability changed hands."""
+def _total_variation(p: Sequence[float], q: Sequence[float]) -> float:
+    """Return the probability mass that has to move to turn `p` into `q`."""
     return sum(abs(a - b) for a, b in zip(p, q, strict=True)) / 2

@@ -1,4 +1,4 @@
-"""What a critic is asked, and what it answers."""
+"""The requests that a critic receives, and the validation of its answers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ class CriticRequest:
 
     Attributes:
         goal: The task in words.
-        steps: The episode from that step on. Each has `observation`, `actions`, `action`, `reward`,
+        steps: The episode from that step on. Each step has `observation`, `actions`, `action`, `reward`,
             `next_observation`, and the `privileged` text and `expert_action` of its state, if there are any.
         success: Whether the episode solved its task, or None if nothing measured that.
         rules: The environment's standing instructions.
-        seed: For any random draw, so that a run can be repeated.
-        goal_images: Those of the goal. A step has its own as `images` and `next_images`.
+        seed: The seed for any random draw, so that a run is reproducible.
+        goal_images: The goal's images. A step has its own as `images` and `next_images`.
     """
 
     goal: str
@@ -33,25 +33,25 @@ class CriticRequest:
 
     @property
     def privileged(self) -> str | None:
-        """What the environment says of the state beyond what the policy saw."""
+        """The environment's description of the state beyond what the policy saw."""
         return self.steps[0].privileged
 
 
-# One feedback for each request, or None where the critic has none. Two attributes are optional: `uses_expert` marks
-# the results of a critic that draws on an expert, and `last_problem` says why it last had no feedback.
+# A critic returns one feedback string or None for each request. It may have two attributes: `uses_expert` marks
+# the results of a critic that relies on an expert, and `last_problem` says why it last had no feedback.
 Critic = Callable[[list[CriticRequest]], Sequence[str | None]]
 
 
 def requests_for(episodes: Sequence[Episode], seed: int) -> list[CriticRequest]:
-    """One request for each step, episode after episode."""
+    """Return one request for each step, episode after episode."""
     return [
         CriticRequest(
-            episode.goal,
-            episode.steps[t:],
-            episode.success,
-            episode.rules,
-            derive_seed(seed, "critic", episode.group, episode.index, t),
-            episode.goal_images,
+            goal=episode.goal,
+            steps=episode.steps[t:],
+            success=episode.success,
+            rules=episode.rules,
+            seed=derive_seed(seed, "critic", episode.group, episode.index, t),
+            goal_images=episode.goal_images,
         )
         for episode in episodes
         for t in range(len(episode.steps))
@@ -61,7 +61,7 @@ def requests_for(episodes: Sequence[Episode], seed: int) -> list[CriticRequest]:
 def steps_to_ask_about(
     episodes: Sequence[Episode], requests: Sequence[CriticRequest], scope: str, budget: int | None
 ) -> list[int]:
-    """Return the places, among `requests_for(episodes)`, of those in the scope, or of a random `budget` of them."""
+    """Return the indices of the `requests` that are in the scope, randomly subsampled to at most `budget`."""
     solved = {episode.group for episode in episodes if episode.success}
     in_scope = [
         {"all": True, "failed_episodes": not episode.success, "failed_groups": episode.group not in solved}[scope]
@@ -69,7 +69,7 @@ def steps_to_ask_about(
         for _ in episode.steps
     ]
     places = [place for place, wanted in enumerate(in_scope) if wanted]
-    # By a hash of the seed, whose own first draw a critic may use.
+    # Sort by a hash of the seed, because the critic may use the seed's own first random draw.
     return sorted(sorted(places, key=lambda place: derive_seed(requests[place].seed))[:budget])
 
 

@@ -9,7 +9,7 @@ from trl_agents.reflection.verdicts import STYLES, naming, verdict
 
 
 class ScriptedCritic:
-    """Feedback from the environment's expert, wrong on purpose as often as asked (section 4.2 of the paper).
+    """Gives the environment expert's advice as feedback, with a chosen error rate (section 4.2 of the paper).
 
     Args:
         accuracy: The probability that a feedback is right. Chance is 0.5 for "verdict", and one over the number of
@@ -25,13 +25,15 @@ class ScriptedCritic:
     def __init__(self, accuracy: float = 1.0, style: str = "name") -> None:
         check_range("accuracy", accuracy, 0, 1)
         check_choice("style", style, STYLES)
-        self.accuracy, self.style = accuracy, style
+        self.accuracy = accuracy
+        self.style = style
 
     def __call__(self, requests: Sequence[CriticRequest]) -> list[str | None]:
         return [self._feedback(request) for request in requests]
 
     def _feedback(self, request: CriticRequest) -> str | None:
-        step, rng = request.steps[0], random.Random(request.seed)
+        step = request.steps[0]
+        rng = random.Random(request.seed)
         if step.expert_action is None or step.expert_action not in step.actions:
             return None
         truthful = rng.random() < self.accuracy

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trl_agents._utils.checks import check_choice, check_range
 
-# The least alpha that each target takes. Below 1, "ratio" would give the old policy a negative weight.
+# The minimum alpha of each target. Below 1, "ratio" would give the old policy a negative weight.
 _LEAST_ALPHA = {"product": 1e-6, "ratio": 1.0}
 
 
@@ -27,7 +27,7 @@ def ricol_target(logp: Tensor, logp_feedback: Tensor, alpha: float, target: str 
 
 
 def kl_divergence(target: Tensor, logp: Tensor) -> Tensor:
-    """KL(target || pi), exactly, over the last dimension."""
+    """Return the exact KL(target || pi) over the last dimension."""
     return (torch.xlogy(target, target) - target * logp).sum(-1)
 
 

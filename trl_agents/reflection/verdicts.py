@@ -6,18 +6,18 @@ STYLES = ("name", "verdict")
 
 
 def naming(action: str) -> str:
-    """Style "name": which action is best. A small model follows an order far better than it takes a hint."""
+    """Return the "name" style's closing sentence. It is an order, which small models follow better than a hint."""
     return f'Reply with the {"word" if action.isalpha() else "text"} "{action}".'
 
 
 def verdict(action: str, maintain: bool) -> str:
-    """Style "verdict", the paper's: only whether to maintain or change the action that was taken."""
+    """Return the closing sentence of the paper's style "verdict": whether to maintain or change the action."""
     advice = "That was right, so do it again." if maintain else "That was wrong, so pick another action."
     return f"Last time you answered {action}. {advice}"
 
 
 def agrees_with_expert(feedback: str, step: Step) -> bool | None:
-    """Whether feedback is right by the expert, or None if there is no expert or no closing sentence to go by."""
+    """Return whether the feedback agrees with the expert, or None without an expert action or a closing sentence."""
     if step.expert_action is None:
         return None
     rightness = {naming(action): action == step.expert_action for action in step.actions}
