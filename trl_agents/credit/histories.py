@@ -16,10 +16,10 @@ NONE = -1
 
 @dataclass(frozen=True)
 class HistoryTrie:
-    """A node is a class of states with one history H(s): the same observations, action sets, actions and rewards.
+    """A trie whose nodes are histories H(s): states with the same observations, action sets, actions and rewards.
 
-    The state after a truncated episode is a node that nothing leaves. Terminated episodes all end in one state, which
-    is unlike any other and needs no node.
+    The state after a truncated episode is a node without outgoing transitions. All terminated episodes end in one
+    terminal state, which differs from every other state and needs no node.
 
     Attributes:
         step_nodes: The node at which each step was taken, episode after episode.
@@ -38,12 +38,12 @@ class HistoryTrie:
     transitions: Indices
 
     def stochastic_transitions(self) -> int:
-        """How many (history, action) pairs had more than one outcome, which a deterministic environment rules out."""
+        """Count the (history, action) pairs with several outcomes, which a deterministic environment rules out."""
         return sum(count > 1 for count in Counter(map(tuple, self.transitions[:, :2].tolist())).values())
 
 
 def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> HistoryTrie:
-    """Index a group's states. They look alike if their observations and, with `compare_actions`, action sets agree."""
+    """Build a group's trie. States look alike if their observations and, with `compare_actions`, action sets match."""
     looks: dict[Hashable, int] = {}
     action_ids: dict[Hashable, int] = {}
     outcome_ids: dict[Hashable, int] = {}
@@ -62,16 +62,23 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
         return node, look
 
     for episode in episodes:
-        states, last = states_of(episode), episode.steps[-1]
-        node, _ = enter(NONE, NONE, 0.0, *states[0])
-        for step, after in zip(episode.steps, states[1:], strict=True):
+        states = states_of(episode)
+        last = episode.steps[-1]
+        seen, admissible = states[0]
+        node, _ = enter(parent=NONE, action=NONE, reward=0.0, seen=seen, admissible=admissible)
+        for step, (seen, admissible) in zip(episode.steps, states[1:], strict=True):
             step_nodes.append(node)
-            action, reward = _number(action_ids, step.action), step.own_reward
+            action = _number(action_ids, step.action)
+            reward = step.own_reward
             if partly_unknown:
                 transitions[node, _number(action_ids, (step.action,)), _number(outcome_ids, reward)] = None
             if step is last and not (step.next_known or step.terminated):
                 break
-            child, look = (NONE, NONE) if step.terminated else enter(node, action, reward, *after)
+            if step.terminated:
+                child = NONE
+                look = NONE
+            else:
+                child, look = enter(node, action, reward, seen, admissible)
             transitions[node, action, _number(outcome_ids, (reward, look))] = None
             node = child
 
@@ -80,7 +87,7 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
 
 
 def states_of(episode: Episode) -> list[tuple[str, tuple[str, ...]]]:
-    """What is compared of each state, and of the one after the last step: its key or observation, and its actions."""
+    """Return the key or observation, and the actions, of each state, including the one after the last step."""
     last = episode.steps[-1]
     states = [(step.state, step.actions) for step in episode.steps]
     return [*states, (last.next_state, last.next_actions)]

@@ -1,4 +1,4 @@
-"""A linear fit of returns on the words and pairs of words in a step's prompt, over all recent groups."""
+"""A linear regression of returns on the unigrams and bigrams of a step's prompt, over all recent groups."""
 
 import zlib
 from collections import Counter
@@ -17,17 +17,17 @@ from trl_agents.credit.shadow import Floats
 from trl_agents.episodes import Episode, Step, with_marks
 
 _FILE = "value_fit.npz"
-# Words are hashed into so many features. A checkpoint's sums depend on this number and on the hash.
+# Terms are hashed into this many features. A checkpoint's sums depend on this number and on the hash function.
 _FEATURES = 1024
 _RIDGE = 10.0
 # The intercept is a constant feature. It is large, so that the ridge hardly shrinks it.
 _CONSTANT = 10.0
-# What a rollout counts for beside the next, since the policy moves on.
+# Earlier rollouts are down-weighted by this factor at each update, since the policy keeps changing.
 _KEPT_SHARE = 0.7
 
 
 class ValueFit:
-    """Ridge regression. All that it keeps of earlier rollouts are the two sums of its normal equations."""
+    """Online ridge regression. It keeps only the two sums of its normal equations from earlier rollouts."""
 
     def __init__(self, checkpoint: Path | None = None) -> None:
         self._xx = np.zeros((_FEATURES + 1, _FEATURES + 1))
@@ -44,7 +44,7 @@ class ValueFit:
         np.savez_compressed(checkpoint / _FILE, xx=self._xx, xy=self._xy)
 
     def update(self, episodes: Sequence[Episode], gamma: float) -> Floats:
-        """Take in a rollout, and return the fitted value of each of its steps."""
+        """Add a rollout to the fit, and return the fitted value of each of its steps."""
         x = _features(episodes)
         self._xx = _KEPT_SHARE * self._xx + (x.T @ x).toarray()
         self._xy = _KEPT_SHARE * self._xy + x.T @ discounted_returns(episodes, gamma)
@@ -54,7 +54,10 @@ class ValueFit:
 
 
 def _features(episodes: Sequence[Episode]) -> csr_array:
-    """A row for each step. A word that only one episode has, such as an id, would just give away its return."""
+    """Return a sparse feature matrix with one row per step.
+
+    A term that occurs in only one episode, such as an id, is dropped because it would leak that episode's return.
+    """
     words = [[_terms(_text_of(step, episode)) for step in episode.steps] for episode in episodes]
     episodes_with = Counter(word for steps in words for word in set().union(*steps))
     shared = {word for word, count in episodes_with.items() if count > 1}
@@ -66,13 +69,13 @@ def _features(episodes: Sequence[Episode]) -> csr_array:
 
 
 def _text_of(step: Step, episode: Episode) -> str:
-    """A log may have no prompts."""
+    """Return the step's prompt, or the goal and the observation for a log without prompts."""
     return step.decision.prompt or f"{episode.goal} {with_marks(step.observation, step.images)}"
 
 
 @lru_cache(maxsize=256)
 def _terms(text: str) -> frozenset[str]:
-    """Its words, and each with the next. Words alone would not tell "task: clean" from "holding: clean"."""
+    """Return the text's unigrams and bigrams. Unigrams alone would not tell "task: clean" from "holding: clean"."""
     words = text.split()
     return frozenset([*words, *map(" ".join, pairwise(words))])
 
