@@ -4,6 +4,7 @@ pip install openai-agents
 accelerate launch recipes/shadow_agent.py [--use_peft] [--config FILE.yaml] [--any_setting VALUE]
 """
 
+import itertools
 import json
 import random
 import secrets
@@ -21,25 +22,20 @@ from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import Harness
 from trl_agents.recipes import model_init_kwargs, parse_recipe, short_errors, take_tasks, train_and_report, warm_start
 
-# No order of one split is in another.
-ORDERS = {"train": range(100, 700), "validation": range(700, 800), "test": range(800, 1000)}
-COMPLAINTS = {
-    "track": ["Order {} has not arrived.", "Where is my order {}?", "I am still waiting for order {}."],
-    "invoice": ["The bill for order {} looks wrong.", "What did I pay for order {}?", "Order {} cost me too much."],
+# No customer of one split is in another.
+CUSTOMERS = {
+    "train": "Ada Ben Cleo Dan Eva Finn Gus Hana Ivan Jade Kai Lena Max Nora Omar Pia Ravi Sara Tom Uma Vera Will",
+    "validation": "Alan Bea Carl Dina Emil Fay Glen Hugo",
+    "test": "Iris Joel Kira Liam Mona Neil Olga Paul Rosa Seth Tara Yuri",
 }
-# The tool that a complaint calls for, what it finds, and the right remedy.
-CASES = [
-    ("track", "lost", "resend"),
-    ("invoice", "charged twice", "refund"),
-    ("track", "on its way", "explain"),
-    ("track", "lost", "resend"),
-    ("invoice", "charged twice", "refund"),
-    ("invoice", "paid once", "explain"),
-]
-REMEDIES = ["resend", "refund", "explain"]
-ALL_IS_WELL = {"track": "on its way", "invoice": "paid once"}
-# How often the novice of the warm start thinks about a decision, and does not guess.
-NOVICE_CARE = 0.2
+CHANNELS = {"web": ["on the web", "on your web site"], "phone": ["by phone", "over the phone"]}
+WISHES = {
+    "track": ["Please track it.", "Can you track the parcel?"],
+    "cancel": ["Please cancel it.", "I would like to cancel."],
+    "refund": ["Please refund it.", "Could I have a refund?"],
+}
+# How often the novice of the warm start reads the request before a decision.
+NOVICE_CARE = 0.4
 
 COMMON = dict(output_dir="outputs/shadow_agent", action_mode="tool", max_episode_steps=3, temperature=1.0)
 # These settings are untuned.
@@ -56,100 +52,102 @@ GPU = COMMON | dict(
 CPU = COMMON | dict(
     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct",
     warm_start_episodes=160,
-    tasks_per_rollout=9,
+    tasks_per_rollout=12,
     num_generations=4,
     updates_per_rollout=3,
-    max_rollouts=24,
-    max_completion_length=32,
+    max_rollouts=12,
+    max_completion_length=40,
     per_device_train_batch_size=64,
     per_device_eval_batch_size=64,
     entropy_coef=0.0,
-    learning_rate=3e-5,
+    learning_rate=2e-5,
     lr_scheduler_type="linear",
-    trainable_layers=12,
+    trainable_layers=24,
     logging_steps=3,
     with_peft=dict(trainable_layers=None, learning_rate=2e-4),
 )
 
 
 @dataclass
-class Ticket:
+class Shop:
+    """It has one order. Like a real service, it stamps each answer with an id and the time."""
+
+    customer: str
+    channel: str
     order: int
-    statuses: dict[str, str]
-    remedy: str | None = None
+    done: list[tuple[int, str]] = field(default_factory=list)
 
-    def look_up(self, tool: str, order: int) -> str:
-        """Like a real service, it stamps each answer with an id and the time."""
-        status = self.statuses[tool] if order == self.order else "no such order"
-        return json.dumps({"id": secrets.token_hex(3), "at": time.strftime("%H:%M:%S"), "status": status})
+    def find(self, customer: str, channel: str) -> str:
+        is_known = (customer, channel) == (self.customer, self.channel)
+        return stamped(order=self.order if is_known else None)
 
 
-@function_tool
-def track(ticket: RunContextWrapper[Ticket], order: int) -> str:
-    """Find the parcel."""
-    return ticket.context.look_up("track", order)
+def stamped(**fields: object) -> str:
+    return json.dumps({"id": secrets.token_hex(3), "at": time.strftime("%H:%M:%S"), **fields})
 
 
 @function_tool
-def invoice(ticket: RunContextWrapper[Ticket], order: int) -> str:
-    """Check the payment."""
-    return ticket.context.look_up("invoice", order)
+def find(shop: RunContextWrapper[Shop], customer: str, channel: Literal["web", "phone"]) -> str:
+    """Find an order."""
+    return shop.context.find(customer, channel)
 
 
 @function_tool
-def resolve(ticket: RunContextWrapper[Ticket], remedy: Literal["resend", "refund", "explain"]) -> str:
-    """Close the ticket."""
-    ticket.context.remedy = ticket.context.remedy or remedy
-    return "Closed."
+def handle(shop: RunContextWrapper[Shop], order: int, action: Literal["track", "cancel", "refund"]) -> str:
+    """Act on an order."""
+    shop.context.done.append((order, action))
+    return stamped(done=action)
 
 
 SUPPORT = Agent(
     name="Support",
-    instructions="Look the order up, then resolve the ticket.",
-    tools=[track, invoice, resolve],
-    tool_use_behavior={"stop_at_tool_names": ["resolve"]},
+    instructions="Find the order, then handle it.",
+    tools=[find, handle],
+    tool_use_behavior={"stop_at_tool_names": ["handle"]},
 )
 
 
-async def handle_ticket(base_url, api_key, complaint, order, statuses, remedy, model="policy") -> bool:
-    """Run the agent on one task, and return whether it chose the right remedy."""
-    ticket = Ticket(order, statuses)
+async def serve_customer(base_url, api_key, request, customer, channel, order, wish, model="policy") -> bool:
+    """Run the agent on one task, and return whether it did what the customer wished."""
+    shop = Shop(customer, channel, order)
     async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         config = RunConfig(model=OpenAIChatCompletionsModel(model, client), tracing_disabled=True)
-        await Runner.run(SUPPORT, complaint, context=ticket, run_config=config, max_turns=3)
-    return ticket.remedy == remedy
+        await Runner.run(SUPPORT, request, context=shop, run_config=config, max_turns=3)
+    return shop.done == [(order, wish)]
 
 
-def tickets(split: str) -> Dataset:
+def requests(split: str) -> Dataset:
     rng = random.Random(split)
+    kinds = list(itertools.product(CHANNELS, WISHES))
     rows = []
-    for number in range(1200 if split == "train" else 198):
-        tool, status, remedy = CASES[number % len(CASES)]
-        order = rng.choice(ORDERS[split])
-        complaint = rng.choice(COMPLAINTS[tool]).format(order)
-        statuses = ALL_IS_WELL | {tool: status}
-        task = dict(complaint=complaint, order=order, statuses=statuses, remedy=remedy, needed_tool=tool)
-        rows.append(dict(task_id=f"{split}-{number}", task_type=remedy, **task))
+    for number in range(1200 if split == "train" else 96):
+        channel, wish = kinds[number % len(kinds)]
+        customer = rng.choice(CUSTOMERS[split].split())
+        request = f"I am {customer} and ordered {rng.choice(CHANNELS[channel])}. {rng.choice(WISHES[wish])}"
+        task = dict(request=request, customer=customer, channel=channel, order=rng.randrange(10, 100), wish=wish)
+        rows.append(dict(task_id=f"{split}-{number}", **task))
     return Dataset.from_list(rows)
 
 
 def novice_chats(tasks: Dataset, seed: int) -> Dataset:
-    """A novice knows how to call the tools, but mostly guesses which one to call and which remedy to pick."""
+    """A novice knows how to call the tools, but mostly searches the web orders and tracks, whatever was asked."""
     rng = random.Random(seed)
-    remedies = {status: remedy for _, status, remedy in CASES}
+    tools = [Converter.tool_to_openai(tool) for tool in SUPPORT.tools]
     chats = []
     for task in tasks:
-        tool = task["needed_tool"] if rng.random() < NOVICE_CARE else rng.choice(list(COMPLAINTS))
-        remedy = remedies[task["statuses"][tool]] if rng.random() < NOVICE_CARE else rng.choice(REMEDIES)
+        channel = task["channel"] if rng.random() < NOVICE_CARE else "web"
+        action = task["wish"] if rng.random() < NOVICE_CARE else "track"
+        is_found = channel == task["channel"]
+        shop = Shop(task["customer"], task["channel"], task["order"])
+        giving_up = {"role": "assistant", "content": "Not found."}
         messages = [
             {"role": "system", "content": SUPPORT.instructions},
-            {"role": "user", "content": task["complaint"]},
-            calling(tool, order=task["order"]),
-            {"role": "tool", "content": Ticket(task["order"], task["statuses"]).look_up(tool, task["order"])},
-            calling("resolve", remedy=remedy),
+            {"role": "user", "content": task["request"]},
+            calling("find", customer=task["customer"], channel=channel),
+            {"role": "tool", "content": shop.find(task["customer"], channel)},
+            calling("handle", order=task["order"], action=action) if is_found else giving_up,
         ]
-        tools = [Converter.tool_to_openai(one) for one in SUPPORT.tools]
-        reward = float(remedy == task["remedy"])
+        reward = float(is_found and action == task["wish"])
         chats.append(dict(task_id=task["task_id"], messages=messages, tools=tools, reward=reward))
     return Dataset.from_list(chats, on_mixed_types="use_json")
 
@@ -161,7 +159,7 @@ def calling(name: str, **arguments: object) -> dict:
 @dataclass
 class TaskOptions:
     warm_start_episodes: int = field(default=0, metadata={"help": "A novice's chats to imitate first. 0 is none."})
-    eval_tasks: int = field(default=120, metadata={"help": "Held-out tasks to measure on."})
+    eval_tasks: int = field(default=96, metadata={"help": "Held-out tasks to measure on."})
     eval_split: str = field(default="test", metadata={"help": "'validation' for tuning."})
 
 
@@ -171,7 +169,7 @@ def main() -> None:
     config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
     start = model.model_name_or_path
     peft_config = get_peft_config(model)
-    tasks = tickets("train")
+    tasks = requests("train")
     if options.warm_start_episodes:
         shown = tasks.select(range(options.warm_start_episodes))
         settings = dict(tasks_per_rollout=4, updates_per_rollout=1, num_train_epochs=1, learning_rate=3e-4)
@@ -179,12 +177,12 @@ def main() -> None:
     trainer = ShadowTrainer(
         model=start,
         args=config,
-        environment_factory=Harness(handle_ticket),
+        environment_factory=Harness(serve_customer),
         train_dataset=tasks,
-        eval_dataset=take_tasks(tickets("validation"), options.eval_tasks),
+        eval_dataset=take_tasks(requests("validation"), options.eval_tasks),
         peft_config=peft_config,
     )
-    train_and_report(trainer, take_tasks(tickets(options.eval_split), options.eval_tasks), started)
+    train_and_report(trainer, take_tasks(requests(options.eval_split), options.eval_tasks), started)
 
 
 if __name__ == "__main__":
