@@ -242,6 +242,7 @@ def test_the_recipes_warm_start_has_the_prompts_that_its_agent_sends():
     recipe = runpy.run_path("recipes/shadow_agent.py")
     tasks = recipe["requests"]("train").select([0])
     (shown,) = episodes_from_rollouts(recipe["novice_chats"](tasks, seed=0))
-    (step,) = episode_of(recipe["serve_customer"], lambda *_: tagged("handle", order=tasks[0]["order"], action="track"), tasks).steps
+    reply = tagged("handle", order=tasks[0]["order"], action="track")
+    (step,) = episode_of(recipe["serve_customer"], lambda *_: reply, tasks).steps
     assert step.decision.chat == shown.steps[0].decision.chat and step.reward == 1
     assert json.dumps(step.tools) == json.dumps(shown.tools)
