@@ -139,8 +139,8 @@ class Agent:
             if "subfolder" in options:
                 raise ValueError("`use_vllm` cannot read a `subfolder`. Download that folder, and pass its path.")
         device = own_device()
-        spare_the_cpu = device.type == "cpu" and not (saved or settings.get("use_vllm"))
-        tokenizer = load_processing_class(path, options, spare_the_cpu)
+        disable_cpu_tiling = device.type == "cpu" and not (saved or settings.get("use_vllm"))
+        tokenizer = load_processing_class(path, options, disable_cpu_tiling)
         # Refuses a tokenizer without a template before the weights are read.
         ChatFormat(tokenizer, settings=ActingSettings().updated(saved).updated(settings))
         # Without a saved dtype, use fp32 on a CPU, where half precision is slow.

@@ -33,7 +33,7 @@ def contents(shop):
 def test_the_cache_gives_the_shop_that_memory_does(tmp_path, monkeypatch, encoding):
     expected = contents(WebShop(write_full(tmp_path, encoding=encoding), seed=5))
     monkeypatch.setattr(postings, "_TERMS_IN_A_BATCH", 3)
-    monkeypatch.setattr(postings, "_REMEMBERED_CHUNKS", 3)
+    monkeypatch.setattr(postings, "_CHUNK_CACHE_SIZE", 3)
     open_full(tmp_path)
     monkeypatch.delattr(store, "_index")
     assert contents(open_full(tmp_path, seed=5)) == expected

@@ -53,7 +53,7 @@ def test_small_updates_of_an_adapter_reach_a_sampler_in_bf16(tmp_path):
 @pytest.mark.parametrize("start", [0.0, 1.0, -1.0, 0.02])
 @pytest.mark.parametrize("direction", [1, -1])
 def test_rounding_keeps_the_mean_and_picks_a_neighbour(dtype, start, direction, monkeypatch):
-    monkeypatch.setattr("trl_agents.policy.backends.vllm_weights._ROUNDED_AT_ONCE", 30_000)
+    monkeypatch.setattr("trl_agents.policy.backends.vllm_weights._ROUNDING_CHUNK_SIZE", 30_000)
     first = torch.tensor(start, dtype=dtype)
     second = first.nextafter(torch.tensor(direction * torch.inf, dtype=dtype))
     exact = torch.full((400, 100), float(first) + (float(second) - float(first)) / 8)

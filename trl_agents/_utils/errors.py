@@ -13,7 +13,7 @@ class Interrupted(KeyboardInterrupt):
     """A signal asked the run to stop. The only argument is the signal's number."""
 
 
-class BrokenMeeting(RankFailure):
+class CollectiveError(RankFailure):
     """This rank failed during a collective operation, so it cannot notify the others. The launcher ends them."""
 
 

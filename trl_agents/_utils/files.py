@@ -50,7 +50,7 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, default=_plain_number) + "\n")
 
 
-def check_whole(paths: Iterable[Path]) -> None:
+def check_not_truncated(paths: Iterable[Path]) -> None:
     """Raise an error that names the first damaged file, which the libraries' own errors do not.
 
     Only the header or the index of a weights file is read.

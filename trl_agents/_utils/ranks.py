@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from trl_agents._utils.errors import BrokenMeeting, Interrupted, RankFailure
+from trl_agents._utils.errors import CollectiveError, Interrupted, RankFailure
 
 Item = TypeVar("Item")
 
@@ -96,7 +96,7 @@ def on_every_rank(work: Callable[[], Item]) -> list[Item]:
     interruption = None
     try:
         result = work()
-    except BrokenMeeting:
+    except CollectiveError:
         raise
     except Interrupted as stop:
         interruption = stop.args[0]
@@ -115,7 +115,7 @@ def on_every_rank(work: Callable[[], Item]) -> list[Item]:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Lock a folder against other runs. The lock is released when the process ends, even if it is killed."""
     lock = FileLock(folder / ".lock", timeout=0)
 

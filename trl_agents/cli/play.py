@@ -110,7 +110,7 @@ def _show_tokens(model: str, settings: ActingSettings) -> Callable[[Situation], 
     from trl_agents.policy.chat import ChatFormat
     from trl_agents.policy.prompts import Prompter
 
-    chat = ChatFormat(load_processing_class(model, {}, spare_the_cpu=not has_accelerator()), settings=settings)
+    chat = ChatFormat(load_processing_class(model, {}, disable_cpu_tiling=not has_accelerator()), settings=settings)
     prompter = Prompter(chat, default_prompt, settings.max_prompt_length)
 
     def show(situation: Situation) -> str:

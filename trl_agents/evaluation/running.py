@@ -18,11 +18,11 @@ from trl_agents._utils.hashing import derive_seed
 from trl_agents._utils.ranks import (
     join_launched_ranks,
     joined,
+    lock_folder,
     on_every_rank,
     on_first_rank,
     own_share,
     rank_and_count,
-    sole_writer,
 )
 from trl_agents.envs.mix import Factories, Functions, as_source
 from trl_agents.episodes import Episode
@@ -147,7 +147,7 @@ def evaluate(
         )
         return Played(without_unmeasured_rewards(played.episodes, source, judges), played.dropped)
 
-    with sole_writer(folder), closing(pool):
+    with lock_folder(folder), closing(pool):
         earlier = on_first_rank(lambda: begin(folder, describe_setup(facts, evaluated, source, judges, rows), source))
         try:
             _play_what_is_missing(earlier, rows, names, evaluated, play_part, batch_size)

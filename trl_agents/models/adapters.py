@@ -101,7 +101,7 @@ def save_base(model: PeftModel, tokenizer: Any, folder: Path) -> None:
 
 
 @contextmanager
-def without_pefts_card(model: Any) -> Iterator[None]:
+def skip_peft_model_card(model: Any) -> Iterator[None]:
     """Stop PEFT from writing or rewriting README.md when it saves the model."""
     vars(model)["create_or_update_model_card"] = lambda folder: None
     try:

@@ -28,11 +28,11 @@ def load_tokenizer(model: str | Path, model_init_kwargs: Mapping[str, Any] | Non
         raise ValueError(f"No tokenizer could be loaded from {model}. {error}") from error
 
 
-def load_processing_class(model: str | Path, options: Mapping[str, Any], spare_the_cpu: bool = False) -> Any:
+def load_processing_class(model: str | Path, options: Mapping[str, Any], disable_cpu_tiling: bool = False) -> Any:
     """Return the model's processor if it takes images, and otherwise its tokenizer.
 
     Args:
-        spare_the_cpu: Disable image splitting. SmolVLM's processor would split even the smallest image into 17 tiles.
+        disable_cpu_tiling: SmolVLM's processor would otherwise split even the smallest image into 17 tiles.
     """
     where = {"trust_remote_code": options.get("trust_remote_code", False), **hub_options(options)}
     tokenizer = load_tokenizer(model, options)
@@ -53,7 +53,7 @@ def load_processing_class(model: str | Path, options: Mapping[str, Any], spare_t
         return tokenizer
     images: Any = getattr(processor, "image_processor", None)
     splits = getattr(images, "do_image_splitting", False) and getattr(images, "max_image_size", None)
-    if spare_the_cpu and splits and splits["longest_edge"] >= _LARGE_TILE:
+    if disable_cpu_tiling and splits and splits["longest_edge"] >= _LARGE_TILE:
         images.do_image_splitting = False
         logger.warning("On a CPU, images are not split into tiles. To split them, pass the model's processor.")
     return processor if images else tokenizer

@@ -211,11 +211,11 @@ def _held(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
     copies = 2 if has_reference_copy else 1
     return {
         "weights": weights * weight_share,
-        "gathered copies": copies * loaded if is_kept_whole(shape, work) else 0,
+        "gathered copies": copies * loaded if stays_gathered(shape, work) else 0,
         # Adam's two moments, and DeepSpeed's own fp32 copy.
         "optimizer": trained * (12 if work.zero_stage else 8) * _state_share(work),
         "reference": loaded * weight_share if has_reference_copy else 0,
-        "critic": 12 * shape.parameters if work.value_model else 0,
+        "value model": 12 * shape.parameters if work.value_model else 0,
         "buffers": buffered * sizes.number if work.zero_stage else 0,
         "gradient buckets": 4 * trained if work.ranks > 1 and not work.zero_stage else 0,
         "vLLM": min(work.vllm, _VLLM_ASLEEP) if work.sleeps else work.vllm,
@@ -254,7 +254,7 @@ def _updating(shape: Shape, work: Workload, sizes: _Sizes) -> dict[str, float]:
     }
 
 
-def is_kept_whole(shape: Shape, work: Workload) -> bool:
+def stays_gathered(shape: Shape, work: Workload) -> bool:
     """Return whether ZeRO-3 keeps the policy and the reference gathered, which the trainers set for small models."""
     has_room = not (work.checkpointing or work.offload)
     return work.zero_stage == 3 and has_room and shape.parameters <= MOST_WEIGHTS_KEPT_WHOLE
@@ -262,7 +262,7 @@ def is_kept_whole(shape: Shape, work: Workload) -> bool:
 
 def is_fetched(shape: Shape, work: Workload) -> bool:
     """Return whether each pass has to gather the weights from the other ranks."""
-    return work.zero_stage == 3 and not is_kept_whole(shape, work)
+    return work.zero_stage == 3 and not stays_gathered(shape, work)
 
 
 def _state_share(work: Workload) -> float:

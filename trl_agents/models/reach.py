@@ -54,7 +54,7 @@ def narrowed(config: Any, size: int) -> Iterator[None]:
         vars(config).update(before)
 
 
-def rope_border(config: Any) -> int | None:
+def longrope_threshold(config: Any) -> int | None:
     """Return the length beyond which one sequence switches a whole batch to LongRoPE's other frequencies, or None."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     kinds = [one for one in (rope, *rope.values()) if isinstance(one, dict) and one.get("rope_type") == "longrope"]

@@ -15,7 +15,7 @@ from trl_agents.models.memory import cache_capacity, device_memory
 from trl_agents.models.prefix_cache import PrefixCache
 from trl_agents.models.prefix_tree import Packing
 from trl_agents.models.probe import Shortcuts, can_refill, can_share_a_prompt, probe
-from trl_agents.models.reach import rope_border
+from trl_agents.models.reach import longrope_threshold
 from trl_agents.models.sampling import BatchSampler, ReplyLimits, Sampler, SplitSampler, sample_replies
 from trl_agents.models.scoring import Scores, score
 from trl_agents.models.vision import vision_of
@@ -44,7 +44,7 @@ class ModelRunner:
     def examine(self, model: nn.Module) -> Shortcuts:
         """Detect which shortcuts the model supports, and cache the result. The weights must not be sharded."""
         self.is_examined = True
-        self._border = rope_border(transformers_model(model).config)
+        self._border = longrope_threshold(transformers_model(model).config)
         if self.shortcuts is None:
             self.shortcuts = probe(model)
             vision = vision_of(model)

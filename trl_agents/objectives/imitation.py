@@ -48,7 +48,7 @@ class Imitation(Objective):
                 situation = replace(situation, turns=tuple(turns[-len(situation.turns) :]))
             tokens = None
             shown = Decision(step.expert_action or "") if self.wants_expert else step.decision
-            if not shown.action or is_masked(shown.message) or meets_a_broken_call(step):
+            if not shown.action or is_masked(shown.message) or has_malformed_call(step):
                 continue
             prompt = rollout.mode.prompter(situation)
             response = rollout.mode.demonstration(situation, prompt, shown, args.reply_template)
@@ -59,7 +59,7 @@ class Imitation(Objective):
                 yield response
 
 
-def meets_a_broken_call(step: Step) -> bool:
+def has_malformed_call(step: Step) -> bool:
     """Return whether a logged step has a tool call whose arguments are not a JSON object.
 
     Chat templates cannot render such a call, either as a reply or in a later prompt.

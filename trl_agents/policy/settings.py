@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trl_agents._utils.checks import check_choice, check_count, check_range, check_version
-from trl_agents._utils.files import check_whole, hub_options, write_json
+from trl_agents._utils.files import check_not_truncated, hub_options, write_json
 
 AGENT_FILE = "agent_config.json"
 # A file that is in a checkpoint for as long as it is being written.
@@ -104,7 +104,7 @@ def find_agent_file(model: str | Path, model_init_kwargs: Mapping[str, Any] | No
 
     if Path(model, INCOMPLETE).exists():
         raise ValueError(f"{model} was not written to its end. Use an earlier checkpoint.")
-    check_whole(Path(model).glob("*.safetensors"))
+    check_not_truncated(Path(model).glob("*.safetensors"))
     unknown = (
         f"The model {str(model)!r} is no folder with a model, and could not be had from the Hub. Check its spelling "
         "and your connection. For a private or gated one, run `hf auth login`."

@@ -55,7 +55,7 @@ class LocalCritic(ModelCritic):
             raise ValueError("The critic's model is sharded by ZeRO-3, but each rank needs all of it. Pass its name.")
         self.model = cast(Any, model).eval()
         tokenizer = tokenizer or load_processing_class(
-            self.model.name_or_path, model_init_kwargs or {}, spare_the_cpu=not has_accelerator()
+            self.model.name_or_path, model_init_kwargs or {}, disable_cpu_tiling=not has_accelerator()
         )
         self.sees_images = attach_processor(self.model, tokenizer) is not None
         self._chat = ChatFormat(tokenizer, end_ids(self.model))

@@ -115,7 +115,8 @@ def table_of(rows: Sequence[Row]) -> pa.Table:
 def check_output(path: Path, source: str | Path) -> None:
     if path.suffix.lower() not in _OUTPUT_SUFFIXES:
         raise ValueError(f"The output is {path}. Name a file that ends in one of {', '.join(_OUTPUT_SUFFIXES)}.")
-    read, written = Path(source).expanduser().resolve(), path.resolve()
+    read = Path(source).expanduser().resolve()
+    written = path.resolve()
     if written == read or (read.is_dir() and written.parent == data_files(read)[0].parent):
         raise ValueError(f"The output {path} would replace the input, or be read as part of it. Name another place.")
 

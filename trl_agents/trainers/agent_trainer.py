@@ -14,7 +14,7 @@ from transformers.trainer_utils import TrainOutput
 
 from trl_agents._utils.collector import rare_collections
 from trl_agents._utils.notices import Notices
-from trl_agents._utils.ranks import rank_and_count, sole_writer
+from trl_agents._utils.ranks import lock_folder, rank_and_count
 from trl_agents.envs.mix import Factories
 from trl_agents.episodes import Episode
 from trl_agents.models.reference import ReferenceModel
@@ -187,7 +187,7 @@ class AgentTrainer(TRLSeam):
         self._settings.follow()
         with (
             self.signals.handled(),
-            sole_writer(self.run.folder),
+            lock_folder(self.run.folder),
             self.continuing(asked) as resume,
             closing(self.player),
             rare_collections(),

@@ -84,7 +84,7 @@ def own_processing_class(model: Any, origin: Mapping[str, Any], args: AgentConfi
     name = model if isinstance(model, str) else model.name_or_path
     # An earlier run has saved its processor as it used it, and vLLM loads its own.
     is_settled = args.use_vllm or (origin and isinstance(model, str)) or Path(name, AGENT_FILE).exists()
-    return load_processing_class(name, args.loading_options, spare_the_cpu=args.use_cpu and not is_settled)
+    return load_processing_class(name, args.loading_options, disable_cpu_tiling=args.use_cpu and not is_settled)
 
 
 def _check_writable(folder: Path) -> None:

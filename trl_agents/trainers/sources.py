@@ -13,7 +13,7 @@ from trl_agents._utils.hashing import checksum, derive_seed, task_key
 from trl_agents._utils.messages import is_masked
 from trl_agents._utils.notices import Notices
 from trl_agents.episodes import Decision, Episode, Situation, Step
-from trl_agents.objectives.imitation import meets_a_broken_call
+from trl_agents.objectives.imitation import has_malformed_call
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.conversation import calls_in
 from trl_agents.policy.parsing import match_action
@@ -159,7 +159,7 @@ class Demonstrations(EpisodeSource):
 
         def is_usable(step: Step) -> bool:
             has_action = match_action(step.action, step.actions) if choosing else step.action
-            return bool(has_action) and not meets_a_broken_call(step)
+            return bool(has_action) and not has_malformed_call(step)
 
         unmasked = [[step for step in one.steps if not is_masked(step.decision.message)] for one in self.episodes]
         usable = [sum(map(is_usable, some)) for some in unmasked]
@@ -167,7 +167,7 @@ class Demonstrations(EpisodeSource):
         if not steps:
             raise ValueError("Every reply of `demonstrations` is masked, as by `weight: 0`, so none can be learnt.")
         lack = 'no action that is among their `actions`, as "choose" needs' if choosing else "no action"
-        if any(meets_a_broken_call(step) for some in unmasked for step in some):
+        if any(has_malformed_call(step) for some in unmasked for step in some):
             lack += ", or have or follow a call whose `arguments` are no JSON object"
         if not any(usable):
             raise ValueError(f"The {steps:,} steps of `demonstrations` have {lack}.")

@@ -13,7 +13,7 @@ from trl_agents._utils.hashing import derive_seed
 _K1 = 0.9
 _B = 0.4
 _TERMS_IN_A_BATCH = 4_000_000
-_REMEMBERED_CHUNKS = 2_000_000
+_CHUNK_CACHE_SIZE = 2_000_000
 
 
 class Lookup(NamedTuple):
@@ -94,7 +94,7 @@ class _Chunks(dict[str, tuple[int, ...]]):
         self.vocabulary: dict[str, int] = {}
 
     def __missing__(self, chunk: str) -> tuple[int, ...]:
-        if len(self) > _REMEMBERED_CHUNKS:
+        if len(self) > _CHUNK_CACHE_SIZE:
             self.clear()
         self[chunk] = tuple(self.vocabulary.setdefault(term, len(self.vocabulary)) for term in self._analyse(chunk))
         return self[chunk]

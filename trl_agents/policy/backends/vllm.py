@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from trl_agents._utils.errors import BrokenMeeting, Interrupted
+from trl_agents._utils.errors import CollectiveError, Interrupted
 from trl_agents._utils.hardware import has_accelerator
 from trl_agents._utils.images import to_pil
 from trl_agents._utils.ranks import gather, on_first_rank
@@ -113,7 +113,7 @@ class VLLMBackend:
 
         try:
             yield BatchSampler(sample)
-        except BrokenMeeting:
+        except CollectiveError:
             raise
         except (Exception, Interrupted):
             self._wait_for_other_ranks(limits)
@@ -152,7 +152,7 @@ class VLLMBackend:
             for prompt, ids in zip(prompts, read, strict=True):
                 _check_expansion(prompt, ids)
         except Exception as error:
-            raise BrokenMeeting(f"vLLM failed with {type(error).__name__}: {error}") from error
+            raise CollectiveError(f"vLLM failed with {type(error).__name__}: {error}") from error
         return [
             _response(prompt, reply, [math.nan if top[0] is None else top[0] for top in tops], limits)
             for prompt, reply, tops in zip(prompts, replies, logprobs, strict=True)

@@ -14,7 +14,7 @@ from trl.generation.vllm_generation import _merge_lora
 from trl_agents._utils.hashing import derive_seed
 
 # Rounding takes several temporary copies, which for a whole embedding would be gigabytes.
-_ROUNDED_AT_ONCE = 2**24
+_ROUNDING_CHUNK_SIZE = 2**24
 
 
 def weights_for_vllm(
@@ -51,7 +51,9 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor
         return exact.to(dtype)
     generator = torch.Generator(exact.device).manual_seed(seed)
     rounded = exact.flatten().to(dtype)
-    for wanted, nearest in zip(exact.flatten().split(_ROUNDED_AT_ONCE), rounded.split(_ROUNDED_AT_ONCE), strict=True):
+    for wanted, nearest in zip(
+        exact.flatten().split(_ROUNDING_CHUNK_SIZE), rounded.split(_ROUNDING_CHUNK_SIZE), strict=True
+    ):
         error = wanted - nearest
         neighbour = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
         draws = torch.rand(error.shape, generator=generator, device=exact.device)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trl_agents._utils.files import check_whole, write_json
+from trl_agents._utils.files import check_not_truncated, write_json
 from trl_agents._utils.ranks import on_every_rank
 from trl_agents.episodes import EncodedImage, ImageToken, Query, Response, image_tokens
 from trl_agents.objectives.batching import Sample
@@ -130,7 +130,7 @@ def has_optimizer_state(checkpoint: Path) -> bool:
 
 
 def read_position(checkpoint: Path) -> Position:
-    check_whole(checkpoint.rglob("*.*"))
+    check_not_truncated(checkpoint.rglob("*.*"))
     content = read_agent_file(checkpoint / AGENT_FILE)
     try:
         rollouts = int(content["rollouts"])

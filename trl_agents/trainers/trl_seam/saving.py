@@ -10,7 +10,7 @@ from peft import PeftModel
 from typing_extensions import override
 
 from trl_agents._utils.files import local_path
-from trl_agents.models.adapters import BASE_FOLDER, copy_named_adapter, name_the_base, save_base, without_pefts_card
+from trl_agents.models.adapters import BASE_FOLDER, copy_named_adapter, name_the_base, save_base, skip_peft_model_card
 from trl_agents.models.loading import tokenizer_in
 from trl_agents.policy.serving import served_generation_config, served_tokenizer
 from trl_agents.policy.settings import INCOMPLETE
@@ -48,7 +48,7 @@ class SavingSeam(CheckpointSeam):
                 self._save_base(folder, is_checkpoint)
             elif is_adapter:
                 name_the_base(self.model, revision=args.loading_options.get("revision"))
-            with without_pefts_card(self.model), self.saving_for_servers():
+            with skip_peft_model_card(self.model), self.saving_for_servers():
                 super().save_model(str(folder), _internal_call=True)
         if args.should_save:
             copy_named_adapter(self.model, folder)
