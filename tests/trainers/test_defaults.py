@@ -241,7 +241,11 @@ def test_default_exploration_has_a_bonus_for_looking_that_fades(tmp_path, monkey
     rows = saved_rows(tmp_path).to_pandas()
     sizes = rows.advantage.abs().groupby(rows.rollout).mean()
     bonus = rows.query("step == 0").groupby(["rollout", "action"]).information_bonus.mean().unstack()
-    assert sizes.all() and ((bonus.ask - bonus.wait) / sizes).tolist() == pytest.approx([1.5, 0.75, 0], rel=0.05)
+    assert sizes.all() and ((bonus.ask - bonus.wait) / sizes).tolist() == pytest.approx([8, 4, 0], rel=0.05)
+
+
+def test_a_model_that_can_read_gets_a_smaller_bonus():
+    assert defaults.information_bonus(torch.nn.Linear(1000, 1000, device="meta")) == 1.5
 
 
 def test_the_bonus_teaches_a_model_to_look_before_it_can_use_the_answer(tmp_path):

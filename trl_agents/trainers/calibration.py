@@ -91,4 +91,5 @@ def calibrate(
             chosen["temperature"] = defaults.temperature(logps, warm)
         if "entropy_target" in names:
             chosen |= defaults.action_entropy_control(logps, chosen.get("temperature") or args.temperature)
+            chosen["information_bonus"] = defaults.information_bonus(backend.model)
     return {name: value for name, value in chosen.items() if hasattr(args, name)}

@@ -48,6 +48,9 @@ _HELD_SHARE = 0.7
 # `probability_floor` for a starting policy that has the full entropy of that uniform choice.
 _FLOOR_SHARE = 0.65
 _INFORMATION_BONUS = 1.5
+# A model this small cannot read yet, so it has to look many more times before it can use an answer.
+_POCKET_SIZE = 1e6
+_POCKET_INFORMATION_BONUS = 8.0
 # TRL's default, which is meant for tokens.
 _MAX_TOKEN_ENTROPY = 0.2
 
@@ -133,8 +136,12 @@ def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float)
         "probability_floor": _rounded(_FLOOR_SHARE * start / wide) if wide else 0.0,
         "entropy_coef": 0.1,
         "entropy_coef_delta": 0.02,
-        "information_bonus": _INFORMATION_BONUS,
     }
+
+
+def information_bonus(model: nn.Module) -> float:
+    total, _ = _sizes(model)
+    return _POCKET_INFORMATION_BONUS if total < _POCKET_SIZE else _INFORMATION_BONUS
 
 
 def token_entropy_target(decisions: Sequence[Decision]) -> float:
