@@ -27,6 +27,8 @@ LATER = [kind for kind in vars(look_first_later).values() if hasattr(kind, "rese
 ENVIRONMENTS = {kind.__name__.lower(): kind for kind in (Desk, *LATER)}
 _CHECK_EVERY = 5
 _LEARNT = 0.95
+# For each task. With fewer, the answer to a look that needs preparing can be missing from the words.
+_RANDOM_EPISODES = 8
 
 
 class UntilLearnt(TrainerCallback):
@@ -41,15 +43,17 @@ class UntilLearnt(TrainerCallback):
 
 
 def words_of(factory: Any) -> list[str]:
-    """Those that random play shows in several training tasks. Ids and most numbers stay unknown."""
+    """The words and whole actions that random play shows in several training tasks. Ids stay unknown."""
     episodes = episodes_from_rollouts(
-        collect_episodes("random", factory, tasks("train"), max_episode_steps=STEP_LIMIT)
+        collect_episodes(
+            "random", factory, tasks("train"), episodes_per_task=_RANDOM_EPISODES, max_episode_steps=STEP_LIMIT
+        )
     )
     seen: dict[str, set[str]] = {}
     for episode in episodes:
         for situation in episode.situations(STEP_LIMIT, "choose"):
             texts = [*(message["content"] for message in default_prompt(situation)), *situation.actions]
-            for word in " ".join(texts).split():
+            for word in [*" ".join(texts).split(), *situation.actions]:
                 seen.setdefault(word, set()).add(episode.task_id)
     return sorted(word for word, task_ids in seen.items() if len(task_ids) > 1)
 

@@ -1,6 +1,7 @@
 import json
 import runpy
 import sys
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def shown(builder, suite, task, actions):
 
 
 def play(builder, factory, tasks):
-    model, tokenizer = pocket_model(builder.words)
+    model, tokenizer = pocket_model(builder.words, reads_summaries=True)
     settings = dict(action_mode="choose", history_length=99, max_episode_steps=15, eval_temperature=1.0)
     episodes = Agent(model, tokenizer, prompt_builder=builder, **settings).play(factory, tasks)
     return [
@@ -163,12 +164,39 @@ def test_a_resumed_alfworld_run_keeps_its_models_size(tmp_path):
     assert pocket_size(ShadowConfig(str(tmp_path), resume_from_checkpoint=True)) == {"layers": 2, "heads": 2}
 
 
-def test_a_new_model_has_a_head_for_the_last_words_and_one_for_all():
-    model, tokenizer = pocket_model(words := [f"w{number}" for number in range(50)])
+def test_a_model_for_summaries_has_a_head_for_the_last_words_and_one_for_all():
+    model, tokenizer = pocket_model(words := [f"w{number}" for number in range(50)], reads_summaries=True)
     model.set_attn_implementation("eager")
     ids = tokenizer(" ".join([*words, *words, "<reply>"]), return_tensors="pt").input_ids
     even, recent = model(ids, output_attentions=True).attentions[0][0, :, -1, -10:].sum(-1).tolist()
     assert even == pytest.approx(0.1, abs=0.02) and recent > 0.6
+
+
+@pytest.mark.parametrize("heads", [2, 8])
+def test_a_model_for_text_has_a_head_for_each_of_the_last_words_and_one_for_the_first(heads):
+    words = [f"w{number}" for number in range(100)]
+    model, tokenizer = pocket_model(words, heads=heads)
+    model.set_attn_implementation("eager")
+    prompts = [" ".join([*words[start:], *words[:start], "<reply>"]) for start in range(0, 100, 5)]
+    ids = tokenizer(prompts, return_tensors="pt").input_ids
+    shares = model(ids, output_attentions=True).attentions[0][:, :, -1, :-1].mean(0)
+    # Even attention would give each word 0.01.
+    assert shares[:, -7:].amax(0).min() > 0.03
+    assert shares[0, :50].sum() > 0.3
+
+
+def test_an_entry_with_spaces_is_one_token():
+    _, tokenizer = pocket_model(["ship", "by", "airmail", "ship by air", ","])
+    assert tokenizer.tokenize("ship by air, ship by airmail") == ["ship by air", ",", "ship", "by", "airmail"]
+    assert len(tokenizer) == 8
+
+
+@pytest.mark.slow
+def test_the_defaults_learn_to_use_what_was_looked_up(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT / "benchmarks")
+    learn = runpy.run_path(str(PROJECT / "benchmarks/look_first_learning.py"))["learn"]
+    options = Namespace(model=None, minutes=None, information_bonus=None)
+    assert learn("depot", 1, options, str(tmp_path))["test_success"] >= 0.9
 
 
 def test_an_empty_end_of_turn_scores_an_actions_words_alone():

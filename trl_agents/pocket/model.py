@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from torch.nn.functional import normalize
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -19,17 +19,34 @@ _LEAST_VOCABULARY = 64
 _CONSTANT = 4.0
 # At the start, the last head's attention falls with this power of a word's distance. The first head's is even.
 _RECENCY = 1.5
+# For text, the power is larger. It is fitted to distances up to the reach, and is gentle over the nearest words.
+_TEXT_RECENCY = 3.0
+_NEAREST_WORDS = 4
+_REACH = 1024
+_RIDGE = 1e-3
+# Adam's steps have one size, so weights that are this much smaller learn this much faster. An RMSNorm makes up for it.
+_EMBEDDING_SCALE = 0.01
+_OUTPUT_SCALE = 1 / 8
 
 
 def pocket_model(
-    words: Iterable[str], seed: int = 0, width: int = 64, layers: int = 2, heads: int = 2
+    words: Iterable[str],
+    seed: int = 0,
+    width: int = 64,
+    layers: int = 2,
+    heads: int = 2,
+    *,
+    reads_summaries: bool = False,
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
     """Make a model to train from nothing.
 
     Args:
-        words: All that its prompts and replies are made of. Any other word is read as one and the same.
+        words: All that its prompts and replies are made of. Any other word is read as one and the same. An entry
+            with spaces is one token too. List whole actions so, since actions of unequal length are learnt slowly.
         seed: Decides the weights.
         width, layers, heads: Its size. The width is a multiple of 4 times the heads.
+        reads_summaries: Its prompts are a few words that all matter, as those of `alfworld_prompt` are. Otherwise it
+            starts from weights that are made to find the one word that matters in a long text.
 
     Returns:
         The model and its tokenizer, for a trainer's `model` and `processing_class`.
@@ -38,6 +55,7 @@ def pocket_model(
     backend = Tokenizer(models.WordLevel(vocabulary, _UNKNOWN))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens([_REPLY, _END])
+    backend.add_tokens([AddedToken(entry, single_word=True) for entry in vocabulary if len(entry.split()) > 1])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_TEMPLATE)
     config = LlamaConfig(
         vocab_size=max(len(vocabulary), _LEAST_VOCABULARY),
@@ -52,6 +70,8 @@ def pocket_model(
         torch.default_generator.manual_seed(seed)
         model = LlamaForCausalLM(config)
         _initialise(model, reply_id=vocabulary[_REPLY])
+    if not reads_summaries:
+        _adapt_to_text(model)
     return model, tokenizer
 
 
@@ -67,10 +87,9 @@ def _initialise(model: LlamaForCausalLM, reply_id: int) -> None:
     embeddings.copy_(normalize(torch.randn_like(embeddings)) * width**0.5)
     embeddings[:, 0] = _CONSTANT
     embeddings[reply_id] *= 0.2
-    constant = _CONSTANT / (1 + _CONSTANT**2 / width) ** 0.5
     for name, weight in model.model.layers.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight[:, 0] = _recency_biases(model.config) / constant
+            weight[:, 0] = _recency_biases(model.config) / _normalised_constant(model.config)
         elif weight.ndim == 2:
             weight.normal_(std=width**-0.5)
             weight[:, 0] = 0.0
@@ -89,3 +108,44 @@ def _recency_biases(config: LlamaConfig) -> torch.Tensor:
     # The slowest frequencies are the same all along a short prompt.
     is_fast = torch.arange(size) < size / 3
     return torch.outer(strengths, is_fast.float()).flatten()
+
+
+@torch.no_grad()
+def _adapt_to_text(model: LlamaForCausalLM) -> None:
+    """Let one word among a hundred, such as the answer to a look, come to decide the action within a few rollouts."""
+    config = model.config
+    attention = model.model.layers[0].self_attn
+    # Large queries and keys let a change of a word's embedding draw attention to the word.
+    attention.q_proj.weight *= 5
+    attention.k_proj.weight *= 5
+    attention.o_proj.weight *= 4
+    query, key = _falling_biases(model.model.rotary_emb.inv_freq)
+    powers = torch.linspace(0, _TEXT_RECENCY, config.num_attention_heads)
+    strengths = (powers * config.head_dim**0.5).sqrt() / _normalised_constant(config)
+    attention.q_proj.weight[:, 0] = torch.outer(strengths, query).flatten()
+    attention.k_proj.weight[:, 0] = torch.outer(strengths, key).flatten()
+    model.model.embed_tokens.weight *= _EMBEDDING_SCALE
+    model.lm_head.weight *= _OUTPUT_SCALE
+    model.model.norm.weight /= _OUTPUT_SCALE
+
+
+def _falling_biases(frequencies: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A query and a key whose rotary product is a least-squares fit to minus the logarithm of their distance.
+
+    The few equal cosines of `_recency_biases` leave a small head almost blind to the third and fourth word back.
+    """
+    distances = torch.arange(_REACH).float()
+    weights = normalize(1 / (distances + _NEAREST_WORDS), p=1, dim=0)
+    angles = torch.outer(distances, frequencies)
+    waves = torch.cat([angles.cos(), -angles.sin()], dim=1)
+    waves -= weights @ waves
+    weighted = waves.T * weights
+    target = -(distances + _NEAREST_WORDS).log()
+    coefficients = torch.linalg.solve(weighted @ waves + _RIDGE * torch.eye(len(weighted)), weighted @ target)
+    sizes = coefficients.view(2, -1).norm(dim=0).sqrt()
+    return coefficients / sizes.repeat(2), torch.cat([sizes, torch.zeros_like(sizes)])
+
+
+def _normalised_constant(config: LlamaConfig) -> float:
+    """What the first RMSNorm makes of `_CONSTANT`."""
+    return _CONSTANT / (1 + _CONSTANT**2 / config.hidden_size) ** 0.5
