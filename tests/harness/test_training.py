@@ -1,10 +1,12 @@
 """Outside agents in the trainers, in `evaluate` and in `collect_episodes`."""
 
+import gc
 import json
 import os
 import runpy
 import signal
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -30,6 +32,7 @@ from trl_agents import (
 from trl_agents.credit.chains import chains_of
 from trl_agents.envs import Harness
 from trl_agents.evaluation import Endpoint, evaluate
+from trl_agents.models.runner import ModelRunner
 
 TASKS = Dataset.from_list([{"question": "How many nails?"}, {"question": "Nails left?"}])
 
@@ -125,6 +128,27 @@ def test_the_update_is_the_policy_gradient_of_exactly_the_sampled_tokens(tmp_pat
     gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
     assert_same_change(change, PLAIN_SGD["learning_rate"] * gradient)
     assert max(len(episode.steps[0].decision.response.logps) for episode in seen) == 3
+
+
+@pytest.mark.parametrize("factory", [Harness(chatter), abacus_with_threshold], ids=["harness", "tool class"])
+def test_a_rollouts_sampler_and_cache_are_freed_without_the_garbage_collector(tmp_path, monkeypatch, factory):
+    made = []
+    make = ModelRunner.sampler
+
+    def noting(runner, model, limits, batch_size, cache):
+        sampler = make(runner, model, limits, batch_size, cache)
+        made.extend([weakref.ref(sampler), weakref.ref(cache)])
+        return sampler
+
+    monkeypatch.setattr(ModelRunner, "sampler", noting)
+    tasks = TASKS if isinstance(factory, Harness) else abacus_tasks([6])
+    trainer = harness_trainer(tmp_path, options={"environment_factory": factory, "train_dataset": tasks})
+    gc.disable()
+    try:
+        trainer.evaluate_episodes(tasks)
+        assert made and [reference() for reference in made] == [None] * len(made)
+    finally:
+        gc.enable()
 
 
 def test_defaults_are_chosen_without_running_the_agent(tmp_path):

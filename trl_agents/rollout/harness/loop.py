@@ -80,7 +80,8 @@ class HarnessLoop:
 
     def _agent_for(self, assignment: Assignment, calls: "_Calls") -> RunningAgent:
         host, task = self.route(assignment.task)
-        return RunningAgent(assignment, host, task, max_steps=self.max_episode_steps, submit=calls.submit)
+        # An agent is part of reference cycles. It must not keep the policy and its caches alive through `calls`.
+        return RunningAgent(assignment, host, task, max_steps=self.max_episode_steps, submit=calls.inbox.put)
 
     def _note(self, outcome: Episode | Dropped, played: Played, out_of: int) -> None:
         self.tick(1)
@@ -122,19 +123,16 @@ class _Calls:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._inbox: queue.SimpleQueue[tuple[RunningAgent, Exchange]] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[tuple[RunningAgent, Exchange]] = queue.SimpleQueue()
         self._batch: list[tuple[RunningAgent, Exchange]] = []
         self._deciding: set[Exchange] = set()
-
-    def submit(self, agent: RunningAgent, exchange: Exchange) -> None:
-        self._inbox.put((agent, exchange))
 
     def receive(self) -> None:
         """Collect the calls that have arrived. If the policy is idle, wait briefly for one."""
         with suppress(queue.Empty):
-            self._batch.append(self._inbox.get(block=not self._deciding, timeout=_POLL_SECONDS))
+            self._batch.append(self.inbox.get(block=not self._deciding, timeout=_POLL_SECONDS))
             while True:
-                self._batch.append(self._inbox.get_nowait())
+                self._batch.append(self.inbox.get_nowait())
 
     def answer(self, all_have_called: bool) -> None:
         """Pass a ready batch to the policy, advance it once, and deliver the decisions that are finished."""
@@ -145,7 +143,8 @@ class _Calls:
                 try:
                     self._policy.add(exchange, situation, seed)
                 except RefusedCall as refusal:
-                    exchange.answer.set_result(refusal)
+                    # A copy, since the traceback would keep the policy alive.
+                    exchange.answer.set_result(RefusedCall(str(refusal), refusal.code, refusal.param))
                 else:
                     exchange.situation = situation
                     self._deciding.add(exchange)

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from trl_agents._utils.hashing import derive_seed
@@ -46,7 +45,7 @@ class RunningAgent:
         task: Mapping[str, Any],
         *,
         max_steps: int,
-        submit: Callable[["RunningAgent", Exchange], None],
+        submit: Callable[[tuple["RunningAgent", Exchange]], None],
     ) -> None:
         self.assignment = assignment
         self._host = host
@@ -54,7 +53,7 @@ class RunningAgent:
         self.is_unpaid = False
         self._watched = WatchedCall(host.name, assignment.task_id, host.patience)
         self._server = host.prepare()
-        self._log = CallLog(max_steps, partial(submit, self))
+        self._log = CallLog(max_steps, lambda exchange: submit((self, exchange)))
         self._run = host.make_run(self._log.key, task)
 
     def start(self) -> None:
