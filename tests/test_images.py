@@ -13,7 +13,7 @@ from datasets import Image as ImageFeature
 from PIL import Image
 
 from tests.sighted import frame, seeing_model
-from trl_agents import Situation, TimeStep, collect_episodes, episodes_from_rollouts, load_rollouts
+from trl_agents import Agent, Situation, TimeStep, collect_episodes, episodes_from_rollouts, load_rollouts
 from trl_agents._utils.hashing import task_key
 from trl_agents._utils.images import read_image, to_pil
 from trl_agents._utils.messages import as_json
@@ -287,3 +287,46 @@ def test_babyai_can_draw_its_view():
     turns = [checked(world.step("left"), "BabyAI").images for _ in range(4)]
     assert first.observation == "" and first.images[0].size == (224, 224)
     assert turns[0] != first.images == turns[3]
+
+
+def test_a_rotated_photo_is_upright_and_16_bits_are_scaled():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    file = io.BytesIO()
+    Image.fromarray(frame(0)[:8]).save(file, "PNG", exif=exif)
+    for form in (file.getvalue(), Image.open(file)):
+        np.testing.assert_array_equal(to_pil(read_image(form)), np.rot90(frame(0)[:8], -1))
+    assert to_pil(read_image(Image.fromarray(np.full((2, 2), 0x4000, np.uint16)))).getpixel((0, 0)) == (64, 64, 64)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"image": "photos/cat.JPG"},
+        {"images": ["https://example.com/cat"]},
+        {"image": frame(0).tolist()},
+        {"image": frame(0) / 255},
+        {"image": b"not a picture"},
+    ],
+)
+def test_a_tasks_picture_that_the_model_would_not_see_is_refused(task):
+    with pytest.raises(ContractError, match="the column `image"):
+        ToolAdapter([]).reset(prompt="What is this?", **task)
+
+
+def test_other_uses_of_an_image_column_pass_and_a_picture_elsewhere_is_pointed_out(caplog):
+    class Viewer:
+        def reset(self, image, **_):
+            return f"Open {image}."
+
+    assert ToolAdapter(Viewer()).reset(image="cat.png").goal == "Open cat.png."
+    assert not ToolAdapter([]).reset(prompt="Fix it.", image="python:3.11", drawing=frame(0)).goal_images
+    assert "not shown the pictures in `drawing`" in caplog.text
+
+
+def test_a_bare_agent_replies_once_to_each_prompt_and_sees_a_later_rows_image():
+    agent = Agent(*seeing_model("Qwen3-VL"), max_completion_length=1)
+    tasks = [{"prompt": "Hello.", "image": None}, {"prompt": "What is this?", "image": png(frame(0))}]
+    assert len(collect_episodes(agent, None, tasks)) == 2
+    queries = [step.decision.response.query for episode in agent.play(None, tasks) for step in episode.steps]
+    assert [set(shown(query.prompt)) for query in queries] == [set(), {read_image(frame(0))}]

@@ -17,7 +17,7 @@ from trl_agents._utils.extras import require
 from trl_agents._utils.files import hub_options
 from trl_agents._utils.hardware import own_device
 from trl_agents._utils.hashing import derive_seed
-from trl_agents.envs.mix import Factories, Functions, as_source, equipped, has_harness
+from trl_agents.envs.mix import Factories, Functions, as_source, equipped, has_harness, has_only_prompts
 from trl_agents.envs.protocol import checked
 from trl_agents.episodes import Episode, Situation, TimeStep, Turn
 from trl_agents.models.adapters import load_adapter
@@ -180,8 +180,8 @@ class Agent:
         trained_with = Origin.of(self.model, {}).agent_file.get("settings", {})
         needs_judges = bool(trained_with.get("reward_funcs")) or isinstance(source, Functions)
         mode = self.mode
-        if has_harness(source):
-            mode = make_mode(self.tokenizer, end_ids(self.model), replace(self.settings, action_mode="tool"))
+        if self.settings.action_mode != "tool" and (has_harness(source) or has_only_prompts(source)):
+            mode = make_mode(self.processing_class, end_ids(self.model), replace(self.settings, action_mode="tool"))
         with closing(make_pool(equipped(source, (), needs_judges, in_trls_style=False))) as pool:
             played = play(
                 self.acting(mode), pool, assignments, mode.settings, alone=True, infer_failures=not needs_judges

@@ -8,7 +8,7 @@ _GC_THRESHOLD = 50_000
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
+def reduced_gc() -> Iterator[None]:
     """Raise the garbage collection threshold within the block.
 
     At Python's default threshold, a rollout triggers many scans of all the objects of torch and transformers.

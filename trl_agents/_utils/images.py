@@ -8,13 +8,14 @@ import base64
 import hashlib
 import io
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from trl_agents.episodes import EncodedImage, Images, Messages
 
@@ -24,6 +25,7 @@ MOST_IMAGES = 64
 MARK = re.compile(r"(<image:[0-9a-f]{16}>)")
 TASK_COLUMNS = ("image", "images")
 _KINDS = "a PIL image, or a uint8 array of the shape (height, width) or (height, width, 1, 3 or 4)"
+_IMAGE_ADDRESS = re.compile(r"^https?://|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 # Caches live images by id, so that a repeated frame is encoded once and its bytes are shared.
 _in_use = WeakValueDictionary[str, EncodedImage]()
@@ -63,12 +65,37 @@ def task_images(task: Mapping[str, Any]) -> Images:
     for column in reversed(TASK_COLUMNS):
         value = task.get(column)
         values = value if isinstance(value, list | tuple) else [value]
-        if any(is_image(one) or (isinstance(one, str) and one.startswith("data:image/")) for one in values):
+        if any(is_image(one) or _is_image_data(one) for one in values):
             try:
                 return read_images(values)
             except ValueError as error:
                 raise ValueError(f"the column `{column}`: {error}") from None
     return ()
+
+
+def is_only_text(task: Mapping[str, Any]) -> bool:
+    """Return whether a task is a text `prompt` without images. If its image is None, other rows may have one."""
+    has_images = task_images(task) or any(column in task and not task[column] for column in TASK_COLUMNS)
+    return isinstance(task.get("prompt"), str) and not has_images
+
+
+def refuse_unread_images(task: Mapping[str, Any], used_columns: Collection[str]) -> None:
+    """Raise if an `image` or `images` column seems to hold pictures in a form that the model would not be shown."""
+    for column in set(TASK_COLUMNS).difference(used_columns) if not task_images(task) else ():
+        value = task.get(column)
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        is_an_address = isinstance(first, str | PurePath) and _IMAGE_ADDRESS.search(str(first))
+        if is_an_address or (first and isinstance(first, list)):
+            raise ValueError(
+                f"the column `{column}` holds {'paths or URLs' if is_an_address else 'lists of numbers'}, which the "
+                f'model would not see. Use PIL images, as from `dataset.cast_column("{column}", datasets.Image())`. '
+                "If the model is not meant to see them, rename the column."
+            )
+
+
+def _is_image_data(value: Any) -> bool:
+    is_an_array = getattr(value, "ndim", 0) > 1
+    return is_an_array or isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
 
 
 def as_text(value: Any) -> str:
@@ -126,7 +153,7 @@ def _from_file(data: str | bytes) -> EncodedImage:
     if isinstance(data, str) and not (data.startswith("data:") and ";base64," in data[:100]):
         raise ValueError(
             "an image is given as a URL or a path, which is never fetched or opened. Give the image itself, or a "
-            "base64 `data:` URL."
+            "base64 `data:` URL. A Dataset loads the files after `cast_column(NAME, datasets.Image())`."
         )
     try:
         content = base64.b64decode(data.partition(",")[2]) if isinstance(data, str) else data
@@ -171,7 +198,14 @@ def _encoded(image: Image.Image, data: bytes = b"") -> EncodedImage:
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """Convert to RGB. Transparent pixels become white, as in transformers' processors."""
+    """Convert to upright RGB. Transparent pixels become white, as in transformers' processors."""
+    if image.mode in ("I", "F"):
+        raise ValueError(f"an image has the mode {image.mode!r}, whose range is unknown. Convert it to 8 bits.")
+    if image.getexif():
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        # Pillow's own conversion would clip it to white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
         return image.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -24,7 +24,7 @@ class HistoryTrie:
     Attributes:
         step_nodes: The node at which each step was taken, episode after episode.
         parents: Each node's parent, or NONE for a first state.
-        arrivals: The id of the action that led to each node.
+        incoming_actions: The id of the action that led to each node.
         buckets: Nodes that look alike share a bucket.
         transitions: One row (node, action id, outcome id) for each distinct transition. Two outcomes are the same when
             they pay the same reward and lead to states that look alike. If some next state was not logged, each action
@@ -33,7 +33,7 @@ class HistoryTrie:
 
     step_nodes: Indices
     parents: Indices
-    arrivals: Indices
+    incoming_actions: Indices
     buckets: Indices
     transitions: Indices
 
@@ -82,8 +82,8 @@ def build_trie(episodes: Sequence[Episode], compare_actions: bool = True) -> His
             transitions[node, action, _number(outcome_ids, (reward, look))] = None
             node = child
 
-    parents, arrivals, buckets = np.array(nodes, dtype=np.int64).T
-    return HistoryTrie(np.array(step_nodes), parents, arrivals, buckets, np.array(list(transitions)))
+    parents, incoming_actions, buckets = np.array(nodes, dtype=np.int64).T
+    return HistoryTrie(np.array(step_nodes), parents, incoming_actions, buckets, np.array(list(transitions)))
 
 
 def states_of(episode: Episode) -> list[tuple[str, tuple[str, ...]]]:

@@ -32,7 +32,7 @@ class SeparatedRows:
         }
         # Cousins are look-alike nodes that were reached by the same action from look-alike parents.
         children = np.flatnonzero(trie.parents != NONE)
-        ways = np.stack([trie.buckets, trie.arrivals, trie.buckets[trie.parents]], axis=1)
+        ways = np.stack([trie.buckets, trie.incoming_actions, trie.buckets[trie.parents]], axis=1)
         ways = np.unique(ways, axis=0, return_inverse=True)[1].ravel()
         cousins = {
             key: (places[some], places[trie.parents[some]]) for key, some in _grouped(children, ways[children]).items()

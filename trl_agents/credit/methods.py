@@ -11,10 +11,10 @@ from trl_agents.credit.shadow import (
     Floats,
     Separated,
     discounted_sums,
-    kept_apart,
     separated_pairs,
     state_values,
     step_advantages,
+    sum_over_separated,
     times_m,
 )
 from trl_agents.episodes import Episode
@@ -119,7 +119,7 @@ def _pair_counts(trie: HistoryTrie, separated: Separated) -> dict[str, int]:
     alike = np.bincount(trie.buckets[trie.step_nodes])
     return {
         "lookalike_pairs": int((alike * (alike - 1) // 2).sum()),
-        "separated_pairs": round(float(visits @ kept_apart(separated, visits)) / 2),
+        "separated_pairs": round(float(visits @ sum_over_separated(separated, visits)) / 2),
         "stochastic_transitions": trie.stochastic_transitions(),
     }
 

@@ -1,7 +1,9 @@
 """Algorithm 1, Eq. 3 and Eq. 4 of the SHADOW paper (Liu, Lu and Yang, AAAI 2026).
 
-The paper's DOW matrix M is K + 1 within a history class, 1 between classes that look alike and were not separated, and
-0 elsewhere. The list of separated pairs of classes therefore determines M, so M is never built.
+A history class holds the steps that have the same history. Two classes look alike if they have the same observation
+and admissible actions. The paper's weight matrix M ("DOW") is K + 1 within a class, 1 between classes that look alike
+and were not separated, and 0 elsewhere. The separated pairs of classes therefore determine M, so M is never built.
+Algorithm 1, which separates classes that behave differently, is the paper's DIS. The extra weight K is its DCA.
 """
 
 import numpy as np
@@ -26,25 +28,25 @@ def separated_pairs(trie: HistoryTrie) -> Separated:
     If there are too many pairs to list, the result is a bitset for each node.
     """
     size = len(trie.parents)
-    fits_rows = lookalike_pairs(trie) <= MOST_LOOKALIKE_PAIRS
-    room = _FEW_PAIRS if fits_rows else _MOST_PAIRS
-    u, v, room = _contradictions(trie, room)
+    fits_bitsets = lookalike_pairs(trie) <= MOST_LOOKALIKE_PAIRS
+    pair_budget = _FEW_PAIRS if fits_bitsets else _MOST_PAIRS
+    u, v, pair_budget = _contradictions(trie, pair_budget)
     found = [np.empty(0, dtype=np.int64)]
-    while len(u) and room >= 0:
+    while len(u) and pair_budget >= 0:
         found.append(np.minimum(u, v) * size + np.maximum(u, v))
-        same_action = trie.arrivals[u] == trie.arrivals[v]
+        same_action = trie.incoming_actions[u] == trie.incoming_actions[v]
         u = trie.parents[u]
         v = trie.parents[v]
         inherits = same_action & (u != NONE) & (u != v) & (trie.buckets[u] == trie.buckets[v])
         u = u[inherits]
         v = v[inherits]
-        room -= inherits.sum()
-    if room < 0 and not fits_rows:
+        pair_budget -= inherits.sum()
+    if pair_budget < 0 and not fits_bitsets:
         raise ValueError(
             f"A group has {np.bincount(trie.buckets).max():,} histories that look alike and behave differently. "
             "SHADOW can compare about 32,000. Use smaller groups, or `separate_states=False`."
         )
-    if room < 0:
+    if pair_budget < 0:
         return SeparatedRows(trie)
     return np.stack(np.divmod(np.unique(np.concatenate(found)), size), axis=1)
 
@@ -58,10 +60,10 @@ def times_m(trie: HistoryTrie, separated: Separated, dca_weight: float, per_step
     """Return the product of M and a vector with one entry for each step."""
     own = np.bincount(trie.step_nodes, per_step, len(trie.parents))
     alike = np.bincount(trie.buckets, own)[trie.buckets]
-    return (alike - kept_apart(separated, own) + dca_weight * own)[trie.step_nodes]
+    return (alike - sum_over_separated(separated, own) + dca_weight * own)[trie.step_nodes]
 
 
-def kept_apart(separated: Separated, of_nodes: NDArray) -> Floats:
+def sum_over_separated(separated: Separated, of_nodes: NDArray) -> Floats:
     """Return, for each node, the sum of `of_nodes` over the nodes that it is separated from."""
     if isinstance(separated, SeparatedRows):
         return separated.sums(of_nodes)
@@ -84,10 +86,10 @@ def discounted_sums(terms: Floats, factor: float) -> Floats:
     return np.array(sums)
 
 
-def _contradictions(trie: HistoryTrie, room: int) -> tuple[Indices, Indices, int]:
+def _contradictions(trie: HistoryTrie, pair_budget: int) -> tuple[Indices, Indices, int]:
     """Return the pairs of look-alike nodes in which one action had different outcomes, and the remaining budget.
 
-    `room` is the budget of pairs. If it is exceeded, no pairs are returned and the remainder is negative.
+    If there are more than `pair_budget`, no pairs are returned and the remainder is negative.
     """
     nodes, actions, outcomes = trie.transitions.T
     trials = trie.buckets[nodes] * (actions.max() + 1) + actions
@@ -96,13 +98,13 @@ def _contradictions(trie: HistoryTrie, room: int) -> tuple[Indices, Indices, int
     nodes = nodes[order]
     trials = trials[order]
     results = results[order]
-    # Sorted like this, a transition contradicts exactly those from the end of its result to the end of its trial.
+    # In this order, a transition contradicts the later rows with the same state and action but another outcome.
     starts = np.searchsorted(results, results, side="right")
     counts = np.searchsorted(trials, trials, side="right") - starts
-    room -= counts.sum()
-    if room < 0:
-        return nodes[:0], nodes[:0], room
+    pair_budget -= counts.sum()
+    if pair_budget < 0:
+        return nodes[:0], nodes[:0], pair_budget
     offsets = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     u = np.repeat(nodes, counts)
     v = nodes[np.repeat(starts, counts) + offsets]
-    return u[u != v], v[u != v], room
+    return u[u != v], v[u != v], pair_budget

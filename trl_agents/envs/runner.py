@@ -1,4 +1,4 @@
-"""Runs one environment slot, or seat: it creates the environment, calls it, and catches its failures."""
+"""Runs one environment slot, or slot: it creates the environment, calls it, and catches its failures."""
 
 import copy
 import logging

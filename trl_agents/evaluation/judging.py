@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trl_agents._utils.images import is_only_text
 from trl_agents.envs.adapters import is_tool_class
 from trl_agents.envs.harness import Harness
 from trl_agents.envs.mix import Functions, Source, equipped, has_harness, has_only_prompts, routed
@@ -30,7 +31,7 @@ def limits_of(source: Source, tasks: Tasks, reward_funcs: RewardFuncs) -> Mappin
     if has_harness(source):
         return Harness.limits
     if has_only_prompts(source):
-        return {"action_mode": "tool", "prompt_style": "raw" if isinstance(tasks[0].get("prompt"), str) else "full"}
+        return {"action_mode": "tool", "prompt_style": "raw" if is_only_text(tasks[0]) else "full"}
     has_tools = isinstance(source, Functions) or (isinstance(source, type) and is_tool_class(source))
     if has_tools and in_trls_style(reward_funcs, columns_of(tasks)):
         return {"action_mode": "tool", "retry_malformed": False}
@@ -38,8 +39,12 @@ def limits_of(source: Source, tasks: Tasks, reward_funcs: RewardFuncs) -> Mappin
 
 
 def settings_for(source: Source, policy: object, prompting: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the settings that were given, and those that a Harness needs, whatever the model was trained with."""
-    if not has_harness(source) or (isinstance(policy, str) and policy in SCRIPTED):
+    """Return the settings that were given, and the action mode that a Harness or bare prompts need."""
+    if isinstance(policy, str) and policy in SCRIPTED:
+        return given
+    if has_only_prompts(source) and prompting == "default":
+        return {**given, "action_mode": given.get("action_mode") or "tool"}
+    if not has_harness(source):
         return given
     idle = [name for name in ("prompt_builder", "action_parser", "stop_strings") if given.get(name)]
     if prompting != "default":

@@ -42,7 +42,7 @@ from trl_agents.evaluation.setups import begin, describe_setup, note_values, val
 from trl_agents.evaluation.tasks import Tasks, name_tasks
 from trl_agents.policy.backends.endpoint import Endpoint
 from trl_agents.rollout.drops import MAX_DROPPED_RATE, Dropped, check_drops
-from trl_agents.rollout.loop import Assignment, Played, evaluation_assignments
+from trl_agents.rollout.loop import Assignment, Played, evaluation_assignments, ignore_progress
 from trl_agents.rollout.play import play
 from trl_agents.rollout.worker_pool import make_pool
 from trl_agents.storage.format import EPISODE_FOLDER, write_episodes
@@ -132,7 +132,7 @@ def evaluate(
     facts["further_tools"] = source_checksum(further_tools) if further_tools else None
     total = len(rows) * len(seeds or [evaluated.seed])
 
-    def play_part(assignments: Sequence[Assignment], tick: Callable[[int], object]) -> Played:
+    def play_part(assignments: Sequence[Assignment], on_progress: Callable[[int], object]) -> Played:
         played = play(
             evaluated.acting(),
             pool,
@@ -142,8 +142,8 @@ def evaluate(
             max_dropped_rate=1.0,
             judges=judges,
             infer_failures=False,
-            out_of=total,
-            tick=tick,
+            total_episodes=total,
+            on_progress=on_progress,
         )
         return Played(without_unmeasured_rewards(played.episodes, source, judges), played.dropped)
 
@@ -185,10 +185,10 @@ def _play_what_is_missing(
         logger.warning(f"{len(done)} of {total} episodes are in {folder} already, and are not played again.")
     with bar("evaluation", total, "episodes", initial=len(done)) as progress:
         # With retries the number of episodes is not known in advance, so progress is counted per batch.
-        tick = progress.update if attempts == 1 else bool
+        on_progress = progress.update if attempts == 1 else ignore_progress
         for start in range(0, len(waiting), size):
             part = waiting[start : start + size]
-            played, lost = _play_attempts(part, evaluated, partial(play_part, tick=tick), attempts)
+            played, lost = _play_attempts(part, evaluated, partial(play_part, on_progress=on_progress), attempts)
             if played and evaluated.is_expert and not (done or start):
                 check_expert([one.episode for one in played])
             if played:

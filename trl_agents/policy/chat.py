@@ -235,9 +235,9 @@ class ChatFormat:
 
     def _raw(self, messages: Messages, tools: Tools) -> Encoded:
         """Tokenize a raw prompt. As in TRL, control tokens in the text are kept, since it may be templated already."""
-        if tools or len(messages) > 1:
+        if tools or len(messages) > 1 or images_in(messages):
             raise ValueError(
-                '`prompt_style` is "raw", which is for prompts that are one text, without tools. Unset it.'
+                '`prompt_style` is "raw", which is for prompts that are one text, without tools or images. Use "full".'
             )
         text = messages[0]["content"]
         return text, tuple(self.tokenizer(text, verbose=False)["input_ids"])

@@ -36,6 +36,10 @@ class Assignment:
     random_action_rate: float = 0.0
 
 
+def ignore_progress(count: int) -> None:
+    pass
+
+
 def assign_tasks(
     tasks: Sequence[Mapping[str, Any]], rows: Iterable[int], episodes_per_task: int, seed: int, first_group: int = 0
 ) -> list[Assignment]:
@@ -74,7 +78,7 @@ class EpisodeLoop:
         overlap: False moves all episodes in lockstep. With True, a batched policy never waits for a slow environment.
             If unset, it waits half as long as its last call took.
         retry_malformed: False cuts an episode off at a reply without an action.
-        tick: A progress callback, called with 1 for each episode that ends or is dropped.
+        on_progress: A progress callback, called with 1 for each episode that ends or is dropped.
     """
 
     pool: Pool
@@ -86,83 +90,83 @@ class EpisodeLoop:
     overlap: bool | None = None
     history: str = "window"
     retry_malformed: bool = True
-    tick: Callable[[int], object] = bool
+    on_progress: Callable[[int], object] = ignore_progress
 
     def play(
         self,
         assignments: Sequence[Assignment],
         policy: Policy | None,
         stopwatch: Stopwatch | None = None,
-        out_of: int | None = None,
+        total_episodes: int | None = None,
     ) -> Played:
         """Play each assignment to its end. The policy is asked only about episodes that are still going.
 
         Args:
-            policy: None takes the environment's `expert_action`, which no policy may see.
-            out_of: The number of episodes on all ranks, which `max_dropped_rate` is a share of.
+            policy: If None, the environment's `expert_action` is played.
+            total_episodes: The number of episodes on all ranks, which `max_dropped_rate` is a share of.
         """
         stopwatch = stopwatch or Stopwatch()
         played = Played([], [])
         for start in range(0, len(assignments), self.max_environments):
             running = {
-                seat: _Running(one, self)
-                for seat, one in enumerate(assignments[start : start + self.max_environments])
+                slot: _Running(one, self)
+                for slot, one in enumerate(assignments[start : start + self.max_environments])
             }
-            for seat, fault in self._play_wave(running, policy, stopwatch):
-                failed = running.pop(seat)
+            for slot, fault in self._play_wave(running, policy, stopwatch):
+                failed = running.pop(slot)
                 lost = failed.assignment
                 drop = Dropped(lost.task_id, lost.group, lost.index, failed.length, fault)
                 log_drop(drop, played.dropped)
                 played.dropped.append(drop)
-                self.tick(1)
-                check_drops(played.dropped, out_of or len(assignments), self.max_dropped_rate)
+                self.on_progress(1)
+                check_drops(played.dropped, total_episodes or len(assignments), self.max_dropped_rate)
             played.episodes.extend(one.episode() for one in running.values())
         return played
 
     def _play_wave(
         self, running: Mapping[int, "_Running"], policy: Policy | None, stopwatch: Stopwatch
     ) -> Iterator[tuple[int, Fault]]:
-        """Play the episodes to their end, and yield each seat whose environment fails, with its fault."""
-        self.pool.send({seat: Reset(one.assignment.task, one.assignment.task_id) for seat, one in running.items()})
+        """Play the episodes to their end, and yield each slot whose environment fails, with its fault."""
+        self.pool.send({slot: Reset(one.assignment.task, one.assignment.task_id) for slot, one in running.items()})
         stream = policy if isinstance(policy, StreamingPolicy) else None
         stepping = set(running)
         deciding: set[int] = set()
-        patience = 0.0
+        wait_seconds = 0.0
         while stepping or deciding:
             with stopwatch("environments"):
-                answers = self._answers(len(stepping), patience, block=not deciding)
+                answers = self._answers(len(stepping), wait_seconds, block=not deciding)
             stepping -= answers.keys()
             ready = []
-            for seat, outcome in sorted(answers.items()):
+            for slot, outcome in sorted(answers.items()):
                 if isinstance(outcome, Fault):
-                    yield seat, outcome
-                elif running[seat].observe(outcome):
-                    ready.append(seat)
+                    yield slot, outcome
+                elif running[slot].observe(outcome):
+                    ready.append(slot)
 
             began = time.perf_counter()
             with stopwatch("acting"):
                 if stream and self.overlap is not False:
-                    for seat in ready:
-                        stream.add(seat, running[seat].situation, running[seat].seed())
+                    for slot in ready:
+                        stream.add(slot, running[slot].situation, running[slot].seed())
                     deciding.update(ready)
                     decisions = stream.advance() if deciding else {}
                 else:
-                    decisions = dict(zip(ready, _decide([running[seat] for seat in ready], policy), strict=True))
+                    decisions = dict(zip(ready, _decide([running[slot] for slot in ready], policy), strict=True))
                     # A small batch can cost nearly as much as a full one, so stragglers get some time.
                     if ready and not self.overlap:
-                        patience = (time.perf_counter() - began) / 2
+                        wait_seconds = (time.perf_counter() - began) / 2
             if decisions:
-                self.pool.send({seat: running[seat].decide(decision) for seat, decision in decisions.items()})
+                self.pool.send({slot: running[slot].decide(decision) for slot, decision in decisions.items()})
                 stepping.update(decisions)
                 deciding.difference_update(decisions)
 
-    def _answers(self, awaited: int, patience: float, block: bool) -> dict[int, Outcome]:
+    def _answers(self, awaited: int, wait_seconds: float, block: bool) -> dict[int, Outcome]:
         """Return the environments' answers.
 
-        With `block`, wait for the first; then wait `patience` seconds for more.
+        With `block`, wait for the first; then wait `wait_seconds` seconds for more.
         """
         answers = dict(self.pool.receive(math.inf if block else 0.0)) if awaited else {}
-        deadline = math.inf if self.overlap is False else time.perf_counter() + patience
+        deadline = math.inf if self.overlap is False else time.perf_counter() + wait_seconds
         while len(answers) < awaited:
             seconds = deadline - time.perf_counter()
             if seconds <= 0:
@@ -274,7 +278,7 @@ class _Running:
         elif after.truncated or at_limit:
             self.ending = "step_limit" if at_limit else "truncated"
         if self.ending:
-            self._loop.tick(1)
+            self._loop.on_progress(1)
 
     def _success(self) -> bool | None:
         return bool(self._now.success) if self._reports_success else None

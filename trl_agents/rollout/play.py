@@ -15,7 +15,7 @@ from trl_agents.rollout.drops import Dropped, check_drops
 from trl_agents.rollout.harness.loop import HarnessLoop
 from trl_agents.rollout.harness.pool import HarnessPool
 from trl_agents.rollout.judges import Judges
-from trl_agents.rollout.loop import Assignment, EpisodeLoop, Played
+from trl_agents.rollout.loop import Assignment, EpisodeLoop, Played, ignore_progress
 from trl_agents.rollout.pool import Pool
 from trl_agents.rollout.reward_arguments import columns_of
 from trl_agents.rollout.stopwatch import Stopwatch
@@ -38,10 +38,10 @@ def play(
     alone: bool = False,
     judges: Judges | None = None,
     infer_failures: bool = True,
-    out_of: int | None = None,
+    total_episodes: int | None = None,
     stopwatch: Stopwatch | None = None,
     interruptible: Callable[[], AbstractContextManager] = nullcontext,
-    tick: Callable[[int], object] = bool,
+    on_progress: Callable[[int], object] = ignore_progress,
 ) -> Played:
     """Play the assignments. Each rank takes a share, and all ranks get all the episodes.
 
@@ -54,13 +54,13 @@ def play(
             scores the episodes that its own rank played.
         infer_failures: Apply `SuccessEvidence` to episodes whose environment did not report success. An evaluation
             does that itself, over all of its batches.
-        out_of: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
+        total_episodes: The number of episodes that `max_dropped_rate` is a share of, if these are only a part.
         interruptible: Returns the context in which a signal may interrupt play.
-        tick: A progress callback that gets the number of ended episodes. Each rank multiplies its count by the number
-            of ranks.
+        on_progress: A progress callback that gets the number of ended episodes. Each rank multiplies its count by
+            the number of ranks.
     """
     share = assignments if alone else own_share(assignments)
-    total = out_of or len(assignments)
+    total = total_episodes or len(assignments)
     ranks = len(assignments) // max(len(share), 1)
     loop = EpisodeLoop(
         pool,
@@ -72,7 +72,7 @@ def play(
         overlap=overlap,
         history=settings.history,
         retry_malformed=settings.retry_malformed,
-        tick=lambda count: tick(count * ranks),
+        on_progress=lambda count: on_progress(count * ranks),
     )
 
     def is_stepped(assignment: Assignment) -> bool:
@@ -86,7 +86,7 @@ def play(
         if acting is None:
             raise ValueError("A Harness has no expert. Have a model or an `Endpoint` answer its agent.")
         assert isinstance(pool, HarnessPool)
-        agents = HarnessLoop(pool.route, settings.max_episode_steps, at_once, max_dropped_rate, loop.tick)
+        agents = HarnessLoop(pool.route, settings.max_episode_steps, at_once, max_dropped_rate, loop.on_progress)
         more = agents.play(of_agents, acting, stopwatch or Stopwatch(), total)
         places: dict[Any, int] = {(one.group, one.index): place for place, one in enumerate(some)}
         episodes = sorted([*played.episodes, *more.episodes], key=lambda one: places[one.group, one.index])
@@ -107,13 +107,13 @@ def play(
             return judges.score(episodes, names, environments)
 
     def judged_in_place(wave: Sequence[Assignment], played: Played) -> Played:
-        seats: dict[Any, int] = {(one.group, one.index): seat for seat, one in enumerate(filter(is_stepped, wave))}
-        own_seats = [seats.get((one.group, one.index)) for one in played.episodes]
-        environments = pool.instances([seat for seat in own_seats if seat is not None])
+        slots: dict[Any, int] = {(one.group, one.index): slot for slot, one in enumerate(filter(is_stepped, wave))}
+        own_slots = [slots.get((one.group, one.index)) for one in played.episodes]
+        environments = pool.instances([slot for slot in own_slots if slot is not None])
         if environments is not None:
             # An outside agent has no environment.
             instances = iter(environments)
-            environments = [None if seat is None else next(instances) for seat in own_seats]
+            environments = [None if slot is None else next(instances) for slot in own_slots]
         scored = judged(played.episodes, in_place, environments)
         return Played(scored.episodes, played.dropped + scored.dropped)
 

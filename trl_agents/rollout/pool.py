@@ -15,10 +15,10 @@ _CLOSING_SECONDS = 3.0
 
 
 class Pool(Protocol):
-    """A set of numbered environment slots, called seats. Each plays one episode at a time."""
+    """A set of numbered environment slots, called slots. Each plays one episode at a time."""
 
     def send(self, requests: Mapping[int, Request]) -> None:
-        """Submit a request for each given seat. A `Reset` at one seat ends the episodes at all the others."""
+        """Submit a request for each given slot. A `Reset` at one slot ends the episodes at all the others."""
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
         """Yield the answers that are ready, waiting up to `seconds` for the first.
@@ -26,8 +26,8 @@ class Pool(Protocol):
         The caller must consume them all.
         """
 
-    def instances(self, seats: Sequence[int]) -> list[Any] | None:
-        """Return the user's environment objects at these seats, or None if they are in other processes."""
+    def instances(self, slots: Sequence[int]) -> list[Any] | None:
+        """Return the user's environment objects at these slots, or None if they are in other processes."""
 
     def close(self) -> None:
         """Close the environments. A later `Reset` makes new ones."""
@@ -61,7 +61,7 @@ class LocalPool:
         """Start the pending requests and return their answers.
 
         Async calls are awaited all together, and only if `seconds` is positive. They therefore run while the model
-        generates for other seats, and their speed never changes the batches.
+        generates for other slots, and their speed never changes the batches.
         """
         requests = self._requests
         self._requests = {}
@@ -72,28 +72,28 @@ class LocalPool:
         except BaseException:
             self._cancel()
             raise
-        return ((seat, event) for seat, event in events.items() if not isinstance(event, Waiting))
+        return ((slot, event) for slot, event in events.items() if not isinstance(event, Waiting))
 
     def start(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Outcome | Waiting]]:
         """Run each request until it finishes or has to wait for an async call."""
-        for seat, request in requests.items():
-            if seat not in self._runners:
-                self._runners[seat] = EnvironmentRunner(self._source, self._in_use, self._patience)
-            yield seat, self._scheduler.advance(seat, self._runners[seat].answer(request))
+        for slot, request in requests.items():
+            if slot not in self._runners:
+                self._runners[slot] = EnvironmentRunner(self._source, self._in_use, self._patience)
+            yield slot, self._scheduler.advance(slot, self._runners[slot].answer(request))
 
     def resume(self, seconds: float) -> Iterator[tuple[int, Outcome | Waiting]]:
         """Resume the requests whose async call returns within `seconds`."""
         return self._scheduler.resume(seconds)
 
-    def instances(self, seats: Sequence[int]) -> list[Any]:
-        return [self._runners[seat].instance for seat in seats]
+    def instances(self, slots: Sequence[int]) -> list[Any]:
+        return [self._runners[slot].instance for slot in slots]
 
     def close(self) -> None:
         self._cancel()
         closing = Scheduler[None]()
         while self._runners:
-            seat, runner = self._runners.popitem()
-            closing.advance(seat, runner.close_work())
+            slot, runner = self._runners.popitem()
+            closing.advance(slot, runner.close_work())
         deadline = time.monotonic() + (_CLOSING_SECONDS if self._has_cancelled else math.inf)
         self._has_cancelled = False
         try:

@@ -53,7 +53,7 @@ def make_pool(
 
 
 @dataclass
-class _Seat:
+class _Slot:
     """An episode's slot in a worker, with the history needed to replay it on a new worker."""
 
     lane: "_Lane"
@@ -70,8 +70,8 @@ class _Lane:
     """A slot for one worker, which is replaced if it fails.
 
     Attributes:
-        awaited: The seats that await the worker's answer, in order. None stands for its start-up.
-        waiting: The name of the async call that each seat is waiting for, if any.
+        awaited: The slots that await the worker's answer, in order. None stands for its start-up.
+        waiting: The name of the async call that each slot is waiting for, if any.
         imports: How many imports the worker has in progress.
     """
 
@@ -111,7 +111,7 @@ class WorkerPool:
             ) from error
         self._timeout = timeout
         self._lanes = [_Lane() for _ in range(workers)]
-        self._seats: dict[int, _Seat] = {}
+        self._slots: dict[int, _Slot] = {}
         self._pending: dict[int, Request] = {}
         self._next_look = 0.0
 
@@ -124,7 +124,7 @@ class WorkerPool:
             if has_stale_answers or died_while_idle:
                 self._discard(lane)
         if begins:
-            self._assign_seats(list(requests))
+            self._assign_slots(list(requests))
             self._pending.clear()
         self._pending |= requests
         self._send(self._pending)
@@ -149,7 +149,7 @@ class WorkerPool:
                 break
         return iter(answers)
 
-    def instances(self, seats: Sequence[int]) -> None:
+    def instances(self, slots: Sequence[int]) -> None:
         return None
 
     def close(self) -> None:
@@ -163,18 +163,18 @@ class WorkerPool:
             for lane in self._lanes:
                 self._discard(lane)
 
-    def _assign_seats(self, numbers: list[int]) -> None:
-        """Give each worker a contiguous range of seats, so that a group's episodes share a worker and its caches."""
-        self._seats = {}
+    def _assign_slots(self, numbers: list[int]) -> None:
+        """Give each worker a contiguous range of slots, so that a group's episodes share a worker and its caches."""
+        self._slots = {}
         count = len(self._lanes)
         for i, lane in enumerate(self._lanes):
             start = math.ceil(len(numbers) * i / count)
             end = math.ceil(len(numbers) * (i + 1) / count)
             share = numbers[start:end]
-            self._seats |= {number: _Seat(lane, place) for place, number in enumerate(share)}
+            self._slots |= {number: _Slot(lane, place) for place, number in enumerate(share)}
 
     def _send(self, pending: Mapping[int, Request]) -> None:
-        """Give each lane the next request of each seat that it can take: one to replay, or else the new one."""
+        """Give each lane the next request of each slot that it can take: one to replay, or else the new one."""
         shares = [(lane, self._share(lane, pending)) for lane in self._lanes]
         starting = [lane for lane, numbers in shares if numbers and lane.worker is None]
         for lane in starting:
@@ -186,7 +186,7 @@ class WorkerPool:
                 message = self._source
                 lane.awaited.append(None)
             else:
-                batch = {self._seats[number].place: self._next_request(number, pending) for number in numbers}
+                batch = {self._slots[number].place: self._next_request(number, pending) for number in numbers}
                 message = cloudpickle.dumps(batch)
                 lane.awaited.extend(numbers)
             # If the worker has died, that shows when its answer is awaited.
@@ -198,16 +198,16 @@ class WorkerPool:
         return max(self._timeout, _STARTING_SECONDS) if None in lane.awaited else self._timeout
 
     def _share(self, lane: _Lane, pending: Mapping[int, Request]) -> list[int]:
-        """Return the seats to send requests for. A worker accepts them only while idle or waiting for async calls."""
+        """Return the slots to send requests for. A worker accepts them only while idle or waiting for async calls."""
         if len(lane.awaited) > len(lane.waiting):
             return []
-        own = [number for number in pending if self._seats[number].lane is lane]
-        suspects = [number for number in own if self._seats[number].is_suspect]
+        own = [number for number in pending if self._slots[number].lane is lane]
+        suspects = [number for number in own if self._slots[number].is_suspect]
         return [number for number in suspects[:1] or own if number not in lane.awaited]
 
     def _next_request(self, number: int, pending: Mapping[int, Request]) -> Request:
-        seat = self._seats[number]
-        return seat.history[seat.played][0] if seat.played < len(seat.history) else pending[number]
+        slot = self._slots[number]
+        return slot.history[slot.played][0] if slot.played < len(slot.history) else pending[number]
 
     def _receive(self, lane: _Lane, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
         """Yield the lane's ready answers, and handle a worker that has died or timed out."""
@@ -241,7 +241,7 @@ class WorkerPool:
             yield suspects[0], Fault(summary, details)
         else:
             for number in suspects:
-                self._seats[number].is_suspect = True
+                self._slots[number].is_suspect = True
 
     def _take(self, lane: _Lane, message: Any, pending: dict[int, Request]) -> Iterator[tuple[int, Outcome]]:
         """Handle one message from a worker, and yield it if it is an answer."""
@@ -259,7 +259,7 @@ class WorkerPool:
                 lane.awaited.remove(None)
             case (place, event):
                 lane.deadline = time.monotonic() + self._timeout
-                number = next(one for one in lane.awaited if one is not None and self._seats[one].place == place)
+                number = next(one for one in lane.awaited if one is not None and self._slots[one].place == place)
                 if isinstance(event, Waiting):
                     lane.waiting[number] = event.name
                     return
@@ -267,20 +267,20 @@ class WorkerPool:
                 lane.waiting.pop(number, None)
                 outcome = self._record(number, event, pending[number])
                 if outcome is not None:
-                    self._seats[number].is_suspect = False
+                    self._slots[number].is_suspect = False
                     del pending[number]
                     yield number, outcome
 
     def _record(self, number: int, outcome: Outcome, request: Request) -> Outcome | None:
         """Record an answer, and return it unless it is only a step of a replay."""
-        seat = self._seats[number]
+        slot = self._slots[number]
         if isinstance(outcome, Fault):
             return outcome
-        seat.played += 1
-        if seat.played > len(seat.history):
-            seat.history.append((request, outcome))
+        slot.played += 1
+        if slot.played > len(slot.history):
+            slot.history.append((request, outcome))
             return outcome
-        if not same_state(outcome, seat.history[seat.played - 1][1]):
+        if not same_state(outcome, slot.history[slot.played - 1][1]):
             return Fault("was lost with its worker process, and a replay of its actions came out differently")
         return None
 
@@ -291,6 +291,6 @@ class WorkerPool:
         lane.awaited.clear()
         lane.waiting.clear()
         lane.imports = 0
-        for seat in self._seats.values():
-            if seat.lane is lane:
-                seat.played = 0
+        for slot in self._slots.values():
+            if slot.lane is lane:
+                slot.played = 0

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from trl_agents._utils.collector import rare_collections
+from trl_agents._utils.collector import reduced_gc
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import lock_folder, rank_and_count
 from trl_agents.envs.mix import Factories
@@ -29,7 +29,7 @@ from trl_agents.rollout.same_actions import same_actions_warning
 from trl_agents.rollout.stopwatch import Stopwatch
 from trl_agents.storage.progress import NOT_HELD_OUT
 from trl_agents.trainers.agent_config import AgentConfig
-from trl_agents.trainers.assembly import Assembly, apply_choices
+from trl_agents.trainers.assembly import TrainerBuilder, apply_choices
 from trl_agents.trainers.inherited_options import POLICY_GRADIENT_OPTIONS, refuse_unused_options
 from trl_agents.trainers.live_settings import LiveSettings
 from trl_agents.trainers.parts import Parts, checked_environments
@@ -126,23 +126,25 @@ class AgentTrainer(TRLSeam):
         self.notices = Notices()
         self.signals = StopSignals()
         self.source = self.episode_source(task_sampler)
-        assembly = Assembly(model, config, train_dataset, eval_dataset, parts, self.source, peft_config, self.notices)
-        self.objectives = [*self.own_objectives(assembly.args), *parts.objectives]
+        builder = TrainerBuilder(
+            model, config, train_dataset, eval_dataset, parts, self.source, peft_config, self.notices
+        )
+        self.objectives = [*self.own_objectives(builder.args), *parts.objectives]
         super().__init__(
-            **assembly.model_arguments(self.objectives, processing_class),
-            train_dataset=assembly.train_dataset,
-            eval_dataset=assembly.eval_dataset,
+            **builder.model_arguments(self.objectives, processing_class),
+            train_dataset=builder.train_dataset,
+            eval_dataset=builder.eval_dataset,
             callbacks=callbacks,
             optimizers=optimizers,
             quantization_config=quantization_config,
         )
-        self.reward_funcs = list(assembly.reward_functions)
+        self.reward_funcs = list(builder.reward_functions)
         self.reward_processing_classes = [getattr(one, "tokenizer", None) for one in self.reward_funcs]
         self.uses_expert = any(getattr(objective, "uses_expert", False) for objective in self.objectives)
-        self.player = assembly.make_player(self, self.signals)
-        assembly.choose_for_the_model(self, self.player, self.supervised)
-        self.run = assembly.make_run(self, self.method)
-        self.run.record.note_code("critic", self.critic)
+        self.player = builder.make_player(self, self.signals)
+        builder.choose_for_the_model(self, self.player, self.supervised)
+        self.run = builder.make_run(self, self.method)
+        self.run.record.record_callable("critic", self.critic)
         self._settings = LiveSettings(self.args, self.objectives, self.player)
 
     def episode_source(self, task_sampler: TaskSampler | None) -> EpisodeSource:
@@ -173,7 +175,7 @@ class AgentTrainer(TRLSeam):
         if hindsight is None:
             raise AttributeError("This trainer was made without a `critic`, so there is none to replace.")
         hindsight.critic = critic
-        self.run.record.note_code("critic", critic)
+        self.run.record.record_callable("critic", critic)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train the agent and return `Trainer`'s output. Ctrl-C and SIGTERM save a checkpoint before they stop it.
@@ -184,13 +186,13 @@ class AgentTrainer(TRLSeam):
             resume_from_checkpoint: A checkpoint's folder, or True for the newest in the output folder.
         """
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        self._settings.follow()
+        self._settings.sync_from_args()
         with (
             self.signals.handled(),
             lock_folder(self.run.folder),
             self.continuing(asked) as resume,
             closing(self.player),
-            rare_collections(),
+            reduced_gc(),
         ):
             start = self.check_start(resume or False)
             self.run.begin(start, self.model, self.eval_dataset)
@@ -202,7 +204,7 @@ class AgentTrainer(TRLSeam):
 
     def check_start(self, resume: str | Path | bool | None = None) -> Start:
         """Run the checks that `train` starts with. Return the checkpoint to resume from and its position."""
-        self._settings.follow()
+        self._settings.sync_from_args()
         self.player.refuse_changed_prompts()
         self.run.record.tasks = self.train_dataset
         start = self.run.find_start(self.args.resume_from_checkpoint if resume is None else resume)
@@ -229,7 +231,7 @@ class AgentTrainer(TRLSeam):
     def _take_rollout(self, number: int) -> None:
         stopwatch = Stopwatch()
         with self.source.next(number, self.player, stopwatch) as batch:
-            if batch.metrics and number == 0 and self.is_shown():
+            if batch.metrics and number == 0 and self.should_print():
                 self.screen.show_first_step(batch.episodes[0])
             if not self.supervised:
                 needs_rewards = any(one.needs_rewards for one in self.objectives) and not self.uses_expert
@@ -295,7 +297,7 @@ class AgentTrainer(TRLSeam):
         If `name` is given, the metrics are also written to progress.jsonl under that name.
         """
         if not self.is_in_train:
-            self._settings.follow()
+            self._settings.sync_from_args()
         is_held_out = self.player.check_held_out(tasks)
         with nullcontext() if self.is_in_train else closing(self.player):
             episodes, figures = self.player.evaluate(tasks, prefix)

@@ -9,7 +9,7 @@ from typing import Any
 from datasets import Dataset
 from peft import PeftModel
 
-from trl_agents._utils.images import task_images
+from trl_agents._utils.images import is_only_text
 from trl_agents._utils.notices import Notices
 from trl_agents._utils.ranks import leave_gloo_at_exit, on_first_rank
 from trl_agents.envs.mix import Functions, equipped, has_harness, has_only_prompts
@@ -40,7 +40,7 @@ from trl_agents.trainers.tasks import HeldOutCheck, check_tasks, evaluation_task
 from trl_agents.trainers.trl_seam import TRLSeam
 
 
-class Assembly:
+class TrainerBuilder:
     """Builds a trainer in stages. Its methods must be called in the order in which they are defined.
 
     The constructor runs every check that needs no weights, since those take minutes to load.
@@ -107,7 +107,7 @@ class Assembly:
             action_parser=parts.action_parser,
             has_functions=isinstance(parts.environments, Functions),
             has_only_prompts=has_only_prompts(parts.environments),
-            has_text_prompts=has_only_prompts(parts.environments) and _is_only_text(train_dataset[0]),
+            has_text_prompts=has_only_prompts(parts.environments) and is_only_text(train_dataset[0]),
             has_harness=has_harness(parts.environments),
             judged_in_trls_style=self._in_trls_style,
             suggested=source.suggested,
@@ -224,10 +224,6 @@ class Assembly:
             origin=self._origin,
             notices=self._notices,
         )
-
-
-def _is_only_text(task: Mapping[str, Any]) -> bool:
-    return isinstance(task["prompt"], str) and not task_images(task)
 
 
 def apply_choices(args: AgentConfig, model: Any, player: Player) -> None:

@@ -20,7 +20,7 @@ class LiveSettings:
         self._has_reference = needs_reference(objectives)
         self._fixed = self._read_fixed()
 
-    def follow(self) -> None:
+    def sync_from_args(self) -> None:
         args = self._args
         for name, value in self._read_fixed().items():
             if value != self._fixed[name]:

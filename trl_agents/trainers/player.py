@@ -126,14 +126,14 @@ class Player:
         assignments: Sequence[Assignment],
         stopwatch: Stopwatch | None = None,
         *,
-        out_of: int | None = None,
+        total_episodes: int | None = None,
         label: str = "playing",
         trial_steps: int | None = None,
     ) -> list[Episode]:
         """Play the assignments, and return the episodes that were not dropped.
 
         Args:
-            out_of: The number of episodes that `max_dropped_rate` applies to, if these are only part of a rollout.
+            total_episodes: The number of episodes that `max_dropped_rate` applies to, if these are only some.
             trial_steps: Truncate the episodes at this many steps, and call no reward functions.
         """
         args = self._args
@@ -150,11 +150,11 @@ class Player:
                 max_dropped_rate=args.max_dropped_rate,
                 overlap=args.overlap_environments,
                 judges=None if trial_steps else self._judges,
-                out_of=out_of,
+                total_episodes=total_episodes,
                 stopwatch=stopwatch,
                 # vLLM's backend checks for a signal between its calls.
                 interruptible=nullcontext if self.vllm else self._signals.breakable,
-                tick=progress.update,
+                on_progress=progress.update,
             )
         state_key = self._state_key
         if state_key is None:

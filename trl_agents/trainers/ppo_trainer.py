@@ -51,7 +51,7 @@ class PPOTrainer(AgentTrainer):
         self._start = model
         super().__init__(model, *args, **kwargs)
         if value_model is not None:
-            self.run.record.note_code("value_model", str(getattr(value_model, "name_or_path", value_model)))
+            self.run.record.record_callable("value_model", str(getattr(value_model, "name_or_path", value_model)))
 
     def own_objectives(self, args: PPOConfig) -> list[Objective]:
         value_function = ValueFunction(args, self._separate_model(args))

@@ -124,7 +124,7 @@ class PlayedEpisodes(EpisodeSource):
         def play(assignments: Sequence[Assignment]) -> list[Episode]:
             policy = player.mode.policy(backend, args.temperature)
             total = args.tasks_per_rollout * args.num_generations
-            return player.play(policy, assignments, stopwatch, out_of=total, label=f"rollout {number + 1}")
+            return player.play(policy, assignments, stopwatch, total_episodes=total, label=f"rollout {number + 1}")
 
         return self._picker.roll_out(number, play)
 

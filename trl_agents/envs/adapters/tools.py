@@ -1,12 +1,14 @@
 """Tools as TRL takes them: a class whose public methods are tools, or a list of functions."""
 
 import inspect
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from trl_agents._utils.images import is_image, read_image, task_images, with_images
+from trl_agents._utils.images import is_image, read_image, refuse_unread_images, task_images, with_images
 from trl_agents._utils.references import name_of, unwrapped
 from trl_agents._utils.texts import MOST_CHARACTERS, without_middle
 from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, join_results, read_calls
@@ -18,6 +20,8 @@ from trl_agents.envs.protocol import ContractError
 from trl_agents.envs.tool_schemas import typed_arguments
 from trl_agents.episodes import EncodedImage, TimeStep
 from trl_agents.storage.chats.messages import image_of_block, place_images
+
+logger = logging.getLogger(__name__)
 
 _FINISH = "finish"
 _IMAGE_TYPES = ("image", "image_url")
@@ -112,6 +116,8 @@ class ToolAdapter(AsyncAdapter):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         self._images: list[EncodedImage] = []
         try:
+            # A column that `reset` names is the tool class's to show.
+            refuse_unread_images(task, used_columns=inspect.signature(self.tools.reset).parameters)
             messages = place_images(messages, task_images(task))
         except ValueError as error:
             raise ContractError(f"A task's images cannot be used: {error}") from None
@@ -127,6 +133,8 @@ class ToolAdapter(AsyncAdapter):
             messages.append({"role": "user", "content": added})
         if isinstance(self.tools, _Stateless) and not goal:
             raise ContractError(f"With no environment, a task needs a `prompt`. Its columns are: {', '.join(task)}.")
+        if isinstance(self.tools, _Stateless) and not self._images:
+            _warn_of_unshown(tuple(name for name, value in task.items() if is_image(value)))
         rules = "\n".join([*system, self._rules])
         tools = list(self._methods.values())
         start = replace(self._blank, observation=NO_CALL_YET, goal=goal, rules=rules, tools=tools)
@@ -234,6 +242,12 @@ class _Stateless:
 
     def reset(self, **task: Any) -> Any:
         self.task = task
+
+
+@cache
+def _warn_of_unshown(columns: tuple[str, ...]) -> None:
+    if columns:
+        logger.warning(f"The model is not shown the pictures in `{columns[0]}`. To show them, rename it to `image`.")
 
 
 def _by_name(functions: Any) -> dict[str, Callable]:

@@ -36,17 +36,19 @@ class HarnessLoop:
     """Plays episodes of outside agents, at most `at_once` at a time.
 
     Attributes:
-        tick: A progress callback, called with 1 for each episode that ends or is dropped.
+        on_progress: A progress callback, called with 1 for each episode that ends or is dropped.
     """
 
     route: Route
     max_episode_steps: int
     at_once: int
     max_dropped_rate: float
-    tick: Callable[[int], object]
+    on_progress: Callable[[int], object]
 
-    def play(self, assignments: Sequence[Assignment], policy: Policy, stopwatch: Stopwatch, out_of: int) -> Played:
-        """Play each assignment to its end. Play stops once too many of `out_of` episodes are dropped."""
+    def play(
+        self, assignments: Sequence[Assignment], policy: Policy, stopwatch: Stopwatch, total_episodes: int
+    ) -> Played:
+        """Play each assignment to its end. Play stops once too many of `total_episodes` episodes are dropped."""
         played = Played([], [])
         waiting = deque(assignments)
         running: list[RunningAgent] = []
@@ -67,7 +69,7 @@ class HarnessLoop:
                         for agent, outcome in _ended(running, stopper, may_overlap):
                             if agent.is_unpaid:
                                 unpaid.append(len(played.episodes))
-                            self._note(outcome, played, out_of)
+                            self._note(outcome, played, total_episodes)
                         stopper.insist()
                         next_poll = time.monotonic() + _POLL_SECONDS
                 with stopwatch("acting"):
@@ -83,14 +85,14 @@ class HarnessLoop:
         # An agent is part of reference cycles. It must not keep the policy and its caches alive through `calls`.
         return RunningAgent(assignment, host, task, max_steps=self.max_episode_steps, submit=calls.inbox.put)
 
-    def _note(self, outcome: Episode | Dropped, played: Played, out_of: int) -> None:
-        self.tick(1)
+    def _note(self, outcome: Episode | Dropped, played: Played, total_episodes: int) -> None:
+        self.on_progress(1)
         if isinstance(outcome, Episode):
             played.episodes.append(outcome)
             return
         log_drop(outcome, played.dropped)
         played.dropped.append(outcome)
-        check_drops(played.dropped, out_of, self.max_dropped_rate)
+        check_drops(played.dropped, total_episodes, self.max_dropped_rate)
 
 
 def _ended(

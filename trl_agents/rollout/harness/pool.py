@@ -47,8 +47,8 @@ class HarnessPool:
     def receive(self, seconds: float) -> Iterator[tuple[int, Outcome]]:
         return self._others.receive(seconds)
 
-    def instances(self, seats: Sequence[int]) -> list[Any] | None:
-        return self._others.instances(seats)
+    def instances(self, slots: Sequence[int]) -> list[Any] | None:
+        return self._others.instances(slots)
 
     def close(self) -> None:
         for host in self._hosts.values():

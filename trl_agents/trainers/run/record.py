@@ -106,13 +106,13 @@ class RunRecord:
             code = [*factories, *parts.further_tools]
         self._fingerprints: dict[str, str] = {}
         self._options: dict[str, str] = {}
-        self.note_code("environment_factory", None if suite_code(environments) else code)
-        self.note_code("credit_method", getattr(getattr(args, "credit_method", None), "function", None))
+        self.record_callable("environment_factory", None if suite_code(environments) else code)
+        self.record_callable("credit_method", getattr(getattr(args, "credit_method", None), "function", None))
         for name in ("prompt_builder", "action_parser", "state_key", "task_sampler", "objectives"):
-            self.note_code(name, getattr(parts, name))
-        self.note_code("reward_funcs", list(judges.functions) if judges else None)
+            self.record_callable(name, getattr(parts, name))
+        self.record_callable("reward_funcs", list(judges.functions) if judges else None)
 
-    def note_code(self, name: str, part: object) -> None:
+    def record_callable(self, name: str, part: object) -> None:
         """Fingerprint an argument (a function, an object or a list of them), so that a change shows on resuming."""
         listed = [one for one in (part if isinstance(part, list | tuple) else [part]) if one is not None]
         self._fingerprints[name] = ", ".join(map(fingerprint, listed))

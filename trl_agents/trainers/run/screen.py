@@ -14,6 +14,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainerControl, Train
 from trl_agents._utils.bars import bar, duration
 from trl_agents._utils.files import write_text
 from trl_agents._utils.texts import printable, without_middle
+from trl_agents._utils.tool_calls import NO_CALL_YET
 from trl_agents.episodes import Episode
 from trl_agents.trainers.agent_config import AgentConfig
 from trl_agents.trainers.run.clock import Pace
@@ -100,8 +101,8 @@ class Screen(PrinterCallback):
         self._shown = now
         planned = self._progress.plan.rollouts
         unit = "rollout" if played else "batch"
-        out_of = f"/{planned}" if planned else ""
-        parts = [f"{unit} {self._progress.rollouts}{out_of}"]
+        total_episodes = f"/{planned}" if planned else ""
+        parts = [f"{unit} {self._progress.rollouts}{total_episodes}"]
         if played:
             parts += _outcomes(means)
         wanted = "entropy" if played else "loss"
@@ -144,9 +145,10 @@ def episode_samples(episodes: Sequence[Episode], advantages: Sequence[float] | N
         steps = episode.steps
         end = start + len(steps)
         turns = (f"> {step.decision.completion or step.action}\n{step.next_observation}" for step in steps)
+        first = "" if steps[0].observation == NO_CALL_YET else steps[0].observation
         samples.append(
             {
-                "prompt": printable(f"{episode.goal}\n{steps[0].observation}".strip()),
+                "prompt": printable(f"{episode.goal}\n{first}".strip()),
                 "completion": printable("\n".join(without_middle(turn, _LONGEST_REPLY) for turn in turns)),
                 "return": episode.total_reward if episode.reward_known else float("nan"),
                 "advantage": float("nan") if advantages is None else fmean(advantages[start:end]),

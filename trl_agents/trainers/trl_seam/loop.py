@@ -43,12 +43,12 @@ class LoopSeam(LoadingSeam):
             if isinstance(callback, TensorBoardCallback) and not getattr(callback, "logging_dir", True):
                 callback.logging_dir = str(Path(self.args.output_dir, default_logdir()))
 
-    def is_shown(self) -> bool:
+    def should_print(self) -> bool:
         """Whether this process prints its progress."""
         return self.screen in self.callback_handler.callbacks and self.is_world_process_zero()
 
     def shows_bars(self) -> bool:
-        return self.is_shown() and not self.args.disable_tqdm
+        return self.should_print() and not self.args.disable_tqdm
 
     def queue_updates(self, updates: Sequence[Sequence[Sample]]) -> None:
         """Queue a rollout's updates, and re-estimate the length of the run from their number."""
@@ -109,7 +109,7 @@ class LoopSeam(LoadingSeam):
         # TRL uses the model's train/eval mode to decide whether the training metrics belong in this log line.
         with evaluation_mode(self.model):
             self.log(dict(metrics))
-        if self.is_shown():
+        if self.should_print():
             self.screen.show_evaluation(prefix, figures)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
