@@ -17,8 +17,8 @@ from trl_agents.episodes import Episode
 
 # An outcome with less than this share of its action's is scaled up. A look that needs preparing seldom works at first.
 _RARE = 0.25
-# Where there is no end of things to look up, an episode must not gain by going on with that.
-_MOST_IN_AN_EPISODE = 3.0
+# The cap keeps an episode from gaining by endless look-ups.
+_MAX_EPISODE_BONUS = 3.0
 # A step gets this share of the next one's bonus, since a look may need a step that prepares it.
 _CARRY_BACK = 0.5
 # A repeated look, or one past that limit, costs this share of what it tells. Otherwise a model learns to look always.
@@ -30,7 +30,7 @@ Trial = tuple[Words, Words]
 
 
 def information_advantages(episodes: Sequence[Episode]) -> Floats:
-    """For each step, the information that it leads to, less the mean of the steps at the same place in an episode."""
+    """Return the information that each step leads to, minus the mean over steps with the same index."""
     words_of = cache(words_in)
     in_actions = _common_words(episodes, _actions, words_of)
     in_texts = _common_words(episodes, lambda episode: [episode.goal, *_states(episode)], words_of)
@@ -42,16 +42,16 @@ def information_advantages(episodes: Sequence[Episode]) -> Floats:
 
 
 def _bonuses(trials: Sequence[Trial], information: dict[Trial, float]) -> Floats:
-    """The last step has no trial, since its outcome comes too late to be used."""
+    """Return one episode's bonuses. Its last step has no trial, since that outcome comes too late to be used."""
     unseen = {trial: information[trial] for trial in trials}
     gains = np.array([*(unseen.pop(trial, 0.0) for trial in trials), 0.0])
-    earned = np.diff(np.minimum(gains.cumsum(), _MOST_IN_AN_EPISODE), prepend=0.0)
+    earned = np.diff(np.minimum(gains.cumsum(), _MAX_EPISODE_BONUS), prepend=0.0)
     too_much = np.array([*(information[trial] for trial in trials), 0.0]) - earned
     return discounted_sums(earned, _CARRY_BACK) - _COST_OF_TOO_MUCH * too_much
 
 
 def _information(episodes: Sequence[Episode], trials: Sequence[Sequence[Trial]]) -> dict[Trial, float]:
-    """How much each outcome tells about the task, up to 1.
+    """Estimate how much each outcome tells about the task, up to 1.
 
     That is its share among the same action's outcomes in the task's other episodes, less its share in other tasks.
     """
@@ -87,7 +87,7 @@ class _Counts:
         self._trials.update(trials)
 
     def share(self, trial: Trial, without: "_Counts") -> float | None:
-        """The share of the action's outcomes that were this one. None if only `without` has taken the action."""
+        """Return this outcome's frequency for its action, excluding `without`, or None if no counts remain."""
         taken = self._actions[trial[0]] - without._actions[trial[0]]
         return (self._trials[trial] - without._trials[trial]) / taken if taken else None
 
@@ -95,7 +95,7 @@ class _Counts:
 def _trials(
     episode: Episode, words_of: Callable[[str], Words], in_actions: set[str], in_texts: set[str]
 ) -> list[Trial]:
-    """Of all steps but the last. Words that most tasks have always stay.
+    """Return the trials of all steps but the last. Words common to most tasks are always kept.
 
     So "look up 17" is the same action as "look up 42", and an outcome gains nothing by repeating the 17.
     """
@@ -124,7 +124,7 @@ def _actions(episode: Episode) -> list[str]:
 def _common_words(
     episodes: Sequence[Episode], texts_of: Callable[[Episode], list[str]], words_of: Callable[[str], Words]
 ) -> set[str]:
-    """Those that more than half of the groups have, and at least two."""
+    """Return the words that occur in more than half of the groups, and in at least two."""
     texts: dict[int | str, set[str]] = defaultdict(set)
     for episode in episodes:
         texts[episode.group].update(texts_of(episode))

@@ -1,4 +1,4 @@
-"""ALFWorld in a few words, from the goal's text and from what the agent has seen and done."""
+"""A prompt builder that summarizes an ALFWorld state in a few words, from the goal and the episode's history."""
 
 import re
 from collections.abc import Sequence
@@ -34,8 +34,12 @@ class ALFWorldPrompt:
     def __call__(self, situation: Situation) -> str:
         goal = _read_goal(situation.goal)
         memory = _remember(situation.history, situation.observation)
-        at = "start" if not memory.here else "target" if _kind(memory.here) == goal.target else "elsewhere"
-        held = ["nothing"] if not memory.held else ["wanted" if _kind(memory.held) == goal.thing else "other"]
+        at = "start"
+        if memory.here:
+            at = "target" if _kind(memory.here) == goal.target else "elsewhere"
+        held = ["nothing"]
+        if memory.held:
+            held = ["wanted" if _kind(memory.held) == goal.thing else "other"]
         held += sorted(memory.states.get(memory.held, ()))
         last = _verb(situation.history[-1][1]) if situation.history else "start"
         return " ".join(["task:", goal.task, goal.thing, "at:", at, "holding:", *held, "last:", last])
@@ -54,7 +58,7 @@ class _Goal:
 
 @dataclass(frozen=True, eq=False)
 class _Memory:
-    """`seen` has the things last seen at each place that was visited, and `placed` those that the agent put down."""
+    """What the agent knows. `seen` maps each visited place to its objects, and `placed` has those it put down."""
 
     here: str = ""
     held: str = ""
@@ -73,19 +77,23 @@ def _labels(actions: tuple[str, ...], goal_text: str, memory: _Memory) -> tuple[
 
 
 def _label(action: str, goal: _Goal, memory: _Memory) -> str:
-    verb, names = _verb(action), _names(action)
+    verb = _verb(action)
+    names = _names(action)
     if verb == "go":
         return f"go_{_describe_place(names[0], goal, memory)}"
     if verb == "take":
         delivered = names[0] in memory.placed and _kind(names[1]) == goal.target
-        return "take_other" if _kind(names[0]) != goal.thing else "take_placed" if delivered else "take_wanted"
+        if _kind(names[0]) != goal.thing:
+            return "take_other"
+        return "take_placed" if delivered else "take_wanted"
     if verb == "put":
         return "put_target" if _kind(names[1]) == goal.target else "put_elsewhere"
     return verb
 
 
 def _describe_place(place: str, goal: _Goal, memory: _Memory) -> str:
-    kind, things = _kind(place), memory.seen.get(place)
+    kind = _kind(place)
+    things = memory.seen.get(place)
     if things is None:
         return f"{'target' if kind == goal.target else kind}_new"
     wanted = _of_kind(things, goal.thing)
@@ -140,7 +148,7 @@ def _of_kind(things: frozenset[str], kind: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def _read_goal(goal: str) -> _Goal:
-    """The thing is the first word that is not part of the sentence's frame, and the target is the last."""
+    """Parse a goal. Its object is the first word outside the sentence template, and its target is the last word."""
     words = re.findall(r"[a-z]+", goal.lower())
     frame = {"put", "find", "examine", "look", "at", "a", "some", "the", *_TASKS}
     thing = next((word for word in words if word not in frame), "nothing")

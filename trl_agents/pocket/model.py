@@ -8,14 +8,16 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from torch.nn.functional import normalize
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-_UNKNOWN, _REPLY, _END = "<unknown>", "<reply>", "<end>"
+_UNKNOWN = "<unknown>"
+_REPLY = "<reply>"
+_END = "<end>"
 _TEMPLATE = (
     "{% for message in messages %}{% if message.role == 'assistant' %}<reply> {{ message.content }} <end> "
     "{% else %}{{ message.content }} {% endif %}{% endfor %}{% if add_generation_prompt %}<reply> {% endif %}"
 )
 # A trainer's first check of a model feeds it token ids up to here.
-_LEAST_VOCABULARY = 64
-# Every word's embedding has this in its first place, which the attention uses as a bias.
+_MIN_VOCAB_SIZE = 64
+# Every word's embedding has this value in dimension 0, which the attention uses as a bias.
 _CONSTANT = 4.0
 # At the start, the last head's attention falls with this power of a word's distance. The first head's is even.
 _RECENCY = 1.5
@@ -38,15 +40,15 @@ def pocket_model(
     *,
     reads_summaries: bool = False,
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
-    """Make a model to train from nothing.
+    """Create a tiny, randomly initialized Llama and its word-level tokenizer, to train from scratch.
 
     Args:
-        words: All that its prompts and replies are made of. Any other word is read as one and the same. An entry
-            with spaces is one token too. List whole actions so, since actions of unequal length are learnt slowly.
-        seed: Decides the weights.
-        width, layers, heads: Its size. The width is a multiple of 4 times the heads.
-        reads_summaries: Its prompts are a few words that all matter, as those of `alfworld_prompt` are. Otherwise it
-            starts from weights that are made to find the one word that matters in a long text.
+        words: The vocabulary of the prompts and replies. Other words map to one unknown token. An entry with spaces
+            is a single token too. List each whole action as an entry, since multi-token actions are learnt slowly.
+        seed: The seed of the initial weights.
+        width, layers, heads: The model's size. `width` must be a multiple of 4 times `heads`.
+        reads_summaries: Set this for short prompts in which every word matters, such as those of `alfworld_prompt`
+            and `webshop_prompt`. By default, the initial weights suit finding one relevant word in a long text.
 
     Returns:
         The model and its tokenizer, for a trainer's `model` and `processing_class`.
@@ -58,7 +60,7 @@ def pocket_model(
     backend.add_tokens([AddedToken(entry, single_word=True) for entry in vocabulary if len(entry.split()) > 1])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_TEMPLATE)
     config = LlamaConfig(
-        vocab_size=max(len(vocabulary), _LEAST_VOCABULARY),
+        vocab_size=max(len(vocabulary), _MIN_VOCAB_SIZE),
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=layers,
@@ -98,7 +100,7 @@ def _initialise(model: LlamaForCausalLM, reply_id: int) -> None:
 
 
 def _recency_biases(config: LlamaConfig) -> torch.Tensor:
-    """A head that has the same bias in its queries and its keys prefers near words, through the rotary positions.
+    """Return biases for recency. A head with the same bias in its queries and keys prefers near words, through RoPE.
 
     Its scores are a sum of cosines of the distance, which falls like a logarithm.
     """
@@ -130,7 +132,7 @@ def _adapt_to_text(model: LlamaForCausalLM) -> None:
 
 
 def _falling_biases(frequencies: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A query and a key whose rotary product is a least-squares fit to minus the logarithm of their distance.
+    """Return a query and a key whose rotary product is a least-squares fit to minus the logarithm of their distance.
 
     The few equal cosines of `_recency_biases` leave a small head almost blind to the third and fourth word back.
     """
@@ -147,5 +149,5 @@ def _falling_biases(frequencies: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
 
 
 def _normalised_constant(config: LlamaConfig) -> float:
-    """What the first RMSNorm makes of `_CONSTANT`."""
+    """Return the value of `_CONSTANT` after the first RMSNorm."""
     return _CONSTANT / (1 + _CONSTANT**2 / config.hidden_size) ** 0.5

@@ -1,4 +1,4 @@
-"""WebShop in a few words, from comparing the pages that were shown with the goal's text."""
+"""A prompt builder that summarizes a WebShop state in a few words, by comparing the pages shown with the goal."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _QUERIES = ("exact", "medium", "broad")
 _RANKS = ("first", "second", "third", "lower")
 _MATCHES = ("best", "fair", "poor")
 _PAGES = ("search", "results", "later_results", "item", "details")
-_MOST_OPTIONS = 3
+_MAX_OPTIONS = 3
 _CLICK = re.compile(r"click\[(.*)\]", re.DOTALL)
 _PRICE = re.compile(r"(?:Price: )?\$([\d.]+)(?: to \$[\d.]+)?")
 
@@ -30,33 +30,37 @@ class WebShopPrompt:
 
     words = (
         *("page:", *_PAGES, "options:", "none", "all_offered", "some_offered", "none_offered", "picked:", "price:"),
-        *("cheap", "dear", "last:", "start", "option", *map(str, range(_MOST_OPTIONS + 1)), *_BUTTONS.values()),
+        *("cheap", "dear", "last:", "start", "option", *map(str, range(_MAX_OPTIONS + 1)), *_BUTTONS.values()),
         *(f"search_{kind}{again}" for kind in _QUERIES for again in ("", "_again")),
         *(f"item_{rank}_{match}" for rank, match in product(_RANKS, _MATCHES)),
         *("item_seen", "item_dear", "option_wanted", "option_picked", "option_other"),
     )
 
     def __call__(self, situation: Situation) -> str:
-        page, goal = _read_page(situation.observation), _read_goal(situation.goal)
+        page = _read_page(situation.observation)
+        goal = _read_goal(situation.goal)
         words = ["page:", page.kind]
         if page.kind == "item":
             offered = {name for name in map(_clicked, situation.actions) if goal.wants(name)}
             some = "some_offered" if offered else "none_offered"
             words += ["options:", "all_offered" if len(offered) >= len(goal.options) else some]
-            words += ["picked:", str(min(len(offered & _picked(situation)), _MOST_OPTIONS))]
+            words += ["picked:", str(min(len(offered & _picked(situation)), _MAX_OPTIONS))]
             words += ["price:", "cheap" if page.price <= goal.price_cap else "dear"]
         return " ".join([*words, "last:", _last_action(situation)])
 
     def label_actions(self, situation: Situation) -> list[str]:
-        page, goal = _read_page(situation.observation), _read_goal(situation.goal)
+        page = _read_page(situation.observation)
+        goal = _read_goal(situation.goal)
         taken = {action for _, action in situation.history}
         if page.kind == "search":
-            # They are listed from the broadest to the most exact.
+            # The suggested searches are listed from the broadest to the most exact.
             kinds = (_QUERIES[min(place, 2)] for place in reversed(range(len(situation.actions))))
             return [
-                f"search_{kind}{'_again' * (a in taken)}" for kind, a in zip(kinds, situation.actions, strict=True)
+                f"search_{kind}_again" if action in taken else f"search_{kind}"
+                for kind, action in zip(kinds, situation.actions, strict=True)
             ]
-        items, picked = _item_labels(page, goal), _picked(situation)
+        items = _item_labels(page, goal)
+        picked = _picked(situation)
 
         def label(action: str) -> str:
             name = _clicked(action)
@@ -64,7 +68,9 @@ class WebShopPrompt:
                 return _BUTTONS[name]
             if name in items:
                 return "item_seen" if action in taken else items[name]
-            return "option_other" if not goal.wants(name) else "option_picked" if name in picked else "option_wanted"
+            if not goal.wants(name):
+                return "option_other"
+            return "option_picked" if name in picked else "option_wanted"
 
         return list(map(label, situation.actions))
 
@@ -85,7 +91,7 @@ class _Goal:
 
 @dataclass(frozen=True)
 class _Page:
-    """`items` are the results, each with its id, its title and its lowest price."""
+    """A parsed page. `items` are the search results, each as its id, title and lowest price."""
 
     kind: str
     items: tuple[tuple[str, str, float], ...] = ()
@@ -105,7 +111,7 @@ def _read_page(observation: str) -> _Page:
     fields = observation.split(" [SEP] " if " [SEP] " in observation else "\n")
     if "Back to Search" not in fields:
         return _Page("search")
-    prices = [(place, float(found[1])) for place, text in enumerate(fields) if (found := _PRICE.fullmatch(text))]
+    prices = [(place, float(found[1])) for place, found in enumerate(map(_PRICE.fullmatch, fields)) if found]
     if "Next >" in fields:
         items = tuple((fields[place - 2].lower(), fields[place - 1], price) for place, price in prices)
         return _Page("later_results" if "< Prev" in fields else "results", items)
@@ -114,17 +120,22 @@ def _read_page(observation: str) -> _Page:
 
 @lru_cache(maxsize=1024)
 def _item_labels(page: _Page, goal: _Goal) -> dict[str, str]:
-    """By their rank, and by how many of the goal's words their titles have, beside the page's best."""
+    """Label each result by its rank and by the goal's words in its title, relative to the page's best match."""
     shared = [len(goal.words & _words(title)) for _, title, _ in page.items]
     labels = {}
     for rank, ((name, _, price), count) in enumerate(zip(page.items, shared, strict=True)):
-        match = "best" if count == max(shared) else "fair" if count >= max(shared) / 2 else "poor"
+        if count == max(shared):
+            match = "best"
+        elif count >= max(shared) / 2:
+            match = "fair"
+        else:
+            match = "poor"
         labels[name] = "item_dear" if price > goal.price_cap else f"item_{_RANKS[min(rank, 3)]}_{match}"
     return labels
 
 
 def _picked(situation: Situation) -> set[str]:
-    """What was clicked since the item was opened. The page does not show it."""
+    """Return what was clicked since the item was opened, which the page does not show."""
     picked = set()
     for observation, action in reversed(situation.history):
         if _read_page(observation).kind not in ("item", "details"):
@@ -142,7 +153,8 @@ def _last_action(situation: Situation) -> str:
 
 
 def _clicked(action: str) -> str:
-    return found[1] if (found := _CLICK.fullmatch(action)) else ""
+    found = _CLICK.fullmatch(action)
+    return found[1] if found else ""
 
 
 def _words(text: str) -> frozenset[str]:
