@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import look_first_held_out
 import look_first_later
 from look_first import STEP_LIMIT, Desk
 from small_tasks import tasks
@@ -23,7 +24,8 @@ from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes, episodes_f
 from trl_agents.pocket import pocket_model
 from trl_agents.policy.prompts import default_prompt
 
-LATER = [kind for kind in vars(look_first_later).values() if hasattr(kind, "reset")]
+MODULES = (look_first_later, look_first_held_out)
+LATER = [kind for module in MODULES for kind in vars(module).values() if hasattr(kind, "reset")]
 ENVIRONMENTS = {kind.__name__.lower(): kind for kind in (Desk, *LATER)}
 _CHECK_EVERY = 5
 _LEARNT = 0.95

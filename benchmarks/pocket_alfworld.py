@@ -129,7 +129,7 @@ class Comparison:
         if method == "GRPO":
             # It compares no states, so it need not learn their noise.
             settings["state_matching"] = "exact"
-        model, tokenizer = pocket_model(alfworld_prompt.words, seed, layers=1, heads=8, reads_summaries=True)
+        model, tokenizer = pocket_model(alfworld_prompt.words, seed, layers=1, heads=8)
         trainer = trainer_class(
             model,
             trainer_class.config_class(**settings),

@@ -77,7 +77,7 @@ class Comparison:
             settings["tasks_per_rollout"] *= settings["num_generations"]
             settings["num_generations"] = 1
         trainer_class = PPOTrainer if method == "PPO" else ShadowTrainer
-        model, tokenizer = pocket_model(webshop_prompt.words, seed, reads_summaries=True)
+        model, tokenizer = pocket_model(webshop_prompt.words, seed)
         trainer = trainer_class(
             model,
             trainer_class.config_class(**settings),

@@ -126,7 +126,7 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
     tokenizer = None
     if policy is None:
         size = pocket_size(config)
-        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed, **size, reads_summaries=True)
+        policy, tokenizer = pocket_model(alfworld_prompt.words, config.seed, **size)
         if size != POCKET_SIZE:
             # A checkpoint of release 0.1.0, which trained on all games.
             options.train_tasks = None

@@ -141,7 +141,7 @@ def main(trainer_class: type[AgentTrainer] = ShadowTrainer, adapt: Callable[[dic
     policy = model.model_name_or_path
     tokenizer = None
     if policy is None:
-        policy, tokenizer = pocket_model(webshop_prompt.words, config.seed, reads_summaries=True)
+        policy, tokenizer = pocket_model(webshop_prompt.words, config.seed)
     else:
         config.model_init_kwargs = model_init_kwargs(model) | (config.model_init_kwargs or {})
         if options.warm_start_tasks:

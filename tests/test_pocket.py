@@ -14,6 +14,7 @@ from trl_agents import Agent, ShadowConfig, Situation, collect_episodes, episode
 from trl_agents.envs import ALFWorld, WebShop
 from trl_agents.envs.alfworld.demo_games import DemoGames
 from trl_agents.pocket import alfworld_prompt, pocket_model, webshop_prompt
+from trl_agents.pocket.words import SummaryWords
 
 PROJECT = Path(__file__).parents[1]
 
@@ -32,7 +33,7 @@ def shown(builder, suite, task, actions):
 
 
 def play(builder, factory, tasks):
-    model, tokenizer = pocket_model(builder.words, reads_summaries=True)
+    model, tokenizer = pocket_model(builder.words)
     settings = dict(action_mode="choose", history_length=99, max_episode_steps=15, eval_temperature=1.0)
     episodes = Agent(model, tokenizer, prompt_builder=builder, **settings).play(factory, tasks)
     return [
@@ -165,7 +166,8 @@ def test_a_resumed_alfworld_run_keeps_its_models_size(tmp_path):
 
 
 def test_a_model_for_summaries_has_a_head_for_the_last_words_and_one_for_all():
-    model, tokenizer = pocket_model(words := [f"w{number}" for number in range(50)], reads_summaries=True)
+    words = [f"w{number}" for number in range(50)]
+    model, tokenizer = pocket_model(SummaryWords(words))
     model.set_attn_implementation("eager")
     ids = tokenizer(" ".join([*words, *words, "<reply>"]), return_tensors="pt").input_ids
     even, recent = model(ids, output_attentions=True).attentions[0][0, :, -1, -10:].sum(-1).tolist()

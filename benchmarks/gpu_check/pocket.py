@@ -13,7 +13,7 @@ from trl_agents.pocket import pocket_model, webshop_prompt
 LEAST_GAIN = 0.4
 
 shop = WebShop.demo()
-(model, tokenizer) = pocket_model(webshop_prompt.words, 0, reads_summaries=True)
+(model, tokenizer) = pocket_model(webshop_prompt.words, 0)
 half = "fp16" if ON_GPU and not has_bf16() else "bf16"
 settings = dict(output_dir=tempfile.mkdtemp(), use_cpu=not ON_GPU, max_rollouts=30, save_strategy="no")
 config = ShadowConfig(**preset("shadow_webshop", "POCKET") | settings | {half: True, "disable_tqdm": True})

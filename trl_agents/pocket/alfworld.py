@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from trl_agents.episodes import Situation
+from trl_agents.pocket.words import SummaryWords
 
 _NAME = re.compile(r"([a-z]+) \d+")
 _STATES = {"clean": "clean", "heat": "hot", "cool": "cool"}
@@ -22,7 +23,7 @@ class ALFWorldPrompt:
         from alfworld.gen.constants import OBJECTS, RECEPTACLES
 
         places = sorted(kind.lower() for kind in RECEPTACLES)
-        return (
+        words = (
             *("task:", "place", *_TASKS.values(), "at:", "start", "target", "elsewhere", "holding:", "nothing"),
             *("wanted", "other", *_STATES.values(), "last:", "go", "take", "put", *_VERBS),
             *sorted(kind.lower() for kind in OBJECTS),
@@ -30,6 +31,7 @@ class ALFWorldPrompt:
             *("go_target_new", "go_target_seen", "go_target_used", "go_wanted", "go_lamp"),
             *("take_wanted", "take_placed", "take_other", "put_target", "put_elsewhere"),
         )
+        return SummaryWords(words)
 
     def __call__(self, situation: Situation) -> str:
         goal = _read_goal(situation.goal)

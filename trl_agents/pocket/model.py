@@ -8,6 +8,8 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from torch.nn.functional import normalize
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from trl_agents.pocket.words import SummaryWords
+
 _UNKNOWN = "<unknown>"
 _REPLY = "<reply>"
 _END = "<end>"
@@ -37,18 +39,17 @@ def pocket_model(
     width: int = 64,
     layers: int = 2,
     heads: int = 2,
-    *,
-    reads_summaries: bool = False,
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
     """Create a tiny, randomly initialized Llama and its word-level tokenizer, to train from scratch.
+
+    The initial weights suit finding one relevant word in a long text. With the `words` of `alfworld_prompt` or
+    `webshop_prompt`, they suit those short summaries instead.
 
     Args:
         words: The vocabulary of the prompts and replies. Other words map to one unknown token. An entry with spaces
             is a single token too. List each whole action as an entry, since multi-token actions are learnt slowly.
         seed: The seed of the initial weights.
         width, layers, heads: The model's size. `width` must be a multiple of 4 times `heads`.
-        reads_summaries: Set this for short prompts in which every word matters, such as those of `alfworld_prompt`
-            and `webshop_prompt`. By default, the initial weights suit finding one relevant word in a long text.
 
     Returns:
         The model and its tokenizer, for a trainer's `model` and `processing_class`.
@@ -72,7 +73,7 @@ def pocket_model(
         torch.default_generator.manual_seed(seed)
         model = LlamaForCausalLM(config)
         _initialise(model, reply_id=vocabulary[_REPLY])
-    if not reads_summaries:
+    if not isinstance(words, SummaryWords):
         _adapt_to_text(model)
     return model, tokenizer
 

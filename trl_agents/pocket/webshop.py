@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 
 from trl_agents.episodes import Situation
+from trl_agents.pocket.words import SummaryWords
 
 _BUTTONS = {
     "back to search": "new_search",
@@ -28,12 +29,24 @@ _PRICE = re.compile(r"(?:Price: )?\$([\d.]+)(?: to \$[\d.]+)?")
 class WebShopPrompt:
     """A prompt builder for "choose", with one word for each action. It needs the whole episode as its history."""
 
-    words = (
-        *("page:", *_PAGES, "options:", "none", "all_offered", "some_offered", "none_offered", "picked:", "price:"),
-        *("cheap", "dear", "last:", "start", "option", *map(str, range(_MAX_OPTIONS + 1)), *_BUTTONS.values()),
-        *(f"search_{kind}{again}" for kind in _QUERIES for again in ("", "_again")),
-        *(f"item_{rank}_{match}" for rank, match in product(_RANKS, _MATCHES)),
-        *("item_seen", "item_dear", "option_wanted", "option_picked", "option_other"),
+    words = SummaryWords(
+        (
+            *(
+                "page:",
+                *_PAGES,
+                "options:",
+                "none",
+                "all_offered",
+                "some_offered",
+                "none_offered",
+                "picked:",
+                "price:",
+            ),
+            *("cheap", "dear", "last:", "start", "option", *map(str, range(_MAX_OPTIONS + 1)), *_BUTTONS.values()),
+            *(f"search_{kind}{again}" for kind in _QUERIES for again in ("", "_again")),
+            *(f"item_{rank}_{match}" for rank, match in product(_RANKS, _MATCHES)),
+            *("item_seen", "item_dear", "option_wanted", "option_picked", "option_other"),
+        )
     )
 
     def __call__(self, situation: Situation) -> str:
