@@ -25,8 +25,8 @@ PUBLIC = {
     "PPOConfig PPOTrainer ParsedAction RICOLConfig RICOLTrainer ShadowConfig ShadowTrainer Situation Step TaskResult "
     "TimeStep collect_episodes episodes_from_rollouts load_rollouts push_rollouts",
     ".credit": "Credit CreditSettings assign_credit",
-    ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter OpenEnvAdapter Suite TextWorld ToolAdapter WebShop "
-    "check_environment",
+    ".envs": "ALFWorld BabyAI Environment GymnasiumAdapter Harness OpenEnvAdapter Suite TextArenaAdapter TextWorld "
+    "ToolAdapter WebShop check_environment",
     ".evaluation": "Endpoint Evaluation compare evaluate",
     ".objectives": "Objective Rollout RolloutData Sample ScoredBatch",
     ".pocket": "alfworld_prompt pocket_model webshop_prompt",
