@@ -246,6 +246,7 @@ def test_default_exploration_has_a_bonus_for_looking_that_fades(tmp_path, monkey
 
 def test_a_model_that_can_read_gets_a_smaller_bonus():
     assert defaults.information_bonus(torch.nn.Linear(1000, 1000, device="meta")) == 1.5
+    assert defaults.information_bonus(torch.nn.Linear(10, 10), reads_summaries=True) == 1.5
 
 
 def test_the_bonus_teaches_a_model_to_look_before_it_can_use_the_answer(tmp_path):

@@ -11,6 +11,7 @@ from trl_agents._utils.tool_calls import TOOLS_IN_WORDS
 from trl_agents.episodes import Decision, Episode, Situation
 from trl_agents.policy.backends.transformers import TransformersBackend
 from trl_agents.policy.modes.base import Mode
+from trl_agents.policy.prompts import labels_actions
 from trl_agents.policy.settings import ActingSettings
 from trl_agents.trainers import defaults
 from trl_agents.trainers.agent_config import AgentConfig
@@ -91,5 +92,6 @@ def calibrate(
             chosen["temperature"] = defaults.temperature(logps, warm)
         if "entropy_target" in names:
             chosen |= defaults.action_entropy_control(logps, chosen.get("temperature") or args.temperature)
-            chosen["information_bonus"] = defaults.information_bonus(backend.model)
+            reads_summaries = labels_actions(make_mode(settings).prompter.builder)
+            chosen["information_bonus"] = defaults.information_bonus(backend.model, reads_summaries)
     return {name: value for name, value in chosen.items() if hasattr(args, name)}

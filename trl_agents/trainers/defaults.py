@@ -139,9 +139,10 @@ def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float)
     }
 
 
-def information_bonus(model: nn.Module) -> float:
+def information_bonus(model: nn.Module, reads_summaries: bool = False) -> float:
+    """A model that reads a builder's summaries needs no help to find an answer, and a large bonus slows it down."""
     total, _ = _sizes(model)
-    return _POCKET_INFORMATION_BONUS if total < _POCKET_SIZE else _INFORMATION_BONUS
+    return _POCKET_INFORMATION_BONUS if total < _POCKET_SIZE and not reads_summaries else _INFORMATION_BONUS
 
 
 def token_entropy_target(decisions: Sequence[Decision]) -> float:
