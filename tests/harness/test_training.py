@@ -18,6 +18,8 @@ from tests.conftest import needs
 from tests.harness import frameworks
 from tests.harness.playing import QWEN, asking, episode_of, harness_threads, said, tagged
 from tests.tiny import PLAIN_SGD, assert_same_change, make_trainer, tiny_model, tiny_tokenizer, weight_change, weights
+from tests.vllm_engine_stand_in import colocated
+from tests.vllm_stand_in import tiny_llm
 from tests.worlds import abacus_tasks, abacus_with_threshold
 from trl_agents import (
     Agent,
@@ -51,7 +53,7 @@ def unpaid(base_url, api_key):
 def harness_trainer(folder, agent=chatter, options=None, trainer_class=ShadowTrainer, **settings):
     parts = dict(environment_factory=Harness(agent), train_dataset=TASKS, eval_dataset=None) | (options or {})
     common = dict(action_mode="tool", max_completion_length=5, history_length=None, updates_per_rollout=1)
-    return make_trainer(folder, parts, trainer_class, layers=1, **common | settings)
+    return make_trainer(folder, parts, trainer_class, **{"layers": 1} | common | settings)
 
 
 def counting_model(prompt, seed):
@@ -149,6 +151,14 @@ def test_a_rollouts_sampler_and_cache_are_freed_without_the_garbage_collector(tm
         assert made and [reference() for reference in made] == [None] * len(made)
     finally:
         gc.enable()
+
+
+def test_vllms_engine_answers_the_calls_as_our_own_sampler_does(tmp_path):
+    settings = PLAIN_SGD | dict(tasks_per_rollout=1, entropy_coef=0.1)
+    expected = weight_change(harness_trainer(tmp_path / "own", layers=2, **settings))
+    with colocated(tiny_llm()):
+        trainer = harness_trainer(tmp_path / "vllm", layers=2, use_vllm=True, **settings)
+        assert_same_change(weight_change(trainer), expected)
 
 
 def test_defaults_are_chosen_without_running_the_agent(tmp_path):

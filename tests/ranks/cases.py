@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 
+from tests.harness.playing import asking, said
 from tests.ranks.launching import ON_GPU
 from tests.ranks.own_base import check_own_base
 from tests.ranks.zero_defaults import change_zero_defaults
@@ -22,6 +23,7 @@ from tests.tiny import (
 )
 from tests.worlds import GuidedCorridor, corridor_tasks
 from trl_agents import HalfSolvedSampler, ShadowConfig, collect_episodes
+from trl_agents.envs import Harness
 from trl_agents.reflection import LocalCritic
 from trl_agents.trainers.trl_seam import sharding
 
@@ -48,6 +50,7 @@ CASES = {
     "joint-generate": dict(action_mode="generate", hindsight_weight=1.0, critic_scope="failed_episodes"),
     "images": dict(max_rollouts=2, prompt_style="brief", max_episode_steps=2, history_length=0),
     "images-tower": dict(train_vision_tower=True, prompt_style="brief", max_episode_steps=2, history_length=0),
+    "harness": dict(action_mode="tool", history_length=None, max_completion_length=4, temperature=1.0),
     "ricol-lora-one-episode": dict(learning_rate=5.0, tasks_per_rollout=1, num_generations=1),
 }
 # The launch that runs the cases runs these again in bf16. Rounding cannot change the episodes of imitation.
@@ -68,6 +71,11 @@ def group_size(episodes):
     return [sum(other.group == one.group for other in episodes) for one in episodes]
 
 
+def two_calls(base_url, api_key, length):
+    ask = asking(base_url, api_key)
+    return sum(ask(f"Walk {length}.", said(ask(f"Walk {length}.")), "Again.").encode()) % 3
+
+
 class SometimesDrawn(PictureCorridor):
     """So that some passes have several images, some one and some none."""
 
@@ -84,6 +92,8 @@ def build(folder, case, model, **changes):
     if case.startswith("images"):
         options |= {"model": f"{model}/seeing", "processing_class": None}
         options["environment_factory"] = SometimesDrawn
+    if case == "harness":
+        options["environment_factory"] = Harness(two_calls)
     if case.startswith("ricol"):
         critic = (lambda requests: ["HINT"] * len(requests)) if "one-episode" in case else patchy_critic
         return make_ricol_trainer(folder, critic, options, **settings)

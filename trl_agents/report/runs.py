@@ -206,7 +206,7 @@ def _read_run(folder: Path) -> Run:
         lines = []
     lines = _with_early_failures(lines)
     rollouts = [line for line in lines if not line.get("evaluation")]
-    # A run from release 792a64c has no progress lines, and if it was resumed later it lacks the first ones.
+    # A run that was stored before progress.jsonl existed has no lines, or lacks the first ones if it was resumed.
     lacks_first_lines = rollouts[0]["rollouts"] > 1 if rollouts else (folder / ROLLOUT_FOLDER).is_dir()
     if lacks_first_lines:
         rollouts = _count_rollouts(folder)
