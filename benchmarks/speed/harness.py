@@ -1,47 +1,31 @@
 """The cost of the server: one tool task, played directly and by an agent that calls the model over HTTP."""
 
-import json
 import tempfile
 from statistics import fmean, median
 
 from openai import OpenAI
-from transformers.utils import get_json_schema
 
+from benchmarks.served_agent import STEPS, TOKENS, play_served
 from benchmarks.speed.against_grpo import RECIPE, tool_agent
 from benchmarks.speed.measuring import measured
 from trl_agents import ShadowConfig, ShadowTrainer
 from trl_agents.envs import Harness
 
-STEPS = 4
 REPEATS = 3
-TOOLS = [get_json_schema(RECIPE["Office"]().sql)]
 
 
 def office_agent(base_url, api_key, **task):
     """The loop that the trainer runs itself when it plays directly. Each episode makes a client of its own."""
     office = RECIPE["Office"]()
-    office.reset(**task)
-    messages = list(task["prompt"])
     with OpenAI(base_url=base_url, api_key=api_key) as client:
-        for _ in range(STEPS):
-            reply = client.chat.completions.create(model="policy", messages=messages, tools=TOOLS).choices[0].message
-            if not reply.tool_calls:
-                return bool(office.get_reward(reply.content))
-            messages.append(reply)
-            for call in reply.tool_calls:
-                try:
-                    result = office.sql(**json.loads(call.function.arguments))
-                except Exception as error:
-                    result = f"Error: {error}"
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-    return False
+        return bool(office.get_reward(play_served(client, "policy", office, task)))
 
 
 def through_the_server(options):
     """64 episodes at once of the tool recipe's task, as 8 tasks of 8. The server's start and stop are included."""
     suite = RECIPE["OfficeQuestions"]()
     tasks = suite.tasks("validation").select(range(8))
-    settings = dict(action_mode="tool", max_episode_steps=STEPS, max_completion_length=48, temperature=1.0)
+    settings = dict(action_mode="tool", max_episode_steps=STEPS, max_completion_length=TOKENS, temperature=1.0)
     settings |= dict(eval_temperature=1.0, num_generations_eval=8, per_device_eval_batch_size=64, disable_tqdm=True)
     config = ShadowConfig(tempfile.mkdtemp(), **settings)
     factories = {"directly": suite, "through the server": Harness(office_agent)}
