@@ -80,8 +80,8 @@ def is_only_text(task: Mapping[str, Any]) -> bool:
 
 
 def refuse_unread_images(task: Mapping[str, Any], used_columns: Collection[str]) -> None:
-    """Raise if an `image` or `images` column seems to hold pictures in a form that the model would not be shown."""
-    for column in set(TASK_COLUMNS).difference(used_columns) if not task_images(task) else ():
+    """For a task without `task_images`, raise if an image column seems to hold pictures in another form."""
+    for column in set(TASK_COLUMNS).difference(used_columns):
         value = task.get(column)
         first = value[0] if isinstance(value, list | tuple) and value else value
         is_an_address = isinstance(first, str | PurePath) and _IMAGE_ADDRESS.search(str(first))

@@ -78,3 +78,14 @@ class Harness:
     def _scripts(self) -> list[str]:
         arguments = () if callable(self.agent) else self.agent[1:]
         return [part for part in arguments if part.endswith(_SCRIPT_SUFFIXES) and os.path.isfile(part)]
+
+
+def refuse_prompt_settings(given: Mapping[str, Any]) -> None:
+    """Raise if one of the user's settings is about writing prompts or parsing replies, which the agent does itself."""
+    idle = [name for name in ("prompt_builder", "action_parser", "stop_strings") if given.get(name)]
+    if given.get("prompting") not in (None, "default"):
+        idle.append("prompting")
+    if given.get("action_mode") not in (None, "tool"):
+        idle.append("action_mode")
+    if idle:
+        raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from trl_agents._utils.images import is_only_text
 from trl_agents.envs.adapters import is_tool_class
-from trl_agents.envs.harness import Harness
+from trl_agents.envs.harness import Harness, refuse_prompt_settings
 from trl_agents.envs.mix import Functions, Source, equipped, has_harness, has_only_prompts, routed
 from trl_agents.envs.suite import suite_attribute, with_expert
 from trl_agents.episodes import Episode
@@ -46,13 +46,7 @@ def settings_for(source: Source, policy: object, prompting: str, given: Mapping[
         return {**given, "action_mode": given.get("action_mode") or "tool"}
     if not has_harness(source):
         return given
-    idle = [name for name in ("prompt_builder", "action_parser", "stop_strings") if given.get(name)]
-    if prompting != "default":
-        idle.append("prompting")
-    if given.get("action_mode") not in (None, "tool"):
-        idle.append("action_mode")
-    if idle:
-        raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")
+    refuse_prompt_settings({**given, "prompting": prompting})
     return {**given, "action_mode": "tool"}
 
 

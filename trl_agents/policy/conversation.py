@@ -1,6 +1,7 @@
 """Builds chat messages from an episode, for transcripts, tool calls, reward functions and export."""
 
 import copy
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,9 +9,18 @@ from typing import Any
 
 from trl_agents._utils.hashing import checksum
 from trl_agents._utils.images import in_blocks, trl_block, with_images
-from trl_agents._utils.messages import SYSTEM_ROLES, Message, in_order_of_calls
-from trl_agents._utils.tool_calls import NO_CALL_YET, TOOLS_IN_WORDS, ToolCall, answer_in, read_calls, split_results
-from trl_agents.episodes import Episode, Messages, Situation, TimeStep, Tools, Turn, with_marks
+from trl_agents._utils.messages import SYSTEM_ROLES, Message, as_json, in_order_of_calls
+from trl_agents._utils.tool_calls import (
+    NO_CALL_YET,
+    TOOLS_IN_WORDS,
+    ToolCall,
+    action_of,
+    answer_action,
+    answer_in,
+    read_calls,
+    split_results,
+)
+from trl_agents.episodes import Decision, Episode, Messages, Situation, TimeStep, Tools, Turn, with_marks
 
 State = Situation | TimeStep | Turn
 # An assistant message with this key goes into the prompt as exactly those token ids. If the value is None, the
@@ -109,6 +119,16 @@ def call_message(calls: Sequence[ToolCall], text: str = "", number: int = 0) -> 
         for place, one in enumerate(calls)
     ]
     return {"role": "assistant", "content": text, "tool_calls": made}
+
+
+def tool_decision(calls: Sequence[ToolCall], text: str, thought: str, number: int) -> Decision:
+    """Return the action and the message for a parsed reply. Without calls, its text is the answer."""
+    message: Message = call_message(calls, text, number) if calls else {"role": "assistant", "content": text}
+    if thought.strip():
+        message["reasoning_content"] = thought
+    action = action_of(calls) if calls else answer_action(text.strip())
+    # An escape such as \ud800 in a call gives text that no tokenizer takes.
+    return Decision(action, message=json.loads(as_json(message)))
 
 
 def result_messages(calls: Sequence[ToolCall], observation: str) -> list[Message]:

@@ -1,15 +1,13 @@
 """Handles an outside agent's call: the reply's forced opening, its stop conditions and the resulting message."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from trl_agents._utils.messages import Message, as_json
-from trl_agents._utils.tool_calls import ToolCall, action_of, answer_action
+from trl_agents._utils.tool_calls import ToolCall
 from trl_agents.episodes import Call, Decision, Response, TokenIds
-from trl_agents.policy.conversation import call_message
+from trl_agents.policy.conversation import call_message, tool_decision
 from trl_agents.policy.parsing import split_thoughts
 
 if TYPE_CHECKING:
@@ -87,13 +85,8 @@ def read_response(chat: "ChatFormat", call: Call, prompt: str, response: Respons
 def decision_for(call: Call, calls: Sequence[ToolCall], text: str, thought: str, number: int) -> Decision:
     """Return the message for the agent, and the action that credit compares."""
     calls = calls if call.allows_several_calls else calls[:1]
-    message: Message = call_message(calls, text, number) if calls else {"role": "assistant", "content": text}
-    if thought.strip():
-        message["reasoning_content"] = thought
     has_content = bool(calls or (text.strip() and not call.required_tools))
-    action = action_of(calls) if calls else answer_action(text.strip())
-    # An escape such as \ud800 in a call gives text that no tokenizer takes.
-    return Decision(action, well_formed=has_content, message=json.loads(as_json(message)))
+    return replace(tool_decision(calls, text, thought, number), well_formed=has_content)
 
 
 def _within_limits(response: Response, ends: "EndTest") -> Response:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from trl_agents._utils.files import local_path
-from trl_agents.envs.harness import Harness
+from trl_agents.envs.harness import Harness, refuse_prompt_settings
 from trl_agents.episodes import Episode
 from trl_agents.models.freezing import freeze_all_but_last_layers
 from trl_agents.policy.prompts import labels_actions
@@ -171,13 +171,10 @@ def _set_up_single_reply(args: AgentConfig, evidence: Evidence) -> None:
 
 def _set_up_harness(args: AgentConfig, evidence: Evidence) -> None:
     """Set up for a `Harness`. Its agent writes prompts and parses replies, so settings for either are rejected."""
-    idle = [name for name in ("prompt_builder", "action_parser") if getattr(evidence, name)]
-    if args.is_given("stop_strings"):
-        idle.append("stop_strings")
-    if args.is_given("action_mode") and args.action_mode != "tool":
-        idle.append("action_mode")
-    if idle:
-        raise ValueError(f"`{idle[0]}` is set, but the agent of a Harness makes its own requests. Unset it.")
+    given = {name: getattr(args, name) for name in ("stop_strings", "action_mode") if args.is_given(name)}
+    refuse_prompt_settings(
+        given | {"prompt_builder": evidence.prompt_builder, "action_parser": evidence.action_parser}
+    )
     longest = Harness.limits["max_prompt_length"]
     if args.vllm_max_model_length:
         longest = args.vllm_max_model_length - args.max_completion_length

@@ -116,9 +116,11 @@ class ToolAdapter(AsyncAdapter):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         self._images: list[EncodedImage] = []
         try:
-            # A column that `reset` names is the tool class's to show.
-            refuse_unread_images(task, used_columns=inspect.signature(self.tools.reset).parameters)
-            messages = place_images(messages, task_images(task))
+            images = task_images(task)
+            if not images:
+                # A column that `reset` names is the tool class's to show.
+                refuse_unread_images(task, used_columns=inspect.signature(self.tools.reset).parameters)
+            messages = place_images(messages, images)
         except ValueError as error:
             raise ContractError(f"A task's images cannot be used: {error}") from None
         messages = [{**message, "content": self._text(message.get("content") or "")} for message in messages]

@@ -1,12 +1,10 @@
 """The "tool" mode: the model calls tools as its chat template has it, and a reply without a call is its answer."""
 
-import json
 from collections.abc import Callable, Sequence
 
-from trl_agents._utils.messages import as_json
-from trl_agents._utils.tool_calls import action_of, answer_action
+from trl_agents._utils.tool_calls import answer_action
 from trl_agents.episodes import Decision, Query, Response, Situation, TimeStep, TokenIds, Tools, Turn
-from trl_agents.policy.conversation import call_message, reply_message, with_matched_calls
+from trl_agents.policy.conversation import reply_message, tool_decision, with_matched_calls
 from trl_agents.policy.modes.generate import GenerateMode
 from trl_agents.policy.parsing import split_thoughts
 from trl_agents.policy.prompts import Prompt
@@ -45,11 +43,7 @@ class ToolMode(GenerateMode):
             return nothing
         if not (calls or text):
             return nothing
-        message = call_message(calls, text, situation.step) if calls else {"role": "assistant", "content": text}
-        if thought.strip():
-            message["reasoning_content"] = thought
-        # An escape such as \ud800 in a call gives text that no tokenizer takes.
-        return Decision(action_of(calls) if calls else answer_action(text), message=json.loads(as_json(message)))
+        return tool_decision(calls, text, thought, situation.step)
 
     def demonstration(
         self, situation: Situation, prompt: Prompt, shown: Decision, reply_template: str
