@@ -15,11 +15,14 @@ import pytest
 from tests.worlds import play_script
 from trl_agents import TimeStep
 from trl_agents.envs import ToolAdapter, slow_calls
-from trl_agents.envs.adapters.awaiting import Awaiter
+from trl_agents.envs.adapters import calls
+from trl_agents.envs.adapters.awaiting import Awaiter, schedule
 from trl_agents.envs.mix import as_source
+from trl_agents.envs.runner import Reset
 from trl_agents.episodes import Decision
 from trl_agents.policy.protocol import StreamingPolicy
 from trl_agents.rollout.loop import EpisodeLoop, assign_tasks
+from trl_agents.rollout.pool import LocalPool
 from trl_agents.rollout.worker_pool import make_pool
 
 
@@ -279,3 +282,31 @@ def test_a_signal_ends_a_process_whose_async_call_hangs(hang, rest):
             process.kill()
     assert output == rest
     assert "KeyboardInterrupt" in errors
+
+
+def test_an_interrupt_just_as_an_async_call_starts_does_not_make_close_wait_for_it(monkeypatch):
+    release = threading.Event()
+    events = []
+
+    class Blocking:
+        async def reset(self):
+            release.wait(20)
+            events.append("returned")
+
+        def step(self, action): ...
+
+        async def close(self): ...
+
+    def schedule_and_interrupt(awaitable):
+        monkeypatch.setattr(calls, "schedule", schedule)
+        schedule(awaitable)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(calls, "schedule", schedule_and_interrupt)
+    monkeypatch.setattr("trl_agents.rollout.pool._CLOSING_SECONDS", 0.1)
+    with pytest.raises(KeyboardInterrupt), closing(LocalPool(Blocking)) as pool:
+        pool.send({0: Reset({}, "")})
+        pool.receive(600)
+    events.append("pool closed")
+    release.set()
+    assert events[0] == "pool closed"

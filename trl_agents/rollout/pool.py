@@ -69,7 +69,9 @@ class LocalPool:
             events = dict(self.start(requests))
             while seconds > 0 and self.is_waiting:
                 events.update(self.resume(WAKE_SECONDS))
-        except BaseException:
+        except BaseException as error:
+            # A signal can arrive after an async call has started and before the scheduler has recorded it.
+            self._has_cancelled |= not isinstance(error, Exception)
             self._cancel()
             raise
         return ((slot, event) for slot, event in events.items() if not isinstance(event, Waiting))
