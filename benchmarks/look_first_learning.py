@@ -2,7 +2,7 @@
 
 python benchmarks/look_first_learning.py                             # a pocket model, on all tasks, with five seeds
 python benchmarks/look_first_learning.py desk --information_bonus 0  # the control
-python benchmarks/look_first_learning.py desk --seeds 1 --model HuggingFaceTB/SmolLM2-135M-Instruct --minutes 60
+python benchmarks/look_first_learning.py desk --seeds 1 --model HuggingFaceTB/SmolLM2-135M-Instruct --minutes 60 --bf16
 
 Each run adds a line to `--results`.
 """
@@ -73,6 +73,7 @@ def learn(name: str, seed: int, options: argparse.Namespace, folder: str) -> dic
         max_episode_steps=STEP_LIMIT,
         max_minutes=options.minutes,
         information_bonus=options.information_bonus,
+        bf16=options.bf16,
         save_strategy="no",
         disable_tqdm=True,
     )
@@ -85,6 +86,7 @@ def learn(name: str, seed: int, options: argparse.Namespace, folder: str) -> dic
         "environment": name,
         "model": options.model or "pocket",
         "information_bonus": trainer.args.information_bonus,
+        "bf16": options.bf16,
         "seed": seed,
         "test_success": trainer.evaluate(tasks("test"), metric_key_prefix="test")["test_success_rate"],
         "rollouts": trainer.progress.rollouts,
@@ -100,6 +102,7 @@ def main() -> None:
     parser.add_argument("--model", help="by default a pocket model")
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--information_bonus", type=float)
+    parser.add_argument("--bf16", action="store_true", help="faster on a CPU with AVX512-BF16 or AMX")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--results", type=Path, default=Path("outputs/benchmarks/look_first.jsonl"))
     options = parser.parse_args()

@@ -197,7 +197,7 @@ def test_an_entry_with_spaces_is_one_token():
 def test_the_defaults_learn_to_use_what_was_looked_up(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PROJECT / "benchmarks")
     learn = runpy.run_path(str(PROJECT / "benchmarks/look_first_learning.py"))["learn"]
-    options = Namespace(model=None, minutes=None, information_bonus=None)
+    options = Namespace(model=None, minutes=None, information_bonus=None, bf16=False)
     assert learn("depot", 1, options, str(tmp_path))["test_success"] >= 0.9
 
 

@@ -78,7 +78,7 @@ def test_the_estimate_follows_the_last_rollouts(monkeypatch):
     assert pace.seconds_for(40) == pytest.approx((100, 200))
 
 
-@pytest.mark.parametrize(("minutes", "size"), [(600, (8, 16)), (300, (8, 8)), (150, (4, 8)), (1, (4, 8))])
-def test_rollouts_shrink_to_suit_the_time(minutes, size):
+@pytest.mark.parametrize(("minutes", "size"), [(1536, (8, 16)), (1535, (8, 8)), (767, (4, 8)), (1, (4, 8))])
+def test_rollouts_shrink_until_60_fit_the_time_with_their_updates(minutes, size):
     episodes = [SimpleNamespace(steps=[SimpleNamespace(actions="abcdef")] * 4)]
     assert tuple(defaults.rollout_size(episodes, seconds_a_step=1.0, minutes=minutes).values()) == size

@@ -24,6 +24,8 @@ _LARGE_GROUP = 64
 _FEW_PATHS = 24
 # (tasks, episodes per task) under a time limit. A rollout smaller than the last leaves too little to compare.
 _SMALLER_ROLLOUTS = ((8, 16), (8, 8), (4, 8))
+# A step is scored to act, is scored again in the update, and then has its backward pass.
+_PASSES_PER_STEP = 3
 
 # Learning rates for full fine-tuning, by parameter count. The last is the SHADOW paper's.
 _RATES = {1e5: 1e-3, 1.35e8: 5e-5, 1.5e9: 1e-6}
@@ -95,8 +97,11 @@ def _has_few_paths(episodes: Sequence[Episode]) -> bool:
 
 
 def rollout_size(episodes: Sequence[Episode], seconds_a_step: float, minutes: float) -> dict[str, int]:
-    """Return the largest rollout size at which `LEAST_ROLLOUTS` fit into the time limit, or else the smallest."""
-    seconds_per_episode = seconds_a_step * fmean(len(episode.steps) for episode in episodes)
+    """Return the largest rollout size at which `LEAST_ROLLOUTS` fit into the time limit, or else the smallest.
+
+    `seconds_a_step` is the time that it takes to choose one action.
+    """
+    seconds_per_episode = _PASSES_PER_STEP * seconds_a_step * fmean(len(episode.steps) for episode in episodes)
     affordable = 60 * minutes / LEAST_ROLLOUTS / seconds_per_episode
     fitting = (size for size in _SMALLER_ROLLOUTS if math.prod(size) <= affordable)
     tasks, group = next(fitting, _SMALLER_ROLLOUTS[-1])
