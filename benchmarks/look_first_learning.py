@@ -16,6 +16,7 @@ from typing import Any
 
 import look_first_held_out
 import look_first_later
+import look_first_more_held_out
 from look_first import STEP_LIMIT, Desk
 from small_tasks import tasks
 from transformers import TrainerCallback
@@ -24,7 +25,7 @@ from trl_agents import ShadowConfig, ShadowTrainer, collect_episodes, episodes_f
 from trl_agents.pocket import pocket_model
 from trl_agents.policy.prompts import default_prompt
 
-MODULES = (look_first_later, look_first_held_out)
+MODULES = (look_first_later, look_first_held_out, look_first_more_held_out)
 LATER = [kind for module in MODULES for kind in vars(module).values() if hasattr(kind, "reset")]
 ENVIRONMENTS = {kind.__name__.lower(): kind for kind in (Desk, *LATER)}
 _CHECK_EVERY = 5
