@@ -244,8 +244,9 @@ def test_default_exploration_has_a_bonus_for_looking_that_fades(tmp_path, monkey
     assert sizes.all() and ((bonus.ask - bonus.wait) / sizes).tolist() == pytest.approx([8, 4, 0], rel=0.05)
 
 
-def test_a_model_that_can_read_gets_a_smaller_bonus():
-    assert defaults.information_bonus(torch.nn.Linear(1000, 1000, device="meta")) == 1.5
+def test_a_large_model_or_one_that_reads_summaries_gets_a_smaller_bonus():
+    assert defaults.information_bonus(torch.nn.Linear(135_000, 1000, device="meta")) == 8
+    assert defaults.information_bonus(torch.nn.Linear(500_000, 1000, device="meta")) == 1.5
     assert defaults.information_bonus(torch.nn.Linear(10, 10), reads_summaries=True) == 1.5
 
 

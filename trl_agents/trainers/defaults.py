@@ -50,9 +50,9 @@ _HELD_SHARE = 0.7
 # `probability_floor` for a starting policy that has the full entropy of that uniform choice.
 _FLOOR_SHARE = 0.65
 _INFORMATION_BONUS = 1.5
-# A model this small cannot read yet, so it has to look many more times before it can use an answer.
-_POCKET_SIZE = 1e6
-_POCKET_INFORMATION_BONUS = 8.0
+# A model this small has to look many more times before it can use an answer. SmolLM2-135M is one.
+_SMALL_MODEL_SIZE = 2e8
+_SMALL_MODEL_INFORMATION_BONUS = 8.0
 # TRL's default, which is meant for tokens.
 _MAX_TOKEN_ENTROPY = 0.2
 
@@ -147,7 +147,7 @@ def action_entropy_control(logps: Sequence[Sequence[float]], temperature: float)
 def information_bonus(model: nn.Module, reads_summaries: bool = False) -> float:
     """A model that reads a builder's summaries needs no help to find an answer, and a large bonus slows it down."""
     total, _ = _sizes(model)
-    return _POCKET_INFORMATION_BONUS if total < _POCKET_SIZE and not reads_summaries else _INFORMATION_BONUS
+    return _SMALL_MODEL_INFORMATION_BONUS if total < _SMALL_MODEL_SIZE and not reads_summaries else _INFORMATION_BONUS
 
 
 def token_entropy_target(decisions: Sequence[Decision]) -> float:

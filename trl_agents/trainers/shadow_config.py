@@ -59,7 +59,7 @@ class ShadowConfig(PolicyGradientConfig, HindsightConfig):
         0.0,
         "A decaying bonus for steps whose outcome reveals information about the task, as a multiple of the mean "
         "absolute advantage. If unset, 1.5 in 'choose' mode with the adaptive entropy bonus (8 for a model with under "
-        "a million parameters and no `label_actions`), and otherwise 0.",
+        "200M parameters and no `label_actions`), and otherwise 0.",
     )
     dynamic_sampling: bool = option(
         False,
