@@ -75,7 +75,7 @@ class BaseConfig(GRPOConfig):
         return declared_fallbacks(self)
 
     def hardware_defaults(self) -> dict[str, Any]:
-        """Return defaults for the unset settings that depend on the hardware. bf16 and checkpointing slow a CPU."""
+        """Return defaults for unset settings that depend on the hardware. bf16 and checkpointing slow most CPUs."""
         on_cpu = self.use_cpu or not has_accelerator()
         defaults: dict[str, Any] = {"use_cpu": on_cpu}
         if self.per_device_train_batch_size is None:
