@@ -4,6 +4,7 @@ import gc
 import http.server
 import importlib.util
 import os
+import signal
 import ssl
 from pathlib import Path
 
@@ -111,6 +112,15 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def usual_handlers():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 @pytest.fixture

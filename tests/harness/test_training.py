@@ -234,10 +234,7 @@ def test_a_harness_and_a_tool_class_share_a_run(tmp_path):
     assert [episode.rewards["has_environment"] for episode in episodes] == [1, 0, 1]
 
 
-def test_ctrl_c_during_a_rollout_leaves_a_checkpoint_that_resumes_to_the_same_weights(tmp_path, request):
-    # A shell's background job starts with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_during_a_rollout_leaves_a_checkpoint_that_resumes_to_the_same_weights(tmp_path, usual_handlers):
     runs = []
 
     def interrupting(base_url, api_key, question):

@@ -22,14 +22,7 @@ SETTINGS = dict(learning_rate=1e-3, max_rollouts=3, entropy_coef=0.1)
 SAVING = SETTINGS | dict(save_strategy="steps", save_steps=4, save_total_limit=1, lr_scheduler_type="constant")
 ENDINGS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit}
 
-
-@pytest.fixture(autouse=True)
-def usual_handlers():
-    """A shell starts background jobs with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+pytestmark = pytest.mark.usefixtures("usual_handlers")
 
 
 def build(folder, kind):
