@@ -261,6 +261,9 @@ class Countdown(StreamingPolicy):
 
     def advance(self):
         self.most_at_once = max(self.most_at_once, len(self.left))
+        if self.most_at_once == 1:
+            # If a token took no time, another worker's answer would arrive during a reply only by luck.
+            time.sleep(0.02)
         done = {key: decision for key, (calls, decision) in self.left.items() if not calls}
         self.left = {key: (calls - 1, decision) for key, (calls, decision) in self.left.items() if calls}
         return done
